@@ -1,0 +1,3 @@
+"""Cupresso: a Caffe that installs with pip."""
+
+__version__ = "0.1.0"

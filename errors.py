@@ -1,0 +1,5 @@
+"""The one exception that stands for a mistake in a user's files, flags or data."""
+
+
+class CupressoError(Exception):
+    """Its text names the place, the fact and the remedy, and is shown without a traceback."""
