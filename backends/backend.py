@@ -1,0 +1,89 @@
+"""What a back end provides, and the copying between its tensors and NumPy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import ArrayLike, NDArray
+
+from .ops import Op
+from .tensor import Buffer, DType, Tensor
+
+
+class Backend(ABC):
+    """A back end's memory is a flat array that can be sliced, and viewed as another dtype."""
+
+    name: str
+    real: type[np.floating[Any]] = np.float32
+    fuses = True
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device, in a few words for the log."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """`size` bytes of zeros, as uint8, aligned for any vector."""
+
+    @abstractmethod
+    def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
+        """A function that runs lowered operations. Their buffers have memory by now."""
+
+    def lower(self, op: Op) -> Sequence[Op]:
+        """`op` as the operations that this back end has kernels for, with any new temporaries."""
+        return [op]
+
+    def download(self, memory: Any) -> NDArray[Any]:
+        """The contents of `memory` once all work is done; not necessarily a copy."""
+        return np.asarray(memory)
+
+    def upload(self, memory: Any, array: NDArray[Any]) -> None:
+        """Stores a flat array of the same size and dtype. The caller may then change `array`."""
+        memory[...] = array
+
+    def synchronize(self) -> None:  # noqa: B027 (most back ends finish before they return)
+        """Waits for all work that has been started."""
+
+    def dtype(self, buffer: Buffer) -> np.dtype[Any]:
+        types = {DType.REAL: self.real, DType.INT: np.int32, DType.BYTE: np.uint8}
+        return np.dtype(types[buffer.dtype])
+
+    def size_of(self, buffer: Buffer) -> int:
+        return buffer.size * self.dtype(buffer).itemsize
+
+    def memory(self, buffer: Buffer) -> Any:
+        """The flat array behind `buffer`. A persistent buffer gets one when first asked."""
+        if buffer.memory is None:
+            if not buffer.persistent:
+                raise ValueError("a temporary has memory only in a plan that has run and keeps it")
+            buffer.memory = self.allocate(self.size_of(buffer)).view(self.dtype(buffer))
+        return buffer.memory
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        """A row-major copy."""
+        if tensor.size == 0:
+            return np.zeros(tensor.shape, self.dtype(tensor.buffer))
+        span = tensor.span
+        flat = self.download(self.memory(tensor.buffer)[span.start : span.stop])
+        return np.array(strided(flat, tensor, span.start), order="C")
+
+    def write(self, tensor: Tensor, values: ArrayLike) -> None:
+        if tensor.size == 0:
+            return
+        span = tensor.span
+        memory = self.memory(tensor.buffer)[span.start : span.stop]
+        array = np.asarray(values, memory.dtype)
+        if array.shape == tensor.shape and tensor.is_dense():
+            flat = array.reshape(-1)
+        else:
+            flat = np.array(self.download(memory))
+            strided(flat, tensor, span.start)[...] = array
+        self.upload(memory, flat)
+
+
+def strided(flat: NDArray[Any], tensor: Tensor, start: int = 0) -> NDArray[Any]:
+    """`tensor` as a view of `flat`, which holds its buffer from element `start` on."""
+    strides = [stride * flat.itemsize for stride in tensor.strides]
+    return as_strided(flat[tensor.offset - start :], tensor.shape, strides)

@@ -1,0 +1,174 @@
+"""Passes that drop and merge operations, so that layers can be written as their formulas."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from .expr import Apply, Constant, Expr, Kind
+from .formula import gathered, nodes, substitute, tensors
+from .ops import ConvolveGradients, Epilogue, Fusable, Host, Map, Mark, Op, Pool, Reduce
+from .tensor import POSITIONS, Buffer, Tensor, channels_last
+
+# Past this a merged expression gains nothing: it spills registers and is slow to compile.
+_MAX_NODES = 256
+
+
+def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    """Drops the operations, and the optional outputs, that nothing needs."""
+    needed = set(kept)
+
+    def wanted(tensor: Tensor | None) -> bool:
+        return tensor is not None and (tensor.buffer.persistent or tensor.buffer in needed)
+
+    live: list[Op] = []
+    for op in reversed(ops):
+        if not isinstance(op, Host | Mark) and not any(map(wanted, op.writes)):
+            continue
+        if isinstance(op, Pool) and not wanted(op.winners):
+            op = replace(op, winners=None)
+        elif isinstance(op, ConvolveGradients) and not wanted(op.target):
+            op = replace(op, target=None, epilogue=None)
+        elif isinstance(op, ConvolveGradients) and not wanted(op.weight_gradient):
+            op = replace(op, weight_gradient=None, x=None)
+        needed.update(tensor.buffer for tensor in op.reads)
+        live.append(op)
+    return live[::-1]
+
+
+def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    """Merges maps into the map or reduction that reads them, then into what precedes them."""
+    return _attach_epilogues(_inline_maps(ops, kept), kept)
+
+
+class _Uses:
+    """Which operations, by their place in the list, read and write each buffer."""
+
+    def __init__(self, ops: Sequence[Op], kept: Collection[Buffer]) -> None:
+        self.kept = kept
+        self.readers: defaultdict[Buffer, set[int]] = defaultdict(set)
+        self.writers: defaultdict[Buffer, set[int]] = defaultdict(set)
+        for index, op in enumerate(ops):
+            self.add(index, op)
+
+    def add(self, index: int, op: Op) -> None:
+        for tensor in op.reads:
+            self.readers[tensor.buffer].add(index)
+        for tensor in op.writes:
+            self.writers[tensor.buffer].add(index)
+
+    def remove(self, index: int, op: Op) -> None:
+        for tensor in op.reads:
+            self.readers[tensor.buffer].discard(index)
+        for tensor in op.writes:
+            self.writers[tensor.buffer].discard(index)
+
+    def only_reader(self, tensor: Tensor) -> int | None:
+        """The one operation that needs `tensor`, if it is a whole temporary with one writer."""
+        buffer = tensor.buffer
+        if buffer.persistent or buffer in self.kept or tensor.size != buffer.size:
+            return None
+        if len(self.writers[buffer]) != 1 or len(self.readers[buffer]) != 1:
+            return None
+        return next(iter(self.readers[buffer]))
+
+    def written(self, views: Iterable[Tensor], during: range) -> bool:
+        return any(index in during for view in views for index in self.writers[view.buffer])
+
+    def read(self, view: Tensor, during: range) -> bool:
+        return any(index in during for index in self.readers[view.buffer])
+
+
+def _inline_maps(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    uses = _Uses(ops, kept)
+    result = dict(enumerate(ops))
+    for index in range(len(ops)):
+        producer = result[index]
+        if not isinstance(producer, Map) or len(producer.targets) > 1:
+            continue
+        later = uses.only_reader(producer.targets[0])
+        if later is None or uses.written(producer.reads, range(index + 1, later + 1)):
+            continue
+        merged = _inlined(producer, result[later])
+        if merged is not None:
+            uses.remove(index, result.pop(index))
+            uses.add(later, merged)
+            result[later] = merged
+    return list(result.values())
+
+
+def _inlined(producer: Map, consumer: Op) -> Op | None:
+    """`consumer`, computing for itself what `producer` stored, if it reads each element once."""
+    if not isinstance(consumer, Map | Reduce) or consumer.shape != producer.shape:
+        return None
+    (target,), (value,) = producer.targets, producer.values
+    values = consumer.values if isinstance(consumer, Map) else (consumer.value,)
+    if not _reads_in_place(values, target) or len(list(nodes([value, *values]))) > _MAX_NODES:
+        return None
+    if value.shape != target.shape:
+        value = _widened(value, target)
+    merged = substitute(values, lambda tensor: value if tensor.buffer is target.buffer else tensor)
+    if isinstance(consumer, Map):
+        return replace(consumer, values=merged)
+    return replace(consumer, value=merged[0])
+
+
+def _widened(value: Expr, target: Tensor) -> Expr:
+    if isinstance(value, Tensor):
+        return value.broadcast_to(target.shape)
+    assert isinstance(value, Apply | Constant)
+    return replace(value, shape=target.shape)
+
+
+def _reads_in_place(values: Sequence[Expr], target: Tensor) -> bool:
+    """Whether each position of `values` reads that same position of `target` and no other."""
+    if any(view.buffer is target.buffer for view in gathered(values)):
+        return False
+    return all(
+        view.shape == target.shape and view.is_dense(target.order)
+        for view in tensors(values)
+        if view.buffer is target.buffer
+    )
+
+
+def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    uses = _Uses(ops, kept)
+    result = dict(enumerate(ops))
+    for index, producer in enumerate(ops):
+        if not isinstance(producer, Fusable) or (output := producer.target) is None:
+            continue
+        later = uses.only_reader(output)
+        if later is None or not isinstance(consumer := result[later], Map):
+            continue
+        epilogue = _as_epilogue(consumer, output)
+        if epilogue is None:
+            continue
+        # The map moves up to the producer, so nothing between them may care.
+        (target,), between = consumer.targets, range(index, later)
+        if uses.written([*epilogue.operands, target], between):
+            continue
+        if uses.read(target, range(index, later + 1)):
+            continue
+        is_copy = epilogue.value == output
+        result[index] = replace(producer, target=target, epilogue=None if is_copy else epilogue)
+        uses.remove(later, result.pop(later))
+        uses.add(index, result[index])
+    return list(result.values())
+
+
+def _as_epilogue(consumer: Map, output: Tensor) -> Epilogue | None:
+    if len(consumer.targets) > 1 or consumer.shape != output.shape:
+        return None
+    (target,), values = consumer.targets, consumer.values
+    if target.kind is not Kind.REAL or not target.is_dense(channels_last(target.rank)):
+        return None
+    if gathered(values) or not _reads_in_place(values, output):
+        return None
+    (value,) = substitute(values, lambda view: output if view.buffer is output.buffer else view)
+    epilogue = Epilogue(output, value)
+    for operand in epilogue.operands:
+        if operand.buffer is POSITIONS or operand.kind is not Kind.REAL:
+            return None
+        rows = operand.broadcast_to(output.shape).as_rows()
+        if rows is None or rows.strides[1] not in (0, 1):
+            return None
+    return epilogue

@@ -1,0 +1,57 @@
+"""Where the windows of a convolution or a pooling lie."""
+
+from dataclasses import dataclass
+from math import prod
+
+from .expr import Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry for each spatial axis.
+
+    Tap t of output o lies at input o * stride - pad + t * dilation. Taps before the start or past
+    the end of the input meet nothing, so `output` alone says how far the windows overhang.
+    """
+
+    input: Shape
+    output: Shape
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def taps(self) -> int:
+        return prod(self.kernel)
+
+    @property
+    def reach(self) -> Shape:
+        """The distance from the first tap of the first window to just past the last of the last."""
+        return tuple(
+            (self.output[a] - 1) * self.stride[a] + (self.kernel[a] - 1) * self.dilation[a] + 1
+            for a in range(self.rank)
+        )
+
+    def divisors(self, axis: int) -> list[int]:
+        """For each output on `axis`, its factor of an average's divisor."""
+        starts = (o * self.stride[axis] - self.pad[axis] for o in range(self.output[axis]))
+        # Caffe counts padding in the divisor, but not the overhang.
+        return [min(self.kernel[axis], self.input[axis] + self.pad[axis] - s) for s in starts]
+
+
+@dataclass(frozen=True)
+class ConvGeometry:
+    """Weights are (out_channels, in_channels / groups, *kernel).
+
+    `direct` asks for the plain sum of products where a back end has a faster algorithm that
+    rounds differently.
+    """
+
+    window: Window
+    groups: int = 1
+    direct: bool = False

@@ -1,0 +1,211 @@
+"""The primitives, as records. A back end implements these and knows no layer.
+
+Activations of convolution and pooling are (batch, channels, *spatial), dense and channels-last.
+Weights and their gradients are dense and row-major. No tensor in an operation is empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .expr import Expr, Shape
+from .formula import Formula, tensors
+from .geometry import ConvGeometry, Window
+from .tensor import POSITIONS, Tensor
+
+WRITTEN = {"written": True}
+"""The metadata that marks a field of an operation as an output."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors(written=False) if tensor.buffer is not POSITIONS]
+
+    @cached_property
+    def writes(self) -> list[Tensor]:
+        return self._tensors(written=True)
+
+    def _tensors(self, written: bool) -> list[Tensor]:
+        found: list[Tensor] = []
+        for entry in fields(self):
+            if entry.metadata.get("written", False) == written:
+                value = getattr(self, entry.name)
+                if isinstance(value, Epilogue):
+                    found += value.operands
+                else:
+                    items = value if isinstance(value, tuple) else (value,)
+                    found += tensors([item for item in items if isinstance(item, Expr)])
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Op):
+    """targets[i] = values[i], all of one shape, with any strides.
+
+    At each position every value is computed before any is stored. A target may also be an operand,
+    as the very same view; otherwise it overlaps no operand.
+    """
+
+    targets: tuple[Tensor, ...] = field(metadata=WRITTEN)
+    values: tuple[Expr, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.targets[0].shape
+
+    @cached_property
+    def formula(self) -> Formula:
+        return Formula.of(self.values, self.shape)
+
+
+class Reduction(Enum):
+    SUM = "sum"
+    MAX = "max"  # ignores NaN; minus infinity if there is nothing else
+    ARGMAX = "argmax"  # over one axis: where MAX first occurs, or 0
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    """A REAL `value` reduced over `axes`, which have size 1 in `target`."""
+
+    target: Tensor = field(metadata=WRITTEN)
+    reduction: Reduction
+    value: Expr
+    axes: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @cached_property
+    def formula(self) -> Formula:
+        return Formula.of([self.value], self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """An expression of an operation's `result`, stored in its place. `result` has no memory.
+
+    The other operands are REAL, are only loaded, and have a view `as_rows` whose channel stride is
+    0 or 1. None overlaps the target.
+    """
+
+    result: Tensor
+    value: Expr
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in tensors([self.value]) if tensor != self.result]
+
+    @cached_property
+    def formula(self) -> Formula:
+        return Formula.of([self.value], self.result.shape, self.result)
+
+
+@dataclass(frozen=True, eq=False)
+class Fusable(Op):
+    """An operation that can apply an epilogue to `target` while the values are at hand."""
+
+    target: Tensor | None = field(metadata=WRITTEN)
+    epilogue: Epilogue | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Fusable):
+    """target (M, N), dense and row-major = left (M, K) times right (K, N), with any strides."""
+
+    target: Tensor = field(metadata=WRITTEN)
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Fusable):
+    target: Tensor = field(metadata=WRITTEN)
+    x: Tensor
+    weights: Tensor
+    geometry: ConvGeometry
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolveGradients(Fusable):
+    """The gradients of the input (`target`) and of the weights; either may be unwanted.
+
+    They are one operation because Winograd's algorithm transforms `dy` once for both. `x` is given
+    if and only if `weight_gradient` is.
+    """
+
+    target: Tensor | None = field(metadata=WRITTEN)
+    weight_gradient: Tensor | None = field(metadata=WRITTEN)
+    x: Tensor | None
+    weights: Tensor
+    dy: Tensor
+    geometry: ConvGeometry
+
+
+class Pooling(Enum):
+    MAX = "max"
+    AVERAGE = "average"
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Fusable):
+    """Windows have no dilation.
+
+    MAX starts from the lowest finite float32 and takes what is strictly greater, in row-major
+    order. `winners`, if wanted, gets that element's row-major index among the spatial axes of the
+    input, or -1. AVERAGE divides by the product of `Window.divisors`.
+    """
+
+    target: Tensor = field(metadata=WRITTEN)
+    winners: Tensor | None = field(metadata=WRITTEN)
+    method: Pooling
+    x: Tensor
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class PoolGradient(Fusable):
+    """`winners` is given for MAX only."""
+
+    target: Tensor = field(metadata=WRITTEN)
+    method: Pooling
+    dy: Tensor
+    winners: Tensor | None
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class ScatterAdd(Op):
+    """target[r] = the sum, in order of i, of those rows[i] with index[i] == r. All are dense.
+
+    `index` is INT, and an entry that names no row of the target is skipped.
+    """
+
+    target: Tensor = field(metadata=WRITTEN)
+    rows: Tensor
+    index: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Op):
+    """Calls `function` with NumPy copies of `inputs` and stores what it returns. Always runs."""
+
+    targets: tuple[Tensor, ...] = field(metadata=WRITTEN)
+    inputs: tuple[Tensor, ...]
+    function: Callable[..., Sequence[NDArray[Any]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Mark(Op):
+    """Names the operations that follow, so that they can be timed apart."""
+
+    label: str

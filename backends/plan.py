@@ -1,0 +1,106 @@
+"""A program, fused, lowered and given memory once, then replayed with next to no Python."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from .backend import Backend
+from .fusion import fuse, prune
+from .ops import Host, Mark, Op
+from .program import Program
+from .storage import place
+
+
+class Workspace:
+    """The memory for temporaries, shared by plans that run in turn. It only grows.
+
+    What a plan keeps can be read until another plan runs in the same workspace.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.memory: Any = backend.allocate(0)
+        self.plans: WeakSet[Plan] = WeakSet()
+
+    def reserve(self, size: int) -> None:
+        if size > self.memory.size:
+            # Free the old block first: the two together might not fit.
+            for plan in self.plans:
+                plan.release()
+            self.memory = self.backend.allocate(0)
+            self.memory = self.backend.allocate(size)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Operations that run without coming back to Python; or one host step."""
+
+    label: str
+    run: Callable[[], None]
+
+
+class Plan:
+    """With `split`, each of the program's marks starts a segment."""
+
+    def __init__(self, program: Program, workspace: Workspace, split: bool = False) -> None:
+        self._workspace = workspace
+        self._backend = backend = workspace.backend
+        ops = prune([op for op in program.ops if split or not isinstance(op, Mark)], program.kept)
+        if backend.fuses:
+            ops = fuse(ops, program.kept)
+        self.ops = [lowered for op in ops for lowered in backend.lower(op)]
+        self._placement = place(self.ops, program.kept, backend.size_of)
+        self._segments: list[Segment] | None = None
+        workspace.plans.add(self)
+
+    def run(self) -> None:
+        for segment in self.segments():
+            segment.run()
+
+    def segments(self) -> list[Segment]:
+        """Allocates and compiles when first asked."""
+        if self._segments is None:
+            self._bind()
+            self._segments = self._prepare()
+        return self._segments
+
+    def release(self) -> None:
+        """Lets go of the workspace's memory until the next run."""
+        self._segments = None
+        for buffer in self._placement.offsets:
+            buffer.memory = None
+
+    def _bind(self) -> None:
+        backend = self._backend
+        self._workspace.reserve(self._placement.size)
+        for buffer, offset in self._placement.offsets.items():
+            memory = self._workspace.memory[offset : offset + backend.size_of(buffer)]
+            buffer.memory = memory.view(backend.dtype(buffer))
+        for op in self.ops:
+            for tensor in op.reads + op.writes:
+                backend.memory(tensor.buffer)
+
+    def _prepare(self) -> list[Segment]:
+        segments: list[Segment] = []
+        label = ""
+        pending: list[Op] = []
+        for op in [*self.ops, Mark("")]:
+            if not isinstance(op, Host | Mark):
+                pending.append(op)
+                continue
+            if pending:
+                segments.append(Segment(label, self._backend.prepare(pending)))
+                pending = []
+            if isinstance(op, Mark):
+                label = op.label
+            else:
+                segments.append(Segment(label, partial(_call_host, self._backend, op)))
+        return segments
+
+
+def _call_host(backend: Backend, op: Host) -> None:
+    results = op.function(*map(backend.read, op.inputs))
+    for target, result in zip(op.targets, results, strict=True):
+        backend.write(target, result)

@@ -1,0 +1,202 @@
+"""What layers write against: each call records a primitive and returns its result as a new value.
+
+Layout is settled here, as the operations arrive: channels-last around convolution and pooling,
+inherited through `map` and `reduce`, row-major elsewhere, with copies inserted between.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+from numpy.typing import NDArray
+
+from . import ops
+from .expr import Constant, Expr, Kind, Operand, Shape, as_expr, to_int, to_real
+from .formula import gathered, tensors
+from .geometry import ConvGeometry, Window
+from .ops import Pooling, Reduction
+from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strides
+
+Axes = int | Sequence[int] | None
+
+
+class Program:
+    """A list of operations. Recording one touches no memory and compiles nothing."""
+
+    def __init__(self) -> None:
+        self.ops: list[ops.Op] = []
+        self.kept: set[Buffer] = set()
+
+    def keep(self, value: Expr) -> Tensor:
+        """A tensor that the caller can read after a run. What nothing needs is never computed."""
+        tensor = self.map(value)
+        self.kept.add(tensor.buffer)
+        return tensor
+
+    def mark(self, label: str) -> None:
+        self.ops.append(ops.Mark(label))
+
+    def map(self, value: Expr) -> Tensor:
+        """`value` as a tensor. Truth values become 0 and 1."""
+        if isinstance(value, Tensor) and value.buffer is not POSITIONS:
+            return value
+        return self.copy(value, _inherited_order(value))
+
+    def copy(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
+        """`value` in a new dense tensor, with its axes in `order` (row-major if None)."""
+        target = Tensor.dense(value.shape, _dtype(value), order)
+        self.assign(target, value)
+        return target
+
+    def assign(self, target: Tensor, value: Operand) -> None:
+        self.assign_all([(target, value)])
+
+    def assign_all(self, assignments: Sequence[tuple[Tensor, Operand]]) -> None:
+        """Stores into views of one shape, in one pass. Every value sees the old contents."""
+        targets = tuple(target for target, _ in assignments)
+        values = tuple(
+            to_real(value) if target.kind is Kind.REAL else to_int(as_expr(value))
+            for target, value in assignments
+        )
+        if any(target.shape != targets[0].shape for target in targets):
+            raise ValueError(f"expected targets of one shape but got {[t.shape for t in targets]}")
+        written = {target.buffer for target in targets}
+        elsewhere = [tensor for tensor in tensors(values) if tensor not in targets]
+        if any(tensor.buffer in written for tensor in elsewhere + gathered(values)):
+            values = tuple(self.copy(value, _inherited_order(value)) for value in values)
+        self._record(ops.Map(targets, values))
+
+    def dense(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
+        """`value` with its axes in `order`, copied only if it is not so already."""
+        if isinstance(value, Tensor) and value.buffer is not POSITIONS and value.is_dense(order):
+            return value.view(value.shape, dense_strides(value.shape, order))
+        return self.copy(value, order)
+
+    def reshape(self, value: Expr, shape: Sequence[int]) -> Tensor:
+        """The elements in Caffe's order under a new shape: a view, where the layout allows."""
+        tensor = self.map(value)
+        view = tensor.reshaped(shape)
+        return self.copy(tensor).view(shape, dense_strides(shape)) if view is None else view
+
+    def sum(self, value: Expr, axes: Axes = None) -> Tensor:
+        """Reduced axes stay, with size 1. With no `axes`, all are reduced and none stays."""
+        return self._reduce(Reduction.SUM, value, axes)
+
+    def max(self, value: Expr, axes: Axes = None) -> Tensor:
+        return self._reduce(Reduction.MAX, value, axes)
+
+    def argmax(self, value: Expr, axis: int) -> Tensor:
+        return self._reduce(Reduction.ARGMAX, value, axis)
+
+    def matmul(self, left: Expr, right: Expr) -> Tensor:
+        (rows, depth), (right_depth, columns) = left.shape, right.shape
+        if depth != right_depth:
+            raise ValueError(f"cannot multiply {left.shape} by {right.shape}")
+        target = Tensor.dense((rows, columns))
+        self._record(ops.Matmul(target, self.map(to_real(left)), self.map(to_real(right))))
+        return target
+
+    def convolve(self, x: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
+        window = geometry.window
+        _expect_shape(x, (x.shape[0], weights.shape[1] * geometry.groups, *window.input))
+        y = _activation((x.shape[0], weights.shape[0], *window.output))
+        self._record(ops.Convolve(y, self.channels_last(x), self.dense(weights), geometry))
+        return y
+
+    def convolve_gradients(
+        self, x: Expr, weights: Tensor, dy: Expr, geometry: ConvGeometry
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of `weights`."""
+        _expect_shape(x, (dy.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
+        _expect_shape(dy, (x.shape[0], weights.shape[0], *geometry.window.output))
+        dx, dw = _activation(x.shape), Tensor.dense(weights.shape)
+        inputs = self.channels_last(x), self.dense(weights), self.channels_last(dy)
+        self._record(ops.ConvolveGradients(dx, dw, *inputs, geometry))
+        return dx, dw
+
+    def max_pool(self, x: Expr, window: Window) -> tuple[Tensor, Tensor]:
+        """The maxima, and where in its plane each one was found."""
+        _expect_shape(x, (*x.shape[:2], *window.input))
+        shape = (*x.shape[:2], *window.output)
+        y, winners = _activation(shape), _activation(shape, DType.INT)
+        self._record(ops.Pool(y, winners, Pooling.MAX, self.channels_last(x), window))
+        return y, winners
+
+    def average_pool(self, x: Expr, window: Window) -> Tensor:
+        _expect_shape(x, (*x.shape[:2], *window.input))
+        y = _activation((*x.shape[:2], *window.output))
+        self._record(ops.Pool(y, None, Pooling.AVERAGE, self.channels_last(x), window))
+        return y
+
+    def pool_gradient(self, dy: Expr, window: Window, winners: Tensor | None) -> Tensor:
+        """The gradient of `max_pool` if `winners` is given, else of `average_pool`."""
+        _expect_shape(dy, (*dy.shape[:2], *window.output))
+        dx = _activation((*dy.shape[:2], *window.input))
+        method = Pooling.AVERAGE
+        if winners is not None:
+            _expect_shape(winners, dy.shape)
+            method, winners = Pooling.MAX, self.dense(winners, channels_last(winners.rank))
+        self._record(ops.PoolGradient(dx, method, self.channels_last(dy), winners, window))
+        return dx
+
+    def scatter_add(self, rows: Expr, index: Expr, count: int) -> Tensor:
+        """`count` rows, each the sum of those `rows` whose `index` names it."""
+        _expect_shape(index, rows.shape[:1])
+        target = Tensor.dense((count, rows.shape[1]))
+        self._record(ops.ScatterAdd(target, self.dense(to_real(rows)), self.dense(to_int(index))))
+        return target
+
+    def host(
+        self,
+        function: Callable[..., Sequence[NDArray[Any]]],
+        inputs: Sequence[Expr],
+        shapes: Sequence[Shape],
+    ) -> tuple[Tensor, ...]:
+        """Calls `function` with NumPy arrays at each run. It returns one array for each shape."""
+        targets = tuple(Tensor.dense(shape) for shape in shapes)
+        self.ops.append(ops.Host(targets, tuple(map(self.map, inputs)), function))
+        return targets
+
+    def channels_last(self, value: Expr) -> Tensor:
+        """`value` as convolution and pooling take it. Reuse the result, and it is copied once."""
+        return self.dense(to_real(value), channels_last(len(value.shape)))
+
+    def _reduce(self, reduction: Reduction, value: Expr, axes: Axes) -> Tensor:
+        if axes is None:
+            return self._reduce(reduction, value, range(len(value.shape))).view((), ())
+        reduced = (axes,) if isinstance(axes, int) else tuple(sorted(axes))
+        shape = [1 if axis in reduced else size for axis, size in enumerate(value.shape)]
+        dtype = DType.INT if reduction is Reduction.ARGMAX else DType.REAL
+        target = Tensor.dense(shape, dtype, _inherited_order(value))
+        if prod(value.shape):
+            self.ops.append(ops.Reduce(target, reduction, to_real(value), reduced))
+        else:
+            self.assign(target, float("-inf") if reduction is Reduction.MAX else 0)
+        return target
+
+    def _record(self, op: ops.Op) -> None:
+        if all(tensor.size for tensor in op.reads + op.writes):
+            self.ops.append(op)
+        else:  # a sum of nothing
+            self.ops += [ops.Map((t,), (Constant(0.0),)) for t in op.writes if t.size]
+
+
+def _dtype(value: Expr) -> DType:
+    return DType.REAL if value.kind is Kind.REAL else DType.INT
+
+
+def _activation(shape: Shape, dtype: DType = DType.REAL) -> Tensor:
+    return Tensor.dense(shape, dtype, channels_last(len(shape)))
+
+
+def _inherited_order(value: Expr) -> Shape | None:
+    """The order of the first full-size operand that is not row-major, since it had a reason."""
+    for tensor in tensors([value]):
+        if tensor.shape == value.shape and all(tensor.strides) and not tensor.is_dense():
+            return tensor.order
+    return None
+
+
+def _expect_shape(value: Expr, shape: Shape) -> None:
+    if value.shape != shape:
+        raise ValueError(f"expected shape {shape} but got {value.shape}")

@@ -1,0 +1,90 @@
+"""Runs each primitive as a line or two of NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend import Backend
+from ..ops import (
+    Convolve,
+    ConvolveGradients,
+    Map,
+    Matmul,
+    Op,
+    Pool,
+    PoolGradient,
+    Pooling,
+    Reduce,
+    Reduction,
+    ScatterAdd,
+)
+from . import windows
+from .elementwise import evaluate, view
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    fuses = False
+
+    def __init__(self, real: type[np.floating[Any]] = np.float32) -> None:
+        self.real = real
+
+    def describe(self) -> str:
+        return f"NumPy {np.__version__}, {np.dtype(self.real)}"
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        return np.zeros(size, np.uint8)
+
+    def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                for op in ops:
+                    # A pooling's winners come last, and may be unwanted.
+                    for target, result in zip(op.writes, self._results(op), strict=False):
+                        view(target)[...] = result
+
+        return run
+
+    def _results(self, op: Op) -> Sequence[NDArray[Any]]:
+        match op:
+            case Map():
+                return evaluate(op.formula, self.real)
+            case Reduce():
+                (values,) = evaluate(op.formula, self.real)
+                return [_reduce(np.broadcast_to(values, op.shape), op)]
+            case Matmul():
+                return [view(op.left) @ view(op.right)]
+            case Convolve():
+                return [windows.convolve(view(op.x), view(op.weights), op.geometry)]
+            case ConvolveGradients():
+                dy, gradients = view(op.dy), []
+                if op.target is not None:
+                    gradients.append(windows.input_gradient(dy, view(op.weights), op.geometry))
+                if op.x is not None:
+                    gradients.append(windows.weight_gradient(view(op.x), dy, op.geometry))
+                return gradients
+            case Pool(method=Pooling.MAX):
+                return windows.max_pool(view(op.x), op.window)
+            case Pool():
+                return [windows.average_pool(view(op.x), op.window)]
+            case PoolGradient() if op.winners is not None:
+                return [windows.max_pool_gradient(view(op.dy), view(op.winners), op.window)]
+            case PoolGradient():
+                return [windows.average_pool_gradient(view(op.dy), op.window)]
+            case ScatterAdd():
+                sums, index = np.zeros(op.target.shape, self.real), view(op.index)
+                inside = (index >= 0) & (index < len(sums))
+                np.add.at(sums, index[inside], view(op.rows)[inside])
+                return [sums]
+        raise TypeError(f"expected a primitive but got {type(op).__name__}")
+
+
+def _reduce(values: NDArray[Any], op: Reduce) -> Any:
+    if op.reduction is Reduction.SUM:
+        return values.sum(op.axes, np.float64, keepdims=True)
+    numbers = np.where(np.isnan(values), -np.inf, values)
+    if op.reduction is Reduction.MAX:
+        return numbers.max(op.axes, keepdims=True)
+    return numbers.argmax(op.axes[0], keepdims=True)

@@ -1,0 +1,25 @@
+"""Every back end that the conformance suite runs, by name."""
+
+from functools import cache
+
+import numpy as np
+
+from cupresso.backends.reference import ReferenceBackend
+
+NAMES = ["reference", "cpu-16", "cpu-8", "cpu-4", "cuda"]
+
+
+@cache
+def backend_named(name):
+    if name == "reference":
+        return ReferenceBackend()
+    if name == "float64":
+        return ReferenceBackend(np.float64)
+    if name == "cuda":
+        from support.gpu import cuda_backend
+
+        return cuda_backend()
+
+    from cupresso.backends.cpu import CpuBackend
+
+    return CpuBackend(lanes=None if name == "cpu" else int(name.removeprefix("cpu-")))
