@@ -1,0 +1,138 @@
+"""Word a fault in a prototxt: its line, its layer, what is wrong and what would be right."""
+
+from google.protobuf import text_format
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from ..errors import CupressoError
+from . import caffe_pb2 as pb
+from .outline import Entry, line_at, outline
+from .spelling import did_you_mean
+
+# Enough text past a fault to find the name of its layer, without scanning all of a huge file.
+_LOOK_AHEAD = 1 << 16
+
+_EXPECTED = {
+    FieldDescriptor.CPPTYPE_INT32: "a 32-bit integer",
+    FieldDescriptor.CPPTYPE_INT64: "a 64-bit integer",
+    FieldDescriptor.CPPTYPE_UINT32: "a 32-bit integer of 0 or more",
+    FieldDescriptor.CPPTYPE_FLOAT: "a number",
+    FieldDescriptor.CPPTYPE_DOUBLE: "a number",
+    FieldDescriptor.CPPTYPE_BOOL: "true or false",
+    FieldDescriptor.CPPTYPE_STRING: "a string in straight quotes",
+    FieldDescriptor.CPPTYPE_MESSAGE: "a block in { }",
+}
+
+
+class Fault:
+    """A position in a text at which something is wrong."""
+
+    def __init__(self, name: str, text: str, offset: int) -> None:
+        self._name = name
+        self._text = text
+        self._offset = offset
+        self._root = outline(text[: offset + _LOOK_AHEAD])
+        self._trail = self._root.trail(offset)
+
+    def error(self, fact: str, offset: int | None = None) -> CupressoError:
+        line = line_at(self._text, self._offset if offset is None else offset)
+        return CupressoError(f"{self._name}:{line}: {self._layer()}{fact}")
+
+    def explain(self, refusal: text_format.ParseError, schema: Descriptor) -> CupressoError:
+        """Restate the parser's refusal in terms of the user's file."""
+        if mix_up := self._mix_up(schema):
+            return CupressoError(f"{self._name}: {mix_up}")
+        reason = str(refusal)
+        if reason.endswith(('Expected "}".', 'Expected ">".')):
+            return self._unclosed()
+        if reason.endswith(f"got {self._character()}."):
+            return self.error(self._stray())
+        enclosing = [schema]
+        for depth, entry in enumerate(self._trail):
+            field = enclosing[-1].fields_by_name.get(entry.name)
+            if field is None:
+                return self.error(self._unknown(depth, enclosing), entry.start)
+            if entry is self._trail[-1] or field.message_type is None:
+                return self.error(_misused(entry, field, reason, self._character()), entry.start)
+            enclosing.append(field.message_type)
+        return self.error(self._stray())
+
+    def _character(self) -> str:
+        return self._text[self._offset : self._offset + 1]
+
+    def _layer(self) -> str:
+        for entry in reversed(self._trail):
+            if entry.name in ("layer", "layers") and (name := entry.find("name")) and name.value:
+                unquoted = name.value.strip("\"'")
+                return f'layer "{_shown(unquoted)}": '
+        return ""
+
+    def _mix_up(self, schema: Descriptor) -> str | None:
+        names = {entry.name for entry in self._root.children}
+        of_net = len(names & set(pb.NetParameter.DESCRIPTOR.fields_by_name))
+        of_solver = len(names & set(pb.SolverParameter.DESCRIPTOR.fields_by_name))
+        if schema is pb.SolverParameter.DESCRIPTOR and of_net > of_solver:
+            return 'expected a solver, but this is a net. A solver names its net: net: "<file>".'
+        if schema is pb.NetParameter.DESCRIPTOR and of_solver > of_net == 0:
+            return 'expected a net, but this is a solver. Give the file that its "net" field names.'
+        return None
+
+    def _unclosed(self) -> CupressoError:
+        block = [entry for entry in self._trail if entry.block and entry.end is None][-1]
+        return self.error(f'"{block.name}" is never closed. Add the missing "}}".', block.start)
+
+    def _stray(self) -> str:
+        character = self._character()
+        remedies = {
+            "}": ' Remove it, or add the "{" that it closes.',
+            "/": ' Comments start with "#".',
+            "\ufeff": " A byte order mark may stand only at the start of a file.",
+        }
+        return f'expected a field name, got "{_shown(character)}".{remedies.get(character, "")}'
+
+    def _unknown(self, depth: int, enclosing: list[Descriptor]) -> str:
+        name = self._trail[depth].name
+        inside = f" in {self._trail[depth - 1].name}" if depth else ""
+        fact = f'unknown field "{_shown(name)}"{inside}.'
+        if any(name in outer.fields_by_name for outer in enclosing[:-1]):
+            return f'{fact} It belongs further out: is a "}}" missing above?'
+        if depth == 0 and name in pb.LayerParameter.DESCRIPTOR.fields_by_name:
+            return f'{fact} It belongs in a layer: is there a "}}" too many above?'
+        homes = [
+            field.name
+            for field in enclosing[-1].fields
+            if field.message_type is not None and name in field.message_type.fields_by_name
+        ]
+        if homes:
+            return f"{fact} It belongs in {' or '.join(homes[:4])}."
+        hint = did_you_mean(name, enclosing[-1].fields_by_name)
+        if not hint and name.endswith("_param"):
+            hint = " It may come from a fork of Caffe."
+        return fact + hint
+
+
+def _misused(entry: Entry, field: FieldDescriptor, reason: str, character: str) -> str:
+    if "should not have multiple" in reason:
+        return f'"{entry.name}" is given twice. Remove one.'
+    if reason.endswith('Expected ":".') and not entry.block:
+        return f'expected ":" after "{entry.name}".'
+    if reason.endswith('Expected ",".'):
+        return f'expected "," or "]" in the list of "{entry.name}".'
+    if "missing ending quote" in reason:
+        return f'the string of "{entry.name}" has no closing quote on its line.'
+    if "Couldn't parse string" in reason:
+        return f'the escapes in the string of "{entry.name}" do not spell UTF-8 text.'
+    if character == "[":
+        return f'"{entry.name}" takes one value, not a list.'
+    got = "a block" if entry.block else _shown(entry.value) or "nothing"
+    if field.enum_type is None:
+        return f'"{entry.name}" takes {_EXPECTED[field.cpp_type]}, got {got}.'
+    names = [value.name for value in field.enum_type.values]
+    if entry.value.strip("\"'") in names:
+        return f'"{entry.name}" takes a bare word, got {got}. Remove the quotes.'
+    hint = did_you_mean(entry.value.strip("\"'"), names)
+    return f'"{entry.name}" takes one of {", ".join(names)}, got {got}.{hint}'
+
+
+def _shown(text: str) -> str:
+    """Text from the file, made short and safe to print."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:80])

@@ -1,0 +1,91 @@
+"""Where each field of a prototxt stands in its text, which protobuf's parser does not record.
+
+The scan knows no schema and never fails, since it also has to find its way in broken text.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
+COMMENT = r"#[^\n]*+"
+
+# The schema has no recursion and is six messages deep, so the parser refuses text long before this.
+MAX_DEPTH = 32
+
+_TOKEN = re.compile(rf"{COMMENT}|{STRING}|[\w.+-]++|\S")
+
+
+@dataclass(slots=True)
+class Entry:
+    """One occurrence of a field. Each element of a `[a, b]` list counts as one."""
+
+    name: str
+    start: int
+    value: str = ""
+    children: list["Entry"] = field(default_factory=list)
+    block: bool = False
+    end: int | None = None  # Just past the closing bracket of a block, if it has one.
+
+    def find(self, name: str, index: int = 0) -> "Entry | None":
+        matches = [child for child in self.children if child.name == name]
+        return matches[index] if 0 <= index < len(matches) else None
+
+    def trail(self, offset: int) -> list["Entry"]:
+        """The entries that enclose `offset`, outermost first and without this one."""
+        for child in reversed(self.children):
+            if child.start <= offset:
+                closed = child.end is not None and child.end <= offset
+                return [] if closed else [child, *child.trail(offset)]
+        return []
+
+
+@dataclass(slots=True)
+class _Block:
+    """The scan's progress inside one pair of braces."""
+
+    entry: Entry
+    waiting: Entry | None = None  # A field whose name has come, but not yet its value.
+    list_name: str | None = None
+
+    def add(self, name: str, start: int) -> Entry:
+        self.entry.children.append(Entry(name, start))
+        return self.entry.children[-1]
+
+    def take_value(self, start: int) -> Entry | None:
+        """The entry that a value at `start` belongs to, if a value is due."""
+        if self.list_name is not None:
+            return self.add(self.list_name, start)
+        entry, self.waiting = self.waiting, None
+        return entry
+
+
+def outline(text: str) -> Entry:
+    """The tree of the fields in `text`, under a nameless root."""
+    stack = [_Block(Entry("", 0, block=True))]
+    for match in _TOKEN.finditer(text):
+        token, block = match[0], stack[-1]
+        if token[0] in "#:,;":
+            continue
+        if token in ("{", "<"):
+            if len(stack) > MAX_DEPTH:
+                break
+            entry = block.take_value(match.start()) or block.add("", match.start())
+            entry.block = True
+            stack.append(_Block(entry))
+        elif token in ("}", ">"):
+            if len(stack) > 1:
+                stack.pop().entry.end = match.end()
+        elif token == "[":
+            if block.waiting is not None:
+                block.list_name, block.waiting = block.entry.children.pop().name, None
+        elif token == "]":
+            block.list_name = None
+        elif (scalar := block.take_value(match.start())) is not None:
+            scalar.value = token
+        elif token[0] not in "\"'":  # A further string only continues the value before it.
+            block.waiting = block.add(token, match.start())
+    return stack[0].entry
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1

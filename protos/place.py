@@ -1,0 +1,57 @@
+"""A position in a prototxt, for the start of a message to the user."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from .outline import Entry, line_at, outline
+
+
+class _Document:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+
+    @cached_property
+    def root(self) -> Entry:
+        return outline(self.text)
+
+
+@dataclass(frozen=True, repr=False)
+class Place:
+    """A field of a document. It prints as `lenet.prototxt:41`.
+
+    Most places are never printed, so one holds only the way to its field until then.
+    """
+
+    _document: _Document
+    _steps: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of_text(name: str, text: str) -> "Place":
+        return Place(_Document(name, text))
+
+    @staticmethod
+    def unknown(name: str) -> "Place":
+        """For a message built in memory: this place and all below it print as `name`."""
+        return Place.of_text(name, "")
+
+    def child(self, field: str, index: int = 0) -> "Place":
+        """The index-th occurrence of `field`. If there is none, it prints as this place does."""
+        return Place(self._document, (*self._steps, (field, index)))
+
+    @property
+    def line(self) -> int | None:
+        found: Entry | None = None
+        for field, index in self._steps:
+            inner = (found or self._document.root).find(field, index)
+            if inner is None:
+                break
+            found = inner
+        return None if found is None else line_at(self._document.text, found.start)
+
+    def __str__(self) -> str:
+        line = self.line
+        return self._document.name if line is None else f"{self._document.name}:{line}"
+
+    def __repr__(self) -> str:
+        return f"Place({self})"

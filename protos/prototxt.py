@@ -1,0 +1,125 @@
+"""Read nets and solvers from protobuf's text format, as Caffe's C++ parser does."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast
+
+from google.protobuf import text_format
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
+
+from ..errors import CupressoError
+from . import caffe_pb2 as pb
+from .diagnosis import Fault
+from .files import StrPath, read_file
+from .outline import COMMENT, STRING
+from .place import Place
+
+MAX_BYTES = 32 << 20
+
+MessageT = TypeVar("MessageT", bound=Message)
+
+# The only constructs on which protobuf's Python and C++ parsers differ, and comments to skip.
+_DIALECT = re.compile(
+    rf"{COMMENT}|(?P<string>{STRING})|-(?P<gap>(?:\s|{COMMENT})++)|(?P<open>[\"'].*)"
+)
+_ESCAPE = re.compile(
+    r"""\\(?:[abfnrtv\\?'"]|[0-3][0-7]{2}|[0-7]{1,2}(?![0-7])|x[0-9a-fA-F]"""
+    r"|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"
+)
+_PATH_FIELD = re.compile(
+    r"\b(?:source|mean_?file|root_folder|file_name|net|train_net|test_net|snapshot_prefix|weights)"
+    r"\s*:\s*\[?\s*\Z"
+)
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Parsed(Generic[MessageT]):
+    """A message, and the place from which the lines of its fields can be found."""
+
+    message: MessageT
+    place: Place
+
+
+def read_net(path: StrPath) -> Parsed[pb.NetParameter]:
+    return parse_net(_read_text(path), str(path))
+
+
+def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
+    return parse_solver(_read_text(path), str(path))
+
+
+def parse_net(text: str, name: str = "<net>") -> Parsed[pb.NetParameter]:
+    return _parse(text, name, pb.NetParameter())
+
+
+def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter]:
+    return _parse(text, name, pb.SolverParameter())
+
+
+def _read_text(path: StrPath) -> str:
+    # Comments may be in any encoding, so bytes that are not UTF-8 matter only inside a string.
+    return read_file(path, MAX_BYTES).decode("utf-8-sig", "surrogateescape")
+
+
+def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
+    if len(text) > MAX_BYTES:
+        raise CupressoError(f"{name}: the text is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    if "\0" in text:
+        raise CupressoError(
+            f"{name}: expected a prototxt, but this is a binary or UTF-16 file. "
+            "Check the order of the arguments, or save the text as UTF-8."
+        )
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _DIALECT.sub(lambda match: _translate(match, name), text)
+    try:
+        text_format.Parse(text, message)
+    except text_format.ParseError as refusal:
+        fault = Fault(name, text, _offset(text, refusal))
+        raise fault.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
+    place = Place.of_text(name, text)
+    if missing := cast(Any, message).FindInitializationErrors():  # The stubs lack this method.
+        raise _incomplete(missing[0], place)
+    return Parsed(message, place)
+
+
+def _translate(match: re.Match[str], name: str) -> str:
+    """Respell one token of the C++ dialect for the Python parser, keeping all lines in place."""
+    if match["gap"]:
+        return match["gap"] + "-"
+    literal = match["string"] or match["open"]
+    if not literal:
+        return match[0]
+    before = match.string[max(0, match.start() - 64) : match.start()]
+    if fact := _string_fault(literal, is_path=bool(_PATH_FIELD.search(before))):
+        raise Fault(name, match.string, match.start()).error(fact)
+    return _ESCAPE.sub(lambda escape: "?" if escape[0] == r"\?" else escape[0], literal)
+
+
+def _string_fault(literal: str, is_path: bool) -> str | None:
+    if _NOT_UTF8.search(literal):
+        return "a string is not UTF-8. Save the file as UTF-8."
+    if "\\" not in literal:
+        return None
+    # "data\train" is legal, but no one means a tab. "data\" swallows its own closing quote.
+    garbled = is_path and any(escape[1] in 'abfnrtv0"' for escape in _ESCAPE.findall(literal))
+    if garbled or "\\" in _ESCAPE.sub("", literal):
+        return (
+            f"a backslash starts an escape sequence in {literal[:200]}. "
+            "Write paths with forward slashes, or double each backslash."
+        )
+    return None
+
+
+def _offset(text: str, refusal: text_format.ParseError) -> int:
+    line, column = refusal.GetLine() or 1, refusal.GetColumn() or 1
+    return sum(len(earlier) + 1 for earlier in text.split("\n", line - 1)[:-1]) + column - 1
+
+
+def _incomplete(path: str, place: Place) -> CupressoError:
+    """The error for a required field, which protobuf names like `layer[3].clip_param.min`."""
+    *steps, (field, _) = re.findall(r"(\w+)(?:\[(\d+)\])?", path)
+    for step, index in steps:
+        place = place.child(step, int(index or 0))
+    return CupressoError(f'{place}: {steps[-1][0]} needs a value for "{field}".')

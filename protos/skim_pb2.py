@@ -1,0 +1,20 @@
+"""Generated from skim.proto by `make proto`. Do not edit."""
+
+import base64 as _base64
+
+from google.protobuf import descriptor_pool as _descriptor_pool
+from google.protobuf.internal import builder as _builder
+
+_SCHEMA = """
+Cgpza2ltLnByb3RvEgRza2ltIk8KA05ldBIlCgZsYXllcnMYAiADKAsyDS5za2ltLlYxTGF5ZXJSBmxheWVycxIhCgVsYXllchhk
+IAMoCzILLnNraW0uTGF5ZXJSBWxheWVyIjEKBUxheWVyEhIKBG5hbWUYASABKAxSBG5hbWUSFAoFYmxvYnMYByADKAxSBWJsb2Jz
+IlgKB1YxTGF5ZXISIwoFbGF5ZXIYASABKAsyDS5za2ltLlYwTGF5ZXJSBWxheWVyEhIKBG5hbWUYBCABKAxSBG5hbWUSFAoFYmxv
+YnMYBiADKAxSBWJsb2JzIjMKB1YwTGF5ZXISEgoEbmFtZRgBIAEoDFIEbmFtZRIUCgVibG9icxgyIAMoDFIFYmxvYnMidgoKQmxv
+YkFycmF5cxISCgRkYXRhGAUgASgMUgRkYXRhEhIKBGRpZmYYBiABKAxSBGRpZmYSHwoLZG91YmxlX2RhdGEYCCABKAxSCmRvdWJs
+ZURhdGESHwoLZG91YmxlX2RpZmYYCSABKAxSCmRvdWJsZURpZmYiMAoLRGF0dW1GbG9hdHMSIQoKZmxvYXRfZGF0YRgGIAMoAkIC
+EAFSCWZsb2F0RGF0YQ==
+"""
+
+DESCRIPTOR = _descriptor_pool.DescriptorPool().AddSerializedFile(_base64.b64decode(_SCHEMA))
+_builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
