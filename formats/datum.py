@@ -1,0 +1,85 @@
+"""Datum, the record of a database. Errors name no place, which the caller has to add."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from ..errors import CupressoError
+from ..protos import caffe_pb2 as pb
+from ..protos import skim_pb2 as skim
+
+Image = NDArray[Any]  # (C, H, W), uint8 or float32
+
+
+def decode_datum(raw: bytes) -> tuple[Image, int]:
+    """The image, which may be read-only, and its label."""
+    (datum,) = _parse([raw])
+    return _image(datum, raw), datum.label
+
+
+def decode_batch(raws: Sequence[bytes]) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
+    """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W)."""
+    datums = _parse(raws)
+    labels = np.array([datum.label for datum in datums], np.float32)
+    pixels = [datum.data for datum in datums]
+    layouts = {
+        (datum.channels, datum.height, datum.width, datum.encoded, len(data))
+        for datum, data in zip(datums, pixels, strict=True)
+    }
+    if len(layouts) == 1 and pixels[0]:
+        shape = _image(datums[0], raws[0]).shape
+        return np.frombuffer(bytearray().join(pixels), np.uint8).reshape(-1, *shape), labels
+    images = [_image(datum, raw) for datum, raw in zip(datums, raws, strict=True)]
+    alike = len({(image.shape, image.dtype) for image in images}) == 1
+    return (np.stack(images) if alike else images), labels
+
+
+def encode_datum(image: Image, label: int) -> bytes:
+    """uint8 pixels are stored as bytes, and any other type as floats."""
+    channels, height, width = image.shape
+    datum = pb.Datum(channels=channels, height=height, width=width, label=int(label))
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+    else:
+        datum.float_data.extend(image.astype(np.float32).ravel().tolist())
+    return datum.SerializeToString()
+
+
+def _parse(raws: Sequence[bytes]) -> list[pb.Datum]:
+    try:
+        return list(map(pb.Datum.FromString, raws))
+    except DecodeError as error:
+        raise _not_a_datum() from error
+
+
+def _image(datum: pb.Datum, raw: bytes) -> Image:
+    if datum.encoded:
+        raise CupressoError(
+            "a record holds an encoded image, which is not supported. "
+            "Create the database without --encoded."
+        )
+    shape = (datum.channels, datum.height, datum.width)
+    values = np.frombuffer(datum.data, np.uint8) if datum.data else _floats(raw)
+    if not values.size and not any(shape):
+        raise _not_a_datum()
+    if min(shape) <= 0 or values.size != math.prod(shape):
+        raise CupressoError(
+            f"a record has {values.size} values, which do not fill its "
+            f"channels, height and width of {shape}."
+        )
+    return values.reshape(shape)
+
+
+def _floats(raw: bytes) -> NDArray[np.float32]:
+    floats = skim.DatumFloats.FromString(raw)
+    floats.DiscardUnknownFields()
+    packed = floats.SerializeToString()
+    return np.frombuffer(packed[len(packed) - 4 * len(floats.float_data) :], "<f4")
+
+
+def _not_a_datum() -> CupressoError:
+    return CupressoError("a record is not a Datum. Was the database made for Caffe?")

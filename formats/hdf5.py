@@ -1,0 +1,99 @@
+"""Open HDF5 files safely. h5py is imported at first use, since it is slow to load."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import CupressoError
+from ..protos.files import StrPath
+from .atomic import write_file
+from .blobs import MAX_COUNT
+from .kinds import damaged
+
+if TYPE_CHECKING:
+    import h5py
+
+# h5py reports a damaged or oddly arranged file as any of these.
+_DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+@contextlib.contextmanager
+def reading(path: StrPath, expected: str) -> Iterator[h5py.File]:
+    """A file that reaches no other file. What goes wrong inside the block is blamed on it."""
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            _refuse_outside_data(path, file)
+            yield file
+    except _DAMAGE as error:
+        raise damaged(path, expected) from error
+
+
+@contextlib.contextmanager
+def writing(path: StrPath) -> Iterator[h5py.File]:
+    """A new file, which appears whole at the end of the block."""
+    import h5py
+
+    # Built in memory, because libhdf5 cannot recover from a full disk.
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        yield file
+    write_file(path, image.getbuffer())
+
+
+def links(group: h5py.Group) -> list[str]:
+    """The paths of everything below `group`, found without following soft or external links."""
+    found: list[str] = []
+    group.visit_links(found.append)
+    return found
+
+
+def is_group(item: object) -> bool:
+    import h5py
+
+    return isinstance(item, h5py.Group)
+
+
+def read_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
+    if is_group(dataset) or dataset.dtype.kind not in "fiu" or dataset.shape is None:
+        raise TypeError(f"{dataset.name} is not an array of numbers")
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(dataset[()], np.float32)
+
+
+def write_string(group: h5py.Group, name: str, text: bytes) -> None:
+    """Store a fixed-length C string. Caffe aborts on h5py's usual variable-length ones."""
+    import h5py
+
+    string_type = h5py.h5t.C_S1.copy()
+    string_type.set_size(len(text) + 1)
+    group.create_dataset(name, (), h5py.Datatype(string_type))[()] = np.bytes_(text)
+
+
+def _refuse_outside_data(path: StrPath, file: h5py.File) -> None:
+    import h5py
+
+    def refusal(name: str) -> CupressoError:
+        return CupressoError(
+            f"{path}: /{name} refers to another file, which is not allowed. "
+            "Save the arrays in the file itself."
+        )
+
+    names = links(file)
+    # All links come first: opening an object may follow a soft link to an external one.
+    for name in names:
+        if isinstance(file.get(name, getlink=True), h5py.ExternalLink):
+            raise refusal(name)
+    for name in names:
+        if isinstance(item := file[name], h5py.Dataset):
+            if item.external or item.is_virtual:
+                raise refusal(name)
+            if (item.size or 0) > MAX_COUNT:
+                raise CupressoError(f"{path}: /{name} has the impossible shape {item.shape}.")
