@@ -1,0 +1,6 @@
+#!/bin/sh
+# Usage: get_mnist.sh [FOLDER_OR_URL]
+# Puts MNIST beside this script, from the official address or a mirror unless a source is given.
+here=$(dirname "$0")
+PATH="$here/../../.venv/bin:$PATH"
+exec python3 -P -m cupresso.tools.download mnist "$here" "$@"

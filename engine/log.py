@@ -1,0 +1,110 @@
+"""The log in glog's format, which Caffe's users parse, and a progress bar that stays below it."""
+
+import contextlib
+import logging
+import os
+import platform
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..errors import CupressoError
+
+_LOGGER = logging.getLogger("cupresso")
+
+# glog's levels 0 to 2. Its level 3 hides errors, but Caffe's are fatal and so still show there.
+_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR)
+
+_bars: list[Any] = []
+
+
+class Progress(Protocol):
+    def update(self, n: int, /) -> object: ...
+
+
+class _NoProgress:
+    def update(self, n: int, /) -> None:
+        pass
+
+
+class _GlogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        letter = "IWE"[sum(record.levelno >= level for level in _LEVELS[1:])]
+        when = time.strftime("%m%d %H:%M:%S", time.localtime(record.created))
+        microseconds = int(record.created % 1 * 1e6)
+        # Parsers pick values by field position, so the prefix must be exactly four fields.
+        source = f"{record.filename.replace(' ', '_')}:{record.lineno}"
+        prefix = f"{letter}{when}.{microseconds:06d} {threading.get_native_id():5d} {source}]"
+        return f"{prefix} {super().format(record)}"
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self.format(record)
+        # A closed pipe, as after `| head`, is no reason to lose a training run.
+        with contextlib.suppress(OSError):
+            if _bars:
+                _bars[-1].write(line, file=sys.stderr)
+            else:
+                sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+
+def log_to_stderr() -> None:
+    """Print the log on stderr, from GLOG_minloglevel up. Calling it again adds no second copy."""
+    if not any(isinstance(handler, _StderrHandler) for handler in _LOGGER.handlers):
+        _add(_StderrHandler())
+    level = os.environ.get("GLOG_minloglevel", "")  # noqa: SIM112
+    set_min_level(int(level) if level.isdecimal() else 0)
+
+
+def log_to_folder(folder: str, program: str) -> None:
+    """Copy the log to a file named as glog names it, and link `<program>.INFO` to that file."""
+    user = os.environ.get("USER", "invalid-user")
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    path = Path(folder, f"{program}.{platform.node()}.{user}.log.INFO.{stamp}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _add(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+    except OSError as error:
+        raise CupressoError(f"{folder}: cannot write a log there: {error.strerror}.") from error
+    with contextlib.suppress(OSError):  # Not every file system has symbolic links.
+        link = path.with_name(f"{program}.INFO")
+        link.unlink(missing_ok=True)
+        link.symlink_to(path.name)
+
+
+def set_min_level(level: int) -> None:
+    """0 shows everything, 1 warnings and errors, 2 or more errors alone."""
+    _LOGGER.setLevel(_LEVELS[min(max(level, 0), len(_LEVELS) - 1)])
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, initial: int = 0, unit: str = "it") -> Iterator[Progress]:
+    """A bar with the time left if stderr is a terminal, and otherwise nothing."""
+    if not sys.stderr.isatty():
+        yield _NoProgress()
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        total=total,
+        initial=initial,
+        unit=unit,
+        unit_scale=unit == "B",
+        leave=False,
+        dynamic_ncols=True,
+    ) as bar:
+        _bars.append(bar)
+        try:
+            yield bar
+        finally:
+            _bars.pop()
+
+
+def _add(handler: logging.Handler) -> None:
+    handler.setFormatter(_GlogFormatter())
+    _LOGGER.addHandler(handler)

@@ -1,0 +1,34 @@
+"""convert_mnist_data: MNIST's IDX files to a database."""
+
+import logging
+from dataclasses import dataclass
+
+from ..errors import CupressoError
+from ..formats.idx import read_mnist
+from .conversion import require_lmdb, write_images
+from .entry import run_tool
+from .flags import flag, parse_flags
+
+logger = logging.getLogger(__name__)
+
+_USAGE = "Usage: convert_mnist_data [FLAGS] IMAGE_FILE LABEL_FILE OUTPUT_DB"
+
+
+@dataclass(frozen=True)
+class _Flags:
+    backend: str = flag("lmdb", "The kind of database to write.")
+
+
+def main() -> int:
+    return run_tool(_convert)
+
+
+def _convert(argv: list[str]) -> None:
+    flags, paths = parse_flags(_Flags, argv, _USAGE)
+    if len(paths) != 3:
+        raise CupressoError(f"Expected 3 arguments, got {len(paths)}. {_USAGE}")
+    require_lmdb(flags.backend)
+    images, labels = read_mnist(paths[0], paths[1])
+    logger.info("A total of %d items.", len(images))
+    logger.info("Rows: %d Cols: %d", *images.shape[2:])
+    write_images(paths[2], zip(images, labels, strict=True), len(images), key_digits=8)

@@ -1,0 +1,136 @@
+"""Command-line flags in every spelling that gflags, and so Caffe, accepts.
+
+argparse cannot stand in: it abbreviates, and has no `--noflag` or `-flag=false`.
+"""
+
+import dataclasses
+import os
+import re
+import sys
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .. import __version__
+from ..engine import log
+from ..errors import CupressoError
+from ..protos.spelling import did_you_mean
+
+FlagsT = TypeVar("FlagsT")
+ValueT = TypeVar("ValueT")
+
+_TRUE = ("1", "t", "true", "y", "yes")
+_FALSE = ("0", "f", "false", "n", "no")
+
+# Every tool takes these, as every Caffe tool does. Most have nothing here to act on.
+_COMMON: dict[str, type] = {
+    **dict.fromkeys(("help", "h", "helpfull", "helpshort", "version"), bool),
+    **dict.fromkeys(("logtostderr", "alsologtostderr", "colorlogtostderr", "log_prefix"), bool),
+    **dict.fromkeys(("stop_logging_if_full_disk", "timestamp_in_logfile_name"), bool),
+    **dict.fromkeys(("v", "minloglevel", "stderrthreshold", "max_log_size"), int),
+    **dict.fromkeys(("logbuflevel", "logbufsecs"), int),
+    **dict.fromkeys(("log_dir", "log_link", "vmodule"), str),
+}
+
+
+def flag(default: ValueT, help: str) -> ValueT:
+    """A field of a flags dataclass. Its type is str, int or bool, perhaps with `| None`."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class _LogFlags:
+    """The common flags that --help lists."""
+
+    minloglevel: int = flag(0, "1 hides information, 2 warnings too.")
+    log_dir: str = flag("", "A folder that gets a copy of the log.")
+
+
+def parse_flags(
+    flags_class: type[FlagsT], argv: Sequence[str], usage: str
+) -> tuple[FlagsT, list[str]]:
+    """The flags and the positional arguments. Acts on --help, --version and glog's flags."""
+    own = {name: _plain(hint) for name, hint in typing.get_type_hints(flags_class).items()}
+    types = _COMMON | own
+    values: dict[str, Any] = {}
+    positionals: list[str] = []
+    arguments = iter(argv)
+    for argument in arguments:
+        if argument == "--":
+            positionals += arguments
+        elif argument.startswith("-") and argument != "-":
+            name, text = _split(argument, arguments, types)
+            values[name] = _convert(name, text, types[name])
+        else:
+            positionals.append(argument)
+    common = {name: value for name, value in values.items() if name not in own}
+    _obey(common, describe_flags(flags_class, usage))
+    return flags_class(**{name: values[name] for name in own if name in values}), positionals
+
+
+def describe_flags(flags_class: type[Any], usage: str) -> str:
+    """The text of --help."""
+    lines = [usage.strip(), "", "Flags:"]
+    for field in (*dataclasses.fields(flags_class), *dataclasses.fields(_LogFlags)):
+        default = "" if field.default in ("", None, False) else f" (default: {field.default})"
+        lines.append(f"  --{field.name:<15} {field.metadata.get('help', '')}{default}")
+    return "\n".join(lines)
+
+
+def _plain(hint: Any) -> type:
+    """int for `int | None`."""
+    kind: type = next(arg for arg in typing.get_args(hint) or [hint] if arg is not type(None))
+    return kind
+
+
+def _split(argument: str, rest: Iterator[str], types: dict[str, type]) -> tuple[str, str]:
+    """A flag's name and the text of its value, which may be the next of `rest`."""
+    spelling, equals, text = argument.partition("=")
+    name = spelling.removeprefix("-").removeprefix("-").replace("-", "_")
+    if name not in types:
+        if not equals and name.startswith("no") and types.get(name[2:]) is bool:
+            return name[2:], "false"
+        hint = did_you_mean(name, types).replace(' "', ' "--') or " See --help."
+        raise CupressoError(f'Unknown flag "{spelling}".{hint}')
+    if equals:
+        return name, text
+    if types[name] is bool:
+        return name, "true"
+    following = next(rest, None)
+    if following is None:
+        raise CupressoError(f"--{name} needs a value.")
+    return name, following
+
+
+def _convert(name: str, text: str, kind: type) -> str | int | bool:
+    if kind is bool:
+        if text.lower() not in _TRUE + _FALSE:
+            raise CupressoError(f'--{name} takes true or false, got "{text}".')
+        return text.lower() in _TRUE
+    if kind is int:
+        # As in gflags, a leading zero does not mean octal.
+        if re.fullmatch(r"[+-]?[0-9]{1,20}|0[xX][0-9a-fA-F]+", text):
+            number = int(text, 16 if "x" in text.lower() else 10)
+            if -(1 << 31) <= number < 1 << 31:
+                return number
+        raise CupressoError(f'--{name} takes a 32-bit integer, got "{text}".')
+    return text
+
+
+def _obey(common: dict[str, Any], help_text: str) -> None:
+    program = Path(sys.argv[0]).name
+    if any(common.get(name) for name in ("help", "h", "helpfull", "helpshort")):
+        print(help_text)
+        raise SystemExit(1)
+    if common.get("version"):
+        # Scripts read Caffe's line from stdout to learn which interface they have.
+        print(f"{program} version 1.0.0", flush=True)
+        print(f"Cupresso {__version__}", file=sys.stderr)
+        raise SystemExit(0)
+    if "minloglevel" in common:
+        log.set_min_level(common["minloglevel"])
+    folder = common.get("log_dir", os.environ.get("GLOG_log_dir"))  # noqa: SIM112
+    if folder and not common.get("logtostderr"):
+        log.log_to_folder(folder, program)
