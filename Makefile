@@ -1,0 +1,74 @@
+# Every target does its own set-up, in .venv.
+
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; do \
+	$$name -Ic 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+WORKERS ?= $(shell cores=$$(nproc 2>/dev/null || echo 2); echo $$((cores < 2 ? 2 : cores > 8 ? 8 : cores)))
+MARKERS ?= not caffe and not external and not install
+
+# CUDA 13 needs driver 580 and compute capability 7.5. `make CUDA=` leaves CuPy out.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
+	END { if (found) print (old ? "cuda12" : "cuda13") }')
+
+# -P keeps the root, whose folders are the package's insides, off the import path.
+RUN := .venv/bin/python -P
+
+TOOLS := $(addprefix build/tools/,caffe caffe.bin compute_image_mean compute_image_mean.bin)
+CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10/convert_cifar_data.bin
+
+# Opens a shell command: makes a folder $scratch in which the root goes by the package's name.
+LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/cupresso"
+
+.PHONY: all demo test lint proto bench gpu-check clean
+.NOTPARALLEL:
+
+all: .venv/installed $(TOOLS) $(CONVERTERS)
+
+demo: all
+	.venv/bin/caffe demo
+
+test: all .venv/installed-test
+	$(RUN) -m pytest -n $(WORKERS) -m "$(MARKERS)" $(PYTEST_FLAGS)
+
+lint: .venv/installed-dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	root=$$PWD && $(LINK_PACKAGE) && cd "$$scratch" && "$$root/.venv/bin/mypy" \
+		--config-file "$$root/pyproject.toml" --cache-dir "$$root/.mypy_cache" -p cupresso
+
+proto: .venv/installed-test
+	$(RUN) protos/generate.py
+
+bench: all .venv/installed-bench
+	$(RUN) benchmarks/run.py
+
+# A GPU machine may have no network, so a Python that has everything already is used as it is.
+gpu-check:
+	@needs='import cupy, google.protobuf, h5py, llvmlite, lmdb, pytest, threadpoolctl, tqdm'; \
+	python="$(PYTHON)"; \
+	$$python -Pc "$$needs" 2>/dev/null || python=.venv/bin/python; \
+	$$python -Pc "$$needs" 2>/dev/null || $(MAKE) .venv/installed-test .venv/installed-bench || exit; \
+	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python -P benchmarks/gpu_check.py
+
+# Data sets, databases and snapshots stay.
+clean:
+	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache build dist *.egg-info
+	find . -name __pycache__ -prune -exec rm -r {} +
+
+# pip comes last into a new environment, so one that was cut short is made again.
+.venv/bin/pip:
+	$(or $(PYTHON),$(error Python 3.11 or later is needed. Name it: make PYTHON=<path>)) -P -m venv .venv
+
+.venv/installed: pyproject.toml setup.py | .venv/bin/pip
+	$(RUN) -m pip install --disable-pip-version-check -q -e ".$(CUDA:%=[%])"
+	@touch $@
+
+.venv/installed-%: .venv/installed
+	$(RUN) -m pip install --disable-pip-version-check -q -e ".[$*$(CUDA:%=,%)]"
+	@touch $@
+
+$(TOOLS): | .venv/installed
+	@mkdir -p $(@D) && ln -sf ../../.venv/bin/$(basename $(@F)) $@
+
+$(CONVERTERS): | .venv/installed
+	@mkdir -p $(@D) && ln -sf ../../../.venv/bin/$(basename $(@F)) $@
