@@ -1,0 +1,26 @@
+"""Map: a thread for each element, in the first target's order so that stores coalesce."""
+
+from ..ops import Map
+from ..tensor import Tensor
+from .formulas import print_formula
+from .kernel import Kernel, Launch, Pointer
+from .spaces import Space
+
+
+def launch(op: Map) -> Launch:
+    kernel = Kernel("map_elements")
+    space = Space.over(op.targets[0].order, [*op.targets, *op.formula.operands])
+    kernel.declare("space", space.struct())
+
+    def locate(name: str, view: Tensor) -> str:
+        return f"{kernel.declare(f'{name}_strides', space.strides(view))}.offset(place)"
+
+    statements, outputs = print_formula(kernel, op.formula, locate)
+    for number, (target, output) in enumerate(zip(op.targets, outputs, strict=True)):
+        name = kernel.declare(f"target{number}", Pointer(target, writable=True))
+        statements.append(f"{name}[{locate(name, target)}] = {output};")
+    kernel.define("compute", f"{space.place_type} place", statements)
+    kernel.write(
+        "if (thread_number() < space.count) {", "  compute(space.place(thread_number()));", "}"
+    )
+    return kernel.launch_for_each(space.count)

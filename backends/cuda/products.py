@@ -1,0 +1,206 @@
+"""Matrix products, whose left side may be the patches of an image. See product.cuh.
+
+The tile follows from the count of columns, which is a count of channels, so a new batch or image
+size needs no new kernel. Where that leaves too few blocks the depth is split, by the shapes alone.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ..expr import Shape
+from ..geometry import Window
+from ..ops import WRITTEN, Fusable, Matmul
+from ..tensor import Tensor, positions
+from .formulas import define_epilogue
+from .kernel import THREADS, Kernel, Launch, Pointer, Struct, ceil_divide, indexable
+from .spaces import Space, divisor
+from .windows import at_least_planar
+
+_WANTED_BLOCKS = 512  # a few for each multiprocessor of a large card
+_MIN_SPLIT_DEPTH = 64
+_SPLIT_ALIGNMENT = 16  # a multiple of every tile's step
+_MAX_THIN_COLUMNS = 4
+
+
+class Tile(NamedTuple):
+    """The outputs of a block and of each of its threads, and the depth taken between barriers."""
+
+    rows: int
+    columns: int
+    thread_rows: int
+    thread_columns: int
+    step: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.thread_rows * self.thread_columns)
+
+
+_NARROW = Tile(64, 32, 4, 4, 16)
+_MEDIUM = Tile(64, 64, 8, 4, 16)
+_WIDE = Tile(64, 128, 8, 8, 8)
+
+
+@dataclass(frozen=True)
+class Patches:
+    """An image read as a matrix (output pixel, tap and channel), or as its transpose."""
+
+    window: Window
+    transposed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Fusable):
+    """For each group, left (rows, depth) times right (depth, columns).
+
+    `right` is (groups, depth, columns). `left` is (groups, rows, depth), or with `patches` an
+    image. `target` is (lines, groups * columns), and `lines` holds the line that each row goes to.
+    `partials`, if the depth is split, is (splits, rows, groups * columns).
+    """
+
+    target: Tensor = field(metadata=WRITTEN)
+    lines: Tensor
+    left: Tensor
+    right: Tensor
+    patches: Patches | None = None
+    partials: Tensor | None = field(default=None, metadata=WRITTEN)
+
+    @property
+    def tile(self) -> Tile | None:
+        """None where groups are so thin, as in a depthwise layer, that a tile would be idle."""
+        groups, _, columns = self.right.shape
+        if groups > 1 and columns <= _MAX_THIN_COLUMNS:
+            return None
+        if columns <= _NARROW.columns:
+            return _NARROW
+        return _MEDIUM if ceil_divide(columns, _MEDIUM.columns) % 2 else _WIDE
+
+    @property
+    def blocks(self) -> int:
+        """For each split."""
+        (groups, _, columns), rows, tile = self.right.shape, self.lines.size, self.tile
+        if tile is None:
+            return ceil_divide(rows * groups * columns, THREADS)
+        return groups * ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
+
+
+def lower_matmul(op: Matmul) -> Product:
+    lines = positions(op.target.shape[:1])
+    return split(Product(op.target, lines, op.left[None], op.right[None], epilogue=op.epilogue))
+
+
+def split(op: Product) -> Product:
+    """`op`, with room for partial sums if it has too few blocks to fill a card."""
+    depth = op.right.shape[1]
+    splits = min(_WANTED_BLOCKS // op.blocks, depth // _MIN_SPLIT_DEPTH)
+    if splits <= 1:
+        return op
+    splits = ceil_divide(depth, _split_depth(depth, splits))
+    return replace(op, partials=Tensor.dense((splits, op.lines.size, op.target.shape[1])))
+
+
+def launches(op: Product) -> list[Launch]:
+    return [_launch_multiply(op), _launch_finish(op)]
+
+
+def _split_depth(depth: int, splits: int) -> int:
+    return ceil_divide(depth, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
+
+
+def _launch_multiply(op: Product) -> Launch:
+    tile = op.tile
+    kernel = Kernel("product", "product.cuh", THREADS if tile is None else tile.threads)
+    splits = _declare_outputs(kernel, op)
+    kernel.declare("left", _matrix(op.left) if op.patches is None else _patches(op, op.patches))
+    kernel.declare("right", _matrix(op.right.transpose(0, 2, 1)))
+    arguments = "(sizes, left, right, partials, store);"
+    if tile is None:
+        kernel.write(f"multiply_thin{arguments}")
+    else:
+        kernel.write(f"multiply_tiled<Tile<{', '.join(map(str, tile))}>>{arguments}")
+    return kernel.launch(op.blocks * splits)
+
+
+def _launch_finish(op: Product) -> Launch:
+    kernel = Kernel("finish_product", "product.cuh")
+    _declare_outputs(kernel, op)
+    kernel.write("add_partials(sizes, partials, store);")
+    return kernel.launch_for_each(0 if op.partials is None else op.partials[0].size)
+
+
+def _declare_outputs(kernel: Kernel, op: Product) -> int:
+    """Declares `sizes`, `partials` and `store(row, channel, sum)`. Returns the count of splits."""
+    groups, depth, columns = op.right.shape
+    splits = 1 if op.partials is None else op.partials.shape[0]
+    sizes = Struct(
+        "Sizes",
+        groups=groups,
+        rows=op.lines.size,
+        columns=columns,
+        depth=indexable(depth),
+        splits=splits,
+        split_depth=_split_depth(depth, splits),
+    )
+    kernel.declare("sizes", sizes)
+    # With one split nothing goes through this pointer, so any address will do.
+    partials = op.target if op.partials is None else op.partials
+    kernel.declare("partials", Pointer(partials, writable=True))
+
+    rows = Space.over(range(op.lines.rank), [op.lines])
+    kernel.declare("rows", rows.struct())
+    kernel.declare("first_line", op.lines.offset)
+    kernel.declare("line_steps", rows.strides(op.lines))
+    kernel.declare("target", Pointer(op.target, writable=True))
+    kernel.declare("line_stride", op.target.strides[0])
+    kernel.declare("channel_stride", op.target.strides[1])
+    define_epilogue(kernel, op.epilogue)
+    statements = [
+        "const int line = first_line + line_steps.offset(rows.place(row));",
+        "target[line * line_stride + channel * channel_stride] = epilogue(sum, line, channel);",
+    ]
+    kernel.define("store", "int row, int channel, float sum", statements)
+    return splits
+
+
+def _matrix(view: Tensor) -> Struct:
+    """`view` is (groups, rows or columns, depth)."""
+    # The stride of an axis of size 1 is never used, and may be anything.
+    group_stride, outer_stride, depth_stride = (
+        stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
+    )
+    return Struct(
+        "Matrix",
+        data=view,
+        group_stride=group_stride,
+        outer_stride=outer_stride,
+        depth_stride=depth_stride,
+        along_depth=outer_stride == 0 or 0 < abs(depth_stride) <= abs(outer_stride),
+    )
+
+
+def _patches(op: Product, patches: Patches) -> Struct:
+    window, channels = at_least_planar(patches.window), op.left.shape[1]
+    group_channels = channels // op.right.shape[0]
+    pixels = _walk(1, window.output, tuple(-pad for pad in window.pad), window.stride)
+    taps = _walk(group_channels, window.kernel, (0,) * window.rank, window.dilation)
+    outer, depth = (taps, pixels) if patches.transposed else (pixels, taps)
+    return Struct(
+        f"Patches<{window.rank}>",
+        data=op.left,
+        size=window.input,
+        channels=channels,
+        group_channels=group_channels,
+        outer_walk=outer,
+        depth_walk=depth,
+        along_depth=not patches.transposed,
+    )
+
+
+def _walk(channels: int, counts: Shape, start: Shape, step: Shape) -> Struct:
+    return Struct(
+        f"Walk<{len(counts)}>",
+        channels=divisor(channels),
+        counts=[divisor(max(count, 1)) for count in counts],  # a window may have no taps
+        start=start,
+        step=step,
+    )
