@@ -1,0 +1,102 @@
+"""The Python side of scheduler.cpp."""
+
+import ctypes
+from functools import cache, cached_property
+
+import numpy as np
+
+from ._compilers import build_scheduler
+from ._machine import Fault
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (
+        ("start", ctypes.c_size_t),
+        ("bytes", ctypes.c_size_t),
+        ("writable", ctypes.c_int),
+        ("shared", ctypes.c_int),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
+        ("regions", ctypes.POINTER(_Region)),
+        ("region_count", ctypes.c_int),
+        ("checked", ctypes.c_int),
+        ("blocks", ctypes.c_uint),
+        ("threads", ctypes.c_uint),
+    )
+
+
+class Module:
+    """A compiled kernel, loaded."""
+
+    def __init__(self, name, path, checked):
+        self.name = name
+        self.checked = checked
+        library = ctypes.CDLL(path)
+        self.entry = ctypes.cast(library.emulator_entry, ctypes.c_void_p)
+        bounds = (ctypes.c_size_t * 2)()
+        library.emulator_shared_memory(bounds)
+        self.shared = _Region(bounds[0], bounds[1] - bounds[0], writable=True, shared=True)
+
+
+class Run:
+    """A launch with its arguments frozen. Calling it runs the kernel."""
+
+    def __init__(self, module, blocks, threads):
+        self.name = module.name
+        self.allocations = []  # weak references, for a graph to check
+        self._module = module
+        self._blocks = blocks
+        self._threads = threads
+        self._values = []
+        self._arrays = []
+
+    def add_scalar(self, value):
+        self._values.append(np.array(value))
+
+    def add_array(self, array, writable):
+        self._values.append(np.array(array.ctypes.data, np.uintp))
+        self._arrays.append((array, writable))
+
+    def __call__(self):
+        message = ctypes.create_string_buffer(256)
+        capacity = ctypes.c_size_t(len(message))
+        _library().emulator_launch(ctypes.byref(self._launch), message, capacity)
+        if message.value:
+            raise Fault(f"{self.name}: {message.value.decode()}")
+
+    @cached_property
+    def _launch(self):
+        addresses = [value.ctypes.data for value in self._values]
+        regions = [self._module.shared, *self._regions()]
+        return _Launch(
+            self._module.entry,
+            (ctypes.c_void_p * len(addresses))(*addresses),
+            (_Region * len(regions))(*regions),
+            len(regions),
+            self._module.checked,
+            self._blocks,
+            self._threads,
+        )
+
+    def _regions(self):
+        """Arguments that overlap become one region, so that races between them show."""
+        regions = []
+        for array, writable in sorted(self._arrays, key=lambda entry: entry[0].ctypes.data):
+            start = array.ctypes.data
+            if regions and start < regions[-1].start + regions[-1].bytes:
+                last = regions[-1]
+                last.bytes = max(last.bytes, start + array.nbytes - last.start)
+                last.writable |= writable
+            else:
+                regions.append(_Region(start, array.nbytes, writable))
+        return regions
+
+
+@cache
+def _library():
+    return ctypes.CDLL(build_scheduler())

@@ -1,0 +1,64 @@
+// The part of CUDA C++ that our kernels use, for g++. It goes in front of their unchanged source.
+// There are no standard headers here: NVRTC has none either, and they are slow to parse.
+
+#define __global__
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(threads)
+
+// One block runs at a time, so a module's static data is the shared memory of the current block.
+#define __shared__ static
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+struct Dimensions {
+  unsigned x;
+};
+
+extern "C" {
+// Within one thread these never change, which is what `const` promises.
+__attribute__((const)) Dimensions emulator_thread();
+__attribute__((const)) Dimensions emulator_block();
+__attribute__((const)) Dimensions emulator_block_size();
+int emulator_barrier(int line, int vote);
+
+float expf(float);
+float fabsf(float);
+float logf(float);
+float powf(float, float);
+float sqrtf(float);
+float tanhf(float);
+
+// The linker puts these two around the module's static data.
+__attribute__((visibility("hidden"))) extern char __bss_start[], _end[];
+
+__attribute__((visibility("default"), no_sanitize("thread", "undefined")))
+void emulator_shared_memory(char** bounds) {
+  bounds[0] = __bss_start;
+  bounds[1] = _end;
+}
+}
+
+#define threadIdx emulator_thread()
+#define blockIdx emulator_block()
+#define blockDim emulator_block_size()
+#define __syncthreads() (void)emulator_barrier(__LINE__, 0)
+#define __syncthreads_or(vote) emulator_barrier(__LINE__, vote)
+
+__forceinline__ int min(int a, int b) {
+  return a < b ? a : b;
+}
+
+__forceinline__ int max(int a, int b) {
+  return a > b ? a : b;
+}
+
+__forceinline__ unsigned __umulhi(unsigned a, unsigned b) {
+  return static_cast<unsigned long long>(a) * b >> 32;
+}
+
+__forceinline__ float __uint_as_float(unsigned bits) {
+  return __builtin_bit_cast(float, bits);
+}
