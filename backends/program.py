@@ -66,6 +66,10 @@ class Program:
             values = tuple(self.copy(value, _inherited_order(value)) for value in values)
         self._record(ops.Map(targets, values))
 
+    def like(self, value: Expr, model: Tensor) -> Tensor:
+        """`value`, laid out as `model` is: for a gradient that has no operand to inherit from."""
+        return self.copy(value, model.order)
+
     def dense(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
         """`value` with its axes in `order`, copied only if it is not so already."""
         if isinstance(value, Tensor) and value.buffer is not POSITIONS and value.is_dense(order):

@@ -1,0 +1,148 @@
+"""What map and reduce share: a formula over a block of rows and columns, a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+from ..formula import Formula, Step
+from ..tensor import POSITIONS, DType, Tensor
+from .functions import constant_arguments, evaluate
+from .ir import Function, Index, Int, Pointer, Vector
+from .kernel import Argument, Arguments, Kernel, Launch
+from .walk import Axis, Walk, walking
+
+# Steps times elements. Less than this is not worth handing to another thread.
+_TASK_WORK = 1 << 16
+_ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
+
+
+class Spacing(Enum):
+    """How far apart the columns of an operand are."""
+
+    SAME = 0
+    NEXT = 1
+    STRIDED = 2
+
+
+@dataclass(frozen=True)
+class Access:
+    name: str
+    element: str | None  # None for positions, which have no memory
+    spacing: Spacing
+
+
+@dataclass(frozen=True)
+class BlockKernel(Kernel):
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    accesses: tuple[Access, ...]  # the formula's operands, then the targets
+
+    @contextmanager
+    def blocks(self, code: Function, arguments: Arguments) -> Iterator[Block]:
+        names = [access.name for access in self.accesses]
+        with walking(code, arguments, [*names, "row", "column"]) as offsets:
+            yield Block(self, arguments, offsets)
+
+
+class Block:
+    """One unit of a BlockKernel's walk, as its code sees it."""
+
+    def __init__(self, kernel: BlockKernel, arguments: Arguments, offsets: dict[str, Int]) -> None:
+        self._kernel, self._arguments, self._offsets = kernel, arguments, offsets
+        self.rows = (arguments["rows"] - offsets["row"]).at_most(arguments["row_block"])
+        self.columns = (arguments["columns"] - offsets["column"]).at_most(arguments["column_block"])
+
+    def spans(self, lanes: int) -> list[tuple[Index, Index, int]]:
+        """Start, stop and width of the loops over columns: whole vectors, then single lanes."""
+        whole = self.columns // lanes * lanes
+        return [(0, whole, lanes), (whole, self.columns, 1)]
+
+    def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
+        def read(step: Step, distance: Vector | None = None) -> Vector:
+            access = self._kernel.accesses[step.literal]
+            offset, stride = self._offset(access, row, column), self._stride(access)
+            if access.element is None:
+                steps = offset.code.iota(lanes) * offset.code.integer(stride).splat(lanes)
+                return (self._arguments[access.name] + offset).splat(lanes) + steps
+            start = self._pointer(access, offset)
+            if distance is not None:
+                vector = start.gather([distance.index(i) + stride * i for i in range(lanes)])
+            elif access.spacing is Spacing.STRIDED:
+                vector = start.gather([stride * lane for lane in range(lanes)])
+            else:
+                vector = start.load(lanes) if stride else start.broadcast(lanes)
+            return vector.convert("zext", "i32") if vector.element == "i8" else vector
+
+        values = evaluate(self._kernel.steps, self._arguments, lanes, read)
+        return [values[number] for number in self._kernel.outputs]
+
+    def store(self, row: Index, column: Index, vectors: Sequence[Vector]) -> None:
+        for access, vector in zip(self._kernel.accesses[-len(vectors) :], vectors, strict=True):
+            start = self._pointer(access, self._offset(access, row, column))
+            if access.spacing is Spacing.STRIDED:
+                start.scatter([self._stride(access) * i for i in range(vector.lanes)], vector)
+            else:
+                start.store(vector)
+
+    def _stride(self, access: Access) -> Index:
+        if access.spacing is Spacing.STRIDED:
+            return self._arguments[f"{access.name}_column"]
+        return int(access.spacing.value)
+
+    def _offset(self, access: Access, row: Index, column: Index) -> Int:
+        start = self._offsets[access.name] + self._arguments[f"{access.name}_row"] * row
+        return start + start.code.integer(column) * self._stride(access)
+
+    def _pointer(self, access: Access, offset: Int) -> Pointer:
+        assert access.element is not None
+        return self._arguments.pointer(access.name, access.element) + offset
+
+
+def named_operands(formula: Formula, targets: Sequence[Tensor]) -> dict[str, Tensor]:
+    operands = {f"operand{number}": tensor for number, tensor in enumerate(formula.operands)}
+    return operands | {f"target{number}": tensor for number, tensor in enumerate(targets)}
+
+
+def accesses_of(tensors: Mapping[str, Tensor], columns: Axis) -> tuple[Access, ...]:
+    return tuple(
+        Access(
+            name,
+            None if tensor.buffer is POSITIONS else _ELEMENTS[tensor.buffer.dtype],
+            {0: Spacing.SAME, 1: Spacing.NEXT}.get(columns[name], Spacing.STRIDED),
+        )
+        for name, tensor in tensors.items()
+    )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`outer` counts through the blocks, and moves "row" and "column" to where each starts."""
+
+    outer: Sequence[Axis]
+    rows: Axis
+    columns: Axis
+    row_block: int
+    column_block: int
+
+
+def launch_blocks(
+    kernel: BlockKernel, formula: Formula, tensors: Mapping[str, Tensor], tiling: Tiling
+) -> Launch:
+    rows, columns = tiling.rows, tiling.columns
+    elements = min(rows.extent, tiling.row_block) * min(columns.extent, tiling.column_block)
+    walk = Walk(tiling.outer, max(1, _TASK_WORK // (elements * (len(formula.steps) + 2))))
+    arguments: dict[str, Argument] = {
+        **walk.arguments([*tensors, "row", "column"]),
+        **constant_arguments(formula.constants),
+        "rows": rows.extent,
+        "columns": columns.extent,
+        "row_block": tiling.row_block,
+        "column_block": tiling.column_block,
+    }
+    for name, tensor in tensors.items():
+        arguments[name] = tensor.offset if tensor.buffer is POSITIONS else tensor
+        arguments[f"{name}_row"], arguments[f"{name}_column"] = rows[name], columns[name]
+    return Launch(kernel, arguments, walk.tasks)

@@ -1,0 +1,302 @@
+"""Convolution as a plain sum of products: any rank, stride, dilation and groups.
+
+Nothing here is a kernel. It only describes the loops, as strided views, to the contraction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+import numpy as np
+
+from ..expr import Constant, Expr, Shape
+from ..geometry import ConvGeometry, Window
+from ..ops import Convolve, ConvolveGradients, Epilogue, Reduce, Reduction
+from ..tensor import Tensor, channels_last
+from .contraction import Blocked, Contraction, column_block
+from .epilogues import finish_apart
+from .kernel import Launch, divide_up, even_block
+from .machine import Machine
+from .maps import assign
+from .reductions import lower_reduce
+from .walk import ONCE, Axis, merged
+
+# In floats: what stays in a core's second-level cache beside the rest, and in its first.
+_CACHED = 1 << 16
+_CLOSE = 1 << 12
+_ROW_BLOCK = 96
+# A weight gradient is cut into about this many tasks, by parts of it or else by parts of the batch.
+_GRADIENT_TASKS = 16
+_MAX_DEPTHWISE_TAPS = 49
+
+
+@dataclass(frozen=True)
+class _Patches:
+    """`view` is (batch, channels, *outputs, *taps), of an input that has its zeros around it."""
+
+    view: Tensor
+    groups: int
+
+    @staticmethod
+    def of(padded: Tensor, window: Window, groups: int) -> "_Patches":
+        spatial = padded.strides[2:]
+        shape = (*padded.shape[:2], *window.output, *window.kernel)
+        steps = [a * b for a, b in zip(spatial * 2, window.stride + window.dilation, strict=True)]
+        return _Patches(padded.view(shape, (*padded.strides[:2], *steps)), groups)
+
+    @property
+    def rank(self) -> int:
+        return self.view.rank // 2 - 1
+
+    @property
+    def channels(self) -> int:
+        return self.view.shape[1] // self.groups
+
+    @property
+    def kernel(self) -> Shape:
+        return self.view.shape[2 + self.rank :]
+
+    def is_depthwise(self, outputs: int) -> bool:
+        one_each = self.groups == self.view.shape[1] == outputs > 1
+        return one_each and prod(self.kernel) <= _MAX_DEPTHWISE_TAPS
+
+    def pixel_axes(self, name: str, y: Tensor) -> list[Axis]:
+        """The loops over batch and outputs, which move "a" here and `name` in `y`."""
+        axes = [
+            Axis(
+                y.shape[a],
+                {
+                    "a": self.view.strides[a],
+                    name: y.strides[a],
+                    "pixel": y.strides[a] // y.shape[1],
+                },
+            )
+            for a in (0, *range(2, y.rank))
+            if y.shape[a] > 1
+        ]
+        return merged(axes) or [ONCE]
+
+    def filter_axes(self, name: str, width: int) -> list[Axis]:
+        """The loops over taps and channels, which move `name` in (*taps, channels, width)."""
+        axes = [Axis(self.channels, {"a": 1, name: width})]
+        for a in reversed(range(2 + self.rank, self.view.rank)):
+            step = axes[0].extent * axes[0][name]
+            axes.insert(0, Axis(self.view.shape[a], {"a": self.view.strides[a], name: step}))
+        return merged([axis for axis in axes if axis.extent > 1]) or [ONCE]
+
+
+def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
+    patches, padding = _input_patches(op.x, op.geometry)
+    weights = _by_group(op.weights, op.geometry.groups)
+    return padding + _correlate(op.target, patches, weights, op.epilogue, machine)
+
+
+def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
+    launches: list[Launch] = []
+    if op.x is not None and op.weight_gradient is not None:
+        patches, launches = _input_patches(op.x, op.geometry)
+        launches += _weight_gradient(op.weight_gradient, patches, op.dy, machine)
+    if op.target is not None:
+        launches += _input_gradient(op, op.target, machine)
+    return launches
+
+
+def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
+    """Adds up, in order, the parts of the batch that axis 0 of `partials` counts."""
+    return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
+
+
+def _by_group(weights: Tensor, groups: int) -> Tensor:
+    """(groups, outputs, channels, *taps)"""
+    outputs = weights.shape[0] // groups
+    strides = (outputs * weights.strides[0], *weights.strides)
+    return weights.view((groups, outputs, *weights.shape[1:]), strides)
+
+
+def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[Launch]]:
+    padded, launches = _padded(x, geometry.window.pad, geometry.window.reach)
+    return _Patches.of(padded, geometry.window, geometry.groups), launches
+
+
+def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, list[Launch]]:
+    """At least `sizes` elements on each spatial axis: `before` zeros, then `x`, then zeros."""
+    shape = [max(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)]
+    if tuple(shape) == x.shape[2:]:
+        return x, []
+    inside = padded = Tensor.dense((*x.shape[:2], *shape), order=channels_last(x.rank))
+    launches = []
+    for axis, lead in enumerate(before, 2):
+        end = lead + x.shape[axis]
+        for border in (inside.narrow(axis, 0, lead), inside.narrow(axis, end, padded.shape[axis])):
+            if border.size:
+                launches.append(assign(border, Constant(0.0)))
+        inside = inside.narrow(axis, lead, x.shape[axis])
+    return padded, [*launches, assign(inside, x)]
+
+
+def _correlate(
+    y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None, machine: Machine
+) -> list[Launch]:
+    """`weights` is any view (groups, outputs, channels, *taps)."""
+    groups, outputs = weights.shape[:2]
+    if patches.is_depthwise(y.shape[1]):
+        return _correlate_depthwise(y, patches, weights) + finish_apart(epilogue, y, y)
+    if groups > 1 and epilogue is not None:
+        return _correlate(y, patches, weights, None, machine) + finish_apart(epilogue, y, y)
+
+    # Large weights go in panels, each of which stays in cache while all images pass by.
+    depth = prod(weights.shape[2:])
+    width = column_block(outputs, _CACHED // depth, machine)
+    packed, packing = _packed(weights, width)
+    *pixels, row = patches.pixel_axes("c", y)
+    *taps, step = patches.filter_axes("b", width)
+    height = even_block(row.extent, _ROW_BLOCK, 12)
+    contraction = Contraction(
+        a=patches.view,
+        b=packed,
+        c=y,
+        parallel=[
+            Axis(groups, {"a": patches.channels, "b": packed.strides[0], "c": outputs}),
+            Axis(packed.shape[1], {"b": packed.strides[1], "c": width, "column": width}),
+            *pixels,
+            row.blocks(height, row=height),
+        ],
+        pairs=taps,
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(outputs, width),
+        depth=Blocked(step.extent, step.extent),
+        epilogue=epilogue,
+    )
+    return [*packing, contraction.launch(machine)]
+
+
+def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
+    """The weights as (groups, panels, width, channels, *taps), with `width` fastest in memory."""
+    groups, outputs, *filter_shape = weights.shape
+    shape = (groups, divide_up(outputs, width), width, *filter_shape)
+    packed = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
+    group_stride, output_stride, *filter_strides = weights.strides
+    panels = weights.view(
+        shape, (group_stride, width * output_stride, output_stride, *filter_strides)
+    )
+    whole, rest = divmod(outputs, width)
+    parts = [np.s_[:, :whole], np.s_[:, whole:, :rest]]
+    return packed, [assign(packed[part], panels[part]) for part in parts if packed[part].size]
+
+
+def _correlate_depthwise(y: Tensor, patches: _Patches, weights: Tensor) -> list[Launch]:
+    """With one channel to a group, the vectors run across groups, and the sum is a map."""
+    packed = Tensor.dense((weights.shape[0], *patches.kernel), order=(*range(1, y.rank - 1), 0))
+    everywhere = (slice(None),) * y.rank
+    total: Expr | None = None
+    for tap in np.ndindex(patches.kernel):
+        term = patches.view[(*everywhere, *tap)] * packed[(slice(None), *tap, *[None] * len(tap))]
+        total = term if total is None else total + term
+    assert total is not None
+    return [assign(packed, weights[:, 0, 0]), assign(y, total)]
+
+
+def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:
+    """A convolution of `dy` with the flipped weights, for each residue of the stride."""
+    window, groups = op.geometry.window, op.geometry.groups
+    spatial = range(window.rank)
+    last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
+    firsts = [[_first_output(window, a, p) for p in range(window.stride[a])] for a in spatial]
+    before = [max([0, *(-first[1] for first in axis if first)]) for axis in firsts]
+    dy, launches = _padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
+    weights = _by_group(op.weights, groups).transpose(0, 2, 1, *range(3, 3 + window.rank))
+    common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
+    fused = op.epilogue if prod(window.stride) == 1 else None
+
+    for residue in np.ndindex(tuple(map(min, window.stride, window.input))):
+        part = dx[:, :, *(slice(residue[a], None, window.stride[a]) for a in spatial)]
+        starts = [start for a in spatial if (start := firsts[a][residue[a]])]
+        if len(starts) < window.rank:
+            launches.append(assign(part, Constant(0.0)))
+            continue
+        taps = [slice(starts[a][0], None, -window.stride[a] // common[a]) for a in spatial]
+        flipped = weights[:, :, :, *taps]
+        dense = replace(
+            window,
+            output=part.shape[2:],
+            kernel=flipped.shape[3:],
+            stride=(1,) * window.rank,
+            dilation=tuple(window.dilation[a] // common[a] for a in spatial),
+        )
+        source = dy[:, :, *(slice(before[a] + starts[a][1], None) for a in spatial)]
+        launches += _correlate(part, _Patches.of(source, dense, groups), flipped, fused, machine)
+    return launches + ([] if fused else finish_apart(op.epilogue, dx, dx))
+
+
+def _first_output(window: Window, axis: int, position: int) -> tuple[int, int] | None:
+    """The last tap that can meet input `position`, and the output for which it does."""
+    for tap in reversed(range(window.kernel[axis])):
+        distance = position + window.pad[axis] - tap * window.dilation[axis]
+        if distance % window.stride[axis] == 0:
+            return tap, distance // window.stride[axis]
+    return None
+
+
+def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
+    groups, outputs = patches.groups, dy.shape[1] // patches.groups
+    if patches.is_depthwise(dy.shape[1]):
+        return _weight_gradient_depthwise(dw, patches, dy)
+
+    *taps, row = patches.filter_axes("c", outputs)
+    height = even_block(row.extent, _ROW_BLOCK, 12)
+    width = column_block(outputs, _CLOSE * 2 // height, machine)
+    parts = [
+        Axis(groups, {"a": patches.channels, "b": outputs, "c": dw.size // groups}),
+        Axis(outputs, {"b": 1, "c": 1, "column": 1}).blocks(width),
+        *taps,
+        row.blocks(height, row=height),
+    ]
+
+    # The pixels come in chunks small enough to be read again for each tile.
+    *outer, step = patches.pixel_axes("b", dy)
+    chunk = max(_CLOSE // width, 64)
+    depth = step.extent if outer else even_block(step.extent, chunk)
+    lines = ONCE
+    if len(outer) > 1:
+        count = outer[-1].extent
+        fitting = [n for n in range(1, count + 1) if count % n == 0 and (n - 1) * depth < chunk]
+        lines, outer[-1] = Axis(fitting[-1], outer[-1].strides), outer[-1].blocks(fitting[-1])
+    first, *rest = outer or [step.blocks(depth)]
+    first = Axis(first.extent, {**first.strides, "depth": depth})
+
+    # A small gradient is computed whole from each chunk; a large one part by part.
+    is_small = dw.size <= _CLOSE * 4
+    tasks = 1 if is_small else prod(axis.extent for axis in parts)
+    share = divide_up(first.extent, divide_up(_GRADIENT_TASKS, tasks))
+    slots = first.blocks(share, c=dw.size)
+    rounds = [
+        Axis(axis.extent, {**axis.strides, "round": 1})
+        for axis in (Axis(share, first.strides), *rest)
+    ]
+    shape = (slots.extent, groups, outputs, *dw.shape[1:])
+    partials = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
+    contraction = Contraction(
+        a=patches.view,
+        b=dy,
+        c=partials,
+        parallel=[slots] if is_small else [slots, *parts],
+        serial=[*rounds, *parts] if is_small else rounds,
+        pairs=[lines],
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(outputs, width),
+        depth=Blocked(first.extent * depth if outer else step.extent, depth),
+    )
+    return [contraction.launch(machine), *sum_partials(_by_group(dw, groups), partials)]
+
+
+def _weight_gradient_depthwise(dw: Tensor, patches: _Patches, dy: Tensor) -> list[Launch]:
+    rank = patches.rank
+    shape = (1, dy.shape[1], *[1] * rank, *patches.kernel)
+    sums = Tensor.dense(shape, order=channels_last(len(shape)))
+    products = patches.view * dy[(*[slice(None)] * dy.rank, *[None] * rank)]
+    reduce = Reduce(sums, Reduction.SUM, products, (0, *range(2, 2 + rank)))
+    return [*lower_reduce(reduce), assign(dw[:, 0], sums[(0, slice(None), *[0] * rank)])]

@@ -1,0 +1,43 @@
+"""What the kernels need to know about the processor."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    processor: str
+    features: str
+    lanes: int  # floats in a vector
+    registers: int  # vector registers
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes_for(self, count: int) -> int:
+        """The widest vector that fits in `count` elements, so that the last one can overlap."""
+        return min(self.lanes, 1 << count.bit_length() - 1)
+
+
+@cache
+def host_machine(lanes: int | None = None) -> Machine:
+    """With `lanes`, the kernels and tiles of that width; LLVM splits vectors that are too wide."""
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    native = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+    # Only AVX-512 and NEON have 32 registers.
+    small = lanes == 8 if lanes else triple.startswith("x86_64") and native < 16
+    processor = llvm.get_host_cpu_name()
+    return Machine(triple, processor, features.flatten(), lanes or native, 16 if small else 32)
+
+
+def default_threads() -> int:
+    """OMP_NUM_THREADS if set, as for Caffe's BLAS; else the cores that this process may use."""
+    setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

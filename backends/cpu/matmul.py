@@ -1,0 +1,54 @@
+"""The matmul primitive."""
+
+from ..ops import Epilogue, Matmul
+from ..tensor import Tensor
+from .contraction import Blocked, Contraction, column_block
+from .epilogues import finish_apart
+from .kernel import Launch, even_block, round_up
+from .machine import Machine
+from .maps import assign
+from .walk import Axis
+
+_DEPTH_BLOCK = 256
+_ROW_BLOCK = 96
+# Floats of the right-hand side that a unit reads again for each of its tiles of rows.
+_PANEL = 1 << 14
+
+
+def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
+    if op.right.strides[1] == 1:
+        return [_product(op.target, op.left, op.right, op.epilogue, machine)]
+    # InnerProduct's weights lie the wrong way round for vectors. Its activations are far smaller,
+    # so turn those, and compute the transpose. Their padding yields columns that nothing reads.
+    (rows, depth), columns = op.left.shape, op.right.shape[1]
+    padded = round_up(rows, machine.lanes)
+    left, result = Tensor.dense((depth, padded)), Tensor.dense((columns, padded))
+    return [
+        assign(left[:, :rows].transpose(), op.left),
+        _product(result, op.right.transpose(), left, None, machine),
+        *finish_apart(op.epilogue, result[:, :rows].transpose(), op.target),
+    ]
+
+
+def _product(
+    c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue | None, machine: Machine
+) -> Launch:
+    row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})
+    step = Axis(a.shape[1], {"a": a.strides[1], "b": b.strides[0], "depth": 1})
+    column = Axis(b.shape[1], {"b": 1, "c": 1, "column": 1})
+    depth = even_block(step.extent, _DEPTH_BLOCK)
+    width = column_block(column.extent, _PANEL // depth, machine)
+    height = even_block(row.extent, _ROW_BLOCK if width < column.extent else _ROW_BLOCK // 4, 12)
+    return Contraction(
+        a=a,
+        b=b,
+        c=c,
+        parallel=[column.blocks(width), row.blocks(height)],
+        serial=[step.blocks(depth, round=1)],
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(column.extent, width),
+        depth=Blocked(step.extent, depth),
+        epilogue=epilogue,
+    ).launch(machine)

@@ -1,0 +1,125 @@
+"""The reduce primitive.
+
+A kernel reduces one block of one axis. If there is more, it leaves partial results for another
+round. That tree follows from the shape alone, and keeps long sums accurate.
+"""
+
+from dataclasses import dataclass
+from math import inf, prod
+
+from ..ops import Reduce, Reduction
+from ..tensor import POSITIONS, Tensor
+from .blocks import Block, BlockKernel, Tiling, accesses_of, launch_blocks, named_operands
+from .ir import Function, Variable, Vector
+from .kernel import Arguments, Launch, even_block
+from .machine import Machine
+from .walk import ONCE, Axis, axes_of
+
+_TARGET = "target0"
+_ROW_BLOCK = 256
+_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class ReduceKernel(BlockKernel):
+    reduction: Reduction
+    along_columns: bool
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        with self.blocks(code, arguments) as block:
+            reduce = self._reduce_columns if self.along_columns else self._reduce_rows
+            reduce(code, block, machine.lanes)
+
+    def _reduce_rows(self, code: Function, block: Block, width: int) -> None:
+        for start, stop, lanes in block.spans(width):
+            with code.loop(start, stop, lanes) as column:
+                total = Variable(self._nothing(code, lanes))
+                best_row = Variable(code.constant(0, lanes, "i32"))
+                with code.loop(0, block.rows) as row:
+                    (value,) = block.evaluate(row, column, lanes)
+                    best_row.value = row.splat(lanes).where(value > total.value, best_row.value)
+                    total.value = self._combine(total.value, value)
+                result = best_row if self.reduction is Reduction.ARGMAX else total
+                block.store(0, column, [result.value])
+
+    def _reduce_columns(self, code: Function, block: Block, width: int) -> None:
+        with code.loop(0, block.rows) as row:
+            result = self._nothing(code, width)
+            for start, stop, lanes in block.spans(width):
+                total = Variable(self._folded(result, lanes))
+                with code.loop(start, stop, lanes) as column:
+                    total.value = self._combine(total.value, *block.evaluate(row, column, lanes))
+                result = total.value
+            block.store(row, 0, [result])
+
+    def _nothing(self, code: Function, lanes: int) -> Vector:
+        return code.constant(0 if self.reduction is Reduction.SUM else -inf, lanes)
+
+    def _combine(self, total: Vector, value: Vector) -> Vector:
+        if self.reduction is Reduction.SUM:
+            return total + value
+        return value.where(value > total, total)
+
+    def _folded(self, vector: Vector, lanes: int) -> Vector:
+        while (half := vector.lanes // 2) >= lanes:
+            vector = self._combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
+        return vector
+
+
+def lower_reduce(op: Reduce) -> list[Launch]:
+    """`op.target` must be dense, in any order."""
+    spread = [0 if axis in op.axes else stride for axis, stride in enumerate(op.target.strides)]
+    tensors = named_operands(op.formula, [op.target.view(op.shape, spread)])
+    axes = axes_of(tensors, _leading_operand(op).order)
+    kept = [axis for axis in axes if axis[_TARGET]] or [ONCE]
+    reduced = [axis for axis in axes if not axis[_TARGET]] or [ONCE]
+
+    is_fastest = bool(axes) and axes[-1] is reduced[-1]
+    is_long = reduced[-1].extent >= 8 or reduced[-1].is_batch or op.target.size == 1
+    along_columns = is_fastest and is_long and op.reduction is not Reduction.ARGMAX
+    if along_columns:
+        rows, columns = kept.pop(), reduced.pop()
+        column_block = even_block(columns.extent, _BLOCK, 16)
+        row_block = even_block(rows.extent, _BLOCK // column_block)
+        kept.append(rows.blocks(row_block, row=row_block))
+        reduced.append(columns.blocks(column_block, column=column_block))
+    else:
+        reduced.sort(key=lambda axis: axis.extent)
+        rows, columns = reduced.pop(), kept.pop()
+        whole = op.reduction is Reduction.ARGMAX
+        row_block = rows.extent if whole else even_block(rows.extent, _ROW_BLOCK)
+        column_block = even_block(columns.extent, max(64, _BLOCK // row_block), 16)
+        kept.append(columns.blocks(column_block, column=column_block))
+        reduced.append(rows.blocks(row_block, row=row_block))
+
+    later: list[Launch] = []
+    if (count := prod(axis.extent for axis in reduced)) > 1:
+        tensors[_TARGET], later = _next_round(op, count)
+        reduced = _numbering_partials(reduced, op.target.size)
+    accesses = accesses_of(tensors, columns)
+    kernel = ReduceKernel(
+        op.formula.steps, op.formula.outputs, accesses, op.reduction, along_columns
+    )
+    tiling = Tiling([*reduced, *kept], rows, columns, row_block, column_block)
+    return [launch_blocks(kernel, op.formula, tensors, tiling), *later]
+
+
+def _leading_operand(op: Reduce) -> Tensor:
+    """The operand with the most memory to read, whose order the loops should follow."""
+    stored = [tensor for tensor in op.formula.operands if tensor.buffer is not POSITIONS]
+    return max(stored, key=lambda tensor: len(tensor.span), default=Tensor.dense(op.shape))
+
+
+def _next_round(op: Reduce, count: int) -> tuple[Tensor, list[Launch]]:
+    partials = Tensor.dense((count, op.target.size))
+    target = op.target.view((1, op.target.size), (op.target.size, 1))
+    return partials, lower_reduce(Reduce(target, op.reduction, partials, (0,)))
+
+
+def _numbering_partials(reduced: list[Axis], size: int) -> list[Axis]:
+    """The same loops, each turn of them writing a new row of `size` partial results."""
+    numbered = []
+    for axis in reversed(reduced):
+        numbered.append(Axis(axis.extent, {**axis.strides, _TARGET: size}))
+        size *= axis.extent
+    return numbered[::-1]
