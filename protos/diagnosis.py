@@ -60,7 +60,7 @@ class Fault:
         return self._text[self._offset : self._offset + 1]
 
     def _layer(self) -> str:
-        for entry in reversed(self._trail):
+        for entry in self._trail:
             if entry.name in ("layer", "layers") and (name := entry.find("name")) and name.value:
                 unquoted = name.value.strip("\"'")
                 return f'layer "{_shown(unquoted)}": '

@@ -24,10 +24,11 @@ class Entry:
     value: str = ""
     children: list["Entry"] = field(default_factory=list)
     block: bool = False
+    empty_list: bool = False
     end: int | None = None  # Just past the closing bracket of a block, if it has one.
 
     def find(self, name: str, index: int = 0) -> "Entry | None":
-        matches = [child for child in self.children if child.name == name]
+        matches = [child for child in self.children if child.name == name and not child.empty_list]
         return matches[index] if 0 <= index < len(matches) else None
 
     def trail(self, offset: int) -> list["Entry"]:
@@ -53,7 +54,7 @@ class _Block:
 
     def take_value(self, start: int) -> Entry | None:
         """The entry that a value at `start` belongs to, if a value is due."""
-        if self.list_name is not None:
+        if self.waiting is None and self.list_name is not None:
             return self.add(self.list_name, start)
         entry, self.waiting = self.waiting, None
         return entry
@@ -77,9 +78,11 @@ def outline(text: str) -> Entry:
                 stack.pop().entry.end = match.end()
         elif token == "[":
             if block.waiting is not None:
-                block.list_name, block.waiting = block.entry.children.pop().name, None
+                block.list_name = block.waiting.name
         elif token == "]":
-            block.list_name = None
+            if block.waiting is not None:
+                block.waiting.empty_list = True
+            block.list_name = block.waiting = None
         elif (scalar := block.take_value(match.start())) is not None:
             scalar.value = token
         elif token[0] not in "\"'":  # A further string only continues the value before it.

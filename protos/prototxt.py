@@ -31,6 +31,7 @@ _PATH_FIELD = re.compile(
     r"\b(?:source|mean_?file|root_folder|file_name|net|train_net|test_net|snapshot_prefix|weights)"
     r"\s*:\s*\[?\s*\Z"
 )
+_BINARY = re.compile(r"[\x00-\x08]")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
@@ -60,13 +61,16 @@ def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter
 
 def _read_text(path: StrPath) -> str:
     # Comments may be in any encoding, so bytes that are not UTF-8 matter only inside a string.
-    return read_file(path, MAX_BYTES).decode("utf-8-sig", "surrogateescape")
+    text = read_file(path, MAX_BYTES).decode("utf-8-sig", "surrogateescape")
+    if not text.strip():
+        raise CupressoError(f"{path}: expected a prototxt, but the file is empty.")
+    return text
 
 
 def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
     if len(text) > MAX_BYTES:
         raise CupressoError(f"{name}: the text is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    if "\0" in text:
+    if _BINARY.search(text):
         raise CupressoError(
             f"{name}: expected a prototxt, but this is a binary or UTF-16 file. "
             "Check the order of the arguments, or save the text as UTF-8."
