@@ -54,7 +54,9 @@ def _read_binary(path: StrPath) -> StoredState:
         net = skim.Net.FromString(content)
         if net.layer or net.layers:
             raise wrong_kind(path, _STATE, _IS_WEIGHTS)
-    if not state.HasField("iter") or not (state.HasField("learned_net") or state.history):
+    # current_step comes last in the file. Only states from Caffe's earliest releases lack it.
+    early = bool(state.history) and not state.HasField("resume")
+    if not state.HasField("iter") or not (state.HasField("current_step") or early):
         raise damaged(path, _STATE)
     try:
         history = [from_proto(blob) for blob in state.history]

@@ -129,7 +129,8 @@ def _read_hdf5(path: StrPath) -> list[StoredLayer]:
                 blobs[int(key)] = StoredBlob(
                     h5.read_floats(group[key]), None if diff is None else h5.read_floats(diff)
                 )
-            name = str(group.attrs.get(_NAME_ATTRIBUTE, link))
+            respelt = _NAME_ATTRIBUTE in group.attrs
+            name = bytes(group.attrs[_NAME_ATTRIBUTE]).decode() if respelt else str(link)
             layers.append(StoredLayer(name, dict(sorted(blobs.items()))))
         return layers
 
@@ -143,7 +144,8 @@ def _write_hdf5(path: StrPath, layers: Sequence[StoredLayer]) -> None:
             data = file.require_group(f"data/{link}")
             diffs = file.require_group(f"diff/{link}") if with_diffs else None
             if link != layer.name:
-                data.attrs[_NAME_ATTRIBUTE] = layer.name
+                # Of fixed length: libhdf5 can loop forever on a damaged variable-length string.
+                data.attrs[_NAME_ATTRIBUTE] = np.bytes_(layer.name.encode() + b"\0")
             for index, blob in layer.blobs.items():
                 if index not in layer.borrowed:
                     data[str(index)] = np.asarray(blob.data, np.float32)
