@@ -1,0 +1,79 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository of the working tree as it stands, with what an old build might leave in it."""
+    copy = tmp_path_factory.mktemp("source")
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "Test", cwd=copy)
+    (copy / "build/lib/cupresso").mkdir(parents=True)
+    (copy / "build/lib/cupresso/stale.py").touch()
+    return copy
+
+
+def build_wheel(source, folder, *options):
+    run(sys.executable, "-Pm", "build", *options, "--outdir", folder, source, cwd=folder)
+    (wheel,) = folder.glob("*-py3-none-any.whl")
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    return build_wheel(source, tmp_path_factory.mktemp("wheel"), "--wheel")
+
+
+def members(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def test_wheel_holds_all_of_the_source_and_nothing_else(source, wheel):
+    folders = ["protos", "backends", "formats", "layers", "engine", "tools"]
+    patterns = [f"{folder}/**/*.*" for folder in folders]
+    patterns += ["*.py", "py.typed", "data/mnist/*.gz", "data/mnist/*.md", "examples/mnist/demo_*"]
+    files = {path.relative_to(source) for pattern in patterns for path in source.glob(pattern)}
+    assert members(wheel) == {f"cupresso/{path.as_posix()}" for path in files - {Path("setup.py")}}
+
+
+def test_source_distribution_builds_the_same_wheel(source, wheel, tmp_path):
+    assert members(build_wheel(source, tmp_path)) == members(wheel)
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installed_package_runs_the_demo_outside_the_checkout(source, wheel, tmp_path, route):
+    run(sys.executable, "-Pm", "venv", "env", cwd=tmp_path)
+    requirement = wheel if route == "wheel" else f"git+{source.as_uri()}"
+    run("env/bin/python", "-m", "pip", "install", requirement, cwd=tmp_path)
+
+    (record,) = tmp_path.glob("env/lib/*/site-packages/cupresso-*.dist-info/RECORD")
+    installed = {line.split("/")[0] for line in record.read_text().splitlines()}
+    assert installed == {"cupresso", record.parent.name, ".."}  # The last leads to the commands.
+
+    output = run("env/bin/caffe", "demo", cwd=tmp_path)
+    assert float(re.search(r"test accuracy = ([\d.]+)", output)[1]) >= 0.95
