@@ -127,9 +127,9 @@ class Kernel:
                 return self._pointer(path, Pointer(value))
             case Pointer():
                 return self._pointer(path, value)
-            case np.uint32():
-                return self._parameter("unsigned", path, value)
-            case int():
+            case np.unsignedinteger():
+                return self._parameter("unsigned", path, np.uint32(int(value)))
+            case int() | np.signedinteger():
                 if not -(2**31) <= value < 2**31:
                     raise OverflowError(f"expected 32 bits for {path[:-1]} but got {value}")
                 return self._parameter("int", path, np.int32(value))

@@ -18,6 +18,7 @@ _MIN_CAPACITY = 4
 
 def divisor(value: int) -> Struct:
     """Division by `value` as a multiplication and a shift (Granlund and Montgomery, 1994)."""
+    value = int(value)  # NumPy's integers would overflow below
     shift = (value - 1).bit_length()
     multiplier = 2**32 * (2**shift - value) // value + 1
     return Struct("Divisor", value=value, multiplier=np.uint32(multiplier), shift=shift)
