@@ -15,7 +15,7 @@
 namespace {
 
 constexpr int MAX_THREADS = 1024;
-constexpr int MAX_REGIONS = 512;
+constexpr int MAX_REGIONS = 513;  // shared memory, and 4 KiB of pointers
 constexpr size_t STACK_BYTES = 1 << 16;
 constexpr uint16_t SEVERAL_THREADS = 0xffff;
 

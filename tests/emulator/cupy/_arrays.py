@@ -37,8 +37,8 @@ class _Allocation:
 
 
 class MemoryPointer:
-    def __init__(self, array):
-        self._array = array
+    def __init__(self, _array):
+        self._array = _array
 
     def memset_async(self, value, size, stream=None):
         if size > self._array._host.nbytes:

@@ -1,0 +1,182 @@
+"""The emulator stands in for a GPU, so it must catch the bugs that are planted here."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from cupresso.backends.cuda import CudaBackend, kernel, uploads
+from cupresso.backends.cuda import backend as backend_module
+from cupresso.backends.expr import Constant
+from cupresso.backends.ops import Map
+
+from support.gpu import emulated_cupy
+from support.programs import run, variable
+
+
+@pytest.fixture
+def cupy():
+    with emulated_cupy() as module:
+        yield module
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def multiply(backend):
+    run(backend, lambda ops, left, right: ops.matmul(left, right), ones(70, 40), ones(40, 5))
+
+
+def add_up(backend):
+    run(backend, lambda ops, x: ops.sum(x, 1), ones(3, 100))
+
+
+KERNEL_BUGS = {
+    "a stray read that never reaches the result": (
+        multiply,
+        "min(first + outer + i * SPACING, limit - 1)",
+        "first + outer + i * SPACING",
+        "read out of bounds",
+    ),
+    "no barrier after filling a panel": (
+        multiply,
+        "__syncthreads();\n    rows.fetch",
+        "rows.fetch",
+        "uninitialised shared memory",
+    ),
+    "a panel refilled while it is being read": (
+        multiply,
+        "side ^= 1",
+        "side ^= 0",
+        "race with another thread's",
+    ),
+    "two blocks with one tile": (
+        multiply,
+        "tile / tiles_across * T::ROWS",
+        "0",
+        "race with another thread's write, in thread 0 of block 1",
+    ),
+    "a misaligned float4": (multiply, "[WIDTH + 4]", "[WIDTH + 1]", "misaligned"),
+    "one shared array running into the next": (
+        multiply,
+        "panel.values[depth]",
+        "panel.values[depth + 1]",
+        "array index out of bounds",
+    ),
+    "a store for an output that does not exist": (
+        add_up,
+        "has_output && lane == 0",
+        "lane == 0",
+        "write out of bounds",
+    ),
+    "a barrier that only some threads reach": (
+        add_up,
+        "  Accumulator mine =",
+        "  if (has_output) __syncthreads();\n  Accumulator mine =",
+        "divergent barrier",
+    ),
+    "an index that overflows": (
+        add_up,
+        "sharing.splits * sharing.lanes;",
+        "sharing.lanes * 0x40000000;",
+        "signed overflow",
+    ),
+    "a field that the host leaves out": (
+        add_up,
+        "  int adjacent;\n",
+        "  int adjacent;\n  int forgotten;\n",
+        "missing initializer",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", KERNEL_BUGS)
+def test_a_bug_planted_in_a_kernel_is_caught(cupy, monkeypatch, bug):
+    program, right, wrong, message = KERNEL_BUGS[bug]
+    backend, read_header = CudaBackend(), kernel._read_header
+    cupy._machine.architectures = ()
+    monkeypatch.setattr(
+        kernel, "_read_header", lambda name: read_header(name).replace(right, wrong)
+    )
+    with pytest.raises(cupy._Fault, match=message):
+        program(backend)
+
+
+FILL = 'extern "C" __global__ void fill(float* x, int value) { x[threadIdx.x] = value; }'
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("x[0] = INFINITY;", "NVRTC fails"),
+        ("float all[99]; for (int i = 0; i < n; ++i) all[i] = x[i]; x[0] = all[n / 2];", "spills"),
+    ],
+)
+def test_nvrtc_refuses_what_a_gpu_would_not_take_or_run_well(cupy, body, message):
+    module = cupy.RawModule(f'extern "C" __global__ void bad(float* x, int n) {{ {body} }}')
+    with pytest.raises(cupy._Fault, match=message):
+        module.get_function("bad")
+
+
+def test_arguments_of_the_wrong_type_or_count_are_refused(cupy):
+    fill, three = cupy.RawModule(FILL).get_function("fill"), np.int32(3)
+    with cupy.cuda.Stream():
+        x = cupy.empty(4, np.float32)
+        for arguments in [(x, 3), (x, np.int64(3)), (x.view(np.int32), three), (ones(4), three)]:
+            with pytest.raises(cupy._Fault, match="wrong type"):
+                fill((1,), (4,), arguments)
+        with pytest.raises(cupy._Fault, match="expected 2 arguments"):
+            fill((1,), (4,), (x,))
+        with pytest.raises(cupy._Fault, match="cannot launch 0 blocks"):
+            fill((0,), (4,), (x, three))
+        fill((1,), (4,), (x, three))
+        assert x.get().tolist() == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda cupy, stream, x: cupy.empty(1, np.float32),
+        lambda cupy, stream, x: cupy.RawModule(FILL).get_function("fill"),
+        lambda cupy, stream, x: x.get(),
+        lambda cupy, stream, x: x.set(ones(4)),
+        lambda cupy, stream, x: stream.synchronize(),
+    ],
+    ids=["allocating", "compiling", "downloading", "uploading", "waiting"],
+)
+def test_only_launches_can_be_captured(cupy, misuse):
+    with cupy.cuda.Stream() as stream:
+        x = cupy.empty(4, np.float32)
+        stream.begin_capture()
+        with pytest.raises(cupy._Fault, match="under capture"):
+            misuse(cupy, stream, x)
+
+
+def test_work_on_the_wrong_device_or_stream_is_caught(cupy):
+    memory = CudaBackend(1).allocate(4)
+    with pytest.raises(cupy._Fault, match="default stream"):
+        memory.get()
+    with cupy.cuda.Stream(), pytest.raises(cupy._Fault, match="while device 0 is current"):
+        memory.get()
+
+
+def test_a_graph_that_outlives_its_memory_is_caught(cupy, monkeypatch):
+    enqueue = backend_module._enqueue
+
+    def enqueue_and_forget(calls):
+        enqueue(calls)
+        calls.clear()
+
+    backend = CudaBackend()
+    monkeypatch.setattr(backend_module, "_enqueue", enqueue_and_forget)
+    replay = backend.prepare([Map((variable(backend, ones(3)),), (Constant(2.0),))])
+    gc.collect()
+    with pytest.raises(cupy._Fault, match="freed memory"):
+        replay()
+
+
+def test_pinned_memory_that_is_dropped_too_soon_spoils_the_copy(cupy, monkeypatch):
+    backend, copy = CudaBackend(), uploads._Copy
+    monkeypatch.setattr(uploads, "_Copy", lambda finished, source: copy(finished, None))
+    assert np.isnan(backend.read(variable(backend, ones(3)))).all()

@@ -1,0 +1,123 @@
+"""Kernels at the sizes where the cuda back end changes its method, and at its limits."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cupresso.backends.cuda.kernel import Kernel
+from cupresso.backends.cuda.spaces import divisor
+from cupresso.backends.expr import maximum
+from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.tensor import Tensor, positions
+from cupresso.errors import CupressoError
+
+from support.backends import backend_named
+from support.programs import relative_error, run
+
+
+@pytest.fixture
+def gpu():
+    return backend_named("cuda")
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def assert_conforms(gpu, build, *arrays):
+    expected = run(backend_named("float64"), build, *arrays)
+    for actual, wanted in zip(run(gpu, build, *arrays), expected, strict=True):
+        assert relative_error(actual, wanted) < 2e-6
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 25, 641, 2**16, 10**9 + 7, 2**31 - 1])
+def test_a_divisor_is_exact_up_to_the_largest_index(value):
+    fields, top = divisor(value).fields, 2**31 - 1
+    for dividend in (0, value - 1, value, top // value * value - 1, top // value * value, top):
+        high = dividend * int(fields["multiplier"]) >> 32
+        assert (high + dividend) % 2**32 >> fields["shift"] == dividend // value
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "window"),
+    [
+        ((120, 250), 2, Window((5, 4), (5, 4), (3, 3), (1, 1), (1, 1), (1, 1))),
+        ((6, 12), 6, Window((20, 21), (20, 21), (3, 3), (1, 1), (1, 1), (1, 1))),
+        ((5, 7), 1, Window((23, 19), (5, 2), (4, 3), (4, 6), (3, 0), (2, 4))),
+        ((5, 7), 1, Window((2, 3), (1, 1), (3, 3), (5, 5), (1, 1), (1, 1))),
+    ],
+    ids=["wide groups", "thin groups split", "stride shares a factor with dilation", "long stride"],
+)
+def test_convolution_by_each_method(gpu, channels, groups, window):
+    (inputs, outputs), geometry = channels, ConvGeometry(window, groups)
+
+    def build(ops, x, w, dy):
+        return ops.convolve(x, w, geometry), *ops.convolve_gradients(x, w, dy, geometry)
+
+    filters = (outputs, inputs // groups, *window.kernel)
+    arrays = normal((2, inputs, *window.input), filters, (2, outputs, *window.output))
+    assert_conforms(gpu, build, *arrays)
+
+
+def test_matmul_of_reversed_stepped_and_broadcast_views(gpu):
+    def build(ops, left, right):
+        repeated = right[:1].broadcast_to((70, 9))
+        return ops.matmul(left[::-1, ::2], right[::-1]), ops.matmul(left[:, 70:], repeated)
+
+    assert_conforms(gpu, build, *normal((67, 140), (70, 9)))
+
+
+def test_long_maxima_and_sums_over_separate_axes(gpu):
+    def build(ops, x):
+        return ops.max(x, (0, 2)), ops.sum(x, (0, 2)), ops.max(x), ops.argmax(x, 0)
+
+    assert_conforms(gpu, build, *normal((700, 3, 40)))
+
+
+def test_a_map_over_more_axes_than_usual(gpu):
+    (x,) = normal((2, 3, 2, 3, 2, 3))
+    result = run(gpu, lambda ops, x: ops.copy(x.transpose()), x)
+    np.testing.assert_array_equal(result, x.T)
+
+
+def test_scatter_add_of_more_rows_than_a_block_has_threads(gpu):
+    (rows,), index = normal((300, 5)), np.arange(300) // 70
+    assert_conforms(gpu, lambda ops, rows, index: [ops.scatter_add(rows, index, 6)], rows, index)
+
+
+def test_constants_wrap_and_overflow_as_32_bit_numbers(gpu):
+    x = np.int32([1, -5])
+    wrapped, huge = run(gpu, lambda ops, x: (x * 0x9E3779B9, maximum(x, 1e60)), x)
+    assert wrapped.view(np.uint32).tolist() == [0x9E3779B9, -5 * 0x9E3779B9 % 2**32]
+    assert huge.tolist() == [np.inf, np.inf]
+
+
+def test_more_elements_than_an_index_can_count_are_refused(gpu):
+    with pytest.raises(CupressoError, match=r"4,294,967,296 elements.*batch_size"):
+        run(gpu, lambda ops: ops.sum(positions((1, 1)).broadcast_to((2**16, 2**16))))
+
+
+def test_arguments_that_do_not_fit_are_refused():
+    with pytest.raises(OverflowError, match="32 bits for size"):
+        Kernel("unused").declare("size", 2**31)
+    with pytest.raises(TypeError, match="for name but got str"):
+        Kernel("unused").declare("name", "conv1")
+    crowded = Kernel("unused")
+    for number in range(300):
+        crowded.declare(f"operand{number}", Tensor.dense((1,)))
+    with pytest.raises(CupressoError, match="4096"):
+        crowded.launch(1)
+
+
+@pytest.mark.slow
+def test_every_kernel_of_the_suite_compiles_without_spills_for_every_architecture():
+    root = Path(__file__).parents[3]
+    command = [sys.executable, "-Pm", "pytest", "tests/backends", "-k", "cuda", "-m", "not slow"]
+    environment = os.environ | {"CUPRESSO_TEST_ARCHITECTURES": "all", "CUPRESSO_TEST_GPU": "0"}
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
