@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import h5py
 
 # h5py reports a damaged or oddly arranged file as any of these.
-_DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+_DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def is_group(item: object) -> bool:
 
 
 def read_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
-    if is_group(dataset) or dataset.dtype.kind not in "fiu" or dataset.shape is None:
+    if dataset.dtype.kind not in "fiu" or dataset.shape is None:
         raise TypeError(f"{dataset.name} is not an array of numbers")
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(dataset[()], np.float32)

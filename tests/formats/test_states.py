@@ -104,3 +104,12 @@ def test_real_caffe_resumes_our_snapshot_and_we_read_its_next(tmp_path, hdf5):
     np.testing.assert_array_equal(state.history[0].data, step)
     trained = {layer.name: layer for layer in read_weights(tmp_path / state.learned_net)}
     np.testing.assert_array_equal(trained["fc"].blobs[0].data, weights - step)
+
+
+@pytest.mark.parametrize("entry", [np.dtype("f4"), h5py.Empty("f4"), np.bytes_(b"1")])
+def test_history_that_is_no_array_of_numbers_is_damage(tmp_path, entry):
+    write_state(tmp_path / "s", STATE, hdf5=True)
+    with h5py.File(tmp_path / "s", "a") as file:
+        file["history/12"] = entry
+    with pytest.raises(CupressoError, match="damaged"):
+        read_state(tmp_path / "s")
