@@ -6,6 +6,7 @@ kernel as arguments, never as source, so a new value compiles nothing.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
@@ -135,6 +136,12 @@ def as_expr(operand: Operand) -> Expr:
 
 def zeros(shape: Shape) -> Expr:
     return Constant(0.0, shape)
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    """The sum of the terms, from the left; 0 if there are none."""
+    first, *rest = list(terms) or [Constant(0.0)]
+    return sum(rest, first)
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:

@@ -9,7 +9,7 @@ from math import gcd, prod
 
 import numpy as np
 
-from ..expr import Constant, Expr, Shape
+from ..expr import Constant, Shape, total
 from ..geometry import ConvGeometry, Window
 from ..ops import Convolve, ConvolveGradients, Epilogue, Reduce, Reduction
 from ..tensor import Tensor, channels_last
@@ -190,12 +190,11 @@ def _correlate_depthwise(y: Tensor, patches: _Patches, weights: Tensor) -> list[
     """With one channel to a group, the vectors run across groups, and the sum is a map."""
     packed = Tensor.dense((weights.shape[0], *patches.kernel), order=(*range(1, y.rank - 1), 0))
     everywhere = (slice(None),) * y.rank
-    total: Expr | None = None
-    for tap in np.ndindex(patches.kernel):
-        term = patches.view[(*everywhere, *tap)] * packed[(slice(None), *tap, *[None] * len(tap))]
-        total = term if total is None else total + term
-    assert total is not None
-    return [assign(packed, weights[:, 0, 0]), assign(y, total)]
+    terms = [
+        patches.view[(*everywhere, *tap)] * packed[(slice(None), *tap, *[None] * len(tap))]
+        for tap in np.ndindex(patches.kernel)
+    ]
+    return [assign(packed, weights[:, 0, 0]), assign(y, total(terms))]
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:

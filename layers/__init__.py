@@ -1,0 +1,1 @@
+"""The layers. Each is written once against the primitives, and knows no device."""

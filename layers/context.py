@@ -1,0 +1,38 @@
+"""What layers share: the run that they belong to, and their net's part in it."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from ..backends.backend import Backend
+from ..backends.tensor import DType, Tensor
+from .faults import Faults
+from .fillers import Generator
+
+
+class Run:
+    """One for a solver and all its nets, or for a net on its own."""
+
+    def __init__(self, backend: Backend, seed: int | None = None) -> None:
+        self.backend = backend
+        self.faults = Faults(backend)
+        self.seed_tensor = Tensor.dense((), DType.INT, persistent=True)
+        self.reseed(secrets.randbits(32) if seed is None else seed)
+        self.generator = Generator(self.seed)  # for fillers
+        self._streams = 0
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed % 2**32
+        self.backend.write(self.seed_tensor, (self.seed + 2**31) % 2**32 - 2**31)
+
+    def new_stream(self) -> int:
+        """A number that tells one use of random numbers from all others in the run."""
+        self._streams += 1
+        return self._streams
+
+
+@dataclass(frozen=True)
+class Context:
+    """One for each net. `passes` counts its forward passes, and so keys its random numbers."""
+
+    run: Run
+    passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))

@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, Shape, where
+from ..backends.program import Program
+from ..backends.random import uniform
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+
+@register("Dropout")
+class Dropout(Layer):
+    """In TRAIN, zeroes each element with probability `dropout_ratio` and scales up the rest."""
+
+    settings = ("dropout_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._ratio = self.spec.dropout_param.dropout_ratio
+        if not 0 <= self._ratio < 1:
+            message = f"dropout_ratio is {self._ratio:g}, but must be at least 0 and below 1."
+            raise self.error(message, "dropout_param", "dropout_ratio")
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,) = bottoms
+        if not self.is_training:
+            return [x]
+        survives = uniform(self.random_key, x.shape) >= self._ratio
+        self._mask = ops.like(where(survives, 1 / (1 - self._ratio), 0), x)
+        return [x * self._mask]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (dy,) = flow.gradients
+        return [dy * self._mask if self.is_training else dy]

@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ..backends.expr import Shape
+from ..protos import caffe_pb2 as pb
+from .blob import Blob
+from .fillers import Generator
+from .registry import register
+from .source import Source
+
+_BLOCK = "dummy_data_param"
+T = TypeVar("T")
+
+
+@register("DummyData")
+class DummyData(Source):
+    """Tops from fillers. Those that are not constant are drawn again for each pass."""
+
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        param = self.spec.dummy_data_param
+        legacy = {name: getattr(param, name) for name in ("num", "channels", "height", "width")}
+        sizes: Sequence[Sequence[int]]
+        if not any(legacy.values()):
+            sizes = [shape.dim for shape in self._for_each_top(param.shape, "shape")]
+        elif param.shape:
+            raise self.error("give either shape or num, channels, height and width.", _BLOCK)
+        else:
+            sizes = list(zip(*map(self._for_each_top, legacy.values(), legacy), strict=True))
+        fillers = self._for_each_top(param.data_filler or [pb.FillerParameter()], "data_filler")
+        self.inputs = [
+            Blob(shape, self.filler(filler, shape))
+            for shape, filler in zip(map(self.checked_shape, sizes), fillers, strict=True)
+        ]
+        self._batches = 0
+
+    def load(self) -> None:
+        stale = [b for b in self.inputs if b.filler and not (b.is_filled and b.filler.is_constant)]
+        if stale:
+            generator = Generator([self.context.run.seed, self.stream, self._batches])
+            for blob in stale:
+                assert blob.filler is not None
+                self.backend.write(blob.data, blob.filler.values(blob.shape, generator))
+                blob.is_filled = True
+        self._batches += 1
+
+    def progress(self) -> pb.SourceProgress:
+        return pb.SourceProgress(layer=self.name, batches=self._batches)
+
+    def seek(self, progress: pb.SourceProgress) -> None:
+        self._batches = progress.batches
+
+    def _for_each_top(self, values: Sequence[T], name: str) -> list[T]:
+        tops = len(self.spec.top)
+        if len(values) not in (1, tops):
+            raise self.error(f"give {name} once, or once for each of the {tops} tops.", _BLOCK)
+        return [values[top % len(values)] for top in range(tops)]

@@ -1,0 +1,23 @@
+"""The base of layers that apply one function to each element."""
+
+from collections.abc import Sequence
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer
+
+
+class Elementwise(Layer):
+    def value(self, x: Expr) -> Expr:
+        raise NotImplementedError
+
+    def gradient(self, x: Expr, y: Expr, dy: Expr) -> Expr | None:
+        """Prefer `y` to `x`: the next layer keeps it anyway, and `x` can then be fused away."""
+        raise NotImplementedError
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        return [self.value(bottoms[0])]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        return [self.gradient(flow.bottoms[0], flow.tops[0], flow.gradients[0])]

@@ -1,0 +1,164 @@
+"""What every layer is."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from ..backends.backend import Backend
+from ..backends.expr import Expr, Shape
+from ..backends.program import Program
+from ..backends.random import RandomKey
+from ..backends.tensor import Tensor
+from ..errors import CupressoError
+from ..formats.blobs import MAX_AXES, MAX_COUNT
+from ..protos import caffe_pb2 as pb
+from ..protos.place import Place
+from ..protos.spelling import did_you_mean
+from .blob import Blob
+from .context import Context
+from .fillers import KINDS, Filler
+
+log = logging.getLogger(__name__)
+
+Gradients = Sequence[Expr | None]
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many bottoms or tops a layer takes."""
+
+    least: int
+    most: int | None
+
+    def __contains__(self, count: int) -> bool:
+        return self.least <= count and (self.most is None or count <= self.most)
+
+    def __str__(self) -> str:
+        if self.most is None:
+            return f"at least {self.least}"
+        return str(self.least) if self.least == self.most else f"{self.least} to {self.most}"
+
+
+def exactly(count: int) -> Count:
+    return Count(count, count)
+
+
+def at_least(count: int) -> Count:
+    return Count(count, None)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What a forward pass took and gave, and the gradient of each top."""
+
+    bottoms: Sequence[Tensor]
+    tops: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+
+
+class Layer:
+    """`forward` and `backward` record operations, once for each plan; they do not compute.
+
+    A bottom is never overwritten, even by an in-place layer. What `backward` needs beyond its
+    Flow, `forward` keeps on the layer: each `backward` follows the `forward` that it belongs to.
+    """
+
+    bottom_count: ClassVar[Count] = exactly(1)
+    top_count: ClassVar[Count] = exactly(1)
+    settings: ClassVar[tuple[str, ...]] = ()  # the blocks that it reads, such as "relu_param"
+    is_loss: ClassVar[bool] = False  # its first top has weight 1, and needs no name
+
+    def __init__(self, spec: pb.LayerParameter, place: Place, context: Context) -> None:
+        self.spec = spec
+        self.place = place
+        self.context = context
+        self.blobs: list[Blob] = []
+        self.stream = context.run.new_stream()
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        """Checks the settings and adds the parameters, given the first shapes of the bottoms."""
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        """The tops. Shapes may differ from those at set-up, so this is where to check them."""
+        raise NotImplementedError
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        """The gradient of each bottom, then of each parameter. None, or nothing, if there is none.
+
+        Give them all: those that the net does not need are never computed.
+        """
+        return []
+
+    def fill(self) -> None:
+        """Gives first values to the parameters that have none."""
+        for blob in self.blobs:
+            if blob.filler and not blob.owner.is_filled:
+                values = blob.filler.values(blob.shape, self.context.run.generator)
+                self.backend.write(blob.data, values)
+                blob.owner.is_filled = True
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def backend(self) -> Backend:
+        return self.context.run.backend
+
+    @property
+    def is_training(self) -> bool:
+        return self.spec.phase == pb.TRAIN
+
+    @property
+    def random_key(self) -> RandomKey:
+        """For numbers that are new at each forward pass, and the same after a resume."""
+        return RandomKey(self.context.run.seed_tensor, self.stream, self.context.passes)
+
+    def add_blob(self, shape: Shape, filler: pb.FillerParameter | None = None) -> Blob:
+        self.blobs.append(Blob(self.checked_shape(shape), self.filler(filler, shape)))
+        return self.blobs[-1]
+
+    def filler(self, spec: pb.FillerParameter | None, shape: Shape) -> Filler:
+        filler = Filler(pb.FillerParameter() if spec is None else spec)
+        kind = filler.spec.type
+        if kind not in KINDS:
+            raise self.error(f'unknown filler type "{kind}".{did_you_mean(kind, KINDS)}')
+        if fault := filler.fault(shape):
+            raise self.error(fault)
+        if ignored := filler.ignored():
+            self.warn(f'a filler of type "{kind}" ignores {" and ".join(ignored)}.')
+        return filler
+
+    def checked_shape(self, sizes: Sequence[int]) -> Shape:
+        shape = tuple(sizes)
+        if len(shape) > MAX_AXES:
+            raise self.error(f"a blob has {len(shape)} axes, but the limit is {MAX_AXES}.")
+        if min(shape, default=0) < 0:
+            raise self.error(f"the shape {shape} has a negative size.")
+        if prod(size for size in shape if size) > MAX_COUNT:
+            raise self.error(
+                f"a blob of shape {shape} has more than {MAX_COUNT:,} elements. "
+                "Use a smaller batch or image."
+            )
+        return shape
+
+    def axis(self, axis: int, shape: Shape) -> int:
+        """`axis` as an index from 0, where -1 is the last."""
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(f"there is no axis {axis} in a bottom of shape {shape}.")
+        return axis % len(shape)
+
+    def about(self, message: str, *fields: str) -> str:
+        """`message`, after the file, the line of `fields` within the layer, and its name."""
+        place = self.place
+        for name in fields:
+            place = place.child(name)
+        return f'{place}: layer "{self.name}": {message}'
+
+    def error(self, message: str, *fields: str) -> CupressoError:
+        return CupressoError(self.about(message, *fields))
+
+    def warn(self, message: str, *fields: str) -> None:
+        log.warning("%s", self.about(message, *fields))

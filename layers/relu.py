@@ -1,0 +1,18 @@
+from ..backends.expr import Expr, maximum, where
+from .elementwise import Elementwise
+from .registry import register
+
+
+@register("ReLU")
+class ReLU(Elementwise):
+    """max(x, 0), or a leaky slope below zero."""
+
+    settings = ("relu_param",)
+
+    def value(self, x: Expr) -> Expr:
+        slope = self.spec.relu_param.negative_slope
+        return where(x > 0, x, x * slope) if slope else maximum(x, 0)
+
+    def gradient(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        slope = self.spec.relu_param.negative_slope
+        return where((x if slope < 0 else y) > 0, dy, dy * slope if slope else 0)

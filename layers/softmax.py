@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, exp
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+
+def softmax(ops: Program, x: Tensor, axis: int) -> Tensor:
+    powers = ops.map(exp(x - ops.max(x, axis)))
+    return ops.map(powers / ops.sum(powers, axis))
+
+
+@register("Softmax")
+class Softmax(Layer):
+    """exp(x) over its sum along `axis`, which is 1 by default."""
+
+    settings = ("softmax_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        self._axis = self.axis(self.spec.softmax_param.axis, bottoms[0].shape)
+        return [softmax(ops, bottoms[0], self._axis)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (y,), (dy,) = flow.tops, flow.gradients
+        return [(dy - ops.sum(dy * y, self._axis)) * y]

@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from math import prod
+
+from ..backends.expr import Expr, log, maximum, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .labels import ignore_label, normaliser, read_labels
+from .layer import Count, Flow, Gradients, Layer, exactly
+from .registry import register
+from .softmax import softmax
+
+# The smallest normal float32. It caps the loss of one prediction at Caffe's well-known 87.3365.
+_LEAST_PROBABILITY = 2.0**-126
+
+
+@register("SoftmaxWithLoss")
+class SoftmaxWithLoss(Layer):
+    """The cross-entropy of softmax(scores) and integer labels. A second top gets the softmax."""
+
+    bottom_count = exactly(2)
+    top_count = Count(1, 2)
+    settings = ("softmax_param", "loss_param")
+    is_loss = True
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (scores, given), param = bottoms, self.spec.loss_param
+        self._labels = labels = read_labels(
+            self, ops, (scores, given), self.spec.softmax_param.axis, ignore_label(param)
+        )
+        self._probabilities = softmax(ops, scores, labels.axis)
+        batch = prod(scores.shape[: labels.axis])
+        self._divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
+        losses = -log(maximum(labels.pick(self._probabilities), _LEAST_PROBABILITY))
+        loss = ops.sum(where(labels.counted, losses, 0)) / self._divisor
+        return [loss, self._probabilities][: len(self.spec.top) or 1]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        errors = where(self._labels.counted, self._probabilities - self._labels.one_hot, 0)
+        return [errors * (flow.gradients[0] / self._divisor)]

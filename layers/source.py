@@ -1,0 +1,31 @@
+"""The base of layers whose tops come from the host."""
+
+from collections.abc import Sequence
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..protos import caffe_pb2 as pb
+from .blob import Blob
+from .layer import Layer, at_least, exactly
+
+
+class Source(Layer):
+    """Before each pass, `load` writes into `inputs`. A change of their shapes makes a new plan."""
+
+    bottom_count = exactly(0)
+    top_count = at_least(1)
+    inputs: list[Blob]
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        return [blob.data for blob in self.inputs]
+
+    def load(self) -> None:
+        """Takes the next batch."""
+
+    def progress(self) -> pb.SourceProgress:
+        """How far `load` has come. What has only been read ahead does not count."""
+        return pb.SourceProgress(layer=self.name)
+
+    def seek(self, progress: pb.SourceProgress) -> None:
+        """Goes back, or on, to where `progress` was taken."""

@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, total
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer, at_least
+from .registry import register
+
+
+@register("Split")
+class Split(Layer):
+    """Hands its bottom to several readers and adds up their gradients. Nets insert it."""
+
+    top_count = at_least(1)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        return [bottoms[0]] * len(self.spec.top)
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        return [total(flow.gradients)]

@@ -1,0 +1,134 @@
+"""transform_param: (pixel - mean) * scale, cropped and mirrored.
+
+The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic
+is part of the plan, so a batch travels as bytes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.expr import Expr, Shape, to_real
+from ..backends.tensor import DType, Tensor, gather, positions_along
+from ..errors import CupressoError
+from ..formats.blobs import read_mean
+from .blob import Blob
+from .layer import Layer
+
+_BLOCK = "transform_param"
+Images = Sequence[NDArray[Any]] | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A batch of crops. A row of `origins` is (first pixel in the source's plane, step along x)."""
+
+    pixels: NDArray[Any]
+    origins: NDArray[np.int32]
+
+    def repeated(self, count: int) -> "Cut":
+        """A batch of one as a batch of `count`, without the memory."""
+        pixels, origins = (np.broadcast_to(a, (count, *a.shape[1:])) for a in astuple(self))
+        return Cut(pixels, origins)
+
+
+class Transform:
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._param = param = layer.spec.transform_param
+        self._mean: NDArray[np.float32] | None = None
+        if param.HasField("mean_file") and param.mean_value:
+            raise layer.error("give either mean_file or mean_value, not both.", _BLOCK)
+        if param.HasField("mean_file"):
+            try:
+                self._mean = read_mean(param.mean_file)
+            except CupressoError as error:
+                raise layer.error(str(error), _BLOCK, "mean_file") from error
+        elif param.mean_value:
+            self._mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1)
+        self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
+        self._origins = Blob((0, 2), dtype=DType.INT)
+        self._moves_mean = param.HasField("mean_file") and bool(param.crop_size or param.mirror)
+
+    @property
+    def is_random(self) -> bool:
+        return self._param.mirror or bool(self._layer.is_training and self._param.crop_size)
+
+    def cut(self, images: Images, number: int) -> Cut:
+        """Crops and mirrors the layer's batch `number`. Any thread may call this."""
+        param, layer, count = self._param, self._layer, len(images)
+        shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
+        if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
+            first, second = sorted(set(shapes))[:2]
+            raise layer.error(
+                f"one batch has images of shape {first} and {second}. "
+                "Resize them to one shape, or set crop_size or batch_size: 1."
+            )
+        if not param.crop_size and not param.mirror:
+            return Cut(np.asarray(images), np.empty((count, 2), np.int32))
+
+        sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
+        _, height, width = self._output_shape(shapes[0])
+        room = sizes - (height, width)
+        generator = np.random.default_rng([layer.context.run.seed, layer.stream, number])
+        corners = generator.integers(room + 1) if layer.is_training else room // 2
+        # Caffe mirrors at random in TEST too.
+        steps = 1 - 2 * generator.integers(2 if param.mirror else 1, size=count)
+        crops = [
+            image[:, top : top + height, left : left + width][:, :, ::step]
+            for image, (top, left), step in zip(
+                images, corners.tolist(), steps.tolist(), strict=True
+            )
+        ]
+        firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + (steps < 0) * (width - 1)
+        return Cut(np.stack(crops), np.stack([firsts, steps], axis=1).astype(np.int32))
+
+    def staging(self, cut: Cut, blob: Blob | None) -> Blob:
+        """`blob` with the shape and type of `cut`, or else a new one."""
+        dtype = DType.BYTE if cut.pixels.dtype == np.uint8 else DType.REAL
+        if blob is None or blob.data.buffer.dtype is not dtype:
+            blob = Blob(self._layer.checked_shape(cut.pixels.shape), dtype=dtype)
+        blob.reshape(cut.pixels.shape)
+        self._origins.reshape(cut.origins.shape)
+        return blob
+
+    def load(self, cut: Cut, blob: Blob) -> None:
+        backend = self._layer.backend
+        backend.write(blob.data, cut.pixels)
+        if self._moves_mean:
+            backend.write(self._origins.data, cut.origins)
+        if self._mean is not None and not self._mean_blob.is_filled:
+            backend.write(self._mean_blob.data, self._mean)
+            self._mean_blob.is_filled = True
+
+    def apply(self, pixels: Tensor) -> Expr:
+        value = to_real(pixels)
+        if self._mean is not None:
+            value = value - self._mean_under(pixels.shape)
+        return value * self._param.scale
+
+    def _mean_under(self, shape: Shape) -> Expr:
+        """A mean file is subtracted where the pixel came from, before crop and mirror."""
+        mean = self._mean_blob.data
+        if not self._moves_mean:
+            return mean
+        channels, height, width = mean.shape
+        first, step = (self._origins.data[:, column, None, None, None] for column in (0, 1))
+        index = first + positions_along(shape, 2) * width + positions_along(shape, 3) * step
+        return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        param, layer, (channels, height, width) = self._param, self._layer, shape
+        if param.HasField("mean_file") and self._mean_blob.shape != shape:
+            message = f"the mean has shape {self._mean_blob.shape}, but an image has {shape}."
+            raise layer.error(f"{message} Compute it from these images.", _BLOCK, "mean_file")
+        if len(param.mean_value) not in (0, 1, channels):
+            message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
+            raise layer.error(message, _BLOCK, "mean_value")
+        if param.crop_size > min(height, width):
+            message = f"crop_size is {param.crop_size}, but an image is only {height} by {width}."
+            raise layer.error(message, _BLOCK, "crop_size")
+        return (channels, param.crop_size, param.crop_size) if param.crop_size else shape
