@@ -1,0 +1,50 @@
+"""All of a solver's weights, gradients and history, each in one run of memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..backends.backend import Backend
+from ..backends.tensor import Tensor, dense_strides
+from ..layers.blob import Blob
+
+_ROW = 256
+
+
+class Arena:
+    """Each array is (rows, 256), so that an update, a norm or an all-reduce is one call.
+
+    A parameter starts on a row of its own, so the multipliers are columns of one value a row. The
+    gaps hold zeros, which every update rule leaves at zero.
+    """
+
+    def __init__(self, backend: Backend, parameters: Sequence[Blob], histories: int) -> None:
+        self._parameters = parameters
+        counts = np.array([-(-blob.size // _ROW) for blob in parameters], int)
+        self._starts = ((np.cumsum(counts) - counts) * _ROW).tolist()
+        rows = int(counts.sum())
+        self.weights, self.gradients, *self.history = (
+            Tensor.dense((rows, _ROW), persistent=True) for _ in range(2 + histories)
+        )
+        self.lr_mult, self.decay_mult = (Tensor.dense((rows, 1), persistent=True) for _ in range(2))
+        backend.write(self.lr_mult, np.repeat([b.lr_mult for b in parameters], counts)[:, None])
+        backend.write(
+            self.decay_mult, np.repeat([b.decay_mult for b in parameters], counts)[:, None]
+        )
+        views = zip(parameters, self.parts(self.weights), self.parts(self.gradients), strict=True)
+        for blob, data, diff in views:
+            if blob.is_filled:
+                backend.write(data, backend.read(blob.data))
+            blob.move(data, diff)
+
+    def parts(self, whole: Tensor) -> list[Tensor]:
+        """Each parameter's part of one of the arrays."""
+        return [
+            whole.view(blob.shape, dense_strides(blob.shape), start)
+            for blob, start in zip(self._parameters, self._starts, strict=True)
+        ]
+
+    @property
+    def history_parts(self) -> list[Tensor]:
+        """In the order of a solver state: every parameter's first history, then every second."""
+        return [part for whole in self.history for part in self.parts(whole)]

@@ -1,0 +1,112 @@
+"""Builds a net's layers in order, and learns their shapes by recording a forward pass."""
+
+import logging
+from collections.abc import Sequence
+from math import prod
+
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..errors import CupressoError
+from ..formats.blobs import from_proto
+from ..layers.context import Context
+from ..layers.layer import Layer
+from ..layers.registry import layer_types
+from ..protos.fields import given_fields
+from ..protos.spelling import did_you_mean
+from .graph import Node, Value
+from .parameters import SharedParameters, load_blob
+from .rules import Declaration
+
+log = logging.getLogger(__name__)
+
+AUTOMATIC = "(automatic)"
+"""The name of a loss's top when the prototxt gives it none."""
+
+
+def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node]:
+    """Compiles nothing, and allocates only what the prototxt gives inline."""
+    _check_types(declarations)
+    ops, shared = Program(), SharedParameters()
+    latest: dict[str, tuple[Value, Tensor]] = {}
+    nodes, memory = [], 0
+    for declaration in declarations:
+        spec = declaration.spec
+        log.info("Creating Layer %s", spec.name)
+        layer = layer_types()[spec.type](spec, declaration.place, context)
+        _check_declaration(layer)
+        _log_connections(layer)
+        bottoms = [latest[name][0] for name in spec.bottom]
+        layer.setup([bottom.shape for bottom in bottoms])
+        shared.configure(layer)
+        _load_inline_blobs(layer)
+        results = layer.forward(ops, [latest[name][1] for name in spec.bottom])
+
+        log.info("Setting up %s", spec.name)
+        names = list(spec.top) or [AUTOMATIC] * layer.is_loss
+        weights = list(spec.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
+        tops = []
+        for name, result, weight in zip(names, results, weights[: len(names)], strict=True):
+            tops.append(Value(name, layer.checked_shape(result.shape), weight))
+            latest[name] = tops[-1], ops.map(result)
+            memory += 4 * prod(result.shape)
+            log.info(
+                "Top shape: %s(%d)", "".join(f"{n} " for n in result.shape), prod(result.shape)
+            )
+            if weight:
+                log.info("    with loss weight %g", weight)
+        log.info("Memory required for data: %d", memory)
+        nodes.append(Node(layer, bottoms, tops))
+    return nodes
+
+
+def _check_types(declarations: Sequence[Declaration]) -> None:
+    known = layer_types()
+    unknown = [layer for layer in declarations if layer.spec.type not in known]
+    if not unknown:
+        return
+    first, *others = dict.fromkeys(layer.spec.type for layer in unknown)
+    message = f'unknown layer type "{first}".{did_you_mean(first, known)}'
+    if others:
+        message += f" Also unknown: {', '.join(others)}."
+    raise unknown[0].error(message if first else "it has no type.", "type")
+
+
+def _check_declaration(layer: Layer) -> None:
+    spec = layer.spec
+    bottoms, tops = len(spec.bottom), len(spec.top) or int(layer.is_loss)
+    for count, allowed, what in (
+        (bottoms, layer.bottom_count, "bottom"),
+        (tops, layer.top_count, "top"),
+    ):
+        if count not in allowed:
+            raise layer.error(f"{spec.type} takes {allowed} {what}(s), but has {count}.")
+    if len(spec.loss_weight) not in (0, tops):
+        raise layer.error(f"give loss_weight for all {tops} tops, or for none.", "loss_weight")
+    if len(spec.propagate_down) not in (0, bottoms):
+        message = f"give propagate_down for all {bottoms} bottoms, or for none."
+        raise layer.error(message, "propagate_down")
+    for name in given_fields(spec):
+        if name.endswith("_param") and name not in layer.settings:
+            layer.warn(f"{name} has no effect on a {spec.type} layer.", name)
+
+
+def _log_connections(layer: Layer) -> None:
+    bottoms = layer.spec.bottom
+    for bottom in bottoms:
+        log.info("%s <- %s", layer.name, bottom)
+    for index, top in enumerate(layer.spec.top):
+        is_in_place = bottoms[index : index + 1] == [top]
+        log.info("%s -> %s%s", layer.name, top, " (in-place)" * is_in_place)
+
+
+def _load_inline_blobs(layer: Layer) -> None:
+    given = layer.spec.blobs
+    if len(given) not in (0, len(layer.blobs)):
+        raise layer.error(f"it has {len(layer.blobs)} parameters, but {len(given)} blobs.", "blobs")
+    for index, proto in enumerate(given):
+        try:
+            stored = from_proto(proto)
+        except CupressoError as error:
+            raise layer.error(str(error), "blobs") from error
+        load_blob(layer, index, stored, "the prototxt")
+    del given[:]

@@ -1,0 +1,48 @@
+"""The losses of the last `average_loss` iterations, kept on the device until a display."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..backends.expr import equal, is_finite, where
+from ..backends.program import Program
+from ..backends.tensor import DType, Tensor, positions
+from ..layers.context import Run
+from ..layers.faults import Complaint
+
+_DIVERGED = Complaint(
+    "The loss is NaN or infinite at iteration ",
+    ", so training has stopped. Lower base_lr, set clip_gradients, or check the scale of the data.",
+)
+
+
+class LossWindow:
+    def __init__(self, run: Run, size: int) -> None:
+        self._run = run
+        self._ring = Tensor.dense((size,), persistent=True)
+        self._place = Tensor.dense((2,), DType.INT, persistent=True)  # slot, iteration
+        self._count = 0
+
+    def begin(self, iteration: int) -> None:
+        self._run.backend.write(self._place, (self._count % self._ring.size, iteration))
+        self._count += 1
+
+    def record(self, ops: Program, loss: Tensor, share: float, is_first: bool) -> None:
+        """Adds `share` of one forward pass's loss to this iteration's."""
+        ring = self._ring
+        total = loss * share if is_first else ring + loss * share
+        ops.assign(ring, where(equal(positions(ring.shape), self._place[0]), total, ring))
+        self._run.faults.watch(ops, ~is_finite(loss), self._place[1], _DIVERGED)
+
+    def losses(self) -> list[float]:
+        """Oldest first."""
+        ring = np.roll(self._run.backend.read(self._ring), -self._count)
+        return list(map(float, ring[max(0, ring.size - self._count) :]))
+
+    def restore(self, losses: Sequence[float]) -> None:
+        recent = losses[max(0, len(losses) - self._ring.size) :]
+        self._count = len(recent)
+        self._run.backend.write(self._ring[: self._count], recent)
+
+    def mean(self) -> float:
+        return float(np.mean(self.losses()))

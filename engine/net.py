@@ -1,0 +1,138 @@
+"""A net: its graph, and how a forward and a backward pass are recorded."""
+
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..backends.expr import Constant, Expr, total
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..errors import CupressoError
+from ..layers.blob import Blob
+from ..layers.context import Context, Run
+from ..layers.layer import Flow, Layer
+from ..layers.source import Source
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import Parsed
+from .assembly import AUTOMATIC, assemble
+from .graph import Node, Value, mark_backward
+from .rules import select_layers
+from .splits import insert_splits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A recorded forward pass."""
+
+    tensors: dict[Value, Tensor]
+    loss: Tensor
+
+
+class Net:
+    """Building one draws no weights: load what there is, and then call `fill` for the rest."""
+
+    def __init__(self, source: Parsed[pb.NetParameter], state: pb.NetState, run: Run) -> None:
+        self.name, self.place = source.message.name, source.place
+        self.context = Context(run)
+        self.backend = run.backend
+        if source.message.layers or source.message.input:
+            raise CupressoError(f'{self.place}: "layers" and "input" are not supported.')
+        declarations = insert_splits(select_layers(source, state))
+        if not declarations:
+            phase = pb.Phase.Name(state.phase)
+            raise CupressoError(f"{self.place}: the net has no layers in phase {phase}.")
+        self.nodes = assemble(declarations, self.context)
+        mark_backward(self.nodes, source.message.force_backward)
+        self.layers: list[Layer] = [node.layer for node in self.nodes]
+        self.sources = [layer for layer in self.layers if isinstance(layer, Source)]
+        self.force_backward = source.message.force_backward
+
+        read = {bottom for node in self.nodes for bottom in node.bottoms}
+        unread = [top for node in self.nodes for top in node.tops if top not in read]
+        self.outputs = sorted((v for v in unread if v.name != AUTOMATIC), key=lambda v: v.name)
+        self._log_summary()
+
+    @property
+    def parameters(self) -> list[Blob]:
+        """In the order of a solver's history. One that is shared counts once."""
+        return list(dict.fromkeys(blob.owner for layer in self.layers for blob in layer.blobs))
+
+    def fill(self) -> None:
+        for layer in self.layers:
+            layer.fill()
+
+    def load_batch(self) -> Hashable:
+        """Has each source take its next batch. Returns the key of the plans that can read it."""
+        for source in self.sources:
+            source.load()
+        return tuple(blob.data for source in self.sources for blob in source.inputs)
+
+    def progress(self) -> pb.NetProgress:
+        passes = int(self.backend.read(self.context.passes))
+        return pb.NetProgress(passes=passes, sources=[s.progress() for s in self.sources])
+
+    def seek(self, progress: pb.NetProgress) -> None:
+        self.backend.write(self.context.passes, progress.passes)
+        saved = list(progress.sources)
+        for source in self.sources:
+            # Names need not be unique, so each saved position serves the first layer that has it.
+            match = next((entry for entry in saved if entry.layer == source.name), None)
+            if match is not None:
+                saved.remove(match)
+                source.seek(match)
+
+    def record_forward(self, ops: Program) -> Trace:
+        tensors: dict[Value, Tensor] = {}
+        losses: list[Expr] = []
+        for number, node in enumerate(self.nodes):
+            ops.mark(f"forward {number}")
+            results = node.layer.forward(ops, [tensors[bottom] for bottom in node.bottoms])
+            for top, result in zip(node.tops, results, strict=True):
+                node.layer.checked_shape(result.shape)
+                tensors[top] = tensor = ops.map(result)
+                if top.loss_weight:
+                    losses.append((ops.sum(tensor) if tensor.shape else tensor) * top.loss_weight)
+        ops.assign(self.context.passes, self.context.passes + 1)
+        return Trace(tensors, ops.map(total(losses)))
+
+    def record_backward(self, ops: Program, trace: Trace, accumulate: bool) -> None:
+        """Leaves the gradient of the loss in the parameters' diffs, or adds it to what is there."""
+        gradients: dict[Value, Expr] = {}
+        stale = set() if accumulate else set(self.parameters)
+        for number, node in reversed(list(enumerate(self.nodes))):
+            if not node.runs_backward:
+                continue
+            ops.mark(f"backward {number}")
+            results = node.layer.backward(ops, _flow(ops, node, trace, gradients))
+            for bottom, is_wanted, result in zip(
+                node.bottoms, node.propagates, results, strict=False
+            ):
+                if is_wanted and result is not None:
+                    gradients[bottom] = result
+            for blob, result in zip(node.layer.blobs, results[len(node.bottoms) :], strict=False):
+                if result is not None and (blob.lr_mult or self.force_backward):
+                    ops.assign(blob.diff, result if blob.owner in stale else blob.diff + result)
+                    stale.discard(blob.owner)
+        for blob in self.parameters:
+            if blob in stale:
+                ops.assign(blob.diff, 0)
+
+    def _log_summary(self) -> None:
+        for node in reversed(self.nodes):
+            verb = "needs" if node.runs_backward else "does not need"
+            log.info("%s %s backward computation.", node.layer.name, verb)
+        for output in self.outputs:
+            log.info("This network produces output %s", output.name)
+        log.info("Network initialization done.")
+
+
+def _flow(ops: Program, node: Node, trace: Trace, gradients: dict[Value, Expr]) -> Flow:
+    tops = [trace.tensors[top] for top in node.tops]
+    dys = []
+    for top, tensor in zip(node.tops, tops, strict=True):
+        weight = Constant(float(top.loss_weight), tensor.shape)
+        gradient = gradients.get(top, weight)
+        dys.append(ops.map(gradient + weight if top.loss_weight and top in gradients else gradient))
+    return Flow([trace.tensors[bottom] for bottom in node.bottoms], tops, dys)

@@ -1,0 +1,67 @@
+"""Turns the gradients in the arena into an update: clip, average, decay, step."""
+
+import logging
+
+from ..backends.expr import Expr, sign, sqrt, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..errors import CupressoError
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import Parsed
+from .arena import Arena
+from .net import Net
+from .schedules import Schedule
+from .update_rules import update_rule
+
+log = logging.getLogger(__name__)
+
+
+class Optimiser:
+    def __init__(self, solver: Parsed[pb.SolverParameter], net: Net) -> None:
+        self._spec = solver.message
+        if (kind := self._spec.regularization_type) not in ("L1", "L2"):
+            place = solver.place.child("regularization_type")
+            raise CupressoError(f'{place}: unknown regularization_type "{kind}". Use L1 or L2.')
+        self._run = net.context.run
+        self.schedule = Schedule(solver)
+        self.rule = update_rule(solver)
+        self.arena = Arena(net.backend, net.parameters, self.rule.histories)
+        self.rate = 0.0
+        self._rate = Tensor.dense((), persistent=True)
+        self._norm = Tensor.dense((), persistent=True)
+
+    def begin(self, iteration: int) -> None:
+        self.schedule.advance(iteration)
+        self.rate = self.schedule.rate(iteration)
+        self._run.backend.write(self._rate, self.rate)
+
+    def record(self, ops: Program) -> None:
+        spec, arena = self._spec, self.arena
+        gradient: Expr = arena.gradients
+        if spec.clip_gradients >= 0:
+            # Caffe clips the sum over iter_size, before it divides and before decay.
+            ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))
+            is_long = self._norm > spec.clip_gradients
+            gradient = gradient * ops.map(where(is_long, spec.clip_gradients / self._norm, 1))
+        if spec.iter_size > 1:
+            gradient = gradient * (1 / spec.iter_size)
+        if spec.weight_decay:
+            pull = sign(arena.weights) if spec.regularization_type == "L1" else arena.weights
+            gradient = gradient + spec.weight_decay * arena.decay_mult * pull
+        step, history = self.rule.step(gradient, arena.history, self._rate * arena.lr_mult)
+
+        # As in Caffe, the diffs end up holding the step.
+        changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
+        changes += zip(arena.history, history, strict=True)
+        is_sound = self._run.faults.none
+        ops.assign_all([(array, where(is_sound, new, array)) for array, new in changes])
+
+    def log_clipping(self) -> None:
+        limit = self._spec.clip_gradients
+        if limit >= 0 and (norm := float(self._run.backend.read(self._norm))) > limit:
+            log.info(
+                "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g",
+                norm,
+                limit,
+                limit / norm,
+            )

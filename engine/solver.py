@@ -1,0 +1,233 @@
+"""The training loop, in Caffe's order and with its log."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from ..backends.backend import Backend
+from ..backends.expr import Shape
+from ..backends.plan import Workspace
+from ..backends.program import Program
+from ..errors import CupressoError
+from ..formats.blobs import StoredBlob
+from ..formats.states import StoredState
+from ..layers.context import Run
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import Parsed
+from .evaluation import Scores, describe
+from .log import progress_bar
+from .loss_window import LossWindow
+from .net import Net, Trace
+from .optimiser import Optimiser
+from .replay import Pass, Replayer
+from .signals import Requests
+from .snapshots import Snapshot, SnapshotWriter, read_snapshot
+from .solver_nets import build_test_nets, build_train_net
+from .weights import copy_layers, layers_without_weights, load_weights, share_weights, stored_layers
+
+log = logging.getLogger(__name__)
+
+# With no display to wait for, a run that has gone wrong still ends this many iterations later.
+_FAULT_INTERVAL = 50
+_LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0}
+
+
+class Solver:
+    def __init__(
+        self, source: Parsed[pb.SolverParameter], backend: Backend, path: str | None = None
+    ) -> None:
+        self.spec = spec = source.message
+        _check_settings(source)
+        self.run = Run(backend, spec.random_seed if spec.random_seed >= 0 else None)
+        self.net = build_train_net(source, self.run)
+        self.test_nets = build_test_nets(source, self.run)
+        for net in self.test_nets:
+            share_weights(net, self.net)
+        self.optimiser = Optimiser(source, self.net)
+        self.iteration = 0
+        self.requests = Requests()
+        self.scores: list[Scores] = []  # of the latest test, for each test net
+        self._window = LossWindow(self.run, spec.average_loss)
+        self._snapshots = SnapshotWriter(source, path)
+        self._saved_at: int | None = None
+
+        self._workspace = workspace = Workspace(backend)
+        self._testers = [Replayer(net, workspace) for net in self.test_nets]
+        self._trainers = {
+            (first, last): Replayer(self.net, workspace, partial(self._record_pass, first, last))
+            for first in (False, True)
+            for last in (False, True)
+        }
+        for net in self._nets:
+            net.fill()
+        if paths := [path for entry in spec.weights for path in entry.split(",")]:
+            log.info("Finetuning from %s", ",".join(paths))
+            load_weights(self._nets, paths)
+        self._lap = (time.perf_counter(), 0)
+        log.info("Solver scaffolding done.")
+
+    def solve(self) -> None:
+        spec = self.spec
+        if spec.snapshot or spec.snapshot_after_train:
+            names = [layer.name for layer in self.net.layers if layer.blobs]
+            self._snapshots.try_out(names, spec.max_iter)
+        log.info("Solving %s", self.net.name)
+        log.info("Learning Rate Policy: %s", spec.lr_policy)
+        self._lap = (time.perf_counter(), self.iteration)
+        with progress_bar(spec.max_iter, min(self.iteration, spec.max_iter)) as bar:
+            while self.iteration < spec.max_iter and not self.requests.stop:
+                self.step()
+                bar.update(1)
+        self.run.faults.check()
+        if spec.snapshot_after_train and self._saved_at != self.iteration:
+            self.snapshot()
+        if self.requests.stop:
+            log.info("Optimization stopped early.")
+            return
+        if self._is_due(spec.display):
+            self._window.begin(self.iteration)
+            Replayer(self.net, self._workspace, self._record_loss).run()
+            self.run.faults.check()
+            log.info("Iteration %d, loss = %g", self.iteration, self._window.mean())
+        if self._is_due(spec.test_interval):
+            self.test_all()
+        log.info("Optimization Done.")
+
+    def step(self) -> None:
+        """One iteration, with any test before it and any snapshot after it."""
+        spec = self.spec
+        if self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization):
+            self.test_all()
+            if self.requests.stop:
+                return
+        self.optimiser.begin(self.iteration)
+        self._window.begin(self.iteration)
+        for part in range(spec.iter_size):
+            finished = self._trainers[part == 0, part == spec.iter_size - 1].run()
+        if self._is_due(spec.display):
+            self._display(finished)
+        elif self._is_due(_FAULT_INTERVAL):
+            self.run.faults.check()
+        self.iteration += 1
+        if self._is_due(spec.snapshot) or self.requests.snapshot:
+            self.requests.snapshot = False
+            self.snapshot()
+
+    def test_all(self) -> None:
+        self.run.faults.check()
+        before = [net.progress() for net in self.test_nets]
+        self.scores = []
+        for number, tester in enumerate(self._testers):
+            log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
+            scores = Scores()
+            for _ in range(self.spec.test_iter[number]):
+                if self.requests.stop:
+                    log.info("Test interrupted.")
+                    # A resumed run repeats this test, and must find the same batches.
+                    for net, progress in zip(self.test_nets, before, strict=True):
+                        net.seek(progress)
+                    return
+                scores.add(tester.run())
+            if self.spec.test_compute_loss:
+                log.info("Test loss: %g", scores.loss)
+            for index, line in enumerate(describe(scores.means)):
+                log.info("    Test net output #%d: %s", index, line)
+            self.scores.append(scores)
+
+    def snapshot(self) -> str:
+        """Returns the path of the solver state."""
+        self.run.faults.check()
+        resume = pb.ResumeState(
+            solver_type=self.spec.type,
+            seed=self.run.seed,
+            losses=self._window.losses(),
+            nets=[net.progress() for net in self._nets],
+        )
+        history = [StoredBlob(self.run.backend.read(t)) for t in self.optimiser.arena.history_parts]
+        state = StoredState(
+            self.iteration, "", self.optimiser.schedule.current_step, history, resume
+        )
+        layers = stored_layers(self.net, self.spec.snapshot_diff)
+        path = self._snapshots.write(self.net.name, Snapshot(state, layers))
+        self._saved_at = self.iteration
+        return path
+
+    def restore(self, path: str) -> None:
+        snapshot, weights_path = read_snapshot(path)
+        state, history = snapshot.state, self.optimiser.arena.history_parts
+        _check_history(path, state, self.spec.type, [part.shape for part in history])
+        matched = copy_layers([self.net], snapshot.layers, weights_path)
+        if missing := layers_without_weights(self.net, matched):
+            raise CupressoError(
+                f"{weights_path}: there are no weights for {', '.join(missing)}. The file is "
+                "damaged, or the net has changed; to train a changed net, use --weights."
+            )
+        for part, stored in zip(history, state.history, strict=True):
+            self.run.backend.write(part, stored.data.reshape(part.shape))
+        self.iteration, self.optimiser.schedule.current_step = state.iteration, state.current_step
+        # Saving this state again would only push the one that was just read aside.
+        self._saved_at = (
+            self.iteration if self._snapshots.would_write(self.iteration, path) else None
+        )
+        if state.resume is not None:
+            self.run.reseed(state.resume.seed)
+            self._window.restore(state.resume.losses)
+            for net, progress in zip(self._nets, state.resume.nets, strict=False):
+                net.seek(progress)
+
+    @property
+    def _nets(self) -> list[Net]:
+        return [self.net, *self.test_nets]
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iteration % interval == 0
+
+    def _record_loss(self, ops: Program, trace: Trace) -> None:
+        self._window.record(ops, trace.loss, 1.0, is_first=True)
+
+    def _record_pass(self, is_first: bool, is_last: bool, ops: Program, trace: Trace) -> None:
+        self._window.record(ops, trace.loss, 1 / self.spec.iter_size, is_first)
+        self.net.record_backward(ops, trace, accumulate=not is_first)
+        if is_last:
+            self.optimiser.record(ops)
+
+    def _display(self, finished: Pass) -> None:
+        self.run.faults.check()
+        (then, since), now = self._lap, time.perf_counter()
+        self._lap = (now, self.iteration)
+        log.info(
+            "Iteration %d (%g iter/s, %gs/%d iters), loss = %g",
+            self.iteration,
+            (self.iteration - since) / (now - then),
+            now - then,
+            self.spec.display,
+            self._window.mean(),
+        )
+        for index, line in enumerate(describe(finished.outputs())):
+            log.info("    Train net output #%d: %s", index, line)
+        log.info("Iteration %d, lr = %g", self.iteration, self.optimiser.rate)
+        self.optimiser.log_clipping()
+
+
+def _check_settings(source: Parsed[pb.SolverParameter]) -> None:
+    for name, least in _LEAST.items():
+        if (value := getattr(source.message, name)) < least:
+            message = f"{name} is {value}, but must be at least {least}."
+            raise CupressoError(f"{source.place.child(name)}: {message}")
+    if source.message.debug_info:
+        log.warning("%s: debug_info has no effect.", source.place.child("debug_info"))
+
+
+def _check_history(path: str, state: StoredState, kind: str, shapes: Sequence[Shape]) -> None:
+    remedy = "To start from its weights alone, use --weights."
+    if state.resume is not None and state.resume.solver_type != kind:
+        message = f"this is a state of {state.resume.solver_type}, but the solver is {kind}."
+        raise CupressoError(f"{path}: {message} {remedy}")
+    if len(state.history) != len(shapes):
+        message = f"the history has {len(state.history)} entries, but {kind} on this net has"
+        raise CupressoError(f"{path}: {message} {len(shapes)}. {remedy}")
+    for index, (stored, shape) in enumerate(zip(state.history, shapes, strict=True)):
+        if not stored.fits(shape):
+            message = f"history {index} has shape {stored.data.shape}, but its parameter has"
+            raise CupressoError(f"{path}: {message} {shape}. {remedy}")

@@ -1,0 +1,39 @@
+"""The `caffe` command."""
+
+import importlib
+
+from ..errors import CupressoError
+from ..protos.spelling import did_you_mean
+from .caffe_flags import CaffeFlags
+from .entry import run_tool
+from .flags import describe_flags, parse_flags
+
+# Each is the module caffe_<action> of this folder, with a function `run(flags)`.
+_ACTIONS = {
+    "train": "train or fine-tune a net",
+    "test": "score a net",
+    "time": "time each layer's forward and backward pass",
+    "device_query": "describe a GPU",
+    "demo": "train a small maxout net on a sample of MNIST",
+}
+_USAGE = "caffe <action> <flags>\n\nActions:\n" + "\n".join(
+    f"  {action:14}{purpose}" for action, purpose in _ACTIONS.items()
+)
+
+
+def main() -> int:
+    return run_tool(_dispatch)
+
+
+def _dispatch(argv: list[str]) -> None:
+    flags, words = parse_flags(CaffeFlags, argv, _USAGE)
+    if not words:
+        print(describe_flags(CaffeFlags, _USAGE))
+        return
+    action, *stray = words
+    if action not in _ACTIONS:
+        hint = did_you_mean(action, _ACTIONS) or f" Use one of {', '.join(_ACTIONS)}."
+        raise CupressoError(f'Unknown action "{action}".{hint}')
+    if stray:
+        raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --solver={stray[0]}')
+    importlib.import_module(f".caffe_{action}", __package__).run(flags)

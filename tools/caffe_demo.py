@@ -1,0 +1,34 @@
+"""`caffe demo`: convert, train, snapshot, resume and test, in a folder that is then removed."""
+
+import contextlib
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from ..formats.database import write_database
+from ..formats.datum import encode_datum
+from ..formats.sample import mnist_sample
+from . import caffe_train
+from .caffe_flags import CaffeFlags
+
+_EXAMPLES = Path(__file__).parent.parent / "examples" / "mnist"
+_TEST_DIGITS = 1000
+
+
+def run(flags: CaffeFlags) -> None:
+    images, labels = mnist_sample()
+    records = [
+        (b"%08d" % index, encode_datum(image, int(label)))
+        for index, (image, label) in enumerate(zip(images, labels, strict=True))
+    ]
+    with tempfile.TemporaryDirectory(prefix="cupresso-demo-") as folder, contextlib.chdir(folder):
+        for prototxt in _EXAMPLES.glob("demo_*.prototxt"):
+            shutil.copy(prototxt, folder)
+        write_database("demo_train_lmdb", records[:-_TEST_DIGITS])
+        write_database("demo_test_lmdb", records[-_TEST_DIGITS:])
+        first = CaffeFlags(solver="demo_solver.prototxt", gpu=flags.gpu, cpu=flags.cpu)
+        state = f"demo_iter_{caffe_train.run(first).iteration}.solverstate"
+        solver = caffe_train.run(replace(first, solver="demo_solver_lr1.prototxt", snapshot=state))
+    scores = {output.name: output.values[0] for output in solver.scores[0].means}
+    print(f"test accuracy = {scores['accuracy']:.4f}")

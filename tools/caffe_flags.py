@@ -1,0 +1,63 @@
+"""The flags of the `caffe` command. As in Caffe, every action accepts all of them."""
+
+from dataclasses import dataclass
+
+from ..backends.backend import Backend
+from ..backends.cuda import device_count
+from ..engine.devices import cpu_backend, gpu_backend
+from ..engine.net import Net
+from ..errors import CupressoError
+from ..layers.context import Run
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import read_net
+from .flags import flag
+
+
+@dataclass(frozen=True)
+class CaffeFlags:
+    solver: str = flag("", "The solver's prototxt (train).")
+    model: str = flag("", "The net's prototxt (test, time).")
+    weights: str = flag("", "Weights to start from; several are separated by commas.")
+    snapshot: str = flag("", "A solver state to resume from (train).")
+    gpu: str = flag("", "The number of the GPU to run on, or 'all'.")
+    cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
+    iterations: int = flag(50, "How many batches to run (test, time).")
+    phase: str = flag("", "TRAIN or TEST (time).")
+    level: int | None = flag(None, "The net's level.")
+    stage: str = flag("", "The net's stages, separated by commas.")
+    sigint_effect: str = flag("stop", "What SIGINT does: stop, snapshot or none (train).")
+    sighup_effect: str = flag("snapshot", "What SIGHUP does: stop, snapshot or none (train).")
+
+    def require(self, name: str, purpose: str) -> str:
+        if not (value := getattr(self, name)):
+            raise CupressoError(f"Give --{name}: {purpose}.")
+        return str(value)
+
+    def apply_state(self, state: pb.NetState) -> pb.NetState:
+        """Adds --level and --stage to `state`, and returns it."""
+        state.MergeFrom(pb.NetState(level=self.level, stage=filter(None, self.stage.split(","))))
+        return state
+
+    def build_net(self, purpose: str, phase: "pb.Phase.ValueType") -> Net:
+        source = read_net(self.require("model", purpose))
+        source.message.state.phase = phase
+        return Net(source, self.apply_state(source.message.state), Run(self.backend()))
+
+    def batches(self) -> int:
+        if self.iterations < 1:
+            raise CupressoError(f"--iterations is {self.iterations}, but must be at least 1.")
+        return self.iterations
+
+    def gpus(self) -> list[int]:
+        if self.gpu == "all":
+            return list(range(device_count() or 1))  # with none, GPU 0 says why
+        numbers = [number.strip() for number in self.gpu.split(",") if self.gpu]
+        if not all(number.isdecimal() for number in numbers):
+            raise CupressoError(f'--gpu is "{self.gpu}", but takes numbers such as 0, or "all".')
+        return list(map(int, numbers))
+
+    def backend(self) -> Backend:
+        """The CPU, unless --gpu is given; then the first GPU that it names."""
+        if self.cpu and self.gpu:
+            raise CupressoError("Give either --cpu or --gpu, not both.")
+        return gpu_backend(self.gpus()[0]) if self.gpu else cpu_backend()

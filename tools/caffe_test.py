@@ -1,0 +1,32 @@
+"""`caffe test`"""
+
+import logging
+
+from ..backends.plan import Workspace
+from ..engine.evaluation import Scores, describe
+from ..engine.log import progress_bar
+from ..engine.replay import Replayer
+from ..engine.weights import load_weights
+from ..protos import caffe_pb2 as pb
+from .caffe_flags import CaffeFlags
+
+log = logging.getLogger(__name__)
+
+
+def run(flags: CaffeFlags) -> None:
+    weights, batches = flags.require("weights", "the weights to score"), flags.batches()
+    net = flags.build_net("the net to score", pb.TEST)
+    load_weights([net], weights.split(","))
+    net.fill()
+
+    log.info("Running for %d iterations.", batches)
+    tester, scores = Replayer(net, Workspace(net.backend)), Scores()
+    with progress_bar(batches) as bar:
+        for batch in range(batches):
+            for output in scores.add(tester.run()):
+                for value in output.values.tolist():
+                    log.info("Batch %d, %s = %g", batch, output.name, value)
+            bar.update(1)
+    log.info("Loss: %g", scores.loss)
+    for line in describe(scores.means):
+        log.info("%s", line)

@@ -1,0 +1,57 @@
+"""`caffe train`"""
+
+import logging
+import signal
+
+from ..backends.backend import Backend
+from ..engine.devices import gpu_or_cpu_backend
+from ..engine.signals import Effect, listening
+from ..engine.solver import Solver
+from ..errors import CupressoError
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import read_solver
+from .caffe_flags import CaffeFlags
+
+log = logging.getLogger(__name__)
+
+
+def run(flags: CaffeFlags) -> Solver:
+    path = flags.require("solver", "the solver to train with")
+    if flags.snapshot and flags.weights:
+        raise CupressoError("Give --snapshot to resume or --weights to fine-tune, not both.")
+    effects = {signal.SIGINT: _effect(flags, "sigint_effect"), signal.SIGTERM: Effect.STOP}
+    if hasattr(signal, "SIGHUP"):
+        effects[signal.SIGHUP] = _effect(flags, "sighup_effect")
+    source = read_solver(path)
+    spec = source.message
+    flags.apply_state(spec.train_state)
+    if flags.snapshot or flags.weights:
+        spec.weights[:] = filter(None, [flags.weights])
+
+    solver = Solver(source, _backend(flags, spec), path)
+    if flags.snapshot:
+        log.info("Resuming from %s", flags.snapshot)
+        solver.restore(flags.snapshot)
+    log.info("Starting Optimization")
+    with listening(solver.requests, effects):
+        solver.solve()
+    log.info("Optimization Done.")
+    return solver
+
+
+def _effect(flags: CaffeFlags, name: str) -> Effect:
+    try:
+        return Effect(getattr(flags, name))
+    except ValueError:
+        message = f'--{name} is "{getattr(flags, name)}", but takes stop, snapshot or none.'
+        raise CupressoError(message) from None
+
+
+def _backend(flags: CaffeFlags, spec: pb.SolverParameter) -> Backend:
+    if len(flags.gpus()) > 1:
+        raise CupressoError("Training runs on one GPU. Give --gpu a single number.")
+    # The schema's default is GPU, but Caffe uses the CPU unless the file says so.
+    asks_for_gpu = spec.HasField("solver_mode") and spec.solver_mode == spec.GPU
+    if asks_for_gpu and not flags.gpu and not flags.cpu:
+        return gpu_or_cpu_backend(spec.device_id)
+    return flags.backend()
