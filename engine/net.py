@@ -1,7 +1,7 @@
 """A net: its graph, and how a forward and a backward pass are recorded."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from ..backends.expr import Constant, Expr, total
@@ -97,9 +97,14 @@ class Net:
         ops.assign(self.context.passes, self.context.passes + 1)
         return Trace(tensors, ops.map(total(losses)))
 
-    def record_backward(self, ops: Program, trace: Trace, accumulate: bool) -> None:
-        """Leaves the gradient of the loss in the parameters' diffs, or adds it to what is there."""
-        gradients: dict[Value, Expr] = {}
+    def record_backward(
+        self, ops: Program, trace: Trace, accumulate: bool, given: Mapping[Value, Expr] = {}
+    ) -> dict[Value, Expr]:
+        """Leaves the gradient of the loss in the parameters' diffs, or adds it to what is there.
+
+        `given` holds gradients of outputs, beside their loss weights. Returns those of the values.
+        """
+        gradients = dict(given)
         stale = set() if accumulate else set(self.parameters)
         for number, node in reversed(list(enumerate(self.nodes))):
             if not node.runs_backward:
@@ -118,6 +123,7 @@ class Net:
         for blob in self.parameters:
             if blob in stale:
                 ops.assign(blob.diff, 0)
+        return gradients
 
     def _log_summary(self) -> None:
         for node in reversed(self.nodes):

@@ -49,7 +49,7 @@ class Replayer:
         self,
         net: Net,
         workspace: Workspace,
-        then: Callable[[Program, Trace], None] = lambda ops, trace: None,
+        then: Callable[[Program, Trace], object] = lambda ops, trace: None,
         split: bool = False,
     ) -> None:
         self.net = net
