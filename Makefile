@@ -40,7 +40,7 @@ proto: .venv/installed-test
 	$(RUN) protos/generate.py
 
 bench: all .venv/installed-bench
-	$(RUN) benchmarks/run.py
+	.venv/bin/python benchmarks/run.py $(BENCH_FLAGS)
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
 gpu-check:
@@ -48,7 +48,7 @@ gpu-check:
 	python="$(PYTHON)"; \
 	$$python -Pc "$$needs" 2>/dev/null || python=.venv/bin/python; \
 	$$python -Pc "$$needs" 2>/dev/null || $(MAKE) .venv/installed-test .venv/installed-bench || exit; \
-	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python -P benchmarks/gpu_check.py
+	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py
 
 # Data sets, databases and snapshots stay.
 clean:

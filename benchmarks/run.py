@@ -1,0 +1,65 @@
+"""`make bench`: each recipe's training step beside PyTorch and Caffe, and its other costs.
+
+Caffe takes part if CAFFE_REFERENCE names the prefix that it is installed under.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import footprint
+import step_times
+from workloads import RECIPES, prepare
+
+from cupresso.backends.cpu import CpuBackend
+
+# Least speed-ups over PyTorch and Caffe, and most megabytes.
+_TARGETS = {"lenet": (2, 4, 300), "cifar10_quick": (2, 8, 500)}
+_COLD_START, _WARM_START = 6, 1.5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=", ".join(RECIPES))
+    parser.add_argument("--compile", action="store_true", help="also try torch.compile (slow)")
+    arguments = parser.parse_args()
+    names = ["cupresso", "pytorch, channels_last", "pytorch, contiguous"]
+    names += ["pytorch, compiled"] * arguments.compile
+    if os.environ.get("CAFFE_REFERENCE"):
+        names += ["caffe, 2 threads", "caffe, 1 thread"]
+    else:
+        print("CAFFE_REFERENCE is not set, so Caffe is left out.")
+    print(f"Processor: {CpuBackend(step_times.THREADS).describe()}")
+    with tempfile.TemporaryDirectory() as folder:
+        for recipe in arguments.recipes:
+            _benchmark(recipe, names, Path(folder))
+
+
+def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
+    recipe, (over_pytorch, over_caffe, megabytes) = RECIPES[name], _TARGETS[name]
+    solver = prepare(recipe, folder)
+    print(f"\n{name}")
+    times = step_times.measure(solver, recipe.steps, contenders, folder)
+    for contender, milliseconds in times.items():
+        print(f"  {contender:34}{milliseconds:8.2f} ms a step")
+    for peer, target in (("pytorch", over_pytorch), ("caffe", over_caffe)):
+        if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
+            ratio = min(theirs) / times["cupresso"]
+            _report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
+    cold, warm = footprint.start_seconds(solver, folder)
+    _report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
+    _report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)
+    peak = footprint.peak_megabytes(solver, recipe, folder)
+    _report("peak memory", peak, "MB", megabytes, peak <= megabytes)
+    kernels = footprint.kernels_for_new_sizes(solver, recipe)
+    _report("kernels for fifty more sizes", kernels, "", 0, kernels == 0)
+
+
+def _report(what: str, value: float, unit: str, target: float, is_met: bool) -> None:
+    verdict = "met" if is_met else "MISSED"
+    print(f"  {what:34}{value:8.2f} {unit:4}target {target:g}: {verdict}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
