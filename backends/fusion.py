@@ -123,7 +123,7 @@ def _reads_in_place(values: Sequence[Expr], target: Tensor) -> bool:
     """Whether each position of `values` reads that same position of `target` and no other."""
     if any(view.buffer is target.buffer for view in gathered(values)):
         return False
-    return all(
+    return target.is_dense(target.order) and all(
         view.shape == target.shape and view.is_dense(target.order)
         for view in tensors(values)
         if view.buffer is target.buffer

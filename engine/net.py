@@ -39,6 +39,8 @@ class Net:
         self.backend = run.backend
         if source.message.layers or source.message.input:
             raise CupressoError(f'{self.place}: "layers" and "input" are not supported.')
+        if source.message.debug_info:
+            log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         declarations = insert_splits(select_layers(source, state))
         if not declarations:
             phase = pb.Phase.Name(state.phase)

@@ -56,7 +56,16 @@ class Optimiser:
         is_sound = self._run.faults.none
         ops.assign_all([(array, where(is_sound, new, array)) for array, new in changes])
 
-    def log_clipping(self) -> None:
+    def log_update(self, iteration: int, is_displayed: bool) -> None:
+        if self.schedule.has_dropped:
+            step = self.schedule.current_step
+            log.info("MultiStep Status: Iteration %d, step = %d", iteration, step)
+        if is_displayed:
+            log.info("Iteration %d, lr = %g", iteration, self.rate)
+            # Caffe logs this at every iteration, for which a GPU would have to be waited for.
+            self._log_clipping()
+
+    def _log_clipping(self) -> None:
         limit = self._spec.clip_gradients
         if limit >= 0 and (norm := float(self._run.backend.read(self._norm))) > limit:
             log.info(

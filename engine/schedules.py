@@ -30,6 +30,7 @@ class Schedule:
     def __init__(self, solver: Parsed[pb.SolverParameter]) -> None:
         self._spec = spec = solver.message
         self.current_step = 0
+        self.has_dropped = False  # whether the latest iteration reached a stepvalue
         policy, place = spec.lr_policy, solver.place
         if policy not in _SETTINGS:
             fact = f'unknown lr_policy "{policy}".' if policy else "lr_policy is not set."
@@ -40,6 +41,10 @@ class Schedule:
             raise CupressoError(f"{place.child('lr_policy')}: {message}")
         if policy in ("step", "multistep", "exp", "inv", "sigmoid") and spec.gamma < 0:
             raise CupressoError(f"{place.child('gamma')}: gamma must not be negative.")
+        for name in ("gamma", "power"):
+            if name in _SETTINGS[policy] and name not in given_fields(spec):
+                message = f'lr_policy "{policy}" reads {name}, which is not set and so is 0.'
+                log.warning("%s: %s", place.child("lr_policy"), message)
         unread = {"gamma", "power", "stepsize", "stepvalue"} - set(_SETTINGS[policy])
         for name in sorted(unread.intersection(given_fields(spec))):
             log.warning('%s: lr_policy "%s" ignores %s.', place.child(name), policy, name)
@@ -49,11 +54,9 @@ class Schedule:
         spec, step = self._spec, self.current_step
         if spec.lr_policy == "step":
             self.current_step = iteration // spec.stepsize
-        elif spec.lr_policy == "multistep" and any(
-            iteration >= value for value in spec.stepvalue[step : step + 1]
-        ):
-            self.current_step += 1
-            log.info("MultiStep Status: Iteration %d, step = %d", iteration, self.current_step)
+        elif spec.lr_policy == "multistep":
+            self.has_dropped = step < len(spec.stepvalue) and iteration >= spec.stepvalue[step]
+            self.current_step += self.has_dropped
 
     def rate(self, iteration: int) -> float:
         if self._spec.lr_policy == "fixed":

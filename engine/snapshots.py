@@ -62,8 +62,9 @@ class SnapshotWriter:
         state = replace(snapshot.state, learned_net=weights_path)
         assert state.resume is not None
         state.resume.version = RESUME_VERSION
-        state.resume.history_crc = _checksum(state.history)
         state.resume.weights_crc = _weights_checksum(snapshot.layers)
+        state.resume.history_crc = _state_checksum(state)
+        Path(state_path).parent.mkdir(parents=True, exist_ok=True)
         if state_path not in self._written:
             self._move_aside(Path(state_path), Path(weights_path))
         kind = "HDF5" if self._hdf5 else "binary proto"
@@ -96,8 +97,8 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
     state = read_state(path)
     if state.resume is not None and state.resume.version > RESUME_VERSION:
         raise CupressoError(f"{path}: a later version of Cupresso wrote this state. Upgrade.")
-    if state.resume is not None and state.resume.history_crc != _checksum(state.history):
-        raise CupressoError(f"{path}: the history is damaged. Resume from an earlier snapshot.")
+    if state.resume is not None and state.resume.history_crc != _state_checksum(state):
+        raise CupressoError(f"{path}: this state is damaged. Resume from an earlier snapshot.")
     if not state.learned_net:
         raise CupressoError(f"{path}: this state names no weights, so it cannot be resumed.")
 
@@ -120,11 +121,18 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
     )
 
 
-def _checksum(blobs: Iterable[StoredBlob]) -> int:
-    checksum = 0
+def _checksum(blobs: Iterable[StoredBlob], checksum: int = 0) -> int:
     for blob in blobs:
         checksum = zlib.crc32(np.ascontiguousarray(blob.data, "<f4").data, checksum)
     return checksum
+
+
+def _state_checksum(state: StoredState) -> int:
+    """Of all but the path of the weights, which users edit when they move files."""
+    counters = pb.SolverState(iter=state.iteration, current_step=state.current_step)
+    counters.resume.CopyFrom(state.resume or pb.ResumeState())
+    counters.resume.ClearField("history_crc")
+    return _checksum(state.history, zlib.crc32(counters.SerializeToString(deterministic=True)))
 
 
 def _weights_checksum(layers: Sequence[StoredLayer]) -> int:

@@ -14,6 +14,7 @@ from ..formats.blobs import StoredBlob
 from ..formats.states import StoredState
 from ..layers.context import Run
 from ..protos import caffe_pb2 as pb
+from ..protos.fields import given_fields
 from ..protos.prototxt import Parsed
 from .evaluation import Scores, describe
 from .log import progress_bar
@@ -48,7 +49,7 @@ class Solver:
         self.iteration = 0
         self.requests = Requests()
         self.scores: list[Scores] = []  # of the latest test, for each test net
-        self._window = LossWindow(self.run, spec.average_loss)
+        self.window = LossWindow(self.run, spec.average_loss)
         self._snapshots = SnapshotWriter(source, path)
         self._saved_at: int | None = None
 
@@ -61,8 +62,8 @@ class Solver:
         }
         for net in self._nets:
             net.fill()
-        if paths := [path for entry in spec.weights for path in entry.split(",")]:
-            log.info("Finetuning from %s", ",".join(paths))
+        if paths := ",".join(spec.weights):
+            log.info("Finetuning from %s", paths)
             load_weights(self._nets, paths)
         self._lap = (time.perf_counter(), 0)
         log.info("Solver scaffolding done.")
@@ -86,10 +87,10 @@ class Solver:
             log.info("Optimization stopped early.")
             return
         if self._is_due(spec.display):
-            self._window.begin(self.iteration)
+            self.window.begin(self.iteration)
             Replayer(self.net, self._workspace, self._record_loss).run()
             self.run.faults.check()
-            log.info("Iteration %d, loss = %g", self.iteration, self._window.mean())
+            log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
         if self._is_due(spec.test_interval):
             self.test_all()
         log.info("Optimization Done.")
@@ -97,24 +98,25 @@ class Solver:
     def step(self) -> None:
         """One iteration, with any test before it and any snapshot after it."""
         spec = self.spec
-        if self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization):
-            self.test_all()
-            if self.requests.stop:
-                return
+        tests = self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)
+        if tests and not self.test_all():
+            return
         self.optimiser.begin(self.iteration)
-        self._window.begin(self.iteration)
+        self.window.begin(self.iteration)
         for part in range(spec.iter_size):
             finished = self._trainers[part == 0, part == spec.iter_size - 1].run()
         if self._is_due(spec.display):
             self._display(finished)
         elif self._is_due(_FAULT_INTERVAL):
             self.run.faults.check()
+        self.optimiser.log_update(self.iteration, self._is_due(spec.display))
         self.iteration += 1
         if self._is_due(spec.snapshot) or self.requests.snapshot:
             self.requests.snapshot = False
             self.snapshot()
 
-    def test_all(self) -> None:
+    def test_all(self) -> bool:
+        """Returns whether it finished, which a request to stop prevents."""
         self.run.faults.check()
         before = [net.progress() for net in self.test_nets]
         self.scores = []
@@ -127,21 +129,22 @@ class Solver:
                     # A resumed run repeats this test, and must find the same batches.
                     for net, progress in zip(self.test_nets, before, strict=True):
                         net.seek(progress)
-                    return
+                    return False
                 scores.add(tester.run())
             if self.spec.test_compute_loss:
                 log.info("Test loss: %g", scores.loss)
             for index, line in enumerate(describe(scores.means)):
                 log.info("    Test net output #%d: %s", index, line)
             self.scores.append(scores)
+        return True
 
     def snapshot(self) -> str:
         """Returns the path of the solver state."""
         self.run.faults.check()
         resume = pb.ResumeState(
-            solver_type=self.spec.type,
+            solver_type=self.optimiser.rule.name,
             seed=self.run.seed,
-            losses=self._window.losses(),
+            losses=self.window.losses(),
             nets=[net.progress() for net in self._nets],
         )
         history = [StoredBlob(self.run.backend.read(t)) for t in self.optimiser.arena.history_parts]
@@ -156,9 +159,9 @@ class Solver:
     def restore(self, path: str) -> None:
         snapshot, weights_path = read_snapshot(path)
         state, history = snapshot.state, self.optimiser.arena.history_parts
-        _check_history(path, state, self.spec.type, [part.shape for part in history])
-        matched = copy_layers([self.net], snapshot.layers, weights_path)
-        if missing := layers_without_weights(self.net, matched):
+        _check_history(path, state, self.optimiser.rule.name, [part.shape for part in history])
+        loaded = copy_layers([self.net], snapshot.layers, weights_path)
+        if missing := layers_without_weights(self.net, loaded):
             raise CupressoError(
                 f"{weights_path}: there are no weights for {', '.join(missing)}. The file is "
                 "damaged, or the net has changed; to train a changed net, use --weights."
@@ -170,11 +173,13 @@ class Solver:
         self._saved_at = (
             self.iteration if self._snapshots.would_write(self.iteration, path) else None
         )
-        if state.resume is not None:
-            self.run.reseed(state.resume.seed)
-            self._window.restore(state.resume.losses)
-            for net, progress in zip(self._nets, state.resume.nets, strict=False):
-                net.seek(progress)
+        if state.resume is None:
+            log.warning("%s holds no place in the data, so reading starts from the top.", path)
+            return
+        self.run.reseed(state.resume.seed)
+        self.window.restore(state.resume.losses)
+        for net, progress in zip(self._nets, state.resume.nets, strict=False):
+            net.seek(progress)
 
     @property
     def _nets(self) -> list[Net]:
@@ -184,10 +189,10 @@ class Solver:
         return interval > 0 and self.iteration % interval == 0
 
     def _record_loss(self, ops: Program, trace: Trace) -> None:
-        self._window.record(ops, trace.loss, 1.0, is_first=True)
+        self.window.record(ops, trace.loss, 1.0, is_first=True)
 
     def _record_pass(self, is_first: bool, is_last: bool, ops: Program, trace: Trace) -> None:
-        self._window.record(ops, trace.loss, 1 / self.spec.iter_size, is_first)
+        self.window.record(ops, trace.loss, 1 / self.spec.iter_size, is_first)
         self.net.record_backward(ops, trace, accumulate=not is_first)
         if is_last:
             self.optimiser.record(ops)
@@ -202,12 +207,10 @@ class Solver:
             (self.iteration - since) / (now - then),
             now - then,
             self.spec.display,
-            self._window.mean(),
+            self.window.mean(),
         )
         for index, line in enumerate(describe(finished.outputs())):
             log.info("    Train net output #%d: %s", index, line)
-        log.info("Iteration %d, lr = %g", self.iteration, self.optimiser.rate)
-        self.optimiser.log_clipping()
 
 
 def _check_settings(source: Parsed[pb.SolverParameter]) -> None:
@@ -215,6 +218,13 @@ def _check_settings(source: Parsed[pb.SolverParameter]) -> None:
         if (value := getattr(source.message, name)) < least:
             message = f"{name} is {value}, but must be at least {least}."
             raise CupressoError(f"{source.place.child(name)}: {message}")
+    for index, batches in enumerate(source.message.test_iter):
+        if batches < 0:
+            message = f"test_iter is {batches}, but must be at least 0."
+            raise CupressoError(f"{source.place.child('test_iter', index)}: {message}")
+    for name in ("base_lr", "max_iter"):
+        if name not in given_fields(source.message):
+            log.warning("%s: %s is not set, so nothing is learnt.", source.place, name)
     if source.message.debug_info:
         log.warning("%s: debug_info has no effect.", source.place.child("debug_info"))
 

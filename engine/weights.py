@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob
 from ..formats.weights import StoredLayer, read_weights
+from ..layers.blob import Blob
 from ..layers.layer import Layer
 from .net import Net
 from .parameters import check_blob, load_blob
@@ -13,17 +14,21 @@ from .parameters import check_blob, load_blob
 log = logging.getLogger(__name__)
 
 
-def load_weights(nets: Sequence[Net], paths: Sequence[str]) -> None:
-    """Later files win. Each must match some layer, and what none matches is listed."""
-    matched: set[Layer] = set()
-    for path in paths:
-        matched |= copy_layers(nets, read_weights(path), path)
-    if untouched := layers_without_weights(nets[0], matched):
+def load_weights(nets: Sequence[Net], paths: str) -> None:
+    """Commas separate `paths`. Later files win, and each must match some layer."""
+    loaded: set[Blob] = set()
+    for path in map(str.strip, paths.split(",")):
+        if not path:
+            raise CupressoError(
+                f'The list of weights "{paths}" has an empty name. Check its commas.'
+            )
+        loaded |= copy_layers(nets, read_weights(path), path)
+    if untouched := layers_without_weights(nets[0], loaded):
         log.warning("No weights were given for these layers: %s", ", ".join(untouched))
 
 
-def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -> set[Layer]:
-    """Returns the layers that got weights. Changes nothing if it raises."""
+def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -> set[Blob]:
+    """Returns the parameters that got values. Changes nothing if it raises."""
     matches: list[tuple[Layer, StoredLayer]] = []
     for net in nets:
         by_name = _by_name(net)
@@ -32,8 +37,7 @@ def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -
                 matches.append((namesakes.pop(0) if len(namesakes) > 1 else namesakes[0], source))
             elif net is nets[0]:
                 log.info("Ignoring source layer %s", source.name)
-    matches = [(layer, source) for layer, source in matches if layer.blobs or source.blobs]
-    if not matches and any(net.parameters for net in nets):
+    if not any(source.blobs for _, source in matches) and any(net.parameters for net in nets):
         theirs = [source.name for source in stored if source.blobs]
         ours = [layer.name for layer in nets[0].layers if layer.blobs]
         raise CupressoError(
@@ -45,11 +49,10 @@ def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -
     for layer, source in matches:
         for index, blob in source.blobs.items():
             load_blob(layer, index, blob, path)
-    return {layer for layer, _ in matches}
+    return {layer.blobs[index].owner for layer, source in matches for index in source.blobs}
 
 
-def layers_without_weights(net: Net, matched: Collection[Layer]) -> list[str]:
-    loaded = {blob.owner for layer in matched for blob in layer.blobs}
+def layers_without_weights(net: Net, loaded: Collection[Blob]) -> list[str]:
     return [layer.name for layer in net.layers if any(b.owner not in loaded for b in layer.blobs)]
 
 
@@ -69,7 +72,7 @@ def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
 
 def share_weights(net: Net, lender: Net) -> None:
     """From now on, the layers of `net` use the parameters of their namesakes in `lender`."""
-    by_name = _by_name(lender)
+    by_name, own = _by_name(lender), set(net.parameters)
     for layer in net.layers:
         if not (namesakes := by_name.get(layer.name)):
             continue
@@ -81,6 +84,9 @@ def share_weights(net: Net, lender: Net) -> None:
                 "shares them with. Both nets must give it inputs of one size."
             )
         for blob, lent in zip(layer.blobs, source.blobs, strict=True):
+            # The owner follows, and with it any layer that shares it but has no namesake.
+            if blob.owner in own:
+                blob.owner.share(lent)
             blob.share(lent)
 
 

@@ -42,7 +42,7 @@ class Blob:
     def share(self, other: Blob) -> None:
         """From now on this is `other` under another name, and perhaps another shape."""
         if other.owner is not self.owner:
-            self.owner._lender = other
+            self._lender = other
 
     def move(self, data: Tensor, diff: Tensor) -> None:
         """Adopts other memory, without its contents."""

@@ -68,6 +68,7 @@ class Layer:
     bottom_count: ClassVar[Count] = exactly(1)
     top_count: ClassVar[Count] = exactly(1)
     settings: ClassVar[tuple[str, ...]] = ()  # the blocks that it reads, such as "relu_param"
+    shares_bottom: ClassVar[bool] = False  # to Python, its tops are its bottom's own memory
     is_loss: ClassVar[bool] = False  # its first top has weight 1, and needs no name
 
     def __init__(self, spec: pb.LayerParameter, place: Place, context: Context) -> None:
@@ -75,6 +76,7 @@ class Layer:
         self.place = place
         self.context = context
         self.blobs: list[Blob] = []
+        self.state: list[Blob] = []  # what one pass leaves for the next; a resume restores it
         self.stream = context.run.new_stream()
 
     def setup(self, shapes: Sequence[Shape]) -> None:
@@ -98,6 +100,9 @@ class Layer:
                 values = blob.filler.values(blob.shape, self.context.run.generator)
                 self.backend.write(blob.data, values)
                 blob.owner.is_filled = True
+            elif blob.filler and blob.owner is not blob and self.is_training:
+                # Caffe fills a parameter before it shares it, which moves the generator on.
+                blob.filler.values(blob.shape, self.context.run.generator)
 
     @property
     def name(self) -> str:

@@ -12,6 +12,10 @@ def softmax(ops: Program, x: Tensor, axis: int) -> Tensor:
     return ops.map(powers / ops.sum(powers, axis))
 
 
+def softmax_gradient(ops: Program, y: Tensor, dy: Tensor, axis: int) -> Expr:
+    return (dy - ops.sum(dy * y, axis)) * y
+
+
 @register("Softmax")
 class Softmax(Layer):
     """exp(x) over its sum along `axis`, which is 1 by default."""
@@ -23,5 +27,4 @@ class Softmax(Layer):
         return [softmax(ops, bottoms[0], self._axis)]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (y,), (dy,) = flow.tops, flow.gradients
-        return [(dy - ops.sum(dy * y, self._axis)) * y]
+        return [softmax_gradient(ops, flow.tops[0], flow.gradients[0], self._axis)]

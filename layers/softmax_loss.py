@@ -7,7 +7,7 @@ from ..backends.tensor import Tensor
 from .labels import ignore_label, normaliser, read_labels
 from .layer import Count, Flow, Gradients, Layer, exactly
 from .registry import register
-from .softmax import softmax
+from .softmax import softmax, softmax_gradient
 
 # The smallest normal float32. It caps the loss of one prediction at Caffe's well-known 87.3365.
 _LEAST_PROBABILITY = 2.0**-126
@@ -36,4 +36,7 @@ class SoftmaxWithLoss(Layer):
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         errors = where(self._labels.counted, self._probabilities - self._labels.one_hot, 0)
-        return [errors * (flow.gradients[0] / self._divisor)]
+        dx = errors * (flow.gradients[0] / self._divisor)
+        for dy in flow.gradients[1:]:
+            dx = dx + softmax_gradient(ops, self._probabilities, dy, self._labels.axis)
+        return [dx]

@@ -12,6 +12,7 @@ class Split(Layer):
     """Hands its bottom to several readers and adds up their gradients. Nets insert it."""
 
     top_count = at_least(1)
+    shares_bottom = True
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return [bottoms[0]] * len(self.spec.top)

@@ -1,5 +1,28 @@
+import logging
 import os
 from pathlib import Path
 
+import pytest
+
 # Before any back end starts, and inherited by child processes: the user's cache is left alone.
 os.environ["CUPRESSO_CACHE_DIR"] = str(Path(__file__).resolve().parent.parent / ".cache" / "cpu")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working directory, since paths in a prototxt start from there."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def messages(caplog):
+    """A function that returns what has been logged since it was last called."""
+    caplog.set_level(logging.INFO, "cupresso")
+
+    def take():
+        logged = caplog.messages
+        caplog.clear()
+        return logged
+
+    return take

@@ -1,6 +1,7 @@
 """The `caffe` command."""
 
 import importlib
+import logging
 
 from ..errors import CupressoError
 from ..protos.spelling import did_you_mean
@@ -8,7 +9,9 @@ from .caffe_flags import CaffeFlags
 from .entry import run_tool
 from .flags import describe_flags, parse_flags
 
-# Each is the module caffe_<action> of this folder, with a function `run(flags)`.
+log = logging.getLogger(__name__)
+
+# Each is the module caffe_<action> of this folder, with `run(flags)` and the FLAGS it reads.
 _ACTIONS = {
     "train": "train or fine-tune a net",
     "test": "score a net",
@@ -36,4 +39,8 @@ def _dispatch(argv: list[str]) -> None:
         raise CupressoError(f'Unknown action "{action}".{hint}')
     if stray:
         raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --solver={stray[0]}')
-    importlib.import_module(f".caffe_{action}", __package__).run(flags)
+    module = importlib.import_module(f".caffe_{action}", __package__)
+    for name in flags.changed():
+        if name not in module.FLAGS:
+            log.warning("--%s has no effect on caffe %s.", name, action)
+    module.run(flags)

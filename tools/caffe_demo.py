@@ -12,6 +12,8 @@ from ..formats.sample import mnist_sample
 from . import caffe_train
 from .caffe_flags import CaffeFlags
 
+FLAGS = ("gpu", "cpu")
+
 _EXAMPLES = Path(__file__).parent.parent / "examples" / "mnist"
 _TEST_DIGITS = 1000
 

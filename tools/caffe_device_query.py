@@ -7,6 +7,8 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
+FLAGS = ("gpu",)
+
 
 def run(flags: CaffeFlags) -> None:
     log.info("Querying GPUs %s", flags.gpu or "0")

@@ -1,6 +1,6 @@
 """The flags of the `caffe` command. As in Caffe, every action accepts all of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from ..backends.backend import Backend
 from ..backends.cuda import device_count
@@ -27,6 +27,9 @@ class CaffeFlags:
     stage: str = flag("", "The net's stages, separated by commas.")
     sigint_effect: str = flag("stop", "What SIGINT does: stop, snapshot or none (train).")
     sighup_effect: str = flag("snapshot", "What SIGHUP does: stop, snapshot or none (train).")
+
+    def changed(self) -> list[str]:
+        return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
     def require(self, name: str, purpose: str) -> str:
         if not (value := getattr(self, name)):

@@ -12,11 +12,13 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
+FLAGS = ("model", "weights", "gpu", "cpu", "iterations", "level", "stage")
+
 
 def run(flags: CaffeFlags) -> None:
     weights, batches = flags.require("weights", "the weights to score"), flags.batches()
     net = flags.build_net("the net to score", pb.TEST)
-    load_weights([net], weights.split(","))
+    load_weights([net], weights)
     net.fill()
 
     log.info("Running for %d iterations.", batches)

@@ -13,6 +13,8 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
+FLAGS = ("model", "gpu", "cpu", "iterations", "phase", "level", "stage")
+
 _DIRECTIONS = ("forward", "backward")
 
 

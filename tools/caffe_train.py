@@ -14,6 +14,11 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
+FLAGS = (
+    *("solver", "weights", "snapshot", "gpu", "cpu", "level", "stage"),
+    *("sigint_effect", "sighup_effect"),
+)
+
 
 def run(flags: CaffeFlags) -> Solver:
     path = flags.require("solver", "the solver to train with")

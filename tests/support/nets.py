@@ -29,7 +29,8 @@ BACKENDS = ("reference", "cpu", "cuda")
 def normal(*shape, seed=0):
     """Values that float32 holds exactly, so that every back end starts from the same ones."""
     seed = zlib.crc32(repr((seed, shape)).encode())
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+    # Recorded results depend on these, and NumPy never changes the stream of a RandomState.
+    return np.asarray(np.random.RandomState(seed).standard_normal(shape), np.float32)
 
 
 def layer(kind, settings="", bottoms="x", tops="y", name="layer"):

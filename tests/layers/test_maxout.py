@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from cupresso.errors import CupressoError
+
+from support.nets import (
+    assert_close,
+    check_backends_agree,
+    check_gradients,
+    layer,
+    normal,
+    run_layers,
+)
+
+
+@pytest.mark.parametrize("shape", [(3, 6), (2, 6, 3, 4)])
+@pytest.mark.parametrize("pieces", [None, 1, 3, 6])
+def test_maxout_takes_the_largest_of_adjacent_channels(shape, pieces):
+    text = layer("Maxout", f"maxout_param {{ pieces: {pieces} }}" if pieces else "")
+    x, pieces = normal(*shape), pieces or 2
+    expected = np.maximum.reduce([x[:, piece::pieces] for piece in range(pieces)])
+    assert_close(check_gradients(text, {"x": x}).tops["y"], expected)
+    check_backends_agree(text, {"x": x}, ["cpu", "cuda"] if pieces == 2 else ["cpu"])
+
+
+def test_maxout_works_between_convolution_and_pooling():
+    text = layer("Convolution", "convolution_param { num_output: 6 kernel_size: 2 }", "x", "c", "c")
+    text += layer("Maxout", "maxout_param { pieces: 3 }", "c", "m")
+    text += layer("Pooling", "pooling_param { kernel_size: 2 }", "m", "y", "pool")
+    check_gradients(text, {"x": normal(2, 3, 5, 4)})
+    check_backends_agree(text, {"x": normal(2, 3, 5, 4)}, ["cpu"])
+
+
+def test_the_first_of_equal_pieces_gets_the_whole_gradient():
+    result = run_layers(layer("Maxout"), {"x": [[3, 3]]}, "cpu", top_gradients={"y": [[2]]})
+    assert result.gradients["x"].tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("pieces", [0, 4])
+def test_pieces_must_divide_the_channels(pieces):
+    with pytest.raises(CupressoError, match=f"6 channels do not divide into groups of {pieces}"):
+        run_layers(layer("Maxout", f"maxout_param {{ pieces: {pieces} }}"), {"x": normal(1, 6)})
