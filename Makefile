@@ -16,8 +16,9 @@ RUN := .venv/bin/python -P
 TOOLS := $(addprefix build/tools/,caffe caffe.bin compute_image_mean compute_image_mean.bin)
 CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10/convert_cifar_data.bin
 
-# Opens a shell command: makes a folder $scratch in which the root goes by the package's name.
-LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/cupresso"
+# Opens a shell command: makes a folder $scratch in which the packages go by their names.
+LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT \
+	&& ln -s "$$PWD" "$$scratch/cupresso" && ln -s "$$PWD/pycaffe" "$$scratch/caffe"
 
 .PHONY: all demo test lint proto bench gpu-check clean
 .NOTPARALLEL:
@@ -34,7 +35,7 @@ lint: .venv/installed-dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	root=$$PWD && $(LINK_PACKAGE) && cd "$$scratch" && "$$root/.venv/bin/mypy" \
-		--config-file "$$root/pyproject.toml" --cache-dir "$$root/.mypy_cache" -p cupresso
+		--config-file "$$root/pyproject.toml" --cache-dir "$$root/.mypy_cache" -p cupresso -p caffe
 
 proto: .venv/installed-test
 	$(RUN) protos/generate.py

@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-SOURCE_FOLDERS = ["protos", "backends", "formats", "layers", "engine", "tools"]
+SOURCE_FOLDERS = ["protos", "backends", "formats", "layers", "engine", "export", "tools"]
 
 
 class BuildWithoutSetup(build_py):
@@ -26,8 +26,8 @@ subpackages = [
 # setuptools would build in build/ and pack whatever an earlier build has left there.
 with tempfile.TemporaryDirectory() as scratch:
     setup(
-        package_dir={"cupresso": "."},
-        packages=["cupresso", *subpackages],
+        package_dir={"cupresso": ".", "caffe": "pycaffe"},
+        packages=["cupresso", *subpackages, "caffe", "caffe.proto"],
         cmdclass={"build_py": BuildWithoutSetup},
         options={"build": {"build_base": scratch}},
     )

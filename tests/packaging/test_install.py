@@ -54,11 +54,15 @@ def members(wheel):
 
 
 def test_wheel_holds_all_of_the_source_and_nothing_else(source, wheel):
-    folders = ["protos", "backends", "formats", "layers", "engine", "tools"]
+    folders = ["protos", "backends", "formats", "layers", "engine", "export", "tools"]
     patterns = [f"{folder}/**/*.*" for folder in folders]
     patterns += ["*.py", "py.typed", "data/mnist/*.gz", "data/mnist/*.md", "examples/mnist/demo_*"]
     files = {path.relative_to(source) for pattern in patterns for path in source.glob(pattern)}
-    assert members(wheel) == {f"cupresso/{path.as_posix()}" for path in files - {Path("setup.py")}}
+    expected = {f"cupresso/{path.as_posix()}" for path in files - {Path("setup.py")}}
+    pycaffe = source / "pycaffe"
+    expected |= {f"caffe/{path.relative_to(pycaffe).as_posix()}" for path in pycaffe.rglob("*.*")}
+    assert members(wheel) == expected
+    assert "caffe/py.typed" in expected
 
 
 def test_source_distribution_builds_the_same_wheel(source, wheel, tmp_path):
@@ -73,7 +77,12 @@ def test_installed_package_runs_the_demo_outside_the_checkout(source, wheel, tmp
 
     (record,) = tmp_path.glob("env/lib/*/site-packages/cupresso-*.dist-info/RECORD")
     installed = {line.split("/")[0] for line in record.read_text().splitlines()}
-    assert installed == {"cupresso", record.parent.name, ".."}  # The last leads to the commands.
+    assert installed == {"caffe", "cupresso", record.parent.name, ".."}  # ".." has the commands.
+    script = f"import sys; sys.path.insert(0, '{source}/python'); import caffe, caffe.draw"
+    text = run(
+        "env/bin/python", "-c", f"{script}; print(caffe.layers.ReLU().to_proto())", cwd=tmp_path
+    )
+    assert 'type: "ReLU"' in text
 
     output = run("env/bin/caffe", "demo", cwd=tmp_path)
     assert float(re.search(r"test accuracy = ([\d.]+)", output)[1]) >= 0.95

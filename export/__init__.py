@@ -1,0 +1,1 @@
+"""Nets in other forms than Caffe's own."""

@@ -1,0 +1,1 @@
+"""pycaffe's interface over Cupresso."""
