@@ -70,6 +70,11 @@ class Program:
         """`value`, laid out as `model` is: for a gradient that has no operand to inherit from."""
         return self.copy(value, model.order)
 
+    def empty(self, shape: Shape, models: Sequence[Tensor] = ()) -> Tensor:
+        """A new tensor to fill with `assign`, laid out as a map of `models` would be."""
+        orders = filter(None, map(_inherited_order, models))
+        return Tensor.dense(shape, order=next(orders, None))
+
     def dense(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
         """`value` with its axes in `order`, copied only if it is not so already."""
         if isinstance(value, Tensor) and value.buffer is not POSITIONS and value.is_dense(order):
@@ -106,6 +111,14 @@ class Program:
         y = _activation((x.shape[0], weights.shape[0], *window.output))
         self._record(ops.Convolve(y, self.channels_last(x), self.dense(weights), geometry))
         return y
+
+    def deconvolve(self, y: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
+        """The transpose of `convolve`: from the shape of its output to that of its input."""
+        _expect_shape(y, (y.shape[0], weights.shape[0], *geometry.window.output))
+        x = _activation((y.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
+        inputs = self.dense(weights), self.channels_last(y)
+        self._record(ops.ConvolveGradients(x, None, None, *inputs, geometry))
+        return x
 
     def convolve_gradients(
         self, x: Expr, weights: Tensor, dy: Expr, geometry: ConvGeometry

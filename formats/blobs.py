@@ -74,17 +74,22 @@ def check_proto_size(path: StrPath, blobs: Sequence[StoredBlob]) -> None:
         )
 
 
-def read_mean(path: StrPath) -> NDArray[np.float32]:
-    """The mean image, of shape (C, H, W)."""
-    if is_hdf5(path, _MEAN):
-        raise wrong_kind(path, _MEAN, "it is an HDF5 file")
+def read_array(path: StrPath, kind: str) -> NDArray[np.float32]:
+    """A file of one BlobProto. `kind` says in an error what the file should have been."""
+    if is_hdf5(path, kind):
+        raise wrong_kind(path, kind, "it is an HDF5 file")
     content = read_file(path, MAX_PROTO_BYTES)
     if content.startswith(b"\x93NUMPY"):
-        raise wrong_kind(path, _MEAN, "it is a NumPy file")
+        raise wrong_kind(path, kind, "it is a NumPy file")
     try:
-        mean = from_proto(pb.BlobProto.FromString(content)).data
+        return from_proto(pb.BlobProto.FromString(content)).data
     except (DecodeError, CupressoError) as error:
-        raise damaged(path, _MEAN) from error
+        raise damaged(path, kind) from error
+
+
+def read_mean(path: StrPath) -> NDArray[np.float32]:
+    """The mean image, of shape (C, H, W)."""
+    mean = read_array(path, _MEAN)
     if mean.ndim == 4 and len(mean) == 1:
         return mean.reshape(mean.shape[1:])
     if mean.ndim != 3:

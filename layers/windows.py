@@ -1,8 +1,76 @@
 """Reads kernel, stride and pad, which Convolution and Pooling spell in the same several ways."""
 
+from dataclasses import dataclass
+
 from ..backends.expr import Shape
+from ..backends.geometry import Window
 from ..protos.fields import given_fields
 from .layer import Layer
+
+CONVOLUTION = "convolution_param"
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How convolution_param moves a kernel over the axes after `axis`."""
+
+    axis: int
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+    @staticmethod
+    def of(layer: Layer, shape: Shape) -> "Sliding":
+        axis = layer.axis(layer.spec.convolution_param.axis, shape)
+        rank = len(shape) - axis - 1
+        return Sliding(
+            axis,
+            kernel=per_axis(layer, CONVOLUTION, "kernel_size", rank, None if rank else 1),
+            stride=per_axis(layer, CONVOLUTION, "stride", rank, 1),
+            pad=per_axis(layer, CONVOLUTION, "pad", rank, 0),
+            dilation=per_axis(layer, CONVOLUTION, "dilation", rank, 1),
+        )
+
+    def window_over(self, layer: Layer, shape: Shape) -> Window:
+        """The windows whose input is a bottom of this shape."""
+        sizes = self._sizes(layer, shape)
+        # C divides toward zero, so a kernel a little larger than the input gives one output.
+        output = tuple(
+            int((size - self._overlap(a)) / self.stride[a]) + 1 for a, size in enumerate(sizes)
+        )
+        if min(output, default=1) < 1:
+            raise layer.error(
+                f"the kernel {self.kernel} does not fit into an input of {sizes} with pad "
+                f"{self.pad}. Use a larger input, more pad or a smaller kernel."
+            )
+        return self._window(layer, sizes, output)
+
+    def window_onto(self, layer: Layer, shape: Shape) -> Window:
+        """The windows whose output is a bottom of this shape."""
+        output = self._sizes(layer, shape)
+        sizes = tuple((n - 1) * self.stride[a] + self._overlap(a) for a, n in enumerate(output))
+        if min(sizes, default=1) < 1:
+            raise layer.error(
+                f"the pad {self.pad} is cut from the top, and leaves nothing of it for an input "
+                f"of {output}. Use less pad or a larger input."
+            )
+        return self._window(layer, sizes, output)
+
+    def _overlap(self, axis: int) -> int:
+        """The length of input that gives one output."""
+        return self.dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * self.pad[axis]
+
+    def _sizes(self, layer: Layer, shape: Shape) -> Shape:
+        if len(shape) != (rank := self.axis + 1 + len(self.kernel)):
+            raise layer.error(f"it was set up for {rank} axes, but the bottom has shape {shape}.")
+        return shape[self.axis + 1 :]
+
+    def _window(self, layer: Layer, sizes: Shape, output: Shape) -> Window:
+        window = Window(sizes, output, self.kernel, self.stride, self.pad, self.dilation)
+        layer.checked_shape(window.reach)
+        # The primitives want a spatial axis.
+        return window if sizes else Window((1,), (1,), (1,), (1,), (0,), (1,))
 
 
 def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None) -> Shape:

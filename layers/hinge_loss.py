@@ -1,0 +1,36 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, maximum, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .labels import read_labels
+from .layer import Flow, Gradients
+from .loss import Loss
+from .registry import register
+
+
+@register("HingeLoss")
+class HingeLoss(Loss):
+    """One class against all others, from scores and integer labels.
+
+    It sums max(0, 1 - score) for the true class and max(0, 1 + score) for the others, or their
+    squares with `norm: L2`, and divides by the batch size.
+    """
+
+    settings = ("hinge_loss_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        scores, param = self.as_rows(ops, bottoms[0]), self.spec.hinge_loss_param
+        labels = read_labels(self, ops, (scores, bottoms[1]), 1, None)
+        signs = where(labels.one_hot, -1.0, 1.0)
+        margins = maximum(1 + signs * scores, 0)
+        if param.norm == param.L1:
+            losses, self._slopes = margins, where(margins > 0, signs, 0)
+        else:
+            losses, self._slopes = margins * margins, 2 * margins * signs
+        return [ops.sum(losses) / self.batch_size(scores)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        scores = flow.bottoms[0]
+        dx = self._slopes * (flow.gradients[0] / self.batch_size(scores))
+        return [ops.reshape(dx, scores.shape)]

@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+from math import prod
+
+from ..backends.expr import Expr, Shape
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..protos.fields import given_fields
+from .layer import Flow, Gradients, Layer
+from .patches import fold, patches, tap_axes
+from .registry import register
+from .windows import CONVOLUTION, Sliding
+
+_FOR_WEIGHTS = ("num_output", "group", "bias_term", "weight_filler", "bias_filler")
+
+
+@register("Im2col")
+class Im2col(Layer):
+    """Lays each window of a convolution out along the channel axis.
+
+    A bottom of (batch, channels, *sizes) gives a top of (batch, channels * taps, *outputs). Kernel,
+    stride, pad, dilation and `axis` are as for Convolution.
+    """
+
+    settings = (CONVOLUTION,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._sliding = Sliding.of(self, shapes[0])
+        for name in given_fields(self.spec.convolution_param):
+            if name in _FOR_WEIGHTS:
+                self.warn(f"{name} has no effect on an Im2col layer.", CONVOLUTION, name)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,), axis = bottoms, self._sliding.axis
+        self._window = window = self._sliding.window_over(self, x.shape)
+        images = ops.reshape(x, (prod(x.shape[:axis]), x.shape[axis], *window.input))
+        windows = patches(ops, images, window)
+        self._swap = (0, 1, *tap_axes(windows), *range(2, images.rank))
+        shape = (*x.shape[:axis], x.shape[axis] * window.taps, *window.output)[: x.rank]
+        return [ops.reshape(ops.dense(windows.transpose(*self._swap)), shape)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        shape, axis, window = flow.bottoms[0].shape, self._sliding.axis, self._window
+        split = (prod(shape[:axis]), shape[axis], *window.kernel, *window.output)
+        parts = ops.reshape(flow.gradients[0], split).transpose(*self._swap)
+        return [ops.reshape(fold(ops, parts, window), shape)]

@@ -1,0 +1,72 @@
+from collections.abc import Sequence
+from math import prod
+
+from ..backends.expr import Expr, Shape, log, maximum, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor, gather, positions_along
+from ..errors import CupressoError
+from ..formats.blobs import read_array
+from .labels import ignore_label, normaliser, read_labels
+from .layer import Count, Flow, Gradients
+from .loss import LEAST_PROBABILITY, Loss
+from .registry import register
+from .softmax import softmax, softmax_gradient
+
+_BLOCK = "infogain_loss_param"
+
+
+@register("InfogainLoss")
+class InfogainLoss(Loss):
+    """The sum over classes k of -H[label, k] * log(softmax(scores)[k]), for integer labels.
+
+    H is (classes, classes), and comes as a third bottom or from the binaryproto file `source`. The
+    identity gives SoftmaxWithLoss. A second top gets the softmax.
+    """
+
+    bottom_count = Count(2, 3)
+    top_count = Count(1, 2)
+    settings = (_BLOCK, "loss_param")
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        param = self.spec.infogain_loss_param
+        if len(shapes) == 3:
+            if param.HasField("source"):
+                self.warn("source has no effect, since the third bottom is H.", _BLOCK, "source")
+            return
+        if not param.HasField("source"):
+            raise self.error(f"give the matrix H as a third bottom, or as source in {_BLOCK}.")
+        try:
+            matrix = read_array(param.source, "an infogain matrix (.binaryproto)")
+        except CupressoError as error:
+            raise self.error(str(error), _BLOCK, "source") from error
+        self._stored = Tensor.dense(matrix.shape, persistent=True)
+        self.backend.write(self._stored, matrix)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (scores, given, *third), param = bottoms, self.spec.loss_param
+        self._labels = labels = read_labels(
+            self, ops, (scores, given), self.spec.infogain_loss_param.axis, ignore_label(param)
+        )
+        matrix, classes = third[0] if third else self._stored, scores.shape[labels.axis]
+        if matrix.size != classes**2:
+            raise self.error(
+                f"{classes} classes need a matrix H of {classes} by {classes}, "
+                f"but it has shape {matrix.shape}."
+            )
+        flat = ops.reshape(matrix, (matrix.size,))
+        entries = labels.index * classes + positions_along(scores.shape, labels.axis)
+        self._gains = gather(flat, entries, 0)
+        self._probabilities = softmax(ops, scores, labels.axis)
+        batch = prod(scores.shape[: labels.axis])
+        self._divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
+        losses = -self._gains * log(maximum(self._probabilities, LEAST_PROBABILITY))
+        loss = ops.sum(where(labels.counted, losses, 0)) / self._divisor
+        return [loss, self._probabilities][: len(self.spec.top) or 1]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        labels, probabilities = self._labels, self._probabilities
+        errors = probabilities * ops.sum(self._gains, labels.axis) - self._gains
+        dx = where(labels.counted, errors, 0) * (flow.gradients[0] / self._divisor)
+        for dy in flow.gradients[1:]:
+            dx = dx + softmax_gradient(ops, probabilities, dy, labels.axis)
+        return [dx]
