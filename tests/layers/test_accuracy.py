@@ -3,7 +3,14 @@ import pytest
 
 from cupresso.errors import CupressoError
 
-from support.nets import assert_close, check_backends_agree, layer, normal, run_layers
+from support.nets import (
+    FAST_BACKENDS,
+    assert_close,
+    check_backends_agree,
+    layer,
+    normal,
+    run_layers,
+)
 
 
 def accuracy(settings="", tops="y"):
@@ -12,12 +19,12 @@ def accuracy(settings="", tops="y"):
 
 @pytest.mark.parametrize("ignored", [None, 2])
 @pytest.mark.parametrize("top_k", [1, 3])
-def test_accuracy_is_the_share_of_labels_among_the_best_scores(top_k, ignored):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_accuracy_is_the_share_of_labels_among_the_best_scores(top_k, ignored, backend):
     x, labels = normal(8, 5, 6), np.arange(48).reshape(8, 6) % 4
     hits = (np.argsort(-x, 1)[:, :top_k] == labels[:, None]).any(1)
     text = accuracy(f"top_k: {top_k}" + " ignore_label: 2" * bool(ignored), "y classes")
-    backends = ["reference", "cpu"] if ignored else ["cpu", "cuda"]
-    tops = check_backends_agree(text, {"x": x, "label": labels}, backends).tops
+    tops = check_backends_agree(text, {"x": x, "label": labels}, [backend]).tops
     assert tops["y"] == pytest.approx(hits[labels != ignored].mean())
     absent = (4, ignored)
     assert_close(

@@ -6,6 +6,7 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
+    FAST_BACKENDS,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -51,7 +52,8 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
-def test_convolution_follows_its_definition(case):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_convolution_follows_its_definition(case, backend):
     settings, shape, kernel, *window = case
     text, inputs = convolution(f"num_output: 6 {settings}"), {"x": normal(*shape)}
     result = check_gradients(text, inputs)
@@ -60,14 +62,7 @@ def test_convolution_follows_its_definition(case):
     assert len(bias) == ("bias_term" not in settings)
     expected = correlate(inputs["x"], weights, *window)
     assert_close(result.tops["y"], expected + np.reshape(bias or 0, (-1, *[1] * len(kernel))))
-    check_backends_agree(text, inputs, ["cpu"])
-
-
-@pytest.mark.parametrize(
-    "case", [CASES[2], *(pytest.param(c, marks=pytest.mark.slow) for c in CASES[3:])]
-)
-def test_convolution_agrees_on_the_gpu(case):
-    check_backends_agree(convolution(f"num_output: 6 {case[0]}"), {"x": normal(*case[1])}, ["cuda"])
+    check_backends_agree(text, inputs, [backend])
 
 
 @pytest.mark.parametrize("engine", ["DEFAULT", "CAFFE", "CUDNN"])

@@ -4,6 +4,7 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
+    FAST_BACKENDS,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -15,12 +16,13 @@ from support.nets import (
 
 @pytest.mark.parametrize("shape", [(3, 6), (2, 6, 3, 4)])
 @pytest.mark.parametrize("pieces", [None, 1, 3, 6])
-def test_maxout_takes_the_largest_of_adjacent_channels(shape, pieces):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_maxout_takes_the_largest_of_adjacent_channels(shape, pieces, backend):
     text = layer("Maxout", f"maxout_param {{ pieces: {pieces} }}" if pieces else "")
     x, pieces = normal(*shape), pieces or 2
     expected = np.maximum.reduce([x[:, piece::pieces] for piece in range(pieces)])
     assert_close(check_gradients(text, {"x": x}).tops["y"], expected)
-    check_backends_agree(text, {"x": x}, ["cpu", "cuda"] if pieces == 2 else ["cpu"])
+    check_backends_agree(text, {"x": x}, [backend])
 
 
 def test_maxout_works_between_convolution_and_pooling():

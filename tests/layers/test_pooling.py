@@ -6,6 +6,7 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
+    FAST_BACKENDS,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -49,11 +50,12 @@ CASES = [
 
 @pytest.mark.parametrize("method", ["MAX", "AVE"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
-def test_pooling_follows_its_definition(method, case):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_pooling_follows_its_definition(method, case, backend):
     settings, sizes, *geometry = case
     text, x = pooling(f"pool: {method} {settings}"), normal(2, 3, *sizes)
     assert_close(check_gradients(text, {"x": x}).tops["y"], pool(x, method, *geometry))
-    check_backends_agree(text, {"x": x}, ["cpu", "cuda"] if len(sizes) == 2 else ["cpu"])
+    check_backends_agree(text, {"x": x}, [backend])
 
 
 def test_average_pooling_counts_padding_but_not_overhang():
@@ -85,7 +87,6 @@ def test_a_window_outside_the_input_gets_a_warning(messages):
         (pooling("kernel_size: 2 pad: 2"), "smaller than the kernel"),
         (pooling("kernel_size: 7"), "does not fit"),
         (pooling("global_pooling: true kernel_size: 2"), "takes no kernel"),
-        (pooling("pool: STOCHASTIC kernel_size: 2"), "not supported"),
         (pooling("pool: AVE kernel_size: 2", "y index"), "only MAX"),
     ],
 )

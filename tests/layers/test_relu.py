@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from support.nets import (
+    FAST_BACKENDS,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -13,10 +14,11 @@ from support.nets import (
 
 @pytest.mark.parametrize("top", ["y", "x"])
 @pytest.mark.parametrize("slope", [0, 0.25, -0.5])
-def test_relu_has_its_slope_below_zero_in_place_or_not(slope, top):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_relu_has_its_slope_below_zero_in_place_or_not(slope, top, backend):
     text, x = layer("ReLU", f"relu_param {{ negative_slope: {slope} }}", tops=top), normal(3, 7)
     assert_close(check_gradients(text, {"x": x}).tops[top], np.where(x > 0, x, slope * x))
-    check_backends_agree(text, {"x": x}, ["cpu", "cuda"] if slope == 0 else ["cpu"])
+    check_backends_agree(text, {"x": x}, [backend])
 
 
 def test_the_slope_at_zero_is_the_negative_one():

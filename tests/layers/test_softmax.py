@@ -4,6 +4,8 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
+    EVERY_BACKEND,
+    FAST_BACKENDS,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -26,11 +28,12 @@ def loss(settings="", tops="y"):
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
-def test_softmax_normalises_along_its_axis(axis):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_softmax_normalises_along_its_axis(axis, backend):
     text = layer("Softmax", "" if axis is None else f"softmax_param {{ axis: {axis} }}")
     expected = softmax(SCORES, 1 if axis is None else axis)
     assert_close(check_gradients(text, {"x": SCORES}).tops["y"], expected)
-    check_backends_agree(text, {"x": SCORES}, ["cpu", "cuda"] if axis is None else ["cpu"])
+    check_backends_agree(text, {"x": SCORES}, [backend])
 
 
 def test_softmax_does_not_overflow():
@@ -51,7 +54,8 @@ def test_softmax_does_not_overflow():
         ("normalize: false normalization: FULL", 6),
     ],
 )
-def test_the_loss_is_the_cross_entropy_over_its_normaliser(settings, divisor):
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_the_loss_is_the_cross_entropy_over_its_normaliser(settings, divisor, backend):
     text, inputs = (
         loss(f"loss_weight: 2 loss_param {{ {settings} }}"),
         {"x": SCORES, "label": LABELS},
@@ -60,7 +64,7 @@ def test_the_loss_is_the_cross_entropy_over_its_normaliser(settings, divisor):
     expected = terms[(1 if "ignore" in settings else -1) != LABELS].sum() / divisor
     result = check_gradients(text, inputs, skip=["label"])
     assert (result.tops["y"], result.loss) == pytest.approx((expected, 2 * expected))
-    check_backends_agree(text, inputs, ["cpu"] if settings else ["cpu", "cuda"])
+    check_backends_agree(text, inputs, [backend])
 
 
 def test_the_loss_takes_its_axis_from_softmax_param():
@@ -81,14 +85,14 @@ def test_with_every_label_ignored_loss_and_gradient_are_zero():
     assert not result.gradients["x"].any()
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_a_hopeless_prediction_costs_what_it_does_in_caffe(backend):
     result = run_layers(loss(), {"x": [[500, 0]], "label": [1]}, backend)
     assert result.loss == pytest.approx(87.3365, abs=1e-4)
     assert result.gradients["x"].tolist() == [[1, -1]]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 @pytest.mark.parametrize("label", [4, -1, 4e9, np.nan])
 def test_a_label_out_of_range_is_an_error(backend, label):
     labels = np.where(LABELS == 3, label, LABELS)

@@ -12,6 +12,7 @@ import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.backends.program import Program
@@ -24,6 +25,9 @@ from support.backends import backend_named
 from support.programs import relative_error, variable
 
 BACKENDS = ("reference", "cpu", "cuda")
+# For `parametrize`. The emulator builds each new formula for up to a second, which adds up.
+EVERY_BACKEND = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.slow)]
+FAST_BACKENDS = EVERY_BACKEND[1:]
 
 
 def normal(*shape, seed=0):
