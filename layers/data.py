@@ -67,8 +67,7 @@ class Data(Source):
 
     def fill(self) -> None:
         # Caffe seeds its reader from the generator that then fills the weights.
-        if self.is_training:
-            self.context.run.generator.bytes(4 * (3 if self._transform.is_random else 1))
+        self.context.run.generator.bytes(4 * (3 if self._transform.is_random else 1))
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         pixels, labels = self.inputs
