@@ -1,0 +1,100 @@
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import TypeVar
+
+from ..backends.expr import Constant, Expr, Shape, equal, maximum, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer, at_least
+from .registry import register
+
+TermT = TypeVar("TermT")
+
+_BLOCK = "eltwise_param"
+_TERMS_PER_PASS = 8
+
+
+@register("Eltwise")
+class Eltwise(Layer):
+    """The SUM, PROD or MAX of bottoms of one shape. A sum may have a `coeff` for each bottom.
+
+    Of equal maxima, the second bottom gets the gradient, or else the earliest. A product's
+    gradient never divides, whatever `stable_prod_grad` says.
+    """
+
+    bottom_count = at_least(2)
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._param = param = self.spec.eltwise_param
+        if len(param.coeff) not in (0, len(shapes)):
+            message = f"give coeff for all {len(shapes)} bottoms, or for none."
+            raise self.error(message, _BLOCK, "coeff")
+        if param.coeff and param.operation == param.PROD:
+            raise self.error("coeff is for SUM, not PROD. Remove it.", _BLOCK, "coeff")
+        if param.coeff and param.operation == param.MAX:
+            self.warn("coeff has no effect with MAX.", _BLOCK, "coeff")
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        for name, x in zip(self.spec.bottom, bottoms, strict=True):
+            if x.shape != bottoms[0].shape:
+                raise self.error(
+                    f'the bottoms must have one shape, but "{self.spec.bottom[0]}" has '
+                    f'{bottoms[0].shape} and "{name}" has {x.shape}.'
+                )
+        if self._param.operation == self._param.SUM:
+            first, *rest = self._weighted(bottoms)
+            return [_fold(ops, operator.add, first, rest)]
+        combine = operator.mul if self._param.operation == self._param.PROD else maximum
+        return [_fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        bottoms, (y,), (dy,) = flow.bottoms, flow.tops, flow.gradients
+        if self._param.operation == self._param.SUM:
+            return self._weighted([dy] * len(bottoms))
+        if self._param.operation == self._param.PROD:
+            return _product_gradients(ops, bottoms, dy)
+        winner = _winner(ops, bottoms, y)
+        return [where(equal(winner, number), dy, 0) for number in range(len(bottoms))]
+
+    def _weighted(self, terms: Sequence[Tensor]) -> list[Expr]:
+        weights = self._param.coeff or [1.0] * len(terms)
+        return [x if weight == 1 else x * weight for x, weight in zip(terms, weights, strict=True)]
+
+
+def _fold(
+    ops: Program, combine: Callable[[Expr, TermT], Expr], start: Expr, terms: Sequence[TermT]
+) -> Expr:
+    """Many terms take several passes over one tensor, so that no kernel grows with their count."""
+    value = reduce(combine, terms[:_TERMS_PER_PASS], start)
+    if len(terms) <= _TERMS_PER_PASS:
+        return value
+    result = ops.map(value)
+    for first in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):
+        ops.assign(result, reduce(combine, terms[first : first + _TERMS_PER_PASS], result))
+    return result
+
+
+def _product_gradients(ops: Program, bottoms: Sequence[Tensor], dy: Tensor) -> list[Expr]:
+    """dy times the bottoms before each one, times those after it."""
+
+    def times(product: Tensor, x: Tensor) -> Tensor:
+        return ops.map(product * x)
+
+    *before, last = accumulate(bottoms[:-1], times, initial=dy)
+    after = list(accumulate(bottoms[:0:-1], times))
+    return [*map(operator.mul, before, reversed(after)), last]
+
+
+def _winner(ops: Program, bottoms: Sequence[Tensor], y: Tensor) -> Expr:
+    """The number of the bottom that gets the gradient of a maximum."""
+    if len(bottoms) == 2:
+        return where(bottoms[0] > bottoms[1], 0, 1)
+
+    def claim(winner: Expr, number: int) -> Expr:
+        return where(equal(bottoms[number], y), number, winner)
+
+    weakest_first = [*range(len(bottoms) - 1, 1, -1), 0, 1]
+    return ops.map(_fold(ops, claim, Constant(1), weakest_first))

@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, Shape
+from ..backends.program import Program
+from ..backends.tensor import Tensor, gather
+from .indices import read_indices
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+_BLOCK = "embed_param"
+
+
+@register("Embed")
+class Embed(Layer):
+    """Looks up a learned row for each index in the bottom, which adds an axis at the end.
+
+    Weights are (input_dim, num_output), and the bias is (num_output,). Indices get no gradient.
+    """
+
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        param = self.spec.embed_param
+        if param.input_dim == 0 or param.num_output == 0:
+            raise self.error(f"set input_dim and num_output in {_BLOCK}.", _BLOCK)
+        self.add_blob((param.input_dim, param.num_output), param.weight_filler)
+        if param.bias_term:
+            self.add_blob((param.num_output,), param.bias_filler)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,), weights = bottoms, self.blobs[0].data
+        rows, width = weights.shape
+        shape = self.checked_shape((*x.shape, width))
+        given = ops.reshape(x, (x.size, 1))
+        self._index = ops.map(read_indices(self, ops, given, rows, f"input_dim: {rows}"))
+        y = gather(weights, self._index, 0)
+        if self.spec.embed_param.bias_term:
+            y = y + self.blobs[1].data
+        return [ops.reshape(y, shape)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        rows, width = self.blobs[0].shape
+        dy = ops.reshape(flow.gradients[0], (self._index.size, width))
+        return [None, ops.scatter_add(dy, self._index[:, 0], rows), ops.sum(dy, 0)[0]]

@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+from math import prod
+
+from ..backends.expr import Expr, sign
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .broadcasts import aligned
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+
+@register("Reduction")
+class Reduction(Layer):
+    """`coeff` times the SUM, MEAN, ASUM (of |x|) or SUMSQ (of x * x) over `axis` and all after it.
+
+    The top keeps the axes before `axis`, so by default it is a scalar.
+    """
+
+    settings = ("reduction_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,), param = bottoms, self.spec.reduction_param
+        axis = self.axis(param.axis, x.shape)
+        count = prod(x.shape[axis:]) if param.operation == param.MEAN else 1
+        self._factor = param.coeff / max(count, 1)
+        terms = {param.ASUM: abs(x), param.SUMSQ: x * x}.get(param.operation, x)
+        return [ops.reshape(ops.sum(terms, range(axis, x.rank)), x.shape[:axis]) * self._factor]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (x,), (dy,), param = flow.bottoms, flow.gradients, self.spec.reduction_param
+        dx = aligned(dy, 0, x.rank).broadcast_to(x.shape) * self._factor
+        slope = {param.ASUM: sign(x), param.SUMSQ: x * 2}.get(param.operation)
+        return [ops.like(dx if slope is None else dx * slope, x)]

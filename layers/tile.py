@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, Shape
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+_BLOCK = "tile_param"
+
+
+@register("Tile")
+class Tile(Layer):
+    """`tiles` copies of the bottom, one after another along `axis`."""
+
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._tiles = self.spec.tile_param.tiles
+        if self._tiles < 1:
+            raise self.error(f"set tiles in {_BLOCK} to at least 1.", _BLOCK, "tiles")
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,) = bottoms
+        self._axis = axis = self.axis(self.spec.tile_param.axis, x.shape)
+        shape = (*x.shape[:axis], self._tiles * x.shape[axis], *x.shape[axis + 1 :])
+        y = ops.empty(self.checked_shape(shape), bottoms)
+        ops.assign(self._copies(y, x), x)
+        return [y]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        return [ops.sum(self._copies(flow.gradients[0], flow.bottoms[0]), 0)[0]]
+
+    def _copies(self, whole: Tensor, x: Tensor) -> Tensor:
+        """A view of `whole` as (tiles, *x.shape)."""
+        step = whole.strides[self._axis] * x.shape[self._axis]
+        return whole.view((self._tiles, *x.shape), (step, *whole.strides))
