@@ -28,5 +28,5 @@ def gpu_or_cpu_backend(device: int) -> Backend:
     try:
         return gpu_backend(device)
     except GpuUnavailable as reason:
-        log.warning("solver_mode is GPU, but training runs on the CPU. %s", reason)
+        log.warning("solver_mode is GPU, but training runs on the CPU: %s", reason)
         return cpu_backend()

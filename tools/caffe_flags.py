@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from ..backends.backend import Backend
-from ..backends.cuda import device_count
+from ..backends.cuda import GpuUnavailable, device_count
 from ..engine.devices import cpu_backend, gpu_backend
 from ..engine.net import Net
 from ..errors import CupressoError
@@ -63,4 +63,9 @@ class CaffeFlags:
         """The CPU, unless --gpu is given; then the first GPU that it names."""
         if self.cpu and self.gpu:
             raise CupressoError("Give either --cpu or --gpu, not both.")
-        return gpu_backend(self.gpus()[0]) if self.gpu else cpu_backend()
+        try:
+            return gpu_backend(self.gpus()[0]) if self.gpu else cpu_backend()
+        except GpuUnavailable as reason:
+            raise CupressoError(
+                f"--gpu={self.gpu}: {reason} For the CPU, use --cpu instead."
+            ) from reason
