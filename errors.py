@@ -1,5 +1,5 @@
 """The one exception that stands for a mistake in a user's files, flags or data."""
 
 
-class CupressoError(Exception):
+class CupressoError(RuntimeError):
     """Its text names the place, the fact and the remedy, and is shown without a traceback."""

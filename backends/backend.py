@@ -54,20 +54,25 @@ class Backend(ABC):
         return buffer.size * self.dtype(buffer).itemsize
 
     def memory(self, buffer: Buffer) -> Any:
-        """The flat array behind `buffer`. A persistent buffer gets one when first asked."""
+        """The flat array behind `buffer`. A persistent one gets it, or moves here, when asked."""
+        if buffer.home is not None and buffer.home is not self:
+            contents = buffer.home.download(buffer.memory)
+            buffer.memory = buffer.home = None
+            self.upload(self.memory(buffer), contents)
         if buffer.memory is None:
             if not buffer.persistent:
                 raise ValueError("a temporary has memory only in a plan that has run and keeps it")
             buffer.memory = self.allocate(self.size_of(buffer)).view(self.dtype(buffer))
+            buffer.home = self
         return buffer.memory
 
-    def read(self, tensor: Tensor) -> NDArray[Any]:
-        """A row-major copy."""
-        if tensor.size == 0:
-            return np.zeros(tensor.shape, self.dtype(tensor.buffer))
-        span = tensor.span
-        flat = self.download(self.memory(tensor.buffer)[span.start : span.stop])
-        return np.array(strided(flat, tensor, span.start), order="C")
+    def read(self, tensor: Tensor, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """A row-major copy, in `out` if that is given."""
+        out = np.empty(tensor.shape, self.dtype(tensor.buffer)) if out is None else out
+        if span := tensor.span:
+            flat = self.download(self.memory(tensor.buffer)[span.start : span.stop])
+            out[...] = strided(flat, tensor, span.start)
+        return out
 
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
         if tensor.size == 0:
@@ -78,7 +83,8 @@ class Backend(ABC):
         if array.shape == tensor.shape and tensor.is_dense():
             flat = array.reshape(-1)
         else:
-            flat = np.array(self.download(memory))
+            has_gaps = not tensor.is_dense(tensor.order)
+            flat = np.array(self.download(memory)) if has_gaps else np.empty(len(span), array.dtype)
             strided(flat, tensor, span.start)[...] = array
         self.upload(memory, flat)
 

@@ -31,6 +31,7 @@ class Buffer:
     dtype: DType
     persistent: bool = False
     memory: Any = None  # the back end's flat array, once there is one
+    home: Any = None  # that back end, if the buffer is persistent
 
 
 POSITIONS = Buffer(2**31 - 1, DType.INT, persistent=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..backends.backend import Backend
 from ..backends.tensor import Tensor, dense_strides
+from ..errors import CupressoError
 from ..layers.blob import Blob
 
 _ROW = 256
@@ -20,6 +21,7 @@ class Arena:
 
     def __init__(self, backend: Backend, parameters: Sequence[Blob], histories: int) -> None:
         self._parameters = parameters
+        self._shapes = [blob.shape for blob in parameters]
         counts = np.array([-(-blob.size // _ROW) for blob in parameters], int)
         self._starts = ((np.cumsum(counts) - counts) * _ROW).tolist()
         rows = int(counts.sum())
@@ -34,15 +36,35 @@ class Arena:
         views = zip(parameters, self.parts(self.weights), self.parts(self.gradients), strict=True)
         for blob, data, diff in views:
             if blob.is_filled:
+                blob.send(backend)
                 backend.write(data, backend.read(blob.data))
             blob.move(data, diff)
+            blob.data_written(backend)
+            blob.diff_written(backend)
 
     def parts(self, whole: Tensor) -> list[Tensor]:
         """Each parameter's part of one of the arrays."""
         return [
-            whole.view(blob.shape, dense_strides(blob.shape), start)
-            for blob, start in zip(self._parameters, self._starts, strict=True)
+            whole.view(shape, dense_strides(shape), start)
+            for shape, start in zip(self._shapes, self._starts, strict=True)
         ]
+
+    def strays(self) -> list[tuple[Tensor, Tensor]]:
+        """The data and diffs that are now shared with another net, each with its part here.
+
+        They are not moved back in, since the other net's solver may have an arena too.
+        """
+        pairs = []
+        views = zip(self.parts(self.weights), self.parts(self.gradients), strict=True)
+        for blob, (data, diff) in zip(self._parameters, views, strict=True):
+            if blob.shape != data.shape:
+                raise CupressoError(
+                    f"A parameter of shape {data.shape} was reshaped to {blob.shape}, so its "
+                    "history no longer fits. Save the weights and make a new solver."
+                )
+            if blob.data != data:
+                pairs += [(blob.data, data), (blob.diff, diff)]
+        return pairs
 
     @property
     def history_parts(self) -> list[Tensor]:

@@ -1,15 +1,19 @@
 """Builds a net's layers in order, and learns their shapes by recording a forward pass."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
+from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..errors import CupressoError
 from ..formats.blobs import from_proto
 from ..layers.context import Context
+from ..layers.host import HostLayer
 from ..layers.layer import Layer
+from ..layers.live_blob import NamedBlob
 from ..layers.registry import layer_types
 from ..protos.fields import given_fields
 from ..protos.spelling import did_you_mean
@@ -28,6 +32,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
     _check_types(declarations)
     ops, shared = Program(), SharedParameters()
     latest: dict[str, tuple[Value, Tensor]] = {}
+    overwritten = _overwritten(declarations)
     nodes, memory = [], 0
     for declaration in declarations:
         spec = declaration.spec
@@ -36,18 +41,17 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
         _check_declaration(layer)
         _log_connections(layer)
         bottoms = [latest[name][0] for name in spec.bottom]
-        layer.setup([bottom.shape for bottom in bottoms])
-        shared.configure(layer)
-        _load_inline_blobs(layer)
-        results = layer.forward(ops, [latest[name][1] for name in spec.bottom])
+        names = list(spec.top) or [AUTOMATIC] * layer.is_loss
+        _name_tops(layer, names, overwritten)
+        results = _set_up(layer, [latest[name][1] for name in spec.bottom], ops, shared)
 
         log.info("Setting up %s", spec.name)
-        names = list(spec.top) or [AUTOMATIC] * layer.is_loss
         weights = list(spec.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
         tops = []
         for name, result, weight in zip(names, results, weights[: len(names)], strict=True):
             tops.append(Value(name, layer.checked_shape(result.shape), weight))
             latest[name] = tops[-1], ops.map(result)
+            context.blobs[name].reshape(*result.shape)
             memory += 4 * prod(result.shape)
             log.info(
                 "Top shape: %s(%d)", "".join(f"{n} " for n in result.shape), prod(result.shape)
@@ -57,6 +61,37 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
         log.info("Memory required for data: %d", memory)
         nodes.append(Node(layer, bottoms, tops))
     return nodes
+
+
+def _set_up(
+    layer: Layer, bottoms: Sequence[Tensor], ops: Program, shared: SharedParameters
+) -> Sequence[Expr]:
+    """Returns the tops, of which only the shapes count."""
+    named = layer.context.blobs
+    ports = [named[name] for name in layer.spec.bottom], [named[name] for name in layer.spec.top]
+    if isinstance(layer, HostLayer):
+        layer.prepare(*ports)
+        layer.reshape(*ports)
+    layer.setup([bottom.shape for bottom in bottoms])
+    shared.configure(layer)
+    _load_inline_blobs(layer)
+    if isinstance(layer, HostLayer):
+        return [Tensor.dense(top.shape) for top in ports[1]]
+    return layer.forward(ops, bottoms)
+
+
+def _overwritten(declarations: Sequence[Declaration]) -> set[str]:
+    """The names that in-place layers write."""
+    counts = Counter(top for declaration in declarations for top in declaration.spec.top)
+    return {name for name, count in counts.items() if count > 1}
+
+
+def _name_tops(layer: Layer, names: Sequence[str], overwritten: set[str]) -> None:
+    named = layer.context.blobs
+    for name in names:
+        blob = named.setdefault(name, NamedBlob())
+        if layer.shares_bottom and name not in overwritten:
+            blob.data_mirror = named[layer.spec.bottom[0]].data_mirror
 
 
 def _check_types(declarations: Sequence[Declaration]) -> None:

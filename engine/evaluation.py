@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import CupressoError
-from .replay import Output, Pass
+from .replay import Finished, Output
 
 
 class Scores:
@@ -15,7 +15,7 @@ class Scores:
         self._loss = 0.0
         self._sums: list[Output] = []
 
-    def add(self, finished: Pass) -> list[Output]:
+    def add(self, finished: Finished) -> list[Output]:
         """Returns this batch's outputs."""
         finished.net.context.run.faults.check()
         outputs = finished.outputs()

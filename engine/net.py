@@ -4,12 +4,15 @@ import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+from ..backends.backend import Backend
 from ..backends.expr import Constant, Expr, total
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..errors import CupressoError
+from ..formats.blobs import StoredBlob, from_proto, to_proto
 from ..layers.blob import Blob
 from ..layers.context import Context, Run
+from ..layers.host import HostLayer
 from ..layers.layer import Flow, Layer
 from ..layers.source import Source
 from ..protos import caffe_pb2 as pb
@@ -36,9 +39,6 @@ class Net:
     def __init__(self, source: Parsed[pb.NetParameter], state: pb.NetState, run: Run) -> None:
         self.name, self.place = source.message.name, source.place
         self.context = Context(run)
-        self.backend = run.backend
-        if source.message.layers or source.message.input:
-            raise CupressoError(f'{self.place}: "layers" and "input" are not supported.')
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         declarations = insert_splits(select_layers(source, state))
@@ -57,6 +57,15 @@ class Net:
         self._log_summary()
 
     @property
+    def backend(self) -> Backend:
+        return self.context.run.backend
+
+    @property
+    def has_host_layers(self) -> bool:
+        """If so it cannot be recorded as a whole, and runs as a LiveNet."""
+        return any(isinstance(layer, HostLayer) for layer in self.layers)
+
+    @property
     def parameters(self) -> list[Blob]:
         """In the order of a solver's history. One that is shared counts once."""
         return list(dict.fromkeys(blob.owner for layer in self.layers for blob in layer.blobs))
@@ -73,10 +82,15 @@ class Net:
 
     def progress(self) -> pb.NetProgress:
         passes = int(self.backend.read(self.context.passes))
-        return pb.NetProgress(passes=passes, sources=[s.progress() for s in self.sources])
+        sources = [source.progress() for source in self.sources]
+        states = [to_proto(StoredBlob(self.backend.read(blob.data))) for blob in self._states]
+        return pb.NetProgress(passes=passes, sources=sources, states=states)
 
     def seek(self, progress: pb.NetProgress) -> None:
         self.backend.write(self.context.passes, progress.passes)
+        for blob, stored in zip(self._states, map(from_proto, progress.states), strict=False):
+            if stored.fits(blob.shape):  # else the batch size has changed
+                self.backend.write(blob.data, stored.data)
         saved = list(progress.sources)
         for source in self.sources:
             # Names need not be unique, so each saved position serves the first layer that has it.
@@ -126,6 +140,10 @@ class Net:
             if blob in stale:
                 ops.assign(blob.diff, 0)
         return gradients
+
+    @property
+    def _states(self) -> list[Blob]:
+        return [blob for layer in self.layers for blob in layer.state]
 
     def _log_summary(self) -> None:
         for node in reversed(self.nodes):

@@ -1,6 +1,7 @@
 """Turns the gradients in the arena into an update: clip, average, decay, step."""
 
 import logging
+from collections.abc import Hashable
 
 from ..backends.expr import Expr, sign, sqrt, where
 from ..backends.program import Program
@@ -11,7 +12,7 @@ from ..protos.prototxt import Parsed
 from .arena import Arena
 from .net import Net
 from .schedules import Schedule
-from .update_rules import update_rule
+from .update_rules import SETTINGS, rule_class
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,10 @@ class Optimiser:
         if (kind := self._spec.regularization_type) not in ("L1", "L2"):
             place = solver.place.child("regularization_type")
             raise CupressoError(f'{place}: unknown regularization_type "{kind}". Use L1 or L2.')
-        self._run = net.context.run
+        self._run, self._net = net.context.run, net
+        self.iter_size = self._spec.iter_size
         self.schedule = Schedule(solver)
-        self.rule = update_rule(solver)
+        self.rule = rule_class(solver)(solver)
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
         self._rate = Tensor.dense((), persistent=True)
@@ -33,9 +35,30 @@ class Optimiser:
     def begin(self, iteration: int) -> None:
         self.schedule.advance(iteration)
         self.rate = self.schedule.rate(iteration)
-        self._run.backend.write(self._rate, self.rate)
+        self._run.backend.write(self._rate, self.rate * self.rule.correction(iteration))
+
+    def plan_key(self) -> Hashable:
+        """What `record` depends on, of all that Python can change."""
+        spec, backend = self._spec, self._run.backend
+        settings = [getattr(spec, name) for name in ("weight_decay", "clip_gradients", *SETTINGS)]
+        places = [
+            (blob.data, id(backend.memory(blob.data.buffer))) for blob in self._net.parameters
+        ]
+        return (backend, *settings, *places)
+
+    def record_clearing(self, ops: Program) -> None:
+        for gradients in [self.arena.gradients, *(diff for diff, _ in self.arena.strays()[1::2])]:
+            ops.assign(gradients, 0)
 
     def record(self, ops: Program) -> None:
+        strays = self.arena.strays()
+        for stray, part in strays:
+            ops.assign(part, stray)
+        self._record_update(ops)
+        for stray, part in strays:
+            ops.assign(stray, part)
+
+    def _record_update(self, ops: Program) -> None:
         spec, arena = self._spec, self.arena
         gradient: Expr = arena.gradients
         if spec.clip_gradients >= 0:

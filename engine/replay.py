@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,17 @@ class Output:
     name: str
     loss_weight: float
     values: NDArray[np.floating[Any]]
+
+
+class Finished(Protocol):
+    """A forward pass that has just run."""
+
+    @property
+    def net(self) -> Net: ...
+
+    def loss(self) -> float: ...
+
+    def outputs(self) -> list[Output]: ...
 
 
 @dataclass(frozen=True)

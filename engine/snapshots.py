@@ -63,7 +63,7 @@ class SnapshotWriter:
         assert state.resume is not None
         state.resume.version = RESUME_VERSION
         state.resume.weights_crc = _weights_checksum(snapshot.layers)
-        state.resume.history_crc = _state_checksum(state)
+        state.resume.state_crc = _state_checksum(state)
         Path(state_path).parent.mkdir(parents=True, exist_ok=True)
         if state_path not in self._written:
             self._move_aside(Path(state_path), Path(weights_path))
@@ -97,7 +97,7 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
     state = read_state(path)
     if state.resume is not None and state.resume.version > RESUME_VERSION:
         raise CupressoError(f"{path}: a later version of Cupresso wrote this state. Upgrade.")
-    if state.resume is not None and state.resume.history_crc != _state_checksum(state):
+    if state.resume is not None and state.resume.state_crc != _state_checksum(state):
         raise CupressoError(f"{path}: this state is damaged. Resume from an earlier snapshot.")
     if not state.learned_net:
         raise CupressoError(f"{path}: this state names no weights, so it cannot be resumed.")
@@ -131,7 +131,7 @@ def _state_checksum(state: StoredState) -> int:
     """Of all but the path of the weights, which users edit when they move files."""
     counters = pb.SolverState(iter=state.iteration, current_step=state.current_step)
     counters.resume.CopyFrom(state.resume or pb.ResumeState())
-    counters.resume.ClearField("history_crc")
+    counters.resume.ClearField("state_crc")
     return _checksum(state.history, zlib.crc32(counters.SerializeToString(deterministic=True)))
 
 

@@ -1,14 +1,12 @@
 """The training loop, in Caffe's order and with its log."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
-from functools import partial
 
 from ..backends.backend import Backend
 from ..backends.expr import Shape
-from ..backends.plan import Workspace
-from ..backends.program import Program
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob
 from ..formats.states import StoredState
@@ -19,12 +17,13 @@ from ..protos.prototxt import Parsed
 from .evaluation import Scores, describe
 from .log import progress_bar
 from .loss_window import LossWindow
-from .net import Net, Trace
+from .net import Net
 from .optimiser import Optimiser
-from .replay import Pass, Replayer
+from .replay import Finished
 from .signals import Requests
 from .snapshots import Snapshot, SnapshotWriter, read_snapshot
 from .solver_nets import build_test_nets, build_train_net
+from .trainers import FusedTrainer, LiveTrainer
 from .weights import copy_layers, layers_without_weights, load_weights, share_weights, stored_layers
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,11 @@ _LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snaps
 
 class Solver:
     def __init__(
-        self, source: Parsed[pb.SolverParameter], backend: Backend, path: str | None = None
+        self,
+        source: Parsed[pb.SolverParameter],
+        backend: Backend,
+        path: str | None = None,
+        keeps_blobs: bool = False,
     ) -> None:
         self.spec = spec = source.message
         _check_settings(source)
@@ -53,26 +56,20 @@ class Solver:
         self._snapshots = SnapshotWriter(source, path)
         self._saved_at: int | None = None
 
-        self._workspace = workspace = Workspace(backend)
-        self._testers = [Replayer(net, workspace) for net in self.test_nets]
-        self._trainers = {
-            (first, last): Replayer(self.net, workspace, partial(self._record_pass, first, last))
-            for first in (False, True)
-            for last in (False, True)
-        }
         for net in self._nets:
             net.fill()
         if paths := ",".join(spec.weights):
             log.info("Finetuning from %s", paths)
             load_weights(self._nets, paths)
+        kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
+        self.trainer = kind(self._nets, self.optimiser, self.window)
         self._lap = (time.perf_counter(), 0)
         log.info("Solver scaffolding done.")
 
     def solve(self) -> None:
         spec = self.spec
         if spec.snapshot or spec.snapshot_after_train:
-            names = [layer.name for layer in self.net.layers if layer.blobs]
-            self._snapshots.try_out(names, spec.max_iter)
+            self.prepare_snapshots()
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", spec.lr_policy)
         self._lap = (time.perf_counter(), self.iteration)
@@ -88,7 +85,7 @@ class Solver:
             return
         if self._is_due(spec.display):
             self.window.begin(self.iteration)
-            Replayer(self.net, self._workspace, self._record_loss).run()
+            self.trainer.measure()
             self.run.faults.check()
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
         if self._is_due(spec.test_interval):
@@ -101,10 +98,8 @@ class Solver:
         tests = self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)
         if tests and not self.test_all():
             return
-        self.optimiser.begin(self.iteration)
         self.window.begin(self.iteration)
-        for part in range(spec.iter_size):
-            finished = self._trainers[part == 0, part == spec.iter_size - 1].run()
+        finished = self.trainer.iterate(self.iteration)
         if self._is_due(spec.display):
             self._display(finished)
         elif self._is_due(_FAULT_INTERVAL):
@@ -120,7 +115,7 @@ class Solver:
         self.run.faults.check()
         before = [net.progress() for net in self.test_nets]
         self.scores = []
-        for number, tester in enumerate(self._testers):
+        for number, tester in enumerate(self.trainer.testers):
             log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
             scores = Scores()
             for _ in range(self.spec.test_iter[number]):
@@ -137,6 +132,11 @@ class Solver:
                 log.info("    Test net output #%d: %s", index, line)
             self.scores.append(scores)
         return True
+
+    def prepare_snapshots(self) -> None:
+        """Makes their folder, and raises if they could not be written."""
+        names = [layer.name for layer in self.net.layers if layer.blobs]
+        self._snapshots.try_out(names, self.spec.max_iter)
 
     def snapshot(self) -> str:
         """Returns the path of the solver state."""
@@ -188,16 +188,7 @@ class Solver:
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iteration % interval == 0
 
-    def _record_loss(self, ops: Program, trace: Trace) -> None:
-        self.window.record(ops, trace.loss, 1.0, is_first=True)
-
-    def _record_pass(self, is_first: bool, is_last: bool, ops: Program, trace: Trace) -> None:
-        self.window.record(ops, trace.loss, 1 / self.spec.iter_size, is_first)
-        self.net.record_backward(ops, trace, accumulate=not is_first)
-        if is_last:
-            self.optimiser.record(ops)
-
-    def _display(self, finished: Pass) -> None:
+    def _display(self, finished: Finished) -> None:
         self.run.faults.check()
         (then, since), now = self._lap, time.perf_counter()
         self._lap = (now, self.iteration)
@@ -218,6 +209,12 @@ def _check_settings(source: Parsed[pb.SolverParameter]) -> None:
         if (value := getattr(source.message, name)) < least:
             message = f"{name} is {value}, but must be at least {least}."
             raise CupressoError(f"{source.place.child(name)}: {message}")
+    for name, value in given_fields(source.message).items():
+        # An infinite limit is a common way to turn clipping off.
+        if isinstance(value, float) and not math.isfinite(value) and name != "clip_gradients":
+            raise CupressoError(
+                f"{source.place.child(name)}: {name} is {value}, but must be finite."
+            )
     for index, batches in enumerate(source.message.test_iter):
         if batches < 0:
             message = f"test_iter is {batches}, but must be at least 0."

@@ -1,10 +1,11 @@
 """The solver types. Each is a few lines of arithmetic on a gradient and its history."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from ..backends.expr import Expr
+from ..backends.expr import Expr, sqrt
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.fields import given_fields
@@ -13,25 +14,35 @@ from ..protos.spelling import did_you_mean
 
 log = logging.getLogger(__name__)
 
-# By the numbers of the older field solver_type.
-_OLD_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
-_SETTINGS = ("momentum", "momentum2", "delta", "rms_decay")
+SETTINGS = ("momentum", "momentum2", "delta", "rms_decay")
 
 
 class Rule:
     histories: ClassVar[int] = 1
-    settings: ClassVar[tuple[str, ...]] = ("momentum",)  # which of _SETTINGS it reads
+    settings: ClassVar[tuple[str, ...]] = ("momentum",)  # which of SETTINGS it reads
+    decays: ClassVar[tuple[str, ...]] = ()  # those that are the weights of running means
 
     def __init__(self, solver: Parsed[pb.SolverParameter]) -> None:
         self.spec = solver.message
         self.name = type(self).__name__
-        for name in given_fields(self.spec):
-            if name in _SETTINGS and name not in self.settings:
+        if "momentum" not in self.settings and self.spec.momentum:
+            message = f"{self.name} takes no momentum. Remove it, or set it to 0."
+            raise CupressoError(f"{solver.place.child('momentum')}: {message}")
+        for name in self.decays:
+            if not 0 <= (value := getattr(self.spec, name)) < 1:
+                message = f"{name} is {value:g}, but must be at least 0 and below 1."
+                raise CupressoError(f"{solver.place.child(name)}: {message}")
+        for name in given_fields(self.spec).keys() - {"momentum"}:
+            if name in SETTINGS and name not in self.settings:
                 log.warning("%s: %s ignores %s.", solver.place.child(name), self.name, name)
 
     def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
         """What to subtract from the weights, and the new history."""
         raise NotImplementedError
+
+    def correction(self, iteration: int) -> float:
+        """A factor of the rate that depends on the iteration alone."""
+        return 1.0
 
 
 class SGD(Rule):
@@ -41,17 +52,71 @@ class SGD(Rule):
         return velocity, [velocity]
 
 
-RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in (SGD,)}
+class Nesterov(Rule):
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+        momentum = self.spec.momentum
+        velocity = momentum * history[0] + rate * g
+        return (1 + momentum) * velocity - momentum * history[0], [velocity]
 
 
-def update_rule(solver: Parsed[pb.SolverParameter]) -> Rule:
+class AdaGrad(Rule):
+    settings = ("delta",)
+
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+        squares = history[0] + g * g
+        return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
+
+
+class RMSProp(Rule):
+    settings = ("delta", "rms_decay")
+    decays = ("rms_decay",)
+
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+        squares = _running_mean(history[0], g * g, self.spec.rms_decay)
+        return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
+
+
+class AdaDelta(Rule):
+    histories = 2
+    settings = ("momentum", "delta")
+    decays = ("momentum",)
+
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+        decay, delta = self.spec.momentum, self.spec.delta
+        squares = _running_mean(history[0], g * g, decay)
+        move = g * sqrt((history[1] + delta) / (squares + delta))
+        return rate * move, [squares, _running_mean(history[1], move * move, decay)]
+
+
+class Adam(Rule):
+    histories = 2
+    settings = ("momentum", "momentum2", "delta")
+    decays = ("momentum", "momentum2")
+
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+        mean = _running_mean(history[0], g, self.spec.momentum)
+        squares = _running_mean(history[1], g * g, self.spec.momentum2)
+        # Unlike in the paper's first form, delta is not corrected for the bias.
+        return rate * (mean / (sqrt(squares) + self.spec.delta)), [mean, squares]
+
+    def correction(self, iteration: int) -> float:
+        steps = iteration + 1
+        return math.sqrt(1 - self.spec.momentum2**steps) / (1 - self.spec.momentum**steps)
+
+
+def _running_mean(mean: Expr, new: Expr, decay: float) -> Expr:
+    return decay * mean + (1 - decay) * new
+
+
+RULES: dict[str, type[Rule]] = {
+    rule.__name__: rule for rule in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)
+}
+
+
+def rule_class(solver: Parsed[pb.SolverParameter]) -> type[Rule]:
     spec = solver.message
     name, place = spec.type, solver.place.child("type")
-    if spec.HasField("solver_type"):
-        name, place = _OLD_TYPES[spec.solver_type], solver.place.child("solver_type")
-        if spec.HasField("type"):
-            raise CupressoError(f"{place}: give either type or solver_type, not both.")
     if name not in RULES:
         hint = did_you_mean(name, RULES) or f" Use one of {', '.join(RULES)}."
         raise CupressoError(f'{place}: unknown solver type "{name}".{hint}')
-    return RULES[name](solver)
+    return RULES[name]

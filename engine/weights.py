@@ -15,13 +15,17 @@ log = logging.getLogger(__name__)
 
 
 def load_weights(nets: Sequence[Net], paths: str) -> None:
-    """Commas separate `paths`. Later files win, and each must match some layer."""
+    """Commas separate `paths`, as on the command line and in a solver."""
+    names = [path.strip() for path in paths.split(",")]
+    if not all(names):
+        raise CupressoError(f'The list of weights "{paths}" has an empty name. Check its commas.')
+    load_weight_files(nets, names)
+
+
+def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> None:
+    """Later files win, and each must match some layer."""
     loaded: set[Blob] = set()
-    for path in map(str.strip, paths.split(",")):
-        if not path:
-            raise CupressoError(
-                f'The list of weights "{paths}" has an empty name. Check its commas.'
-            )
+    for path in paths:
         loaded |= copy_layers(nets, read_weights(path), path)
     if untouched := layers_without_weights(nets[0], loaded):
         log.warning("No weights were given for these layers: %s", ", ".join(untouched))
@@ -61,6 +65,7 @@ def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
     for layer in net.layers:
         blobs, borrowed = {}, set()
         for index, blob in enumerate(layer.blobs):
+            blob.send(net.backend)
             diff = net.backend.read(blob.diff) if with_diffs else None
             blobs[index] = StoredBlob(net.backend.read(blob.data), diff)
             if blob.owner in seen:

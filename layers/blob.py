@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
+from ..backends.backend import Backend
 from ..backends.expr import Shape
 from ..backends.tensor import DType, Tensor, dense_strides
+from ..formats.blobs import MAX_AXES, MAX_COUNT
 from .fillers import Filler
+from .mirror import Mirror
 
 
 class Blob:
@@ -19,6 +22,7 @@ class Blob:
         self.is_filled = False
         self.lr_mult = self.decay_mult = 1.0
         self._lender: Blob | None = None
+        self._mirrors: tuple[Mirror, Mirror] | None = None
         self._data = Tensor.dense(shape, dtype, persistent=True)
         self._diff = Tensor.dense(shape, persistent=True)
 
@@ -54,9 +58,46 @@ class Blob:
         if self.size > self.owner._data.size:
             self._data = Tensor.dense(shape, self.owner._data.buffer.dtype, persistent=True)
             self._diff = Tensor.dense(shape, persistent=True)
-            self._lender = None
+            self._lender = self._mirrors = None
+
+    def mirrors(self, backend: Backend) -> tuple[Mirror, Mirror]:
+        """The data and the diff for Python. On a CPU they are the very memory."""
+        owner = self.owner
+        if owner._mirrors is None:
+            owner._mirrors = Mirror(), Mirror()
+            for mirror, tensor in zip(owner._mirrors, (owner.data, owner.diff), strict=True):
+                mirror.adopt(backend, tensor)
+        return owner._mirrors
+
+    def send(self, backend: Backend) -> None:
+        """Call this before the tensors are read: it takes in what Python has written."""
+        if mirrors := self.owner._mirrors:
+            mirrors[0].send(backend, self.data)
+            mirrors[1].send(backend, self.diff)
+
+    def data_written(self, backend: Backend) -> None:
+        if mirrors := self.owner._mirrors:
+            mirrors[0].written(backend, self.data)
+
+    def diff_written(self, backend: Backend) -> None:
+        if mirrors := self.owner._mirrors:
+            mirrors[1].written(backend, self.diff)
 
     def _shaped(self, memory: Tensor) -> Tensor:
         if memory.shape == self.shape:
             return memory
         return replace(memory, shape=self.shape, strides=dense_strides(self.shape))
+
+
+def shape_fault(shape: Shape) -> str | None:
+    """Why no blob can have this shape, if none can."""
+    if len(shape) > MAX_AXES:
+        return f"a blob has {len(shape)} axes, but the limit is {MAX_AXES}."
+    if min(shape, default=0) < 0:
+        return f"the shape {shape} has a negative size."
+    if prod(size for size in shape if size) > MAX_COUNT:
+        return (
+            f"a blob of shape {shape} has more than {MAX_COUNT:,} elements. "
+            "Use a smaller batch or image."
+        )
+    return None

@@ -1,12 +1,18 @@
 """What layers share: the run that they belong to, and their net's part in it."""
 
+from __future__ import annotations
+
 import secrets
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..backends.backend import Backend
 from ..backends.tensor import DType, Tensor
 from .faults import Faults
 from .fillers import Generator
+
+if TYPE_CHECKING:
+    from .live_blob import NamedBlob
 
 
 class Run:
@@ -24,6 +30,10 @@ class Run:
         self.seed = seed % 2**32
         self.backend.write(self.seed_tensor, (self.seed + 2**31) % 2**32 - 2**31)
 
+    def move_to(self, backend: Backend) -> None:
+        """Memory follows when it is next used. Only nets that keep every blob can move."""
+        self.backend = self.faults.backend = backend
+
     def new_stream(self) -> int:
         """A number that tells one use of random numbers from all others in the run."""
         self._streams += 1
@@ -36,3 +46,4 @@ class Context:
 
     run: Run
     passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
+    blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops

@@ -17,6 +17,7 @@ class DummyData(Source):
     """Tops from fillers. Those that are not constant are drawn again for each pass."""
 
     settings = (_BLOCK,)
+    takes_input = True
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         param = self.spec.dummy_data_param
@@ -35,14 +36,17 @@ class DummyData(Source):
         ]
         self._batches = 0
 
+    def fill(self) -> None:
+        for blob in self.inputs:
+            if blob.filler and blob.filler.is_constant and blob.filler.spec.value:
+                self.backend.write(blob.data, blob.filler.spec.value)
+
     def load(self) -> None:
-        stale = [b for b in self.inputs if b.filler and not (b.is_filled and b.filler.is_constant)]
-        if stale:
+        drawn = [(b, b.filler) for b in self.inputs if b.filler and not b.filler.is_constant]
+        if drawn:
             generator = Generator([self.context.run.seed, self.stream, self._batches])
-            for blob in stale:
-                assert blob.filler is not None
-                self.backend.write(blob.data, blob.filler.values(blob.shape, generator))
-                blob.is_filled = True
+            for blob, filler in drawn:
+                self.backend.write(blob.data, filler.values(blob.shape, generator))
         self._batches += 1
 
     def progress(self) -> pb.SourceProgress:

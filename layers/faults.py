@@ -20,7 +20,7 @@ class Complaint:
 
 class Faults:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._complaints: dict[Complaint, int] = {}
         self._first = Tensor.dense((2,), persistent=True)  # its number from 1, and its value
 
@@ -39,9 +39,9 @@ class Faults:
 
     def check(self) -> None:
         """Raises the first fault since the last check, if there was one."""
-        number, value = self._backend.read(self._first)
+        number, value = self.backend.read(self._first)
         if number:
-            self._backend.write(self._first, 0)
+            self.backend.write(self._first, 0)
             complaint = list(self._complaints)[int(number) - 1]
             shown = nan if value == -inf else value  # a maximum passes over NaN
             raise CupressoError(f"{complaint.before}{shown:.10g}{complaint.after}")

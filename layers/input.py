@@ -11,6 +11,7 @@ class Input(Source):
     """Tops that the caller fills. Give one shape for all, or one for each."""
 
     settings = ("input_param",)
+    takes_input = True
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         given = [self.checked_shape(shape.dim) for shape in self.spec.input_param.shape] or [(0,)]

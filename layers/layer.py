@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import ClassVar
 
 from ..backends.backend import Backend
@@ -12,11 +11,10 @@ from ..backends.program import Program
 from ..backends.random import RandomKey
 from ..backends.tensor import Tensor
 from ..errors import CupressoError
-from ..formats.blobs import MAX_AXES, MAX_COUNT
 from ..protos import caffe_pb2 as pb
 from ..protos.place import Place
 from ..protos.spelling import did_you_mean
-from .blob import Blob
+from .blob import Blob, shape_fault
 from .context import Context
 from .fillers import KINDS, Filler
 
@@ -99,6 +97,7 @@ class Layer:
             if blob.filler and not blob.owner.is_filled:
                 values = blob.filler.values(blob.shape, self.context.run.generator)
                 self.backend.write(blob.data, values)
+                blob.data_written(self.backend)
                 blob.owner.is_filled = True
             elif blob.filler and blob.owner is not blob and self.is_training:
                 # Caffe fills a parameter before it shares it, which moves the generator on.
@@ -138,15 +137,8 @@ class Layer:
 
     def checked_shape(self, sizes: Sequence[int]) -> Shape:
         shape = tuple(sizes)
-        if len(shape) > MAX_AXES:
-            raise self.error(f"a blob has {len(shape)} axes, but the limit is {MAX_AXES}.")
-        if min(shape, default=0) < 0:
-            raise self.error(f"the shape {shape} has a negative size.")
-        if prod(size for size in shape if size) > MAX_COUNT:
-            raise self.error(
-                f"a blob of shape {shape} has more than {MAX_COUNT:,} elements. "
-                "Use a smaller batch or image."
-            )
+        if fault := shape_fault(shape):
+            raise self.error(fault)
         return shape
 
     def axis(self, axis: int, shape: Shape) -> int:

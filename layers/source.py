@@ -1,6 +1,7 @@
 """The base of layers whose tops come from the host."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from ..backends.expr import Expr
 from ..backends.program import Program
@@ -15,6 +16,9 @@ class Source(Layer):
 
     bottom_count = exactly(0)
     top_count = at_least(1)
+    takes_input: ClassVar[bool] = (
+        False  # its tops are its `inputs`, which Python may fill and reshape
+    )
     inputs: list[Blob]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:

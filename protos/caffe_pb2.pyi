@@ -3084,12 +3084,12 @@ class ResumeState(_message.Message):
     LOSSES_FIELD_NUMBER: _builtins.int
     NETS_FIELD_NUMBER: _builtins.int
     WEIGHTS_CRC_FIELD_NUMBER: _builtins.int
-    HISTORY_CRC_FIELD_NUMBER: _builtins.int
+    STATE_CRC_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     solver_type: _builtins.str
     seed: _builtins.int
     weights_crc: _builtins.int
-    history_crc: _builtins.int
+    state_crc: _builtins.int
     @_builtins.property
     def losses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -3103,11 +3103,11 @@ class ResumeState(_message.Message):
         losses: _abc.Iterable[_builtins.float] | None = ...,
         nets: _abc.Iterable[Global___NetProgress] | None = ...,
         weights_crc: _builtins.int | None = ...,
-        history_crc: _builtins.int | None = ...,
+        state_crc: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["history_crc", b"history_crc", "seed", b"seed", "solver_type", b"solver_type", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["history_crc", b"history_crc", "losses", b"losses", "nets", b"nets", "seed", b"seed", "solver_type", b"solver_type", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["losses", b"losses", "nets", b"nets", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3121,18 +3121,24 @@ class NetProgress(_message.Message):
 
     PASSES_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     passes: _builtins.int
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceProgress]: ...
+    @_builtins.property
+    def states(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlobProto]:
+        """What recurrent layers carry from one pass to the next."""
+
     def __init__(
         self,
         *,
         passes: _builtins.int | None = ...,
         sources: _abc.Iterable[Global___SourceProgress] | None = ...,
+        states: _abc.Iterable[Global___BlobProto] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passes", b"passes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["passes", b"passes", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passes", b"passes", "sources", b"sources", "states", b"states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3148,10 +3154,12 @@ class SourceProgress(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
     layer: _builtins.str
     fingerprint: _builtins.bytes
     key: _builtins.bytes
     batches: _builtins.int
+    records: _builtins.int
     def __init__(
         self,
         *,
@@ -3159,10 +3167,11 @@ class SourceProgress(_message.Message):
         fingerprint: _builtins.bytes | None = ...,
         key: _builtins.bytes | None = ...,
         batches: _builtins.int | None = ...,
+        records: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fingerprint", b"fingerprint", "key", b"key", "layer", b"layer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fingerprint", b"fingerprint", "key", b"key", "layer", b"layer", "records", b"records"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fingerprint", b"fingerprint", "key", b"key", "layer", b"layer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fingerprint", b"fingerprint", "key", b"key", "layer", b"layer", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ import logging
 from ..backends.plan import Workspace
 from ..engine.evaluation import Scores, describe
 from ..engine.log import progress_bar
-from ..engine.replay import Replayer
+from ..engine.trainers import runner_for
 from ..engine.weights import load_weights
 from ..protos import caffe_pb2 as pb
 from .caffe_flags import CaffeFlags
@@ -22,7 +22,7 @@ def run(flags: CaffeFlags) -> None:
     net.fill()
 
     log.info("Running for %d iterations.", batches)
-    tester, scores = Replayer(net, Workspace(net.backend)), Scores()
+    tester, scores = runner_for(net, Workspace(net.backend)), Scores()
     with progress_bar(batches) as bar:
         for batch in range(batches):
             for output in scores.add(tester.run()):

@@ -3,8 +3,11 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 
 from ..backends.plan import Workspace
+from ..engine.live import LiveNet
 from ..engine.net import Net
 from ..engine.replay import Replayer
 from ..errors import CupressoError
@@ -26,14 +29,9 @@ def run(flags: CaffeFlags) -> None:
     phase = pb.TEST if flags.phase == "TEST" else pb.TRAIN
     net = flags.build_net("the net to time", phase)
     net.fill()
-    replayer = Replayer(
-        net,
-        Workspace(net.backend),
-        lambda ops, trace: net.record_backward(ops, trace, accumulate=False),
-        split=True,
-    )
+    clock = _LiveClock(net) if net.has_host_layers else _FusedClock(net)
     log.info("Performing Forward")
-    log.info("Initial loss: %g", replayer.run().loss())
+    log.info("Initial loss: %g", clock.warm_up())
     net.context.run.faults.check()
     log.info("Performing Backward")
 
@@ -41,7 +39,7 @@ def run(flags: CaffeFlags) -> None:
     log.info("Testing for %d iterations.", batches)
     milliseconds: defaultdict[str, float] = defaultdict(float)
     for batch in range(batches):
-        laps = _timed_pass(replayer)
+        laps = _laps(net, clock.pieces())
         for label, lap in laps:
             milliseconds[label] += lap / batches
         total = sum(lap for _, lap in laps)
@@ -49,17 +47,49 @@ def run(flags: CaffeFlags) -> None:
     _report(net, milliseconds, batches)
 
 
-def _timed_pass(replayer: Replayer) -> list[tuple[str, float]]:
-    marks = [time.perf_counter()]
-    segments = replayer.next_pass().plan.segments()
-    marks.append(time.perf_counter())
-    for segment in segments:
-        segment.run()
-        replayer.net.backend.synchronize()
-        marks.append(time.perf_counter())
-    # Waiting for the batch counts toward the first layer, which is where data comes from.
-    labels = ["forward 0", *(segment.label for segment in segments)]
-    return [(label, 1000 * (marks[n + 1] - marks[n])) for n, label in enumerate(labels)]
+class _FusedClock:
+    def __init__(self, net: Net) -> None:
+        backward = partial(net.record_backward, accumulate=False)
+        self._replayer = Replayer(net, Workspace(net.backend), backward, split=True)
+
+    def warm_up(self) -> float:
+        return self._replayer.run().loss()
+
+    def pieces(self) -> Iterator[str]:
+        """Runs a pass, and yields the label of each piece that it has started."""
+        segments = self._replayer.next_pass().plan.segments()
+        yield "forward 0"  # waiting for the batch counts toward the first layer
+        for segment in segments:
+            segment.run()
+            yield segment.label
+
+
+class _LiveClock:
+    def __init__(self, net: Net) -> None:
+        self._live = LiveNet(net)
+
+    def warm_up(self) -> float:
+        self._live.run().backward()
+        return self._live.loss()
+
+    def pieces(self) -> Iterator[str]:
+        numbers = range(len(self._live.net.nodes))
+        for number in numbers:
+            self._live.forward(number, number)
+            yield f"forward {number}"
+        for number in reversed(numbers):
+            self._live.backward(number, number)
+            yield f"backward {number}"
+
+
+def _laps(net: Net, pieces: Iterator[str]) -> list[tuple[str, float]]:
+    laps, start = [], time.perf_counter()
+    for label in pieces:
+        net.backend.synchronize()
+        now = time.perf_counter()
+        laps.append((label, 1000 * (now - start)))
+        start = now
+    return laps
 
 
 def _report(net: Net, milliseconds: defaultdict[str, float], batches: int) -> None:

@@ -34,7 +34,11 @@ class Compiler:
         self.machine = machine
         self._target = self._target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target_machine())
-        self._lock = threading.Lock()
+        self._lock = lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):  # or a child could inherit the lock held, for ever
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
         self._addresses: dict[tuple[Kernel, tuple[str, ...]], int] = {}
         self._salt = hashlib.sha256(f"{machine}{llvmlite.__version__}".encode())
         for source in sorted(Path(__file__).parent.glob("*.py")):
