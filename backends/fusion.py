@@ -142,17 +142,28 @@ def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
         epilogue = _as_epilogue(consumer, output)
         if epilogue is None:
             continue
-        # The map moves up to the producer, so nothing between them may care.
         (target,), between = consumer.targets, range(index, later)
-        if uses.written([*epilogue.operands, target], between):
-            continue
         if uses.read(target, range(index, later + 1)):
             continue
+        # The map moves up to the producer, unless it needs what is written between them.
+        must_wait = uses.written([*epilogue.operands, target], between)
+        if must_wait and not _can_wait(producer, ops, between, uses):
+            continue
         is_copy = epilogue.value == output
-        result[index] = replace(producer, target=target, epilogue=None if is_copy else epilogue)
-        uses.remove(later, result.pop(later))
-        uses.add(index, result[index])
+        uses.remove(index, producer)
+        uses.remove(later, consumer)
+        place, vacated = (later, index) if must_wait else (index, later)
+        result[place] = replace(producer, target=target, epilogue=None if is_copy else epilogue)
+        uses.add(place, result[place])
+        del result[vacated]
     return list(result.values())
+
+
+def _can_wait(producer: Op, ops: Sequence[Op], between: range, uses: _Uses) -> bool:
+    """Whether `producer` can move past `between`, and still be timed under its own mark."""
+    if len(producer.writes) > 1 or any(isinstance(ops[index], Host | Mark) for index in between):
+        return False
+    return not uses.written(producer.reads, between)
 
 
 def _as_epilogue(consumer: Map, output: Tensor) -> Epilogue | None:

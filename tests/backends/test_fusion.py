@@ -96,6 +96,12 @@ def operand_changed_after_the_product(ops, a, b, c):
     return [product + c]
 
 
+def operand_and_factor_changed_after_the_product(ops, a, b, c):
+    product = ops.matmul(a, b)
+    ops.assign_all([(a, a + 1), (c, c * 3)])
+    return [product + c]
+
+
 def two_products_in_one_map(ops, a, b, c):
     return [ops.matmul(a, b) * ops.matmul(b, c)]
 
@@ -143,6 +149,7 @@ def broadcast_then_summed(ops, a, b, c):
         target_read_before_the_product_is_stored,
         target_written_before_the_product_is_stored,
         operand_changed_after_the_product,
+        operand_and_factor_changed_after_the_product,
         two_products_in_one_map,
         kept_and_also_read,
         read_in_another_order,
