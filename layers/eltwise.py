@@ -1,19 +1,15 @@
 import operator
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeVar
 
 from ..backends.expr import Constant, Expr, Shape, equal, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
+from .folds import fold
 from .layer import Flow, Gradients, Layer, at_least
 from .registry import register
 
-TermT = TypeVar("TermT")
-
 _BLOCK = "eltwise_param"
-_TERMS_PER_PASS = 8
 
 
 @register("Eltwise")
@@ -46,9 +42,9 @@ class Eltwise(Layer):
                 )
         if self._param.operation == self._param.SUM:
             first, *rest = self._weighted(bottoms)
-            return [_fold(ops, operator.add, first, rest)]
+            return [fold(ops, operator.add, first, rest)]
         combine = operator.mul if self._param.operation == self._param.PROD else maximum
-        return [_fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
+        return [fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         bottoms, (y,), (dy,) = flow.bottoms, flow.tops, flow.gradients
@@ -62,19 +58,6 @@ class Eltwise(Layer):
     def _weighted(self, terms: Sequence[Tensor]) -> list[Expr]:
         weights = self._param.coeff or [1.0] * len(terms)
         return [x if weight == 1 else x * weight for x, weight in zip(terms, weights, strict=True)]
-
-
-def _fold(
-    ops: Program, combine: Callable[[Expr, TermT], Expr], start: Expr, terms: Sequence[TermT]
-) -> Expr:
-    """Many terms take several passes over one tensor, so that no kernel grows with their count."""
-    value = reduce(combine, terms[:_TERMS_PER_PASS], start)
-    if len(terms) <= _TERMS_PER_PASS:
-        return value
-    result = ops.map(value)
-    for first in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):
-        ops.assign(result, reduce(combine, terms[first : first + _TERMS_PER_PASS], result))
-    return result
 
 
 def _product_gradients(ops: Program, bottoms: Sequence[Tensor], dy: Tensor) -> list[Expr]:
@@ -97,4 +80,4 @@ def _winner(ops: Program, bottoms: Sequence[Tensor], y: Tensor) -> Expr:
         return where(equal(bottoms[number], y), number, winner)
 
     weakest_first = [*range(len(bottoms) - 1, 1, -1), 0, 1]
-    return ops.map(_fold(ops, claim, Constant(1), weakest_first))
+    return ops.map(fold(ops, claim, Constant(1), weakest_first))

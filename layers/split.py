@@ -1,8 +1,10 @@
+import operator
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, total
+from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
+from .folds import fold
 from .layer import Flow, Gradients, Layer, at_least
 from .registry import register
 
@@ -18,4 +20,5 @@ class Split(Layer):
         return [bottoms[0]] * len(self.spec.top)
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [total(flow.gradients)]
+        first, *rest = flow.gradients
+        return [fold(ops, operator.add, first, rest)]
