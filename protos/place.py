@@ -5,15 +5,30 @@ from functools import cached_property
 
 from .outline import Entry, line_at, outline
 
+Steps = tuple[tuple[str, int], ...]
+"""The way to a field: the name and the index of each block around it, and then its own."""
+
+Moves = dict[Steps, Steps]
+"""From where fields are in a message to where they were. What is inside one has moved with it."""
+
 
 class _Document:
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         self.text = text
+        self.history: list[Moves] = []
 
     @cached_property
     def root(self) -> Entry:
         return outline(self.text)
+
+    def as_written(self, steps: Steps) -> Steps:
+        for moves in reversed(self.history):
+            for length in range(len(steps), 0, -1):
+                if steps[:length] in moves:
+                    steps = moves[steps[:length]] + steps[length:]
+                    break
+        return steps
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +39,7 @@ class Place:
     """
 
     _document: _Document
-    _steps: tuple[tuple[str, int], ...] = ()
+    _steps: Steps = ()
 
     @staticmethod
     def of_text(name: str, text: str) -> "Place":
@@ -39,10 +54,15 @@ class Place:
         """The index-th occurrence of `field`. If there is none, it prints as this place does."""
         return Place(self._document, (*self._steps, (field, index)))
 
+    def record_moves(self, moves: Moves) -> None:
+        """Fields below this one were rearranged. All places now follow them back to the text."""
+        here = self._steps
+        self._document.history.append({here + now: here + then for now, then in moves.items()})
+
     @property
     def line(self) -> int | None:
         found: Entry | None = None
-        for field, index in self._steps:
+        for field, index in self._document.as_written(self._steps):
             inner = (found or self._document.root).find(field, index)
             if inner is None:
                 break

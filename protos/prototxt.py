@@ -1,4 +1,7 @@
-"""Read nets and solvers from protobuf's text format, as Caffe's C++ parser does."""
+"""Read nets and solvers from protobuf's text format, as Caffe's C++ parser does.
+
+Old files come back in today's form.
+"""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +17,7 @@ from .diagnosis import Fault
 from .files import StrPath, read_file
 from .outline import COMMENT, STRING
 from .place import Place
+from .upgrades import upgrade_net, upgrade_solver
 
 MAX_BYTES = 32 << 20
 
@@ -52,11 +56,15 @@ def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
 
 
 def parse_net(text: str, name: str = "<net>") -> Parsed[pb.NetParameter]:
-    return _parse(text, name, pb.NetParameter())
+    net = _parse(text, name, pb.NetParameter())
+    upgrade_net(net.message, net.place)
+    return net
 
 
 def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter]:
-    return _parse(text, name, pb.SolverParameter())
+    solver = _parse(text, name, pb.SolverParameter())
+    upgrade_solver(solver.message, solver.place)
+    return solver
 
 
 def _read_text(path: StrPath) -> str:
