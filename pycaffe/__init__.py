@@ -1,1 +1,88 @@
-"""pycaffe's interface over Cupresso."""
+"""pycaffe's interface over Cupresso: `import caffe` and change nothing."""
+
+from cupresso.engine.log import log_to_stderr as _log_to_stderr
+from cupresso.errors import CupressoError
+from cupresso.layers.live_blob import LiveBlob as Blob
+
+from . import _caffe, io, proto
+from .classifier import Classifier
+from .detector import Detector
+from .layer import Layer
+from .net import Net
+from .net_spec import NetSpec, layers, params, to_proto
+from .parallel import (
+    NCCL,
+    has_nccl,
+    set_multiprocess,
+    set_solver_count,
+    set_solver_rank,
+    solver_count,
+    solver_rank,
+)
+from .proto.caffe_pb2 import TEST, TRAIN
+from .runtime import (
+    Timer,
+    init_log,
+    layer_type_list,
+    log,
+    set_device,
+    set_mode_cpu,
+    set_mode_gpu,
+    set_random_seed,
+)
+from .solver import (
+    AdaDeltaSolver,
+    AdaGradSolver,
+    AdamSolver,
+    NesterovSolver,
+    RMSPropSolver,
+    SGDSolver,
+    Solver,
+    get_solver,
+)
+
+__version__ = "1.0.0"
+"""The version of Caffe whose interface this is. Cupresso's own is `cupresso.__version__`."""
+
+__all__ = [
+    "NCCL",
+    "TEST",
+    "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
+    "Blob",
+    "Classifier",
+    "CupressoError",
+    "Detector",
+    "Layer",
+    "NesterovSolver",
+    "Net",
+    "NetSpec",
+    "RMSPropSolver",
+    "SGDSolver",
+    "Solver",
+    "Timer",
+    "_caffe",
+    "get_solver",
+    "has_nccl",
+    "init_log",
+    "io",
+    "layer_type_list",
+    "layers",
+    "log",
+    "params",
+    "proto",
+    "set_device",
+    "set_mode_cpu",
+    "set_mode_gpu",
+    "set_multiprocess",
+    "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
+    "solver_count",
+    "solver_rank",
+    "to_proto",
+]
+
+_log_to_stderr()

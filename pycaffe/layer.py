@@ -1,0 +1,40 @@
+"""`caffe.Layer`: the base of Python layers, and how built-in layers show in `net.layers`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cupresso.layers import layer as engine
+from cupresso.layers.live_blob import LiveBlob, LiveParameters
+from cupresso.layers.python import Python
+from cupresso.protos import caffe_pb2 as pb
+
+
+class Layer:
+    """Subclass it and write `setup`, `reshape`, `forward` and, to train through it, `backward`.
+
+    `reshape` runs before every `forward`. `self.blobs.add_blob(*shape)` in `setup` adds a
+    parameter that the solver learns and snapshots hold.
+    """
+
+    blobs: LiveParameters
+    param_str: str
+    phase: int
+    type = "Python"
+
+    def __init__(self, param: pb.LayerParameter) -> None:
+        pass
+
+    def setup(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
+        """Runs once, when the net is built."""
+
+    def reshape(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
+        """Gives the tops their shapes."""
+
+
+def layer_view(layer: engine.Layer) -> Layer:
+    if isinstance(layer, Python):
+        instance: Layer = layer.instance
+        return instance
+    view = Layer(layer.spec)
+    view.type, view.phase, view.blobs = layer.spec.type, layer.spec.phase, LiveParameters(layer)
+    return view

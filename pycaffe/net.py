@@ -1,0 +1,336 @@
+"""`caffe.Net`"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from cupresso.engine import net as engine
+from cupresso.engine.live import Callback, LiveNet
+from cupresso.engine.weights import load_weight_files, share_weights, stored_layers
+from cupresso.errors import CupressoError
+from cupresso.formats.weights import write_weights
+from cupresso.layers.context import Run
+from cupresso.layers.live_blob import LiveBlob, LiveParameters
+from cupresso.layers.memory_data import MemoryData
+from cupresso.protos import caffe_pb2 as pb
+from cupresso.protos.prototxt import read_net
+from cupresso.protos.spelling import did_you_mean
+
+from .layer import Layer, layer_view
+from .runtime import current_backend, follow_seed, next_seed
+
+logger = logging.getLogger("cupresso.pycaffe")
+
+Path = str | os.PathLike[str]
+Arrays = dict[str, NDArray[np.float32]]
+
+
+class Net:
+    """A net whose blobs and parameters are live NumPy arrays."""
+
+    @overload
+    def __init__(
+        self,
+        network_file: Path,
+        phase: int,
+        level: int = 0,
+        stages: Iterable[str] | None = None,
+        weights: Path | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(self, network_file: Path, weights: Path, phase: int, /) -> None: ...
+
+    def __init__(
+        self,
+        network_file: Path,
+        phase: Any,
+        level: int = 0,
+        stages: Any = None,
+        weights: Any = None,
+    ) -> None:
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, level, 0
+        if phase not in (pb.TRAIN, pb.TEST):
+            raise CupressoError(f"The phase must be caffe.TRAIN or caffe.TEST, not {phase!r}.")
+        source = read_net(network_file)
+        state = source.message.state
+        state.phase, state.level = phase, level
+        state.stage.extend(stages or ())
+        net = engine.Net(source, state, Run(current_backend(), next_seed()))
+        if weights is not None:
+            load_weight_files([net], [os.fspath(weights)])
+        net.fill()
+        self._live = LiveNet(net)
+        follow_seed(net)
+
+    @staticmethod
+    def _of(live: LiveNet) -> Net:
+        net = Net.__new__(Net)
+        net._live = live
+        follow_seed(live.net)
+        return net
+
+    @cached_property
+    def blobs(self) -> OrderedDict[str, LiveBlob]:
+        """From the bottom of the net to its top."""
+        return OrderedDict(self._live.blobs)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return [layer_view(layer) for layer in self._live.net.layers]
+
+    @cached_property
+    def layer_dict(self) -> OrderedDict[str, Layer]:
+        return OrderedDict(zip(self._layer_names, self.layers, strict=True))
+
+    @cached_property
+    def params(self) -> OrderedDict[str, LiveParameters]:
+        """The parameters of each layer that has any: weights first, then biases."""
+        layers = self._live.net.layers
+        return OrderedDict((layer.name, LiveParameters(layer)) for layer in layers if layer.blobs)
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        layers = self._live.net.layers
+        return [top for layer in layers if layer.spec.type == "Input" for top in layer.spec.top]
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self._live.net.outputs]
+
+    @cached_property
+    def top_names(self) -> OrderedDict[str, list[str]]:
+        return OrderedDict((n.layer.name, [v.name for v in n.tops]) for n in self._live.net.nodes)
+
+    @cached_property
+    def bottom_names(self) -> OrderedDict[str, list[str]]:
+        return OrderedDict((layer.name, [*layer.spec.bottom]) for layer in self._live.net.layers)
+
+    @cached_property
+    def blob_loss_weights(self) -> OrderedDict[str, float]:
+        return OrderedDict((v.name, v.loss_weight) for n in self._live.net.nodes for v in n.tops)
+
+    def forward(
+        self,
+        blobs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **kwargs: ArrayLike,
+    ) -> Arrays:
+        """Runs the layers from `start` to `end`, inclusive. Keywords set all the inputs first.
+
+        Returns the outputs, or the tops of `end`, and `blobs`, as live arrays: copy what must
+        outlast the next pass.
+        """
+        first, last = self._number(start, 0), self._number(end, len(self._layer_names) - 1)
+        names = self._names(self.outputs if end is None else self.top_names[end], blobs)
+        self._set("data", kwargs, self.inputs)
+        self._forward(first, last)
+        return {name: self.blobs[name].data for name in names}
+
+    def backward(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **kwargs: ArrayLike,
+    ) -> Arrays:
+        """Runs the layers from `start` down to `end`. Keywords set all the outputs' diffs first.
+
+        Returns the diffs of the inputs, or of the bottoms of `end`, and of `diffs`.
+        """
+        first, last = self._number(start, len(self._layer_names) - 1), self._number(end, 0)
+        names = self._names(self.inputs if end is None else self.bottom_names[end], diffs)
+        self._set("diff", kwargs, self.outputs)
+        self._backward(first, last)
+        return {name: self.blobs[name].diff for name in names}
+
+    def forward_all(self, blobs: Iterable[str] | None = None, **kwargs: ArrayLike) -> Arrays:
+        """Runs any number of items in batches, and returns copies of the outputs and `blobs`."""
+        names = self._names(self.outputs, blobs)
+        batches = [_copies(self.forward(names, None, None, **b)) for b in self._batch(kwargs)]
+        return self._joined(batches, names, kwargs)
+
+    def forward_backward_all(
+        self,
+        blobs: Iterable[str] | None = None,
+        diffs: Iterable[str] | None = None,
+        **kwargs: ArrayLike,
+    ) -> tuple[Arrays, Arrays]:
+        """As `forward_all`, with a backward pass too. Keywords give inputs and outputs' diffs."""
+        data_names, diff_names = self._names(self.outputs, blobs), self._names(self.inputs, diffs)
+        all_data, all_diffs = [], []
+        for batch in self._batch(kwargs):
+            tops = {
+                name: batch.pop(name) for name in self.outputs if name in batch.keys() - self.inputs
+            }
+            all_data.append(_copies(self.forward(data_names, None, None, **batch)))
+            all_diffs.append(_copies(self.backward(diff_names, None, None, **tops)))
+        return self._joined(all_data, data_names, kwargs), self._joined(
+            all_diffs, diff_names, kwargs
+        )
+
+    def reshape(self) -> None:
+        """Brings all shapes in line with those of the inputs. `forward` does so anyway."""
+        self._live.reshape()
+
+    def clear_param_diffs(self) -> None:
+        self._live.clear_parameter_diffs()
+
+    def copy_from(self, weights: Path) -> None:
+        """Loads the layers whose names match, from either format."""
+        load_weight_files([self._live.net], [os.fspath(weights)])
+
+    load_hdf5 = copy_from
+
+    def save(self, path: Path) -> None:
+        write_weights(path, self._live.net.name, stored_layers(self._live.net), hdf5=False)
+
+    def save_hdf5(self, path: Path) -> None:
+        write_weights(path, self._live.net.name, stored_layers(self._live.net), hdf5=True)
+
+    def share_with(self, other: Net) -> None:
+        """From now on, this net's layers use the parameters of their namesakes in `other`."""
+        share_weights(self._live.net, other._live.net)
+
+    def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
+        """Gives the net's MemoryData layer the arrays to take its batches from."""
+        layers = [layer for layer in self._live.net.layers if isinstance(layer, MemoryData)]
+        if not layers:
+            raise CupressoError(f"{self._live.net.place}: the net has no MemoryData layer.")
+        layers[0].set_arrays(data, labels)
+
+    _set_input_arrays = set_input_arrays
+
+    def before_forward(self, callback: Callback) -> None:
+        """`callback` gets the number of each layer."""
+        self._live.before_forward.append(callback)
+
+    def after_forward(self, callback: Callback) -> None:
+        self._live.after_forward.append(callback)
+
+    def before_backward(self, callback: Callback) -> None:
+        self._live.before_backward.append(callback)
+
+    def after_backward(self, callback: Callback) -> None:
+        self._live.after_backward.append(callback)
+
+    # Scripts use Caffe's private names too.
+
+    @cached_property
+    def _layer_names(self) -> list[str]:
+        return [layer.name for layer in self._live.net.layers]
+
+    @property
+    def _blob_names(self) -> list[str]:
+        return list(self.blobs)
+
+    @property
+    def _blobs(self) -> list[LiveBlob]:
+        return list(self.blobs.values())
+
+    @property
+    def _blob_loss_weights(self) -> list[float]:
+        return list(self.blob_loss_weights.values())
+
+    @property
+    def _inputs(self) -> list[int]:
+        return list(map(self._blob_names.index, self.inputs))
+
+    @property
+    def _outputs(self) -> list[int]:
+        return list(map(self._blob_names.index, self.outputs))
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return [self._blob_names.index(top.name) for top in self._live.net.nodes[layer].tops]
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return [self._blob_names.index(value.name) for value in self._live.net.nodes[layer].bottoms]
+
+    def _forward(self, start: int, end: int) -> float:
+        """Returns the loss of those layers."""
+        self._enter(start, end)
+        self._live.forward(start, end)
+        return self._live.loss()
+
+    def _backward(self, start: int, end: int) -> None:
+        self._enter(start, end)
+        if not any(node.runs_backward for node in self._live.net.nodes[end : start + 1]):
+            logger.warning(
+                "%s: no loss lies above these layers, so backward computes nothing. "
+                "Add force_backward: true to the prototxt.",
+                self._live.net.place,
+            )
+        self._live.backward(start, end)
+
+    def _batch(self, blobs: Mapping[str, ArrayLike]) -> Iterator[Arrays]:
+        """Batches of the net's size. Zeros fill up the last."""
+        arrays = {name: np.asarray(array) for name, array in blobs.items()}
+        counts = {name: len(array) for name, array in arrays.items()}
+        if len(set(counts.values())) != 1:
+            raise CupressoError(f"Expected inputs with one number of items, but got {counts}.")
+        size = self._batch_size
+        for first in range(0, max(counts.values()), size):
+            batch = {name: np.zeros((size, *a.shape[1:]), np.float32) for name, a in arrays.items()}
+            for name, array in arrays.items():
+                batch[name][: len(array) - first] = array[first : first + size]
+            yield batch
+
+    @property
+    def _batch_size(self) -> int:
+        return self.blobs[self.inputs[0]].shape[0] if self.inputs else self._blobs[0].shape[0]
+
+    def _joined(self, batches: list[Arrays], names: list[str], given: Mapping[str, Any]) -> Arrays:
+        """Drops the items that filled up the last batch. A scalar gives one value a batch."""
+        count, size = len(next(iter(given.values()))), self._batch_size
+        joined = {}
+        for name in names:
+            parts = [np.atleast_1d(batch[name]) for batch in batches]
+            array = np.concatenate(parts) if parts else np.zeros(0, np.float32)
+            joined[name] = array[:count] if len(array) == size * len(parts) else array
+        return joined
+
+    def _enter(self, *numbers: int) -> None:
+        if not all(0 <= number < len(self._layer_names) for number in numbers):
+            raise CupressoError(f"The net has {len(self._layer_names)} layers, not {numbers}.")
+        self._live.net.context.run.move_to(current_backend())
+
+    def _number(self, layer: str | None, default: int) -> int:
+        if layer is not None and layer not in self._layer_names:
+            raise ValueError(
+                f'There is no layer "{layer}".{did_you_mean(layer, self._layer_names)}'
+            )
+        return default if layer is None else self._layer_names.index(layer)
+
+    def _names(self, usual: Sequence[str], extra: Iterable[str] | None) -> list[str]:
+        return list(dict.fromkeys([*usual, *(extra or ())]))
+
+    def _set(self, field: str, arrays: Mapping[str, ArrayLike], names: Sequence[str]) -> None:
+        if arrays and set(arrays) != set(names):
+            raise CupressoError(f"Give the {field} of all of {names} or none, not of {[*arrays]}.")
+        for name, given in arrays.items():
+            array, shape = np.asarray(given), self.blobs[name].shape
+            if array.shape[:1] != shape[:1] or not _broadcasts(array.shape, shape):
+                raise CupressoError(
+                    f'The blob "{name}" has shape {shape}, but the array has {array.shape}. '
+                    f'Call net.blobs["{name}"].reshape{array.shape} first.'
+                )
+            getattr(self.blobs[name], field)[...] = array
+
+
+def _broadcasts(given: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(given), [*reversed(shape), *[1] * len(given)], strict=False)
+    return all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _copies(arrays: Arrays) -> Arrays:
+    return {name: array.copy() for name, array in arrays.items()}

@@ -1,0 +1,118 @@
+"""Caffe's process-wide settings: the device, the seed and the log."""
+
+import logging
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+from functools import cache
+
+from cupresso.backends.backend import Backend
+from cupresso.backends.cuda import GpuUnavailable
+from cupresso.engine.devices import cpu_backend, gpu_backend
+from cupresso.engine.log import set_min_level
+from cupresso.engine.net import Net
+from cupresso.layers.registry import layer_types
+
+logger = logging.getLogger("cupresso.pycaffe")
+
+
+@dataclass
+class _Settings:
+    uses_gpu: bool = False
+    device: int = 0
+    seed: int | None = None  # for the next net
+
+
+_shared = _Settings()
+_own = threading.local()  # a thread's own mode and device; until it sets them, the latest set
+_nets: weakref.WeakSet[Net] = weakref.WeakSet()
+
+
+def set_mode_cpu() -> None:
+    _shared.uses_gpu = _own.uses_gpu = False
+
+
+def set_mode_gpu() -> None:
+    """Nets move at their next pass. With no usable GPU they stay on the CPU and log why."""
+    _shared.uses_gpu = _own.uses_gpu = True
+
+
+def set_device(device: int) -> None:
+    _shared.device = _own.device = device
+
+
+def set_random_seed(seed: int) -> None:
+    """Seeds the fillers of nets to come, and also the dropout of those that exist."""
+    _shared.seed = seed % 2**32
+    for net in list(_nets):
+        net.context.run.reseed(seed)
+        net.backend.write(net.context.passes, 0)
+
+
+def current_backend() -> Backend:
+    if getattr(_own, "uses_gpu", _shared.uses_gpu):
+        return _gpu(getattr(_own, "device", _shared.device))
+    return _cpu()
+
+
+def next_seed() -> int | None:
+    """For a new net or solver. The first after `set_random_seed` gets that seed itself."""
+    seed = _shared.seed
+    if seed is not None:
+        _shared.seed = (seed + 1) % 2**32
+    return seed
+
+
+def follow_seed(net: Net) -> None:
+    _nets.add(net)
+
+
+@cache
+def _cpu() -> Backend:
+    return cpu_backend()
+
+
+@cache
+def _gpu(device: int) -> Backend:
+    try:
+        return gpu_backend(device)
+    except GpuUnavailable as reason:
+        logger.warning("The mode is GPU, but nets run on the CPU. %s", reason)
+        return _cpu()
+
+
+def layer_type_list() -> list[str]:
+    return sorted(layer_types())
+
+
+def init_log(level: int = 0, stderr: bool = True) -> None:
+    """Level 1 hides information, and 2 warnings too. The log always goes to stderr."""
+    set_min_level(level)
+
+
+def log(message: str) -> None:
+    logger.info("%s", message)
+
+
+class Timer:
+    """Milliseconds between `start` and `stop`, with the work on the device included."""
+
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._seconds = 0.0
+
+    def start(self) -> None:
+        if self._started is None:
+            current_backend().synchronize()
+            self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            current_backend().synchronize()
+            self._seconds, self._started = time.perf_counter() - self._started, None
+
+    @property
+    def ms(self) -> float:
+        self.stop()
+        return 1000 * self._seconds

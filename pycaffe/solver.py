@@ -1,0 +1,149 @@
+"""`caffe.get_solver` and the solver classes."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable
+from typing import ClassVar
+
+from cupresso.engine import solver as engine
+from cupresso.engine.trainers import LiveTrainer
+from cupresso.engine.update_rules import rule_class
+from cupresso.protos import caffe_pb2 as pb
+from cupresso.protos.prototxt import Parsed, read_solver
+
+from .net import Net, Path
+from .runtime import current_backend, next_seed
+
+logger = logging.getLogger("cupresso.pycaffe")
+
+
+class Solver:
+    """As in Caffe, `caffe.set_mode_gpu()` chooses the device here, and solver_mode does not."""
+
+    _type: ClassVar[str]
+
+    def __init__(self, path: Path) -> None:
+        self._start(read_solver(path), path)
+
+    def _start(self, source: Parsed[pb.SolverParameter], path: Path) -> None:
+        spec = source.message
+        if spec.HasField("type") and spec.type != self._type:
+            logger.warning(
+                '%s: %sSolver ignores type "%s". Use caffe.get_solver.',
+                source.place.child("type"),
+                self._type,
+                spec.type,
+            )
+        spec.type = self._type
+        if spec.random_seed < 0 and (seed := next_seed()) is not None:
+            spec.random_seed = seed
+        self._solver = engine.Solver(source, current_backend(), os.fspath(path), keeps_blobs=True)
+        assert isinstance(self._solver.trainer, LiveTrainer)
+        self._trainer = self._solver.trainer
+        self._net = Net._of(self._trainer.net)
+        self._test_nets = [Net._of(live) for live in self._trainer.testers]
+
+    @property
+    def net(self) -> Net:
+        return self._net
+
+    @property
+    def test_nets(self) -> list[Net]:
+        """They share their parameters with `net`."""
+        return self._test_nets
+
+    @property
+    def iter(self) -> int:
+        return self._solver.iteration
+
+    @property
+    def param(self) -> pb.SolverParameter:
+        """A new `base_lr` counts from the next update on."""
+        return self._solver.spec
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next update."""
+        schedule = copy.copy(self._solver.optimiser.schedule)
+        schedule.advance(self.iter)
+        return schedule.rate(self.iter)
+
+    def step(self, iterations: int) -> None:
+        """With any tests, displays and snapshots that fall due. `max_iter` does not stop it."""
+        solver = self._entered()
+        if self.param.snapshot:
+            solver.prepare_snapshots()
+        solver.window.restore([])  # Caffe averages the loss within one call
+        for _ in range(iterations):
+            solver.step()
+
+    def solve(self, state: Path | None = None) -> None:
+        """Trains up to `max_iter`, after restoring `state` if it is given."""
+        if state is not None:
+            self.restore(state)
+        self._entered().solve()
+
+    def apply_update(self) -> None:
+        """Updates the weights from the diffs as they are, and advances `iter`."""
+        solver = self._entered()
+        self._trainer.update(solver.iteration)
+        solver.iteration += 1
+
+    def snapshot(self) -> None:
+        self._solver.prepare_snapshots()
+        self._solver.snapshot()
+
+    def restore(self, state: Path) -> None:
+        self._solver.restore(os.fspath(state))
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        """Each iteration calls the first before its passes, and the second before its update."""
+        self._trainer.on_start.append(on_start)
+        self._trainer.on_gradients_ready.append(on_gradients_ready)
+
+    def share_weights(self, net: Net) -> None:
+        """Has `net` use the parameters that this solver trains."""
+        net.share_with(self.net)
+
+    def _entered(self) -> engine.Solver:
+        self._solver.run.move_to(current_backend())
+        return self._solver
+
+
+class SGDSolver(Solver):
+    _type = "SGD"
+
+
+class NesterovSolver(Solver):
+    _type = "Nesterov"
+
+
+class AdaGradSolver(Solver):
+    _type = "AdaGrad"
+
+
+class RMSPropSolver(Solver):
+    _type = "RMSProp"
+
+
+class AdaDeltaSolver(Solver):
+    _type = "AdaDelta"
+
+
+class AdamSolver(Solver):
+    _type = "Adam"
+
+
+_CLASSES = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSolver, AdamSolver)
+
+
+def get_solver(path: Path) -> Solver:
+    """A solver of the type that the file names."""
+    source = read_solver(path)
+    kind = next(each for each in _CLASSES if each._type == rule_class(source).__name__)
+    solver = kind.__new__(kind)
+    solver._start(source, path)
+    return solver
