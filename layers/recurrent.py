@@ -11,6 +11,7 @@ from .blob import Blob
 from .layer import Flow, Gradients, Layer
 
 _BLOCK = "recurrent_param"
+_GAP = 16
 
 
 class Recurrent(Layer):
@@ -84,7 +85,7 @@ class Recurrent(Layer):
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         (x, cont), dy = flow.bottoms[:2], flow.gradients[0]
         weights = self.blobs[2 + self._has_static].data
-        d_inputs = Tensor.dense(self._inputs.shape)
+        d_inputs = _staggered(self._inputs.shape)
         for t in reversed(range(x.shape[0])):
             dh: Expr = dy[t]
             if t + 1 < x.shape[0]:
@@ -123,7 +124,11 @@ class Recurrent(Layer):
     def _turned(self, ops: Program, weights: Blob) -> Tensor:
         """The transpose. A copy that lies as products read it pays unless there is one step."""
         turned = weights.data.transpose()
-        return ops.dense(turned) if self._cont.shape[0] > 1 else turned
+        if self._cont.shape[0] == 1:
+            return turned
+        copy = _staggered(turned.shape)
+        ops.assign(copy, turned)
+        return copy
 
     def _check_shapes(self, shapes: Sequence[Shape]) -> None:
         x, cont = shapes[:2]
@@ -140,3 +145,11 @@ class Recurrent(Layer):
         for name, shape in zip(self.state_names, shapes[2 + self._has_static :], strict=False):
             if shape != (expected := (1, x[1], self._units)):
                 raise self.error(f"the initial {name} must have shape {expected}, not {shape}.")
+
+
+def _staggered(shape: Shape) -> Tensor:
+    """A new tensor with a gap after each row.
+
+    Widths are often powers of two, and rows that far apart evict each other from a cache.
+    """
+    return Tensor.dense((*shape[:-1], shape[-1] + _GAP)).narrow(len(shape) - 1, 0, shape[-1])
