@@ -120,7 +120,8 @@ class Gemm(Kernel):
                         scalar = (a.value + given["a_row"] * m).broadcast(self.lanes)
                         for total, vector in zip(sums[m * vectors :], b_row, strict=False):
                             total.value = scalar.multiply_add(vector, total.value)
-                    a.value += given["a_step"]
+                    # Left to itself, LLVM would step a pointer for each row.
+                    a.value = (a.value + given["a_step"]).opaque()
                     b.value += given["b_step"]
             for total, place in zip(sums, places, strict=True):
                 place.store(total.value)

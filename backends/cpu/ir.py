@@ -208,6 +208,10 @@ class Pointer(Value):
         typed = value.typed if isinstance(value, Pointer) else f"i64 {value}"
         self.code.emit(f"store {typed}, {(self + offset).typed}")
 
+    def opaque(self) -> Pointer:
+        """The same address, at no cost, but LLVM can no longer tell how it was computed."""
+        return self.like(f'call ptr asm "", "=r,0"({self.typed}) nounwind memory(none)')
+
     def load(self, lanes: int) -> Vector:
         name = self.code.assign(f"load <{lanes} x {self.element}>, {self.typed}, align 1")
         return Vector(self.code, name, self.element, lanes)
