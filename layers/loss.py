@@ -18,14 +18,11 @@ class Loss(Layer):
 
     def batch_size(self, x: Tensor) -> int:
         """What a sum over the batch is divided by."""
-        if not x.shape:
-            raise self.error("a bottom has no axes, but the first must count the samples.")
-        return max(x.shape[0], 1)
+        return max(self._samples(x), 1)
 
     def as_rows(self, ops: Program, x: Tensor) -> Tensor:
         """One row for each sample."""
-        self.batch_size(x)
-        return ops.reshape(x, (x.shape[0], prod(x.shape[1:])))
+        return ops.reshape(x, (self._samples(x), prod(x.shape[1:])))
 
     def shaped_like(self, ops: Program, target: Tensor, x: Tensor) -> Tensor:
         if (target.shape[:1], target.size) != (x.shape[:1], x.size):
@@ -34,3 +31,8 @@ class Loss(Layer):
                 f"but their shapes are {x.shape} and {target.shape}."
             )
         return ops.reshape(target, x.shape)
+
+    def _samples(self, x: Tensor) -> int:
+        if not x.shape:
+            raise self.error("a bottom has no axes, but the first must count the samples.")
+        return x.shape[0]

@@ -7,6 +7,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
+    Rig,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -14,6 +15,7 @@ from support.nets import (
     normal,
     run_layers,
 )
+from support.real_caffe import check_with_caffe
 
 
 def convolution(settings, **ports):
@@ -48,6 +50,12 @@ CASES = [
     ),
     ("kernel_size: 3 stride: 2", (2, 4, 9), (3,), (2,), (0,), (1,)),
     ("kernel_size: 2 pad: [0, 1, 0]", (1, 4, 3, 3, 4), (2, 2, 2), (1, 1, 1), (0, 1, 0), (1, 1, 1)),
+    ("kernel_size: 3 pad: 1 force_nd_im2col: true", (2, 4, 3, 4), (3, 3), (1, 1), (1, 1), (1, 1)),
+    (
+        "kernel_size: [1, 2, 3] stride: [2, 1, 2] dilation: [1, 2, 1] group: 2",
+        *((2, 4, 3, 4, 5), (1, 2, 3), (2, 1, 2), (0, 0, 0), (1, 2, 1)),
+    ),
+    ("kernel_size: 2", (1, 2, 3, 2, 3, 3), (2,) * 4, (1,) * 4, (0,) * 4, (1,) * 4),
 ]
 
 
@@ -94,6 +102,38 @@ def test_several_bottoms_share_the_weights():
     result = check_gradients(text, inputs)
     (weights,) = result.parameters["layer"]
     assert_close(result.tops["q"], correlate(inputs["b"], weights, (1, 1), (0, 0), (1, 1)))
+
+
+def test_with_axis_zero_there_is_no_batch():
+    text, x = convolution("num_output: 2 kernel_size: 2 axis: 0 bias_term: false"), normal(3, 4, 5)
+    result = check_gradients(text, {"x": x})
+    expected = correlate(x[None], result.parameters["layer"][0], (1, 1), (0, 0), (1, 1))
+    assert_close(result.tops["y"], expected[0])
+
+
+@pytest.mark.caffe
+def test_caffe_agrees(folder):
+    cases = [case[:2] for case in CASES] + [
+        ("kernel_size: 2 axis: 0", (3, 4, 5)),
+        ("kernel_size: 2 axis: -3", (2, 2, 3, 4, 5)),
+    ]
+    rigs = [
+        Rig(
+            convolution(f"num_output: 6 {settings}", bottoms="a b", tops="p q"),
+            {"a": normal(*shape), "b": normal(*shape, seed=1)},
+        )
+        for settings, shape in cases
+    ]
+    check_with_caffe(rigs, folder)
+
+
+@pytest.mark.parametrize(
+    ("bottoms", "tops", "message"), [("a b", "p", "one top for each"), ("a b", "p q", "one shape")]
+)
+def test_bottoms_that_do_not_pair_up_are_refused(bottoms, tops, message):
+    text = convolution("num_output: 2 kernel_size: 1", bottoms=bottoms, tops=tops)
+    with pytest.raises(CupressoError, match=message):
+        run_layers(text, {"a": normal(1, 2, 3, 3), "b": normal(1, 2, 3, 4)})
 
 
 def test_a_kernel_overhanging_by_less_than_the_stride_gives_one_output():

@@ -3,10 +3,12 @@ import itertools
 import numpy as np
 import pytest
 
+import caffe
 from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
+    Rig,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -26,7 +28,12 @@ def pool(x, method, output, kernel, stride, pad):
         start = np.multiply(at, stride) - pad
         stop = np.minimum(start + kernel, np.add(x.shape[2:], pad))
         window = x[:, :, *map(slice, np.maximum(start, 0), stop)].reshape(*x.shape[:2], -1)
-        y[:, :, *at] = window.max(2) if method == "MAX" else window.sum(2) / np.prod(stop - start)
+        if method == "STOCHASTIC":
+            y[:, :, *at] = np.sum(window**2, 2) / window.sum(2)
+        elif method == "AVE":
+            y[:, :, *at] = window.sum(2) / np.prod(stop - start)
+        else:
+            y[:, :, *at] = window.max(2)
     return y
 
 
@@ -44,7 +51,10 @@ CASES = [
     ("kernel_size: 3 stride: 2", (2, 2), (1, 1), 3, 2, 0),
     ("global_pooling: true", (3, 5), (1, 1), (3, 5), 1, 0),
     ("kernel_size: 2 stride: 2", (7,), (4,), 2, 2, 0),
+    ("kernel_size: 3 stride: 2 pad: 1 round_mode: FLOOR", (6,), (3,), 3, 2, 1),
+    ("global_pooling: true", (11,), (1,), 11, 1, 0),
     ("kernel_size: 2", (3, 2, 3), (2, 1, 2), 2, 1, 0),
+    ("kernel_size: 3 stride: 2 pad: 1", (4, 2, 3), (3, 2, 2), 3, 2, 1),
 ]
 
 
@@ -56,6 +66,62 @@ def test_pooling_follows_its_definition(method, case, backend):
     text, x = pooling(f"pool: {method} {settings}"), normal(2, 3, *sizes)
     assert_close(check_gradients(text, {"x": x}).tops["y"], pool(x, method, *geometry))
     check_backends_agree(text, {"x": x}, [backend])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
+def test_stochastic_pooling_weighs_each_value_by_itself_in_test(case):
+    settings, sizes, *geometry = case
+    text, x = pooling(f"pool: STOCHASTIC {settings}"), abs(normal(2, 3, *sizes))
+    result = check_gradients(text, {"x": x}, phase="TEST")
+    assert_close(result.tops["y"], pool(x, "STOCHASTIC", *geometry))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
+def test_stochastic_pooling_draws_from_the_window_and_sends_the_gradient_there(case):
+    settings, sizes, *geometry = case
+    text, x = pooling(f"pool: STOCHASTIC {settings}"), abs(normal(2, 3, *sizes))
+    y = check_gradients(text, {"x": x}).tops["y"]
+    for image, channel, *at in np.ndindex(y.shape):
+        places = x[image, channel] == y[image, channel, *at]
+        assert pool(places[None, None], "MAX", *geometry)[0, 0, *at]
+
+
+def test_stochastic_pooling_draws_in_proportion_and_anew_for_each_window():
+    x = np.tile([1, 0, 2, 3, 0, 4, 5, 6, 7, 8, 9, 10, 1], (50, 100, 1))
+    y = run_layers(pooling("pool: STOCHASTIC kernel_size: 12"), {"x": x}).tops["y"]
+    shares = np.bincount(y.astype(int).ravel()) / y.size
+    np.testing.assert_allclose(shares, np.arange(11) / 55, atol=0.012)
+    assert shares[0] == 0
+    assert abs(np.corrcoef(y.reshape(-1, 2).T)[0, 1]) < 0.05
+
+
+def test_stochastic_pooling_draws_anew_in_each_pass(folder):
+    rig = Rig(pooling("pool: STOCHASTIC kernel_size: 2"), {"x": abs(normal(2, 3, 4, 4))})
+    (folder / "net.prototxt").write_text(rig.text)
+    net = caffe.Net("net.prototxt", caffe.TRAIN)
+    assert not np.array_equal(*(net.forward(**rig.inputs)["y"].copy() for _ in range(2)))
+
+
+@pytest.mark.parametrize(("phase", "dx"), [("TRAIN", [3, 0, 0, 0]), ("TEST", [0, 0, 0, 0])])
+def test_stochastic_pooling_of_zeros_is_zero(phase, dx):
+    text, options = pooling("pool: STOCHASTIC kernel_size: 4"), {"top_gradients": {"y": [[[3]]]}}
+    result = run_layers(text, {"x": np.zeros((1, 1, 4))}, phase=phase, **options)
+    assert result.tops["y"].item() == 0
+    assert result.gradients["x"].ravel().tolist() == dx
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+@pytest.mark.parametrize("phase", ["TRAIN", "TEST"])
+@pytest.mark.parametrize("sizes", [(6,), (6, 7), (4, 3, 3)])
+def test_stochastic_pooling_draws_the_same_on_every_back_end(sizes, phase, backend):
+    text, x = pooling("pool: STOCHASTIC kernel_size: 3 stride: 2"), normal(2, 3, *sizes)
+    check_backends_agree(text, {"x": np.maximum(x, 0)}, [backend], phase=phase)
+
+
+def test_the_index_of_a_maximum_counts_through_a_volume():
+    x = normal(2, 3, 2, 3, 4)
+    result = run_layers(pooling("global_pooling: true", "y index"), {"x": x}, "cpu")
+    assert result.tops["index"].ravel().tolist() == x.reshape(6, -1).argmax(1).tolist()
 
 
 def test_average_pooling_counts_padding_but_not_overhang():

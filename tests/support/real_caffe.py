@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from support.nets import assert_close
 from support.peers import run_real_pycaffe
 
 _WORKER = """
@@ -88,3 +89,10 @@ def pass_job(rig, backward=True):
         given[f"parameter {name} {index}"] = array
     settings = {"text": rig.text, "inputs": [*rig.inputs], "phase": rig.phase, "backward": backward}
     return Job(_PASS, settings, given)
+
+
+def check_with_caffe(rigs, cwd):
+    """Compares a first pass of each rig. What has no gradient here must have zeros there."""
+    for rig, expected in zip(rigs, run_jobs([pass_job(rig) for rig in rigs], cwd), strict=True):
+        absent = {name: np.zeros_like(array) for name, array in expected.items()}
+        assert_close(absent | rig.run().arrays(), expected, label=rig.text)
