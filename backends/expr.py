@@ -139,9 +139,11 @@ def zeros(shape: Shape) -> Expr:
 
 
 def total(terms: Iterable[Expr]) -> Expr:
-    """The sum of the terms, from the left; 0 if there are none."""
-    first, *rest = list(terms) or [Constant(0.0)]
-    return sum(rest, first)
+    """The sum of the terms, in pairs, so that the expression stays shallow; 0 if there are none."""
+    sums = list(terms) or [Constant(0.0)]
+    while len(sums) > 1:
+        sums = [sum(sums[n + 1 : n + 2], sums[n]) for n in range(0, len(sums), 2)]
+    return sums[0]
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:

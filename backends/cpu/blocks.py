@@ -55,10 +55,10 @@ class Block:
         self.rows = (arguments["rows"] - offsets["row"]).at_most(arguments["row_block"])
         self.columns = (arguments["columns"] - offsets["column"]).at_most(arguments["column_block"])
 
-    def spans(self, lanes: int) -> list[tuple[Index, Index, int]]:
-        """Start, stop and width of the loops over columns: whole vectors, then single lanes."""
-        whole = self.columns // lanes * lanes
-        return [(0, whole, lanes), (whole, self.columns, 1)]
+    def spans(self, *widths: int) -> list[tuple[Index, Index, int]]:
+        """Start, stop and width of the loops over columns: ever narrower, down to single lanes."""
+        stops = [self.columns // lanes * lanes for lanes in (*widths, 1)]
+        return list(zip([0, *stops], stops, (*widths, 1), strict=False))
 
     def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
         def read(step: Step, distance: Vector | None = None) -> Vector:

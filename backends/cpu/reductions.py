@@ -9,14 +9,14 @@ from math import inf, prod
 
 from ..ops import Reduce, Reduction
 from ..tensor import POSITIONS, Tensor
-from .blocks import Block, BlockKernel, Tiling, accesses_of, launch_blocks, named_operands
+from .blocks import Block, BlockKernel, Spacing, Tiling, accesses_of, launch_blocks, named_operands
 from .ir import Function, Variable, Vector
 from .kernel import Arguments, Launch, even_block
 from .machine import Machine
 from .walk import ONCE, Axis, axes_of
 
 _TARGET = "target0"
-_ROW_BLOCK = 256
+_FEWEST_ROWS, _MOST_ROWS = 32, 256
 _BLOCK = 4096
 
 
@@ -31,7 +31,9 @@ class ReduceKernel(BlockKernel):
             reduce(code, block, machine.lanes)
 
     def _reduce_rows(self, code: Function, block: Block, width: int) -> None:
-        for start, stop, lanes in block.spans(width):
+        # Four vectors at once use whole cache lines, and hide the latency of each sum.
+        is_strided = any(access.spacing is Spacing.STRIDED for access in self.accesses[:-1])
+        for start, stop, lanes in block.spans(*([width] if is_strided else [4 * width, width])):
             with code.loop(start, stop, lanes) as column:
                 total = Variable(self._nothing(code, lanes))
                 best_row = Variable(code.constant(0, lanes, "i32"))
@@ -86,9 +88,11 @@ def lower_reduce(op: Reduce) -> list[Launch]:
     else:
         reduced.sort(key=lambda axis: axis.extent)
         rows, columns = reduced.pop(), kept.pop()
+        # Long rows come few at a time, so that a block is one run of memory.
+        limit = min(max(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MOST_ROWS)
         whole = op.reduction is Reduction.ARGMAX
-        row_block = rows.extent if whole else even_block(rows.extent, _ROW_BLOCK)
-        column_block = even_block(columns.extent, max(64, _BLOCK // row_block), 16)
+        row_block = rows.extent if whole else even_block(rows.extent, limit)
+        column_block = even_block(columns.extent, max(64, 2 * _BLOCK // row_block), 64)
         kept.append(columns.blocks(column_block, column=column_block))
         reduced.append(rows.blocks(row_block, row=row_block))
 
