@@ -1,4 +1,3 @@
-import csv
 import math
 
 import pytest
@@ -9,7 +8,8 @@ from cupresso.protos import prototxt
 from cupresso.protos.place import Place
 from cupresso.protos.prototxt import parse_net, parse_solver, read_net, read_solver
 
-from support.peers import external_data, run_real_caffe
+from support.corpus import corpus_entries
+from support.peers import run_real_caffe
 
 NET = """\
 name: "tiny"  # A comment with a { and a "
@@ -182,13 +182,11 @@ def test_every_cut_or_gap_in_a_net_parses_or_is_refused_with_a_line():
 
 @pytest.mark.external
 def test_corpus_parses_wherever_caffe_does_and_fails_on_the_same_line():
-    corpus = external_data() / "corpus"
-    with open(corpus / "INDEX.tsv", encoding="utf-8") as file:
-        entries = list(csv.DictReader(file, delimiter="\t"))
+    entries = corpus_entries()
     assert len(entries) > 200
     for entry in entries:
         read = read_solver if entry["kind"] == "solver" else read_net
-        path, verdict = corpus / entry["file"], entry["caffe_parses"]
+        path, verdict = entry["path"], entry["caffe_parses"]
         if verdict == "yes" or "non ascii codepoint 239" in verdict:  # Caffe trips over a BOM.
             assert read(path).message.ByteSize() > 0
         else:
