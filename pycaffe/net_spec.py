@@ -1,0 +1,303 @@
+"""Write a net in Python: each call of `layers.<Type>(*bottoms, **settings)` gives its tops.
+
+n = NetSpec()
+n.data = layers.Input(shape={"dim": [1, 3, 8, 8]})
+n.pool = layers.Pooling(n.data, pool=params.Pooling.MAX, kernel_size=2)
+print(n.to_proto())
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+from google.protobuf.message import Message
+
+from cupresso.protos.spelling import did_you_mean
+
+from .proto import caffe_pb2
+
+
+def param_name_dict() -> dict[str, str]:
+    """The stem of each type's block of settings, such as "inner_product" for "InnerProduct"."""
+    return {
+        field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
+        for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
+        if field.message_type and field.name.endswith("_param")
+    }
+
+
+_param_names = param_name_dict()
+
+
+class Top:
+    """Output number `n` of the layer `fn`."""
+
+    def __init__(self, fn: Function, n: int) -> None:
+        self.fn = fn
+        self.n = n
+
+    def to_proto(self) -> caffe_pb2.NetParameter:
+        """The net of all the layers that lead here."""
+        return to_proto(self)
+
+
+class Function:
+    """One layer: its type, the tops that it reads, and its settings."""
+
+    def __init__(self, type_name: str, inputs: Sequence[Top], params: Mapping[str, Any]) -> None:
+        for index, bottom in enumerate(inputs):
+            if not isinstance(bottom, Top):
+                kind = type(bottom).__name__
+                raise TypeError(f"Bottom {index} of {type_name} must be a Top, but is a {kind}.")
+        self.type_name = type_name
+        self.inputs = inputs
+        self.params = dict(params)
+        self.ntop: int = self.params.pop("ntop", 1)
+        self.in_place: bool = self.params.pop("in_place", False)
+        self.tops = tuple(Top(self, index) for index in range(self.ntop))
+
+
+class NetSpec:
+    """Gives names to tops: `n.conv1 = ...`, or `n["conv1/3x3"] = ...`."""
+
+    tops: OrderedDict[str, Any]
+
+    def __init__(self) -> None:
+        vars(self)["tops"] = OrderedDict()
+
+    def __getattr__(self, name: str) -> Top:
+        tops = vars(self).get("tops", {})  # Copying asks for attributes before there are any.
+        if name not in tops:
+            raise AttributeError(f'The net has no top "{name}".{did_you_mean(name, tops)}')
+        return self[name]
+
+    def __setattr__(self, name: str, value: Top | Function) -> None:
+        self.tops[name] = value
+
+    def __getitem__(self, item: str) -> Top:
+        top: Top = self.tops[item]
+        return top
+
+    def __setitem__(self, key: str, value: Top | Function) -> None:
+        self.tops[key] = value
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tops
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.tops]
+
+    def to_proto(self) -> caffe_pb2.NetParameter:
+        """The net of all the layers that lead to a named top."""
+        for name, top in self.tops.items():
+            if not isinstance(top, Top | Function):
+                raise TypeError(f'"{name}" must be one Top, but is a {type(top).__name__}.')
+        return _build(self.tops.values(), {top: name for name, top in self.tops.items()})
+
+
+def to_proto(*tops: Top | Function) -> caffe_pb2.NetParameter:
+    """The net of all the layers that lead to `tops`, named Convolution1, Convolution2 and so on."""
+    return _build(tops, {})
+
+
+def assign_proto(proto: Message, name: str, val: Any) -> None:
+    """Sets a field. A dict fills a block, and a repeated field takes a list or one entry."""
+    fields = proto.DESCRIPTOR.fields_by_name
+    if name not in fields:
+        hint = did_you_mean(name, fields)
+        raise AttributeError(f'{proto.DESCRIPTOR.name} has no field "{name}".{hint}')
+    current = getattr(proto, name)
+    if hasattr(current, "extend"):
+        for entry in val if isinstance(val, list | tuple | np.ndarray) else [val]:
+            if isinstance(entry, Mapping):
+                _fill(current.add(), entry)
+            else:
+                current.append(entry)
+    elif isinstance(current, Message):
+        _fill(current, val)
+    else:
+        setattr(proto, name, val.item() if isinstance(val, np.generic) else val)
+
+
+def _fill(block: Message, values: Mapping[str, Any] | Message) -> None:
+    if isinstance(values, Message):
+        block.MergeFrom(values)
+    elif isinstance(values, Mapping):
+        for name, value in values.items():
+            assign_proto(block, name, value)
+    else:
+        raise TypeError(f"a {block.DESCRIPTOR.name} is given as a dict, but got {values!r}.")
+
+
+def _build(ends: Iterable[Top | Function], names: dict[object, str]) -> caffe_pb2.NetParameter:
+    counts: Counter[str] = Counter()
+
+    def name_of(thing: Top | Function, kind: str) -> str:
+        if thing not in names:
+            counts[kind] += 1
+            names[thing] = f"{kind}{counts[kind]}"
+        return names[thing]
+
+    net = caffe_pb2.NetParameter()
+    built: dict[Function, caffe_pb2.LayerParameter] = {}
+    for function in _in_order(ends):
+        kind = function.type_name
+        bottoms = [built[top.fn].top[top.n] for top in function.inputs]
+        tops = bottoms if function.in_place else [name_of(top, kind) for top in function.tops]
+        name = name_of(function.tops[0] if function.tops else function, kind)
+        built[function] = layer = net.layer.add(name=name, type=kind, bottom=bottoms, top=tops)
+        for setting, value in function.params.items():
+            try:
+                assign_proto(_home(layer, setting), setting, value)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise type(error)(f'layer "{name}": {setting}: {error}') from None
+    return net
+
+
+def _in_order(ends: Iterable[Top | Function]) -> Iterator[Function]:
+    """Each layer once, after those that it reads. Nets can be deeper than Python's call stack."""
+    done: set[Function] = set()
+    pending = [end.fn if isinstance(end, Top) else end for end in ends][::-1]
+    while pending:
+        function = pending.pop()
+        if missing := [top.fn for top in function.inputs if top.fn not in done]:
+            pending += [function, *reversed(missing)]
+        elif function not in done:
+            done.add(function)
+            yield function
+
+
+def _home(layer: caffe_pb2.LayerParameter, setting: str) -> Message:
+    """The block of the layer's own type if it has such a field, or else the layer."""
+    known = list(layer.DESCRIPTOR.fields_by_name)
+    if stem := _param_names.get(layer.type):
+        block: Message = getattr(layer, f"{stem}_param")
+        if setting in block.DESCRIPTOR.fields_by_name:
+            return block
+        known += block.DESCRIPTOR.fields_by_name
+    if setting not in known:
+        hint = did_you_mean(setting, known) or " Name its block: convolution_param=dict(...)."
+        raise AttributeError(f"{layer.type} has no such setting.{hint}")
+    return layer
+
+
+class LayerType:
+    """Call it to add a layer. `ntop` is the number of tops; `in_place=True` reuses the bottoms."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    @overload
+    def __call__(self, *bottoms: Top, ntop: Literal[1] = 1, **settings: Any) -> Top: ...
+    @overload
+    def __call__(self, *bottoms: Top, ntop: Literal[0], **settings: Any) -> Function: ...
+    @overload
+    def __call__(self, *bottoms: Top, ntop: int, **settings: Any) -> Any: ...
+    def __call__(self, *bottoms: Top, **settings: Any) -> Any:
+        function = Function(self.__name__, bottoms, settings)
+        return function.tops[0] if function.ntop == 1 else function.tops or function
+
+
+class Layers:
+    """Every attribute is a type of layer. Those below are listed so that editors offer them."""
+
+    AbsVal: LayerType
+    Accuracy: LayerType
+    ArgMax: LayerType
+    BatchNorm: LayerType
+    BatchReindex: LayerType
+    Bias: LayerType
+    BNLL: LayerType
+    Clip: LayerType
+    Concat: LayerType
+    ContrastiveLoss: LayerType
+    Convolution: LayerType
+    Crop: LayerType
+    Data: LayerType
+    Deconvolution: LayerType
+    Dropout: LayerType
+    DummyData: LayerType
+    Eltwise: LayerType
+    ELU: LayerType
+    Embed: LayerType
+    EuclideanLoss: LayerType
+    Exp: LayerType
+    Filter: LayerType
+    Flatten: LayerType
+    HDF5Data: LayerType
+    HDF5Output: LayerType
+    HingeLoss: LayerType
+    Im2col: LayerType
+    ImageData: LayerType
+    InfogainLoss: LayerType
+    InnerProduct: LayerType
+    Input: LayerType
+    Log: LayerType
+    LRN: LayerType
+    LSTM: LayerType
+    LSTMUnit: LayerType
+    Maxout: LayerType
+    MemoryData: LayerType
+    MultinomialLogisticLoss: LayerType
+    MVN: LayerType
+    Parameter: LayerType
+    Pooling: LayerType
+    Power: LayerType
+    PReLU: LayerType
+    Python: LayerType
+    Reduction: LayerType
+    ReLU: LayerType
+    Reshape: LayerType
+    RNN: LayerType
+    Scale: LayerType
+    Sigmoid: LayerType
+    SigmoidCrossEntropyLoss: LayerType
+    Silence: LayerType
+    Slice: LayerType
+    Softmax: LayerType
+    SoftmaxWithLoss: LayerType
+    Split: LayerType
+    SPP: LayerType
+    Swish: LayerType
+    TanH: LayerType
+    Threshold: LayerType
+    Tile: LayerType
+    WindowData: LayerType
+
+    def __getattr__(self, name: str) -> LayerType:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return LayerType(name)
+
+    def __dir__(self) -> list[str]:
+        return list(Layers.__annotations__)
+
+
+class Parameters:
+    """The enums of the settings, such as `params.Pooling.MAX` or `params.Data.LMDB`."""
+
+    Convolution = caffe_pb2.ConvolutionParameter
+    Data = caffe_pb2.DataParameter
+    Eltwise = caffe_pb2.EltwiseParameter
+    Filler = caffe_pb2.FillerParameter
+    HingeLoss = caffe_pb2.HingeLossParameter
+    Loss = caffe_pb2.LossParameter
+    LRN = caffe_pb2.LRNParameter
+    Pooling = caffe_pb2.PoolingParameter
+    Reduction = caffe_pb2.ReductionParameter
+    ReLU = caffe_pb2.ReLUParameter
+    Sigmoid = caffe_pb2.SigmoidParameter
+    Softmax = caffe_pb2.SoftmaxParameter
+    Solver = caffe_pb2.SolverParameter
+    SPP = caffe_pb2.SPPParameter
+    TanH = caffe_pb2.TanHParameter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(caffe_pb2, f"{name}Parameter")
+
+
+layers = Layers()
+params = Parameters()
