@@ -14,16 +14,20 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 RUN := .venv/bin/python -P
 
 TOOLS := $(addprefix build/tools/,caffe caffe.bin compute_image_mean compute_image_mean.bin)
+UPGRADERS := upgrade_net_proto_binary upgrade_net_proto_text upgrade_solver_proto_text
+TOOLS += $(addprefix build/tools/,$(UPGRADERS) $(UPGRADERS:=.bin) draw_net parse_log)
+SCRIPTS := python/draw_net.py tools/extra/parse_log.py
+TOOLS += $(foreach name,convert_imageset extract_features,build/tools/$(name) build/tools/$(name).bin)
 CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10/convert_cifar_data.bin
 
 # Opens a shell command: makes a folder $scratch in which the packages go by their names.
 LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT \
 	&& ln -s "$$PWD" "$$scratch/cupresso" && ln -s "$$PWD/pycaffe" "$$scratch/caffe"
 
-.PHONY: all demo test lint proto bench gpu-check clean
+.PHONY: all demo test lint proto docs bench gpu-check clean
 .NOTPARALLEL:
 
-all: .venv/installed $(TOOLS) $(CONVERTERS)
+all: .venv/installed $(TOOLS) $(SCRIPTS) $(CONVERTERS)
 
 demo: all
 	.venv/bin/caffe demo
@@ -40,6 +44,9 @@ lint: .venv/installed-dev
 proto: .venv/installed-test
 	$(RUN) protos/generate.py
 
+docs: .venv/installed
+	$(RUN) docs/catalogue.py
+
 bench: all .venv/installed-bench
 	.venv/bin/python benchmarks/run.py $(BENCH_FLAGS)
 
@@ -49,11 +56,11 @@ gpu-check:
 	python="$(PYTHON)"; \
 	$$python -Pc "$$needs" 2>/dev/null || python=.venv/bin/python; \
 	$$python -Pc "$$needs" 2>/dev/null || $(MAKE) .venv/installed-test .venv/installed-bench || exit; \
-	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py
+	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
 
 # Data sets, databases and snapshots stay.
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache build dist *.egg-info
+	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache build dist *.egg-info $(SCRIPTS)
 	find . -name __pycache__ -prune -exec rm -r {} +
 
 # pip comes last into a new environment, so one that was cut short is made again.
@@ -70,6 +77,12 @@ clean:
 
 $(TOOLS): | .venv/installed
 	@mkdir -p $(@D) && ln -sf ../../.venv/bin/$(basename $(@F)) $@
+
+python/draw_net.py: | .venv/installed
+	@mkdir -p $(@D) && ln -sf ../.venv/bin/draw_net $@
+
+tools/extra/parse_log.py: | .venv/installed
+	@mkdir -p $(@D) && ln -sf ../../.venv/bin/parse_log $@
 
 $(CONVERTERS): | .venv/installed
 	@mkdir -p $(@D) && ln -sf ../../../.venv/bin/$(basename $(@F)) $@

@@ -1,0 +1,85 @@
+"""Pictures of a NetParameter. They need the extra `draw`, and Graphviz for all but ".raw"."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cupresso.export import drawing
+from cupresso.export.drawing import Options
+from cupresso.protos.files import StrPath
+from cupresso.protos.place import Place
+from cupresso.protos.upgrades import upgrade_net
+
+from .proto import caffe_pb2
+
+if TYPE_CHECKING:
+    import pydot
+
+LAYER_STYLE_DEFAULT = drawing.LAYER_STYLE
+NEURON_LAYER_STYLE = drawing.IN_PLACE_STYLE
+BLOB_STYLE = drawing.BLOB_STYLE
+
+
+def get_pooling_types_dict() -> dict[int, str]:
+    return {number: name for name, number in caffe_pb2.PoolingParameter.PoolMethod.items()}
+
+
+def get_edge_label(layer: caffe_pb2.LayerParameter) -> str:
+    """The batch size or number of outputs that is written on the way to the layer's tops."""
+    return drawing.edge_label(layer) or '""'
+
+
+def get_layer_lr_mult(layer: caffe_pb2.LayerParameter) -> tuple[float, float]:
+    """The lr_mult of the weights and the bias of a Convolution, Deconvolution or InnerProduct."""
+    return drawing.rate_multipliers(layer)
+
+
+def get_layer_label(
+    layer: caffe_pb2.LayerParameter, rankdir: str, display_lrm: bool = False
+) -> str:
+    return drawing.layer_label(layer, Options(rankdir, shows_rates=display_lrm))
+
+
+def choose_color_by_layertype(layertype: str) -> str:
+    return drawing.color(layertype)
+
+
+def get_pydot_graph(
+    caffe_net: caffe_pb2.NetParameter,
+    rankdir: str,
+    label_edges: bool = True,
+    phase: int | None = None,
+    display_lrm: bool = False,
+) -> pydot.Dot:
+    """`rankdir` is "LR", "RL", "TB" or "BT". With no `phase`, the graph has the layers of both."""
+    options = Options(rankdir, phase, display_lrm, label_edges)
+    return drawing.build_graph(_upgraded(caffe_net), options)
+
+
+def draw_net(
+    caffe_net: caffe_pb2.NetParameter,
+    rankdir: str,
+    ext: str = "png",
+    phase: int | None = None,
+    display_lrm: bool = False,
+) -> bytes:
+    """The content of an image file of the kind `ext`."""
+    return drawing.render(get_pydot_graph(caffe_net, rankdir, True, phase, display_lrm), ext)
+
+
+def draw_net_to_file(
+    caffe_net: caffe_pb2.NetParameter,
+    filename: StrPath,
+    rankdir: str = "LR",
+    phase: int | None = None,
+    display_lrm: bool = False,
+) -> None:
+    """The ending of `filename` sets the format. ".raw" gives the text that Graphviz reads."""
+    drawing.draw_to_file(_upgraded(caffe_net), filename, Options(rankdir, phase, display_lrm))
+
+
+def _upgraded(net: caffe_pb2.NetParameter) -> caffe_pb2.NetParameter:
+    copy = caffe_pb2.NetParameter()
+    copy.CopyFrom(net)
+    upgrade_net(copy, Place.unknown(net.name or "<net>"))
+    return copy
