@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos import skim_pb2 as skim
+from .decoders import decode_all
+from .images import Channels, decode_image
 
 Image = NDArray[Any]  # (C, H, W), uint8 or float32
 
@@ -18,11 +20,16 @@ Image = NDArray[Any]  # (C, H, W), uint8 or float32
 def decode_datum(raw: bytes) -> tuple[Image, int]:
     """The image, which may be read-only, and its label."""
     (datum,) = _parse([raw])
-    return _image(datum, raw), datum.label
+    return _image(datum, raw, Channels.STORED), datum.label
 
 
-def decode_batch(raws: Sequence[bytes]) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
-    """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W)."""
+def decode_batch(
+    raws: Sequence[bytes], channels: Channels = Channels.STORED
+) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
+    """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W).
+
+    `channels` applies to encoded images only.
+    """
     datums = _parse(raws)
     labels = np.array([datum.label for datum in datums], np.float32)
     pixels = [datum.data for datum in datums]
@@ -30,18 +37,21 @@ def decode_batch(raws: Sequence[bytes]) -> tuple[Sequence[Image] | Image, NDArra
         (datum.channels, datum.height, datum.width, datum.encoded, len(data))
         for datum, data in zip(datums, pixels, strict=True)
     }
-    if len(layouts) == 1 and pixels[0]:
-        shape = _image(datums[0], raws[0]).shape
+    if len(layouts) == 1 and pixels[0] and not datums[0].encoded:
+        shape = _image(datums[0], raws[0], channels).shape
         return np.frombuffer(bytearray().join(pixels), np.uint8).reshape(-1, *shape), labels
-    images = [_image(datum, raw) for datum, raw in zip(datums, raws, strict=True)]
+    each = decode_all if datums[0].encoded else map
+    images = list(each(lambda n: _image(datums[n], raws[n], channels), range(len(raws))))
     alike = len({(image.shape, image.dtype) for image in images}) == 1
     return (np.stack(images) if alike else images), labels
 
 
-def encode_datum(image: Image, label: int) -> bytes:
+def encode_datum(image: Image, label: int | None) -> bytes:
     """uint8 pixels are stored as bytes, and any other type as floats."""
     channels, height, width = image.shape
-    datum = pb.Datum(channels=channels, height=height, width=width, label=int(label))
+    datum = pb.Datum(channels=channels, height=height, width=width)
+    if label is not None:
+        datum.label = int(label)
     if image.dtype == np.uint8:
         datum.data = image.tobytes()
     else:
@@ -56,12 +66,9 @@ def _parse(raws: Sequence[bytes]) -> list[pb.Datum]:
         raise _not_a_datum() from error
 
 
-def _image(datum: pb.Datum, raw: bytes) -> Image:
+def _image(datum: pb.Datum, raw: bytes, channels: Channels) -> Image:
     if datum.encoded:
-        raise CupressoError(
-            "a record holds an encoded image, which is not supported. "
-            "Create the database without --encoded."
-        )
+        return decode_image(datum.data, channels)
     shape = (datum.channels, datum.height, datum.width)
     values = np.frombuffer(datum.data, np.uint8) if datum.data else _floats(raw)
     if not values.size and not any(shape):

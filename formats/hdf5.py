@@ -20,19 +20,24 @@ if TYPE_CHECKING:
     import h5py
 
 # h5py reports a damaged or oddly arranged file as any of these.
-_DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
+DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
 
 
 @contextlib.contextmanager
-def reading(path: StrPath, expected: str) -> Iterator[h5py.File]:
-    """A file that reaches no other file. What goes wrong inside the block is blamed on it."""
+def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.File]:
+    """A file that reaches no other file. What goes wrong inside the block is blamed on it.
+
+    Datasets that are to be read `whole` must each fit into a blob.
+    """
     import h5py
 
     try:
         with h5py.File(path, "r", locking=False) as file:
-            _refuse_outside_data(path, file)
+            _refuse_outside_data(path, file, whole)
             yield file
-    except _DAMAGE as error:
+    except CupressoError:
+        raise
+    except DAMAGE as error:
         raise damaged(path, expected) from error
 
 
@@ -77,7 +82,7 @@ def write_string(group: h5py.Group, name: str, text: bytes) -> None:
     group.create_dataset(name, (), h5py.Datatype(string_type))[()] = np.bytes_(text)
 
 
-def _refuse_outside_data(path: StrPath, file: h5py.File) -> None:
+def _refuse_outside_data(path: StrPath, file: h5py.File, whole: bool) -> None:
     import h5py
 
     def refusal(name: str) -> CupressoError:
@@ -95,5 +100,5 @@ def _refuse_outside_data(path: StrPath, file: h5py.File) -> None:
         if isinstance(item := file[name], h5py.Dataset):
             if item.external or item.is_virtual:
                 raise refusal(name)
-            if (item.size or 0) > MAX_COUNT:
+            if whole and (item.size or 0) > MAX_COUNT:
                 raise CupressoError(f"{path}: /{name} has the impossible shape {item.shape}.")

@@ -35,20 +35,25 @@ class Cut:
         return Cut(pixels, origins)
 
 
+def transform_mean(layer: Layer) -> NDArray[np.float32] | None:
+    """A mean file as (C, H, W), or mean values as (1 or C, 1, 1)."""
+    param = layer.spec.transform_param
+    if not param.HasField("mean_file"):
+        values = np.array(param.mean_value, np.float32)
+        return values.reshape(-1, 1, 1) if values.size else None
+    if param.mean_value:
+        raise layer.error("give either mean_file or mean_value, not both.", _BLOCK)
+    try:
+        return read_mean(param.mean_file)
+    except CupressoError as error:
+        raise layer.error(str(error), _BLOCK, "mean_file") from error
+
+
 class Transform:
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self._param = param = layer.spec.transform_param
-        self._mean: NDArray[np.float32] | None = None
-        if param.HasField("mean_file") and param.mean_value:
-            raise layer.error("give either mean_file or mean_value, not both.", _BLOCK)
-        if param.HasField("mean_file"):
-            try:
-                self._mean = read_mean(param.mean_file)
-            except CupressoError as error:
-                raise layer.error(str(error), _BLOCK, "mean_file") from error
-        elif param.mean_value:
-            self._mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1)
+        self._mean = transform_mean(layer)
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
         self._origins = Blob((0, 2), dtype=DType.INT)
         self._moves_mean = param.HasField("mean_file") and bool(param.crop_size or param.mirror)
@@ -63,10 +68,10 @@ class Transform:
         shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
         if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
             first, second = sorted(set(shapes))[:2]
-            raise layer.error(
-                f"one batch has images of shape {first} and {second}. "
-                "Resize them to one shape, or set crop_size or batch_size: 1."
-            )
+            remedy = "Resize them to one shape, or set crop_size or batch_size: 1."
+            if len({shape[0] for shape in shapes}) > 1:
+                remedy = "If they are encoded, set force_color or force_gray in transform_param."
+            raise layer.error(f"one batch has images of shape {first} and {second}. {remedy}")
         if not param.crop_size and not param.mirror:
             return Cut(np.asarray(images), np.empty((count, 2), np.int32))
 

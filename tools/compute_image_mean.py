@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from ..engine.log import progress_bar
 from ..errors import CupressoError
 from ..formats.blobs import write_mean
-from ..formats.database import Database, open_database
+from ..formats.database import open_database
 from ..formats.datum import Image, decode_datum
-from .conversion import require_lmdb
+from ..formats.store import Database
+from .conversion import backend_named
 from .entry import run_tool
 from .flags import flag, parse_flags
 
@@ -25,7 +26,7 @@ _RECORDS_PER_READ = 64
 
 @dataclass(frozen=True)
 class _Flags:
-    backend: str = flag("lmdb", "The kind of database to read.")
+    backend: str | None = flag(None, "lmdb or leveldb. If not given, the files tell.")
 
 
 def main() -> int:
@@ -36,8 +37,8 @@ def _compute(argv: list[str]) -> None:
     flags, paths = parse_flags(_Flags, argv, _USAGE)
     if len(paths) not in (1, 2):
         raise CupressoError(f"Expected 1 or 2 arguments, got {len(paths)}. {_USAGE}")
-    require_lmdb(flags.backend)
-    with closing(open_database(paths[0], None)) as database:
+    backend = None if flags.backend is None else backend_named(flags.backend)
+    with closing(open_database(paths[0], backend)) as database:
         mean = _mean(database, paths[0])
         logger.info("Processed %d files.", len(database))
     if len(paths) == 2:

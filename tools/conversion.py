@@ -5,22 +5,23 @@ from collections.abc import Iterable, Iterator
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
-from ..formats.database import Record, write_database
+from ..formats.database import LEVELDB, LMDB, write_database
 from ..formats.datum import Image, encode_datum
+from ..formats.store import Record
 from ..protos.files import StrPath
 
 logger = logging.getLogger(__name__)
 
 
-def require_lmdb(backend: str) -> None:
-    if backend == "leveldb":
-        raise CupressoError('LevelDB is not supported. Use "lmdb".')
-    if backend != "lmdb":
-        raise CupressoError(f'Unknown database backend "{backend}". Use "lmdb".')
+def backend_named(name: str) -> int:
+    backends = {"lmdb": LMDB, "leveldb": LEVELDB}
+    if name not in backends:
+        raise CupressoError(f'Unknown database backend "{name}". Use "lmdb" or "leveldb".')
+    return backends[name]
 
 
 def write_images(
-    path: StrPath, examples: Iterable[tuple[Image, int]], count: int, key_digits: int
+    path: StrPath, backend: int, examples: Iterable[tuple[Image, int]], count: int, key_digits: int
 ) -> None:
     """Build a database of `count` labelled images, each under its number."""
 
@@ -30,5 +31,5 @@ def write_images(
             bar.update(1)
 
     with progress_bar(count, unit=" images") as bar:
-        written = write_database(path, records())
+        written = write_database(path, records(), backend)
     logger.info("Wrote %d records to %s", written, path)

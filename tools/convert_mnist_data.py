@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import CupressoError
 from ..formats.idx import read_mnist
-from .conversion import require_lmdb, write_images
+from .conversion import backend_named, write_images
 from .entry import run_tool
 from .flags import flag, parse_flags
 
@@ -16,7 +16,7 @@ _USAGE = "Usage: convert_mnist_data [FLAGS] IMAGE_FILE LABEL_FILE OUTPUT_DB"
 
 @dataclass(frozen=True)
 class _Flags:
-    backend: str = flag("lmdb", "The kind of database to write.")
+    backend: str = flag("lmdb", "The kind of database to write: lmdb or leveldb.")
 
 
 def main() -> int:
@@ -27,8 +27,8 @@ def _convert(argv: list[str]) -> None:
     flags, paths = parse_flags(_Flags, argv, _USAGE)
     if len(paths) != 3:
         raise CupressoError(f"Expected 3 arguments, got {len(paths)}. {_USAGE}")
-    require_lmdb(flags.backend)
+    backend = backend_named(flags.backend)
     images, labels = read_mnist(paths[0], paths[1])
     logger.info("A total of %d items.", len(images))
     logger.info("Rows: %d Cols: %d", *images.shape[2:])
-    write_images(paths[2], zip(images, labels, strict=True), len(images), key_digits=8)
+    write_images(paths[2], backend, zip(images, labels, strict=True), len(images), key_digits=8)

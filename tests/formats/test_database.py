@@ -83,7 +83,8 @@ def test_what_is_no_usable_lmdb_is_named(path, tmp_path):
     (tmp_path / "level/CURRENT").touch()
     for source, backend, expected in [
         (tmp_path / "empty", None, "no records"),
-        (tmp_path / "level", None, "LevelDB is not supported"),
+        (tmp_path / "level", None, "cannot be read as a LevelDB"),
+        (tmp_path / "level", pb.DataParameter.LMDB, "Set backend: LEVELDB"),
         (tmp_path, None, "holds no data.mdb"),
         (f"{path}/data.mdb", None, "Give the folder"),
         (path, pb.DataParameter.LEVELDB, "Set backend: LMDB"),

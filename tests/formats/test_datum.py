@@ -48,7 +48,7 @@ def test_unlike_images_come_as_a_list(other):
         (b"", "not a Datum"),
         (datum(data=bytes(23)), "23 values"),
         (datum(data=bytes(24), height=-3, width=-4), "24 values"),
-        (datum(data=bytes(24), encoded=True), "encoded image"),
+        (datum(data=bytes(24), encoded=True), "an encoded record is not a JPEG"),
     ],
 )
 def test_a_bad_record_is_refused_wherever_it_stands(raw, expected):

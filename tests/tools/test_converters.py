@@ -49,7 +49,7 @@ def test_mistakes_with_mnist_are_named_and_write_nothing(tmp_path, capsys):
         ([images, fewer_labels], "holds 12 images, but"),
         ([tmp_path / "cut", labels], "truncated"),
         ([tmp_path / "cut.gz", labels], "truncated"),
-        ([images, labels, "-backend", "leveldb"], "LevelDB is not supported"),
+        ([images, labels, "-backend", "rocksdb"], 'Use "lmdb" or "leveldb"'),
         ([images], "Usage"),
     ]:
         assert run_main(convert_mnist_data.main, *arguments, tmp_path / "db") == 1

@@ -1,0 +1,115 @@
+"""Datasets that share their first axis, read and written a part at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import CupressoError
+from ..protos.spelling import did_you_mean
+from . import hdf5
+from .kinds import is_hdf5, wrong_kind
+
+if TYPE_CHECKING:
+    import h5py
+
+_EXPECTED = "an HDF5 file"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some datasets of one file. It is open only while it is read, so any process may read it."""
+
+    path: str
+    names: tuple[str, ...]
+    rows: int
+    row_shapes: tuple[tuple[int, ...], ...]
+    row_bytes: int  # of all the datasets together
+    chunk_rows: int  # how many are compressed together, so that reading one costs as much as all
+
+    def read(self, runs: Sequence[range]) -> list[NDArray[Any]]:
+        """The rows of `runs` from each dataset, in the type that the file has."""
+        with hdf5.reading(self.path, _EXPECTED, whole=False) as file:
+            if _describe(self.path, file, self.names) != self:
+                raise CupressoError(f"{self.path}: its datasets have changed shape or type.")
+            return [_read_runs(file[name], runs) for name in self.names]
+
+
+def open_table(path: str, names: Sequence[str]) -> Table:
+    if not is_hdf5(path, _EXPECTED):
+        raise wrong_kind(path, _EXPECTED, "it is a file of another kind")
+    with hdf5.reading(path, _EXPECTED, whole=False) as file:
+        return _describe(path, file, tuple(names))
+
+
+def start_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Replaces the file with one whose datasets can grow."""
+    with hdf5.writing(path) as file:
+        for name, array in arrays.items():
+            row = array.shape[1:]
+            chunk = (max(1, (64 << 10) // max(1, array[:1].nbytes)), *(n or 1 for n in row))
+            limits = (None, *(size or None for size in row))
+            file.create_dataset(name, data=array, chunks=chunk, maxshape=limits)
+
+
+def append_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+    import h5py
+
+    try:
+        with h5py.File(path, "r+", locking=False) as file:
+            for name, array in arrays.items():
+                if file[name].shape[1:] != array.shape[1:]:
+                    raise CupressoError(
+                        f"{path}: /{name} has rows of shape {file[name].shape[1:]}, so rows of "
+                        f"shape {array.shape[1:]} cannot be added."
+                    )
+            for name, array in arrays.items():
+                end = len(file[name])
+                file[name].resize(end + len(array), axis=0)
+                file[name][end:] = array
+    except CupressoError:
+        raise
+    except hdf5.DAMAGE as error:
+        raise CupressoError(
+            f"{path}: cannot be added to ({error}). Has it been moved, or is it open?"
+        ) from error
+
+
+def _describe(path: str, file: h5py.File, names: tuple[str, ...]) -> Table:
+    for name in names:
+        if name not in file or hdf5.is_group(file[name]):
+            present = [link for link in hdf5.links(file) if not hdf5.is_group(file[link])]
+            hint = did_you_mean(name, present) or f" It has: {', '.join(present[:8]) or 'none'}."
+            raise CupressoError(f'{path}: there is no dataset "{name}".{hint}')
+        if file[name].dtype.kind not in "fiub" or not file[name].shape:
+            raise CupressoError(f"{path}: /{name} is not an array of numbers.")
+    datasets = [file[name] for name in names]
+    if len({len(dataset) for dataset in datasets}) > 1:
+        shapes = ", ".join(f"{dataset.name} is {dataset.shape}" for dataset in datasets)
+        raise CupressoError(f"{path}: the datasets must have equally many rows, but {shapes}.")
+    return Table(
+        path,
+        names,
+        len(datasets[0]),
+        tuple(dataset.shape[1:] for dataset in datasets),
+        sum(_row_bytes(dataset) for dataset in datasets),
+        (max(datasets, key=_row_bytes).chunks or (1,))[0],
+    )
+
+
+def _row_bytes(dataset: h5py.Dataset) -> int:
+    return int(prod(dataset.shape[1:]) * dataset.dtype.itemsize)
+
+
+def _read_runs(dataset: h5py.Dataset, runs: Sequence[range]) -> NDArray[Any]:
+    rows = np.empty((sum(map(len, runs)), *dataset.shape[1:]), dataset.dtype)
+    done = 0
+    for run in runs if rows.size else ():
+        dataset.read_direct(rows[done : done + len(run)], np.s_[run.start : run.stop])
+        done += len(run)
+    return rows

@@ -1,0 +1,167 @@
+"""Image files as arrays of shape (channels, height, width), with the pixels that OpenCV gives.
+
+Colour is in BGR order. Pillow is imported at first use, to keep start-up quick.
+"""
+
+from __future__ import annotations
+
+import io
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import CupressoError
+from ..protos.files import StrPath, read_file
+from .kinds import MAX_PROTO_BYTES
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+Pixels = NDArray[np.uint8]
+
+# Left to itself, Pillow also opens formats that it hands to other programs, such as PostScript.
+_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "JPEG2000", "SUN")
+
+# By file extension, with OpenCV's settings.
+ENCODINGS: dict[str, Any] = {
+    extension: settings
+    for extensions, settings in [
+        ("jpg jpeg jpe", {"format": "JPEG", "quality": 95}),
+        ("png", {"format": "PNG", "compress_level": 1}),
+        ("bmp", {"format": "BMP"}),
+        ("ppm pgm pnm", {"format": "PPM"}),
+        ("tif tiff", {"format": "TIFF", "compression": "tiff_lzw"}),
+        ("webp", {"format": "WEBP", "lossless": True}),
+        ("jp2", {"format": "JPEG2000"}),
+    ]
+    for extension in extensions.split()
+}
+
+
+class Channels(Enum):
+    COLOR = "color"
+    GRAY = "gray"
+    STORED = "stored"  # 1, 3, or 4 with alpha last; and not turned upright, as the others are
+
+
+def read_image(path: StrPath, channels: Channels) -> Pixels:
+    return decode_image(read_encoded(path), channels, str(path))
+
+
+def read_encoded(path: StrPath) -> bytes:
+    return read_file(path, MAX_PROTO_BYTES - 64)  # It has to fit into a Datum.
+
+
+def decode_image(content: bytes, channels: Channels, name: str = "an encoded record") -> Pixels:
+    """`name` is what an error calls the image."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            if channels is Channels.GRAY:
+                image.draft("L", None)  # A JPEG's own luma, which has not been through RGB.
+            image.load()
+            if channels is not Channels.STORED:
+                ImageOps.exif_transpose(image, in_place=True)
+            return _pixels(image, channels)
+    except UnidentifiedImageError as error:
+        fact = "is not a JPEG, PNG, BMP, TIFF or other known image" if content else "is empty"
+        raise CupressoError(f"{name} {fact}.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise CupressoError(f"{name} cannot be decoded: {str(error).rstrip('.')}.") from error
+
+
+def encode_image(pixels: Pixels, extension: str) -> bytes:
+    """A grey or BGR image as a file's content. `extension` is a key of ENCODINGS."""
+    from PIL import Image
+
+    bands = [Image.fromarray(plane) for plane in pixels[::-1]]
+    content = io.BytesIO()
+    Image.merge("L" if len(bands) == 1 else "RGB", bands).save(content, **ENCODINGS[extension])
+    return content.getvalue()
+
+
+def resize(pixels: Pixels, height: int, width: int) -> Pixels:
+    """OpenCV's bilinear resize, bit for bit. Unlike Pillow's, it does not blur as it shrinks."""
+    if pixels.shape[1:] == (height, width):
+        return pixels
+    rows, row_weights = _taps(pixels.shape[1], height, merge_at_edges=False)
+    columns, column_weights = _taps(pixels.shape[2], width, merge_at_edges=True)
+    used, rows = np.unique(rows.ravel(), return_inverse=True)
+    lines = pixels.take(used, axis=1)
+    across = lines.take(columns[0], axis=2) * column_weights[0]
+    across += lines.take(columns[1], axis=2) * column_weights[1]
+    # Each shift drops the bits that OpenCV's 16-bit vector arithmetic drops.
+    across >>= 4
+    down = across.take(rows, axis=1)
+    down *= row_weights.reshape(-1, 1)
+    down >>= 16
+    return np.asarray((down[:, :height] + down[:, height:] + 2) >> 2, np.uint8)
+
+
+def _taps(old: int, new: int, merge_at_edges: bool) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+    """The two neighbours of each new pixel and their weights in 2048ths, both of shape (2, new)."""
+    centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    if merge_at_edges:
+        centres = centres.clip(0, old - 1)
+    before = np.floor(centres)
+    fraction = centres - before
+    neighbours = np.stack([before, before + 1]).clip(0, old - 1).astype(np.intp)
+    return neighbours, np.rint(np.stack([1 - fraction, fraction]) * 2048).astype(np.int32)
+
+
+def _pixels(image: Image.Image, channels: Channels) -> Pixels:
+    planes = _planes(image)
+    if channels is Channels.STORED:
+        return planes
+    if len(planes) == 1:
+        return planes.repeat(3 if channels is Channels.COLOR else 1, axis=0)
+    if len(planes) == 4 and image.format == "TIFF":  # libtiff lays the image over black.
+        planes = ((planes * planes[3].astype(np.uint16) + 127) // 255).astype(np.uint8)
+    if channels is Channels.COLOR:
+        return planes[:3]
+    return _png_gray(planes[:3], image) if image.format == "PNG" else _gray(planes[:3])
+
+
+def _planes(image: Image.Image) -> Pixels:
+    """Grey, BGR or BGRA."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return np.asarray(np.asarray(image)[np.newaxis] >> 8, np.uint8)
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels have a sign or 32 bits. Save it with 8 bits, or use HDF5")
+    if image.mode == "CMYK":
+        inks = np.moveaxis(np.asarray(image, np.int32), 2, 0)
+        white, colors = 255 - inks[3], inks[2::-1]
+        is_tiff = image.format == "TIFF"
+        light = white * (255 - colors) // 255 if is_tiff else white - (colors * white >> 8)
+        return np.asarray(light, np.uint8)
+    if image.mode in ("1", "L"):
+        return np.array(image.convert("L"))[np.newaxis]
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    red, green, blue, *alpha = (image if image.mode == mode else image.convert(mode)).split()
+    return np.stack([np.asarray(band) for band in (blue, green, red, *alpha)])
+
+
+def _gray(planes: Pixels) -> Pixels:
+    return ((_weighted(planes, (1868, 9617, 4899)) + (1 << 13)) >> 14).astype(np.uint8)
+
+
+def _png_gray(planes: Pixels, image: Image.Image) -> Pixels:
+    """libpng does this for OpenCV. It truncates, and mixes in linear light if it knows how."""
+    weights = (3737, 19234, 9797)
+    gamma = 0.45455 if "srgb" in image.info else image.info.get("gamma") or 1
+    if abs(gamma - 1) <= 0.05:
+        return (_weighted(planes, weights) >> 15).astype(np.uint8)
+    levels = np.arange(256) / 255
+    to_light, from_light = (np.rint(255 * levels**g).astype(np.uint8) for g in (1 / gamma, gamma))
+    mixed = from_light[(_weighted(to_light[planes], weights) + (1 << 14)) >> 15]
+    return np.asarray(np.where((planes == planes[0]).all(axis=0), planes[0], mixed))
+
+
+def _weighted(planes: Pixels, weights: tuple[int, int, int]) -> NDArray[np.int32]:
+    terms = planes * np.array(weights, np.int32).reshape(3, 1, 1)
+    return np.asarray(terms.sum(axis=0, keepdims=True, dtype=np.int32))

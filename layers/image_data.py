@@ -1,0 +1,68 @@
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..formats.decoders import decode_all
+from ..formats.images import Channels, Pixels, decode_image, resize
+from ..formats.lists import ListedImage, fingerprint, read_image_list, read_listed
+from .image_stream import ImageStream, Labelled
+from .layer import exactly
+from .registry import register
+from .stream import Position
+
+log = logging.getLogger(__name__)
+
+
+@register("ImageData")
+class ImageData(ImageStream):
+    """Image files from a list of names and labels, resized, then through transform_param.
+
+    Tops: images (N, C, H, W), in BGR order or grey, and labels (N). With shuffle, each epoch has
+    an order of its own.
+    """
+
+    top_count = exactly(2)
+    block = "image_data_param"
+    settings = (block, "transform_param")
+
+    def open(self) -> None:
+        self._param = param = self.spec.image_data_param
+        if bool(param.new_height) != bool(param.new_width):
+            raise self.error("give both new_height and new_width, or neither.", self.block)
+        self.checked_shape((param.new_height, param.new_width))
+        for name in ("force_color", "force_gray"):
+            if getattr(self.spec.transform_param, name):
+                message = f"{name} has no effect on ImageData. Set is_color in {self.block}."
+                self.warn(message, "transform_param", name)
+        with self.blaming_source():
+            self._images = read_image_list(self.source)
+        log.info("A total of %d images.", len(self._images))
+        self.fingerprint = fingerprint([image.name for image in self._images])
+        self.own_draws = param.shuffle + bool(param.rand_skip)
+        self._shuffled: dict[tuple[int, int], NDArray[np.intp]] = {}
+        self.shape_like(self._decode(self._images[0]))
+
+    def read(self, position: Position) -> tuple[Labelled, None]:
+        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
+        first = skip + position.records
+        chosen = [self._image_at(number) for number in range(first, first + self.batch_size)]
+        cut = self.transform.cut(decode_all(self._decode, chosen), position.batches)
+        return (cut, np.array([image.label for image in chosen], np.float32)), None
+
+    def _image_at(self, number: int) -> ListedImage:
+        epoch, index = divmod(number, len(self._images))
+        if not self._param.shuffle:
+            return self._images[index]
+        key = self.context.run.seed, epoch
+        if (order := self._shuffled.get(key)) is None:
+            order = self.generator(epoch).permutation(len(self._images))
+            self._shuffled = {key: order}
+        return self._images[int(order[index])]
+
+    def _decode(self, image: ListedImage) -> Pixels:
+        param = self._param
+        channels = Channels.COLOR if param.is_color else Channels.GRAY
+        with self.blaming_source(image.line):
+            pixels = decode_image(read_listed(param.root_folder, image.name), channels, image.name)
+        return resize(pixels, param.new_height, param.new_width) if param.new_height else pixels

@@ -1,0 +1,51 @@
+"""What Data and ImageData share: labelled images that go through transform_param."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..protos.fields import given_fields
+from .blob import Blob
+from .stream import Stream
+from .transform import Cut, Transform
+
+Labelled = tuple[Cut, NDArray[np.float32]]
+
+
+def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
+    """These settings moved to transform_param, and only V1 nets still find them in the block."""
+    for name in given_fields(getattr(layer.spec, layer.block)):
+        if name in names:
+            message = f"{name} has no effect in {layer.block}. Move it to transform_param."
+            layer.warn(message, layer.block, name)
+
+
+class ImageStream(Stream[Labelled]):
+    own_draws = 0  # from Caffe's generator, beyond those of every such layer
+
+    def shape_like(self, first: NDArray[Any]) -> None:
+        """Makes `inputs` for a batch of images like the first."""
+        warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
+        self.transform = Transform(self)
+        cut = self.transform.cut([first], 0).repeated(self.batch_size)
+        self.inputs = [self.transform.staging(cut, None), Blob((self.batch_size,))]
+
+    def fill(self) -> None:
+        # Caffe seeds its reader from the generator that then fills the weights.
+        draws = self.own_draws + (3 if self.transform.is_random else 1)
+        self.context.run.generator.bytes(4 * draws)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        pixels, labels = self.inputs
+        return [self.transform.apply(pixels.data), labels.data][: len(self.spec.top)]
+
+    def stage(self, batch: Labelled) -> None:
+        cut, labels = batch
+        self.inputs[0] = self.transform.staging(cut, self.inputs[0])
+        self.transform.load(cut, self.inputs[0])
+        self.backend.write(self.inputs[1].data, labels)
