@@ -1,5 +1,6 @@
 """Text files that list other files, one on each line."""
 
+import codecs
 import hashlib
 import logging
 import os
@@ -25,8 +26,8 @@ class ListedImage:
 
 
 def read_text(path: StrPath, expected: str) -> str:
-    """With plain line ends. Bytes that are not UTF-8 survive, and still name the same file."""
-    text = read_file(path, MAX_PROTO_BYTES).decode("utf-8-sig", "surrogateescape")
+    """With plain line ends. Decoded as file names are, so that they lead to the same bytes."""
+    text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
     if "\0" in text:
         raise CupressoError(
             f"{path}: expected {expected}, but this is a binary or UTF-16 file. "
