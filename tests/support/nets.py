@@ -122,6 +122,8 @@ class Rig:
             backend.write(source.inputs[0].data, array)
         for blob, array in self.owned_parameters().values():
             backend.write(blob.data, array)
+        for top, tensor in self._given.items():
+            backend.write(tensor, self.top_gradients[top.name])
         net.load_batch()
         self._plan.run()
         net.context.run.faults.check()
@@ -148,7 +150,7 @@ class Rig:
         trace = net.record_forward(ops)
         self._loss = ops.keep(trace.loss)
         self._tops = {top.name: ops.keep(trace.tensors[top]) for top in net.outputs}
-        given = {
+        self._given = given = {
             top: variable(net.backend, self.top_gradients[top.name].astype(np.float64))
             for top in net.outputs
             if not top.loss_weight
