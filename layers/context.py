@@ -47,3 +47,4 @@ class Context:
     run: Run
     passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
     blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops
+    warnings: set[str] = field(default_factory=set)  # those given so far

@@ -158,4 +158,7 @@ class Layer:
         return CupressoError(self.about(message, *fields))
 
     def warn(self, message: str, *fields: str) -> None:
-        log.warning("%s", self.about(message, *fields))
+        """Once for each net, since a generated one may repeat a mistake in dozens of layers."""
+        if message not in self.context.warnings:
+            self.context.warnings.add(message)
+            log.warning("%s", self.about(message, *fields))

@@ -32,7 +32,7 @@ class MemoryData(Source):
         if missing := [name for name, size in sizes.items() if not size]:
             raise self.error(f"set {' and '.join(missing)} in {_BLOCK}.", _BLOCK)
         shape = self.checked_shape(list(sizes.values()))
-        self.inputs = [Blob(shape), Blob((param.batch_size, 1, 1, 1))]
+        self.inputs = [Blob(shape), Blob((param.batch_size,))]
         self._arrays: list[NDArray[Any]] = []
         self._row = 0
         self._awaited: pb.SourceProgress | None = None
@@ -57,6 +57,7 @@ class MemoryData(Source):
     def load(self) -> None:
         if not self._arrays:
             raise self.error("it has no data. Call set_input_arrays before the first pass.")
+        self.inputs[1].reshape((self.inputs[0].shape[0], 1, 1, 1))  # only now, as in Caffe
         end = self._row + self.inputs[0].shape[0]
         for blob, array in zip(self.inputs, self._arrays, strict=True):
             self.backend.write(blob.data, array[self._row : end].reshape(blob.shape))

@@ -43,6 +43,7 @@ def test_each_layer_pass_and_seed_has_its_own_mask():
     masks = []
     for seed in (1, 2**32 - 1):
         net = build_net(text, seed=seed)
+        net.fill()
         replayer = Replayer(net, Workspace(net.backend))
         masks += [output.values for _ in range(2) for output in replayer.run().outputs()]
     assert np.abs(np.corrcoef(masks) - np.eye(8)).max() < 0.06

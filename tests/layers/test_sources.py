@@ -168,6 +168,7 @@ def test_dummy_data_draws_again_for_each_pass_and_can_go_back():
         "DummyData", f"dummy_data_param {{ {settings} data_filler {{ value: 4 }} }}", "", "a b"
     )
     net = build_net(text)
+    net.fill()
     start = net.progress()
     (first, constant), (second, again) = batches(net, 2)
     assert first.shape == (2, 3, 1, 1)
