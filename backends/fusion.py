@@ -24,7 +24,10 @@ def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     for op in reversed(ops):
         if not isinstance(op, Host | Mark) and not any(map(wanted, op.writes)):
             continue
-        if isinstance(op, Pool) and not wanted(op.winners):
+        if isinstance(op, Map) and not all(map(wanted, op.targets)):
+            pairs = [pair for pair in zip(op.targets, op.values, strict=True) if wanted(pair[0])]
+            op = Map(*zip(*pairs, strict=True))
+        elif isinstance(op, Pool) and not wanted(op.winners):
             op = replace(op, winners=None)
         elif isinstance(op, ConvolveGradients) and not wanted(op.target):
             op = replace(op, target=None, epilogue=None)

@@ -42,6 +42,13 @@ class Program:
             return value
         return self.copy(value, _inherited_order(value))
 
+    def map_all(self, values: Sequence[Expr]) -> list[Tensor]:
+        """Values of one shape as tensors, in one pass, so that they compute shared parts once."""
+        order = _inherited_order(values[0])
+        targets = [Tensor.dense(value.shape, _dtype(value), order) for value in values]
+        self.assign_all(list(zip(targets, values, strict=True)))
+        return targets
+
     def copy(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
         """`value` in a new dense tensor, with its axes in `order` (row-major if None)."""
         target = Tensor.dense(value.shape, _dtype(value), order)

@@ -1,31 +1,64 @@
 from collections.abc import Sequence
+from math import inf
 
-from ..backends.expr import Expr, equal, where
+from ..backends.expr import Constant, Expr, equal, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor, positions_along
+from ..protos.fields import given_fields
 from .layer import Flow, Gradients, Layer
 from .registry import register
+
+_BLOCK = "maxout_param"
+# So many pieces are written out one by one, which takes a single pass in each direction.
+_FEW = 8
 
 
 @register("Maxout")
 class Maxout(Layer):
-    """The maximum of each `pieces` adjacent channels. The first of equals gets the gradient."""
+    """The maximum of each `pieces` adjacent channels. The first of equals gets the gradient.
 
-    settings = ("maxout_param",)
+    Two forks' spellings are read too: `chgroup_sz` is `pieces`, and `num_output` is the number of
+    channels that are left.
+    """
+
+    settings = (_BLOCK,)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        return [ops.max(self._pieces(ops, bottoms[0]), 2)[:, :, 0]]
+        self._pieces = pieces = self._split(ops, bottoms[0])
+        if pieces.shape[2] > _FEW:
+            self._winners = ops.argmax(pieces, 2)[:, :, 0]
+            return [ops.max(pieces, 2)[:, :, 0]]
+        best: Expr = Constant(-inf)
+        winner: Expr = Constant(0)
+        for number in range(pieces.shape[2]):
+            wins = pieces[:, :, number] > best
+            best, winner = where(wins, pieces[:, :, number], best), where(wins, number, winner)
+        y, self._winners = ops.map_all([best, winner])
+        return [y]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,) = flow.bottoms, flow.gradients
-        pieces = self._pieces(ops, x)
-        won = equal(ops.argmax(pieces, 2), positions_along(pieces.shape, 2))
-        return [ops.reshape(ops.like(where(won, dy[:, :, None], 0), pieces), x.shape)]
+        (x,), (dy,), shape = flow.bottoms, flow.gradients, self._pieces.shape
+        dx = ops.empty(shape, [self._pieces])
+        if shape[2] > _FEW:
+            won = equal(self._winners[:, :, None], positions_along(shape, 2))
+            ops.assign(dx, where(won, dy[:, :, None], 0))
+        else:
+            shares = [where(equal(self._winners, number), dy, 0) for number in range(shape[2])]
+            ops.assign_all([(dx[:, :, number], share) for number, share in enumerate(shares)])
+        return [ops.reshape(dx, x.shape)]
 
-    def _pieces(self, ops: Program, x: Tensor) -> Tensor:
+    def _split(self, ops: Program, x: Tensor) -> Tensor:
         """(batch, units, pieces, *spatial)"""
-        channels, pieces = x.shape[self.axis(1, x.shape)], self.spec.maxout_param.pieces
+        param, channels = self.spec.maxout_param, x.shape[self.axis(1, x.shape)]
+        if len(given := given_fields(param)) > 1:
+            raise self.error(f"give only one of {' and '.join(given)}.", _BLOCK)
+        pieces = given.get("chgroup_sz", param.pieces)
+        if "num_output" in given:
+            if param.num_output == 0 or channels % param.num_output:
+                raise self.error(
+                    f"{channels} channels do not divide into {param.num_output} units."
+                )
+            pieces = channels // param.num_output
         if pieces == 0 or channels % pieces:
-            message = f"{channels} channels do not divide into groups of {pieces} pieces."
-            raise self.error(message)
+            raise self.error(f"{channels} channels do not divide into groups of {pieces} pieces.")
         return ops.reshape(x, (x.shape[0], channels // pieces, pieces, *x.shape[2:]))

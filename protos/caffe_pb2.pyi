@@ -3058,15 +3058,22 @@ class MaxoutParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PIECES_FIELD_NUMBER: _builtins.int
+    CHGROUP_SZ_FIELD_NUMBER: _builtins.int
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
     pieces: _builtins.int
+    chgroup_sz: _builtins.int
+    """What two forks write instead."""
+    num_output: _builtins.int
     def __init__(
         self,
         *,
         pieces: _builtins.int | None = ...,
+        chgroup_sz: _builtins.int | None = ...,
+        num_output: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chgroup_sz", b"chgroup_sz", "num_output", b"num_output", "pieces", b"pieces"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chgroup_sz", b"chgroup_sz", "num_output", b"num_output", "pieces", b"pieces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from ..formula import Formula, Step
 from ..tensor import POSITIONS, DType, Tensor
 from .functions import constant_arguments, evaluate
-from .ir import Function, Index, Int, Pointer, Vector
+from .ir import Function, Index, Int, Pointer, Vector, interleaved
 from .kernel import Argument, Arguments, Kernel, Launch
 from .walk import Axis, Walk, walking
 
 # Steps times elements. Less than this is not worth handing to another thread.
 _TASK_WORK = 1 << 16
+_MAX_WOVEN = 8
 _ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
 
 
@@ -32,6 +33,9 @@ class Access:
     name: str
     element: str | None  # None for positions, which have no memory
     spacing: Spacing
+    # Views that together fill a run of memory, in the order in which they take turns. They are
+    # read and written as one, which is far quicker than lane by lane.
+    woven: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ class Block:
             start = self._pointer(access, offset)
             if distance is not None:
                 vector = start.gather([distance.index(i) + stride * i for i in range(lanes)])
+            elif count := len(access.woven):
+                run = self._run(access, row, column).load(count * lanes)
+                vector = run.pick(range(access.woven.index(access.name), count * lanes, count))
             elif access.spacing is Spacing.STRIDED:
                 vector = start.gather([stride * lane for lane in range(lanes)])
             else:
@@ -80,14 +87,25 @@ class Block:
         return [values[number] for number in self._kernel.outputs]
 
     def store(self, row: Index, column: Index, vectors: Sequence[Vector]) -> None:
-        for access, vector in zip(self._kernel.accesses[-len(vectors) :], vectors, strict=True):
+        targets = self._kernel.accesses[-len(vectors) :]
+        named = {access.name: vector for access, vector in zip(targets, vectors, strict=True)}
+        for access, vector in zip(targets, vectors, strict=True):
             start = self._pointer(access, self._offset(access, row, column))
-            if access.spacing is Spacing.STRIDED:
+            if access.woven:
+                if access.name == access.woven[0]:
+                    start.store(interleaved([named[name] for name in access.woven]))
+            elif access.spacing is Spacing.STRIDED:
                 start.scatter([self._stride(access) * i for i in range(vector.lanes)], vector)
             else:
                 start.store(vector)
 
+    def _run(self, access: Access, row: Index, column: Index) -> Pointer:
+        first = replace(access, name=access.woven[0])
+        return self._pointer(first, self._offset(first, row, column))
+
     def _stride(self, access: Access) -> Index:
+        if access.woven:
+            return len(access.woven)
         if access.spacing is Spacing.STRIDED:
             return self._arguments[f"{access.name}_column"]
         return int(access.spacing.value)
@@ -112,9 +130,25 @@ def accesses_of(tensors: Mapping[str, Tensor], columns: Axis) -> tuple[Access, .
             name,
             None if tensor.buffer is POSITIONS else _ELEMENTS[tensor.buffer.dtype],
             {0: Spacing.SAME, 1: Spacing.NEXT}.get(columns[name], Spacing.STRIDED),
+            _woven(name, tensors, columns[name]),
         )
         for name, tensor in tensors.items()
     )
+
+
+def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, ...]:
+    own = tensors[name]
+    if not 1 < count <= _MAX_WOVEN or own.buffer is POSITIONS:
+        return ()
+    by_offset = {
+        tensor.offset: other
+        for other, tensor in tensors.items()
+        if other.startswith("target") == name.startswith("target")
+        and tensor == replace(own, offset=tensor.offset)
+    }
+    offsets = range(min(by_offset), min(by_offset) + count)
+    is_whole = sorted(by_offset) == list(offsets) and name in by_offset.values()
+    return tuple(by_offset[offset] for offset in offsets) if is_whole else ()
 
 
 @dataclass(frozen=True)

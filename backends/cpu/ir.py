@@ -169,9 +169,11 @@ class Vector(Value):
         name = self.code.assign(f"{instruction} {self.typed} to <{self.lanes} x {element}>")
         return Vector(self.code, name, element, self.lanes)
 
-    def pick(self, lanes: Sequence[int]) -> Vector:
+    def pick(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """The given lanes, where those of `other` follow this vector's."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        name = self.code.assign(f"shufflevector {self.typed}, {self.type} poison, {mask}")
+        sources = f"{self.typed}, {self.type} {other or 'poison'}"
+        name = self.code.assign(f"shufflevector {sources}, {mask}")
         return Vector(self.code, name, self.element, len(lanes))
 
     def lane(self, lane: int) -> str:
@@ -368,6 +370,15 @@ class Module:
         attributes = 'noinline nounwind "no-builtins" "min-legal-vector-width"="512"'
         parts = [*(function.text() for function in self._functions), *sorted(self._declarations)]
         return "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
+
+
+def interleaved(vectors: Sequence[Vector]) -> Vector:
+    """Lane 0 of each vector, then lane 1 of each, and so on."""
+    lanes, parts = vectors[0].lanes, list(vectors)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], None], strict=False)
+        parts = [first.pick(range(2 * first.lanes), second) for first, second in pairs]
+    return parts[0].pick([n * lanes + lane for lane in range(lanes) for n in range(len(vectors))])
 
 
 def _splat(code: Function, scalar: str, element: str, lanes: int) -> Vector:

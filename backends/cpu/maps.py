@@ -36,7 +36,9 @@ def lower_map(op: Map) -> Launch:
     too_short = len(axes) > 1 and axes[-1].extent < 4 and not axes[-1].is_batch
     columns = axes.pop(-2 if too_short else -1)
     accesses = accesses_of(tensors, columns)
-    strided = [a.name for a in accesses if a.spacing is Spacing.STRIDED and a.element]
+    strided = [
+        a.name for a in accesses if a.spacing is Spacing.STRIDED and a.element and not a.woven
+    ]
     if strided:  # the rows then run along that operand's memory
         axes.sort(key=lambda axis: (axis[strided[0]] != 0, -abs(axis[strided[0]])))
     rows = axes.pop() if axes else ONCE

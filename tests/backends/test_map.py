@@ -95,6 +95,18 @@ def test_slices_can_be_read_and_written(backend):
     np.testing.assert_array_equal(run(backend, build, x), np.hstack([x[::-1], x[:, ::-2]]))
 
 
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_views_that_take_turns_in_memory(backend, count):
+    x = normal(np.random.default_rng(0), (37, count))
+
+    def build(ops, x):
+        turned = Tensor.dense(x.shape)
+        ops.assign_all([(turned[:, n], x[:, n - 1]) for n in range(count)])
+        return turned
+
+    np.testing.assert_array_equal(run(backend, build, x), np.roll(x, 1, axis=1))
+
+
 def test_an_update_in_place_sees_the_old_values(backend):
     x, y = normal(np.random.default_rng(0), (2, 37))
 

@@ -33,9 +33,32 @@ def test_maxout_works_between_convolution_and_pooling():
     check_backends_agree(text, {"x": normal(2, 3, 5, 4)}, ["cpu"])
 
 
-def test_the_first_of_equal_pieces_gets_the_whole_gradient():
-    result = run_layers(layer("Maxout"), {"x": [[3, 3]]}, "cpu", top_gradients={"y": [[2]]})
-    assert result.gradients["x"].tolist() == [[2, 0]]
+@pytest.mark.parametrize("pieces", [3, 11])
+def test_the_first_of_equal_pieces_gets_the_whole_gradient(pieces):
+    text, x = layer("Maxout", f"maxout_param {{ pieces: {pieces} }}"), [[1] + [3] * (pieces - 1)]
+    result = run_layers(text, {"x": x}, "cpu", top_gradients={"y": [[2]]})
+    assert result.tops["y"].tolist() == [[3]]
+    assert result.gradients["x"].tolist() == [[0, 2] + [0] * (pieces - 2)]
+
+
+@pytest.mark.parametrize("setting", ["pieces: 3", "chgroup_sz: 3", "num_output: 2"])
+def test_the_spellings_of_forks_take_adjacent_channels_too(setting):
+    result = run_layers(
+        layer("Maxout", f"maxout_param {{ {setting} }}"), {"x": [[1, 5, 3, 2, 0, 4]]}
+    )
+    assert result.tops["y"].tolist() == [[5, 4]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("num_output: 4", "6 channels do not divide into 4 units"),
+        ("pieces: 2 num_output: 3", "only one"),
+    ],
+)
+def test_the_spellings_of_forks_are_checked(setting, message):
+    with pytest.raises(CupressoError, match=message):
+        run_layers(layer("Maxout", f"maxout_param {{ {setting} }}"), {"x": normal(1, 6)})
 
 
 @pytest.mark.parametrize("pieces", [0, 4])
