@@ -54,9 +54,10 @@ class _StderrHandler(logging.Handler):
 
 
 def log_to_stderr() -> None:
-    """Print the log on stderr, from GLOG_minloglevel up. Calling it again adds no second copy."""
-    if not any(isinstance(handler, _StderrHandler) for handler in _LOGGER.handlers):
-        _add(_StderrHandler())
+    """Print the log on stderr, from GLOG_minloglevel up. Calling it again changes nothing."""
+    if any(isinstance(handler, _StderrHandler) for handler in _LOGGER.handlers):
+        return
+    _add(_StderrHandler())
     level = os.environ.get("GLOG_minloglevel", "")  # noqa: SIM112
     set_min_level(int(level) if level.isdecimal() else 0)
 

@@ -41,7 +41,6 @@ class Lead(Kernel):
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         state, jobs = code.block, Pointer(code, code.scratch.name, "i64")
-        _publish(state + _ACTIVE, 1)
         with _subnormals_flushed(code, machine), code.loop(0, code.task) as number:
             job = jobs + number * JOB_WORDS
             tasks, threads = job[2], state[_THREADS]
@@ -173,36 +172,33 @@ class ThreadPool:
                     threading.Thread(target=self._serve, args=[number], daemon=True)
                 )
                 self._helpers[-1].start()
-            self._wake()
+            self._state[_ACTIVE] = 1  # Lead clears it
+            if not self._alarm.is_set():
+                self._alarm.set()
             self._lead(self._address, len(jobs), jobs.ctypes.data)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._helpers: list[threading.Thread] = []
-        self._asleep: list[threading.Lock] = []
+        self._alarm = threading.Event()
         self._closed = False
         self._state = aligned_zeros(8 * (_LEFT + self._threads * _LINE)).view(np.int64)
         self._state[[_THREADS, _YIELD]] = self._threads, _yield_address()
         self._address = self._state.ctypes.data
 
     def _serve(self, number: int) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
         while not self._closed:
             self._help(self._address, number, None)
-            self._asleep.append(alarm)
-            if not self._closed:
-                alarm.acquire()
-
-    def _wake(self) -> None:
-        while self._asleep:
-            self._asleep.pop().release()
+            # A run may have begun while this thread waited for the GIL.
+            self._alarm.clear()
+            if not self._closed and not self._state[_ACTIVE]:
+                self._alarm.wait()
 
     def _close(self) -> None:
         """A helper must have left the generated code before Python unloads it."""
         with self._lock:
-            self._closed = True
-            self._wake()
+            self._closed, self._state[_ACTIVE] = True, 0
+            self._alarm.set()
             for helper in self._helpers:
                 helper.join()
 

@@ -1,0 +1,141 @@
+"""The cpu back end's threads and kernel cache."""
+
+import os
+import subprocess
+import sys
+import time
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from cupresso.backends.cpu import CpuBackend, machine
+from cupresso.backends.cpu.compiler import Compiler
+from cupresso.backends.cpu.gemm import Gemm
+from cupresso.backends.cpu.scatter import ScatterKernel
+from cupresso.backends.cpu.threads import Help, Lead
+from cupresso.backends.plan import Workspace
+from cupresso.engine.net import Net
+from cupresso.engine.replay import Replayer
+from cupresso.layers.context import Run
+from cupresso.protos import caffe_pb2 as pb
+from cupresso.protos.prototxt import parse_net
+
+from support.nets import input_layers, layer, normal
+from support.training import dense, loss_layer
+
+SCATTER_ARGUMENTS = ["target", "rows", "index", "count", "height", "width"]
+
+
+def convolution(bottom, top, settings):
+    settings = f'convolution_param {{ {settings} weight_filler {{ type: "xavier" }} }}'
+    return layer("Convolution", settings, bottom, top, top)
+
+
+def gradients(backend, batch, height, width):
+    """Of a net with direct, Winograd and strided convolutions, both poolings and a product."""
+    text = (
+        input_layers({"data": (batch, 3, height, width), "label": (batch,)})
+        + convolution("data", "a", "num_output: 20 kernel_size: 5 pad: 2")
+        + layer("ReLU", "", "a", "a", "relu")
+        + layer("Pooling", "pooling_param { kernel_size: 3 stride: 2 }", "a", "b", "b")
+        + convolution("b", "c", "num_output: 16 kernel_size: 3 pad: 1")
+        + convolution("c", "d", "num_output: 9 kernel_size: 3 pad: 1 stride: 2")
+        + layer("Pooling", "pooling_param { pool: AVE kernel_size: 2 }", "d", "e", "e")
+        + dense("scores", "e", 10)
+        + loss_layer("scores")
+    )
+    net = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Run(backend, 0))
+    net.fill()
+    backend.write(net.sources[0].inputs[0].data, normal(batch, 3, height, width))
+    Replayer(net, Workspace(backend), lambda ops, t: net.record_backward(ops, t, False)).run()
+    return np.concatenate([backend.read(blob.diff).ravel() for blob in net.parameters])
+
+
+def test_the_thread_count_changes_no_bit():
+    expected = gradients(CpuBackend(1), 37, 33, 30)
+    assert expected.any()
+    for threads in (2, 3, 7):
+        for pause in (0, 0.05):  # long enough for the helpers to fall asleep
+            time.sleep(pause)
+            assert gradients(CpuBackend(threads), 37, 33, 30).tobytes() == expected.tobytes()
+
+
+def test_after_five_input_sizes_fifty_more_compile_nothing(monkeypatch):
+    backend, needed = CpuBackend(), []
+    address = backend.compiler.address
+
+    def note(kernel, names=()):
+        needed[-1].add((kernel, tuple(names)))
+        return address(kernel, names)
+
+    monkeypatch.setattr(backend.compiler, "address", note)
+    for size in np.random.default_rng(0).integers((1, 14, 14), (20, 50, 50), (55, 3)).tolist():
+        needed.append(set())
+        gradients(backend, *size)
+    assert not set.union(*needed[5:]) - set.union(*needed[:5])
+
+
+def test_threads_follow_the_setting_and_else_the_containers_quota(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "_CPU_LIMIT", limit := tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for text, threads in (("max 100000", 64), ("250000 100000", 3)):
+        limit.write_text(text)
+        assert machine.default_threads() == threads
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert machine.default_threads() == 5
+
+
+def test_the_cache_saves_compiling_and_survives_damage(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
+    compiled, optimised = [], Compiler.optimised
+    monkeypatch.setattr(Compiler, "optimised", lambda *a: compiled.append(1) or optimised(*a))
+
+    def compiles():
+        compiled.clear()
+        assert Compiler(machine.host_machine()).address(ScatterKernel(), SCATTER_ARGUMENTS)
+        return bool(compiled)
+
+    assert [compiles(), compiles()] == [True, False]
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert Compiler(machine.host_machine()).address(ScatterKernel(), SCATTER_ARGUMENTS)
+    assert "CUPRESSO_CACHE_DIR" in caplog.text
+
+
+def test_a_process_exits_cleanly_while_its_helpers_spin():
+    script = (
+        "from cupresso.backends import cpu, plan, program, tensor;"
+        "x, ops = tensor.Tensor.dense((10**6,), persistent=True), program.Program();"
+        "ops.assign(x, x + 1);"
+        "plan.Plan(ops, plan.Workspace(cpu.CpuBackend(4))).run()"
+    )
+    subprocess.run([sys.executable, "-P", "-c", script], check=True, timeout=60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("triple", "processor", "lanes", "instruction"),
+    [
+        ("x86_64-unknown-linux-gnu", "znver4", 16, "vfmadd231ps\t%zmm"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", 4, "fmla\tv"),
+    ],
+)
+def test_kernels_compile_for_other_processors(triple, processor, lanes, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    compiler = Compiler.__new__(Compiler)
+    compiler.machine = machine.Machine(triple, processor, "", lanes, 32)
+    compiler._target = compiler._target_machine()
+    for kernel in (Lead(), Help()):
+        assert compiler._target.emit_object(compiler.optimised(kernel, [], "kernel"))
+    assert instruction in compiler._target.emit_assembly(
+        compiler.optimised(Gemm(lanes), [], "gemm")
+    )
