@@ -156,7 +156,7 @@ class Rig:
             if not top.loss_weight
         }
         gradients = net.record_backward(ops, trace, accumulate=False, given=given)
-        fed = [node.tops[0] for node in net.nodes[: len(self.inputs)]]
+        fed = [node.tops[0] for node in net.nodes if node.layer in net.sources][: len(self.inputs)]
         self._gradients = {top.name: ops.keep(gradients[top]) for top in fed if top in gradients}
         workspace = Workspace(net.backend)
         self._plan = Plan(ops, workspace)
