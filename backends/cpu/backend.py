@@ -44,11 +44,11 @@ class CpuBackend(Backend):
             case ops.Matmul():
                 return lower_matmul(op, self.machine)
             case ops.Convolve():
-                algorithm = winograd if winograd.suits(op.weights, op.geometry) else direct
-                return list(algorithm.lower_convolve(op, self.machine))
+                suits = winograd.suits(op.x.shape[0], op.weights, op.geometry, self.machine)
+                return list((winograd if suits else direct).lower_convolve(op, self.machine))
             case ops.ConvolveGradients():
-                algorithm = winograd if winograd.suits(op.weights, op.geometry) else direct
-                return list(algorithm.lower_gradients(op, self.machine))
+                suits = winograd.suits(op.dy.shape[0], op.weights, op.geometry, self.machine)
+                return list((winograd if suits else direct).lower_gradients(op, self.machine))
             case ops.Pool() | ops.PoolGradient():
                 return [lower_pooling(op, self.machine)]
             case ops.ScatterAdd():

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from .ir import Function, Int, Pointer, Vector
 
-TILE = 4
-"""The side of a tile of outputs. Larger tiles save more products, but lose too many digits."""
+TILES = {3: 4, 4: 5, 5: 4}
+"""For a kernel's side, that of a tile of outputs. Larger ones lose too many digits."""
 
 # After zero come pairs of opposite sign, and last the point at infinity.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -61,14 +61,15 @@ class Winograd:
 
 @cache
 def winograd(kernel: int) -> Winograd:
-    count = TILE + kernel - 1
+    tile = TILES[kernel]
+    count = tile + kernel - 1
     points = np.array(_POINTS[: count - 1], float)
-    inputs, weights, outputs = (np.zeros((count, side)) for side in (count, kernel, TILE))
+    inputs, weights, outputs = (np.zeros((count, side)) for side in (count, kernel, tile))
     for row, point in enumerate(points):
         others = np.delete(points, row)
         inputs[row, :-1] = np.poly(others)[::-1]
         weights[row] = point ** np.arange(kernel) / np.prod(point - others)
-        outputs[row] = point ** np.arange(TILE)
+        outputs[row] = point ** np.arange(tile)
     inputs[-1] = np.poly(points)[::-1]
     weights[-1, -1] = outputs[-1, -1] = 1
     return Winograd(Transform(inputs), Transform(weights), Transform(outputs))

@@ -1,10 +1,12 @@
-"""Winograd convolution: 3x3 with a quarter of the multiplications, 5x5 with a sixth."""
+"""Winograd convolution: 3x3 with a quarter of the multiplications, 5x5 and up with a sixth."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
+from ..expr import Constant
 from ..geometry import ConvGeometry, Window
 from ..ops import Convolve, ConvolveGradients
 from ..tensor import Tensor
@@ -14,7 +16,7 @@ from .gemm import Gemm
 from .kernel import Argument, Launch, divide_up, even_block, round_up
 from .machine import Machine
 from .maps import assign
-from .transforms import TILE
+from .transforms import TILES
 from .winograd_kernels import WinogradBackward, WinogradForward, WinogradWeights
 
 # With fewer channels the transforms cost more than the products save.
@@ -23,16 +25,26 @@ _MIN_CHANNELS = 8
 _SKEW = 16
 _GROUP = 24
 _MAX_SLOTS = 8
+# Floats of a large kernel at the points. Each thread needs as much again for the gradient.
+_MAX_TRANSFORMED = 1 << 23
 
 
-def suits(weights: Tensor, geometry: ConvGeometry) -> bool:
-    """The image's size plays no part, so that a new one needs no other kernel."""
+def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
     window = geometry.window
+    if geometry.direct or not window.stride == window.dilation == (1, 1):
+        return False
+    problem = _Problem.of(batch, weights, geometry, machine)
+    side = window.kernel[0]
+    if not 3 <= side == window.kernel[1] or min(problem.inputs, problem.outputs) < _MIN_CHANNELS:
+        return False
+    if side in (3, 5):  # whatever the image's size, so that a new one needs no other kernel
+        return True
+    # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
+    products = problem.image_tiles * problem.points * problem.cuts**2
     return (
-        not geometry.direct
-        and window.kernel in ((3, 3), (5, 5))
-        and window.stride == window.dilation == (1, 1)
-        and min(weights.shape[0] // geometry.groups, weights.shape[1]) >= _MIN_CHANNELS
+        2 * products <= prod(window.output) * side**2
+        and batch * problem.image_tiles >= _GROUP
+        and problem.points * problem.depth * problem.outputs <= _MAX_TRANSFORMED
     )
 
 
@@ -54,16 +66,30 @@ class _Problem:
         return _Problem(geometry.window, geometry.groups, batch, inputs, outputs, lanes)
 
     @property
+    def cuts(self) -> int:
+        """Into how many parts each side of the kernel is cut."""
+        return divide_up(self.window.kernel[0], max(TILES))
+
+    @property
     def kernel(self) -> int:
-        return self.window.kernel[0]
+        """The side of a part."""
+        return divide_up(self.window.kernel[0], self.cuts)
+
+    @property
+    def depth(self) -> int:
+        return self.inputs * self.cuts**2
+
+    @property
+    def tile(self) -> int:
+        return TILES[self.kernel]
 
     @property
     def points(self) -> int:
-        return (TILE + self.kernel - 1) ** 2
+        return (self.tile + self.kernel - 1) ** 2
 
     @property
     def image_tiles(self) -> int:
-        return prod(divide_up(size, TILE) for size in self.window.output)
+        return prod(divide_up(size, self.tile) for size in self.window.output)
 
     def row(self, channels: int) -> int:
         return round_up(channels, self.lanes)
@@ -78,27 +104,29 @@ class _Problem:
         widest = max(self.inputs, self.outputs) * self.groups
         arguments: dict[str, Argument] = {
             "gemm": Gemm(self.lanes),
-            "zeros": np.zeros(widest * (TILE + self.kernel), np.float32),
+            "zeros": np.zeros(widest * (self.tile + self.kernel), np.float32),
             "tiles": self.batch * self.image_tiles,
             "image_tiles": self.image_tiles,
-            "row_tiles": divide_up(self.window.output[1], TILE),
+            "row_tiles": divide_up(self.window.output[1], self.tile),
             "per_task": per_task,
             "group": group,
         }
         scratch = 0
-        for name, channels, size, pad in (
-            ("x", self.inputs, self.window.input, self.window.pad),
-            ("y", self.outputs, self.window.output, (0, 0)),
+        for name, channels, cuts, size, pad in (
+            ("x", self.inputs, self.cuts, self.window.input, self.window.pad),
+            ("y", self.outputs, 1, self.window.output, (0, 0)),
         ):
-            point = _skewed(group * self.row(channels))
+            row = self.row(channels * cuts**2)
+            point = _skewed(group * row)
             arguments |= {
+                f"{name}_cuts": cuts,
                 f"{name}_channels": channels,
                 f"{name}_pixel": channels * self.groups,
                 f"{name}_height": size[0],
                 f"{name}_width": size[1],
                 f"{name}_top": pad[0],
                 f"{name}_left": pad[1],
-                f"{name}_row": self.row(channels),
+                f"{name}_row": row,
                 f"{name}_point": point,
                 f"{name}_scratch": scratch,
             }
@@ -107,13 +135,24 @@ class _Problem:
 
     def at_taps(self, count: int, rows: int, columns: int) -> Tensor:
         """`count` times (columns, rows, *kernel), laid out as the kernels have their matrices."""
-        shape = (count, self.row(columns), rows, *self.window.kernel)
+        shape = (count, self.row(columns), rows, self.kernel, self.kernel)
         return Tensor.dense(shape, order=(0, 3, 4, 2, 1))[:, :columns]
 
-    def transformed(self, weights: Tensor) -> tuple[dict[str, Argument], list[Launch]]:
-        """Takes a view (columns, rows, *kernel) of the weights to the points."""
-        columns, rows = weights.shape[:2]
+    def kernel_parts(self, weights: Tensor, stacked: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of the weights, and its place in (outputs, depth, *kernel)."""
+        for number, corner in enumerate(np.ndindex(self.cuts, self.cuts)):
+            part = weights[:, :, *(slice(n * self.kernel, (n + 1) * self.kernel) for n in corner)]
+            place = stacked.narrow(1, number * self.inputs, self.inputs)
+            yield part, place[:, :, : part.shape[2], : part.shape[3]]
+
+    def transformed(self, weights: Tensor, turn: bool) -> tuple[dict[str, Argument], list[Launch]]:
+        """Takes the weights to the points: as (depth, outputs), or with `turn` the other way."""
+        rows, columns = (self.outputs, self.depth) if turn else (self.depth, self.outputs)
         taps, size = self.at_taps(1, rows, columns)[0], rows * self.row(columns)
+        is_ragged = self.cuts * self.kernel > weights.shape[2]
+        launches = [assign(taps, Constant(0.0))] if is_ragged else []
+        stacked = taps.transpose(1, 0, 2, 3) if turn else taps
+        launches += [assign(place, part) for part, place in self.kernel_parts(weights, stacked)]
         result: dict[str, Argument] = {
             "weights": Tensor.dense((self.points, _skewed(size))),
             "weights_point": _skewed(size),
@@ -127,7 +166,14 @@ class _Problem:
         }
         tasks = divide_up(size // self.lanes, per_task)
         transform = Launch(WinogradWeights(self.kernel, self.lanes), arguments, tasks)
-        return result, [assign(taps, weights), transform]
+        return result, [*launches, transform]
+
+    def summed(self, dw: Tensor, partials: Tensor) -> list[Launch]:
+        if self.cuts == 1:
+            return sum_partials(dw, partials)
+        sums = Tensor.dense(partials.shape[1:], order=(2, 3, 1, 0))
+        copies = [assign(part, place) for part, place in self.kernel_parts(dw, sums)]
+        return sum_partials(sums, partials) + copies
 
 
 def _skewed(size: int) -> int:
@@ -144,7 +190,7 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     kernel = WinogradForward(problem.kernel, problem.lanes, finish)
     launches = []
     for group in range(problem.groups):
-        weights, transforming = problem.transformed(problem.part(op.weights, group, 0))
+        weights, transforming = problem.transformed(problem.part(op.weights, group, 0), False)
         images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
         arguments = {**tiling, **weights, **images, **epilogue_arguments}
         launches += [*transforming, Launch(kernel, arguments, divide_up(tiles, per_task), scratch)]
@@ -159,7 +205,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     images = divide_up(problem.batch, slots)
     slots = divide_up(problem.batch, images)
     tiling, scratch = problem.tiling(images * problem.image_tiles)
-    sums_point = _skewed(problem.inputs * problem.row(problem.outputs))
+    sums_point = _skewed(problem.depth * problem.row(problem.outputs))
     tiling |= {"sums_scratch": scratch, "sums_point": sums_point}
     if op.x is not None:
         scratch += problem.points * sums_point
@@ -173,14 +219,13 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
         arguments = {**tiling, **epilogue_arguments, "dy": problem.part(op.dy, group)}
         summing = []
         if op.target is not None:
-            turned = problem.part(op.weights, group, 0).transpose(1, 0, 2, 3)
-            weights, transforming = problem.transformed(turned)
+            weights, transforming = problem.transformed(problem.part(op.weights, group, 0), True)
             arguments |= {**weights, "dx": problem.part(op.target, group)}
             launches += transforming
         if op.x is not None and op.weight_gradient is not None:
-            partials = problem.at_taps(slots, problem.inputs, problem.outputs)
+            partials = problem.at_taps(slots, problem.depth, problem.outputs)
             arguments |= {"x": problem.part(op.x, group), "partials": partials}
-            summing = sum_partials(problem.part(op.weight_gradient, group, 0), partials)
+            summing = problem.summed(problem.part(op.weight_gradient, group, 0), partials)
         launches += [Launch(kernel, arguments, slots, scratch), *summing]
     if op.target is not None and fused is None:
         launches += finish_apart(op.epilogue, op.target, op.target)

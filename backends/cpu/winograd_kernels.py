@@ -3,6 +3,9 @@
 A task takes a few dozen tiles at a time through transform, product and inverse transform, so that
 the transformed tiles never leave the core's cache. At each point they form a matrix, (tiles,
 channels), and the products are calls of the micro-kernel.
+
+A large kernel is cut into square parts. The input is transformed once for each, shifted to where
+that part lies, and counts as so many more channels.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +17,7 @@ from .gemm import Product
 from .ir import Bit, Function, Int, Pointer, Vector
 from .kernel import Arguments, Kernel
 from .machine import Machine
-from .transforms import TILE, TileCode, Transform, winograd
+from .transforms import TILES, TileCode, Transform, winograd
 from .walk import task_range
 
 
@@ -33,28 +36,32 @@ class _Tile:
 class _Side:
     """The input or the output: its images, and the scratch that holds its tiles at the points."""
 
-    def __init__(self, code: Function, given: Arguments, name: str, tile: TileCode) -> None:
-        self._code, self._given, self._name, self._tile = code, given, name, tile
+    def __init__(self, given: Arguments, name: str, tile: TileCode, kernel: int) -> None:
+        self._code, self._given, self._name, self._tile = tile.code, given, name, tile
+        self._kernel, self._cuts = kernel, given[f"{name}_cuts"]
         self.channels, self.pixel = given[f"{name}_channels"], given[f"{name}_pixel"]
         self.row, self.point = given[f"{name}_row"], given[f"{name}_point"]
-        self.scratch = code.scratch + given[f"{name}_scratch"]
+        self.scratch = tile.code.scratch + given[f"{name}_scratch"]
+        self.parts = self._cuts * self._cuts
+        self.width = self.parts * self.channels  # of the matrix at a point
 
     def at(self, point: Int) -> Pointer:
         return self.scratch + point * self.point
 
-    def locate(self, index: Int) -> _Tile:
-        given, side = self._given, self._tile.transform.side
+    def locate(self, index: Int, part: Int) -> _Tile:
+        given, side, step = self._given, self._tile.transform.side, TILES[self._kernel]
         image, number = index // given["image_tiles"], index % given["image_tiles"]
         height, width = given[f"{self._name}_height"], given[f"{self._name}_width"]
-        top = number // given["row_tiles"] * TILE - given[f"{self._name}_top"]
-        left = number % given["row_tiles"] * TILE - given[f"{self._name}_left"]
+        top = number // given["row_tiles"] * step - given[f"{self._name}_top"]
+        left = number % given["row_tiles"] * step - given[f"{self._name}_left"]
+        top, left = top + part // self._cuts * self._kernel, left + part % self._cuts * self._kernel
         rows = [(top + i >= 0) & (top + i < height) for i in range(side)]
         columns = (0 - left).at_least(0), (width - left).at_most(side)
         return _Tile(image, number, (image * height + top) * width + left, width, rows, columns)
 
     def to_points(self, images: Pointer, first: Int, count: Int) -> None:
-        with self._code.loop(0, count) as slot:
-            tile, lanes = self.locate(first + slot), self._tile.lanes
+        with self._code.loop(0, count) as slot, self._code.loop(0, self.parts) as part:
+            tile, lanes = self.locate(first + slot, part), self._tile.lanes
             rows = [
                 inside.select(
                     images + (tile.corner + tile.width * i) * self.pixel,
@@ -66,19 +73,19 @@ class _Side:
                 self._tile.to_points(
                     lambda j: [(row + (j * self.pixel + channel)).load(lanes) for row in rows],
                     tile.columns,
-                    self.scratch + slot * self.row + channel,
+                    self.scratch + slot * self.row + part * self.channels + channel,
                     self.point,
                 )
 
     def from_points(
-        self, tile: _Tile, slot: Int, channel: Int, store: Callable[[Int, Vector], None]
+        self, tile: _Tile, slot: Int, column: Int, store: Callable[[Int, Vector], None]
     ) -> None:
-        def write(j: Int, column: Sequence[Vector]) -> None:
-            for i, (inside, value) in enumerate(zip(tile.rows, column, strict=True)):
+        def write(j: Int, values: Sequence[Vector]) -> None:
+            for i, (inside, value) in enumerate(zip(tile.rows, values, strict=True)):
                 with self._code.when(inside):
                     store(tile.corner + tile.width * i + j, value)
 
-        start = self.scratch + slot * self.row + channel
+        start = self.scratch + slot * self.row + column
         self._tile.from_points(start, self.point, tile.columns, write)
 
 
@@ -89,13 +96,13 @@ class _TiledKernel(Kernel):
 
     @property
     def points(self) -> int:
-        return (TILE + self.kernel - 1) ** 2
+        return (TILES[self.kernel] + self.kernel - 1) ** 2
 
     def sides(self, code: Function, given: Arguments) -> tuple[_Side, _Side]:
         matrices = winograd(self.kernel)
         return (
-            _Side(code, given, "x", self.tile_code(code, matrices.inputs)),
-            _Side(code, given, "y", self.tile_code(code, matrices.outputs)),
+            _Side(given, "x", self.tile_code(code, matrices.inputs), self.kernel),
+            _Side(given, "y", self.tile_code(code, matrices.outputs), self.kernel),
         )
 
     def tile_code(self, code: Function, transform: Transform) -> TileCode:
@@ -117,8 +124,8 @@ class _TiledKernel(Kernel):
             b=given.pointer("weights") + point * given["weights_point"],
             c=target.at(point),
             rows=tiles,
-            columns=target.channels,
-            depth=source.channels,
+            columns=target.width,
+            depth=source.width,
             a_row=source.row,
             a_step=1,
             b_step=target.row,
@@ -153,7 +160,7 @@ class WinogradForward(_TiledKernel):
             with code.loop(0, self.points) as point:
                 self.multiply(arguments, x, y, point, count)
             with code.loop(0, count) as slot:
-                tile = y.locate(first + slot)
+                tile = y.locate(first + slot, code.integer(0))
                 with channel_vectors(y.channels, self.lanes) as channel:
 
                     def store(pixel: Int, value: Vector) -> None:
@@ -184,7 +191,7 @@ class WinogradBackward(_TiledKernel):
                         a=x.at(point),
                         b=y.at(point),
                         c=sums + point * arguments["sums_point"],
-                        rows=x.channels,
+                        rows=x.width,
                         columns=y.channels,
                         depth=count,
                         a_row=1,
@@ -197,13 +204,14 @@ class WinogradBackward(_TiledKernel):
                     self.multiply(arguments, y, x, point, count)
             if self.wants_dx:
                 with code.loop(0, count) as slot:
-                    self._add_tile(code, arguments, x, x.locate(first + slot), slot)
+                    self._add_tile(code, arguments, x, first + slot, slot)
         if self.wants_dw:
-            self._store_sums(code, arguments, sums, x.channels * y.row)
+            self._store_sums(code, arguments, sums, x.width * y.row)
 
-    def _add_tile(self, code: Function, given: Arguments, x: _Side, tile: _Tile, slot: Int) -> None:
+    def _add_tile(self, code: Function, given: Arguments, x: _Side, index: Int, slot: Int) -> None:
         """Neighbouring tiles overlap in dx, so an image is cleared first and finished last."""
         dx, area = given.pointer("dx"), given["x_height"] * given["x_width"]
+        tile = x.locate(index, code.integer(0))
         pixels = tile.image * area, (tile.image + 1) * area
         with (
             code.when(tile.number.equals(0)),
@@ -212,15 +220,17 @@ class WinogradBackward(_TiledKernel):
         ):
             (dx + pixel * x.pixel + channel).store(code.constant(0, self.lanes))
 
-        with code.loop(0, x.channels, self.lanes) as nominal:
-            channel = nominal.at_most(x.channels - self.lanes)
-            is_new = code.iota(self.lanes) >= (nominal - channel).splat(self.lanes)
+        with code.loop(0, x.parts) as part:
+            shifted = x.locate(index, part)
+            with code.loop(0, x.channels, self.lanes) as nominal:
+                channel = nominal.at_most(x.channels - self.lanes)
+                is_new = code.iota(self.lanes) >= (nominal - channel).splat(self.lanes)
 
-            def add(pixel: Int, value: Vector) -> None:
-                place = dx + pixel * x.pixel + channel
-                place.store(place.load(self.lanes) + value.where(is_new, 0))
+                def add(pixel: Int, value: Vector) -> None:
+                    place = dx + pixel * x.pixel + channel
+                    place.store(place.load(self.lanes) + value.where(is_new, 0))
 
-            x.from_points(tile, slot, channel, add)
+                x.from_points(shifted, slot, part * x.channels + channel, add)
 
         if self.finish.steps:
             with (

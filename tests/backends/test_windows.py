@@ -46,6 +46,12 @@ CONVOLUTIONS = {
     "3x3 many tiles": (2, 16, 16, ConvGeometry(window((30, 27), 3, pad=1))),
     "3x3 wide padding": (1, 9, 8, ConvGeometry(window((2, 1), 3, pad=7))),
     "3x3 grouped": (2, 36, 40, ConvGeometry(window((6, 6), 3, pad=1), groups=2)),
+    "4x4": (3, 9, 11, ConvGeometry(window((15, 13), 4, pad=(1, 2)))),
+    "6x6 in parts": (4, 8, 9, ConvGeometry(window((12, 13), 6, pad=2))),
+    "7x7 in ragged parts": (6, 18, 22, ConvGeometry(window((9, 10), 7, pad=3), groups=2)),
+    "8x8 in parts": (7, 17, 16, ConvGeometry(window((10, 10), 8, pad=3))),
+    "11x11 in nine parts": (2, 8, 8, ConvGeometry(window((25, 14), 11, pad=(0, 8)))),
+    "7x7 with one output": (2, 8, 8, ConvGeometry(window((7, 7), 7))),
     "1x1": (3, 70, 130, ConvGeometry(window((5, 3), 1))),
     "1x1 strided": (2, 20, 12, ConvGeometry(window((7, 8), 1, stride=2))),
     "depthwise": (2, 19, 19, ConvGeometry(window((9, 8), 3, stride=(2, 1), pad=1), groups=19)),
@@ -110,7 +116,7 @@ def test_convolution_and_both_gradients(backend, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["5x5 ragged", "3x3 grouped", "1x1 strided", "depthwise", "random 3"]
+    "name", ["5x5 ragged", "3x3 grouped", "8x8 in parts", "1x1 strided", "depthwise", "random 3"]
 )
 def test_convolution_with_epilogues_and_each_gradient_alone(backend, name):
     geometry = CONVOLUTIONS[name][-1]
