@@ -52,8 +52,10 @@ class _Broadcasting(Layer):
             )
         return axis
 
-    def _spread(self, operand: Tensor, x: Tensor) -> Tensor:
-        return aligned(operand, self._first_axis(operand, x), x.rank)
+    def _spread(self, ops: Program, operand: Tensor, x: Tensor) -> Tensor:
+        spread = aligned(operand, self._first_axis(operand, x), x.rank)
+        # It is read many times, so it pays to lay it out once as the bottom is.
+        return ops.dense(spread, x.order) if operand.size < x.size else spread
 
     def _gradient(self, ops: Program, value: Expr, operand: Tensor, x: Tensor) -> Tensor:
         return summed_to(ops, value, self._first_axis(operand, x), operand.shape)
@@ -77,7 +79,7 @@ class Bias(_Broadcasting):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, (bias,) = bottoms[0], self._operands(bottoms)
-        return [x + self._spread(bias, x)]
+        return [x + self._spread(ops, bias, x)]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         x, (bias,), (dy,) = flow.bottoms[0], self._operands(flow.bottoms), flow.gradients
@@ -108,10 +110,10 @@ class Scale(_Broadcasting):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, (scale, *bias) = bottoms[0], self._operands(bottoms)
-        y = x * self._spread(scale, x)
-        return [y + self._spread(bias[0], x) if bias else y]
+        y = x * self._spread(ops, scale, x)
+        return [y + self._spread(ops, bias[0], x) if bias else y]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         x, (scale, *bias), (dy,) = flow.bottoms[0], self._operands(flow.bottoms), flow.gradients
-        gradients = [dy * self._spread(scale, x), self._gradient(ops, dy * x, scale, x)]
+        gradients = [dy * self._spread(ops, scale, x), self._gradient(ops, dy * x, scale, x)]
         return [*gradients, self._gradient(ops, dy, bias[0], x)] if bias else gradients
