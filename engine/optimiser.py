@@ -1,4 +1,4 @@
-"""Turns the gradients in the arena into an update: clip, average, decay, step."""
+"""Turns the gradients in the arena into an update: clip, average, decay, step, limit."""
 
 import logging
 from collections.abc import Hashable
@@ -10,6 +10,7 @@ from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
 from .arena import Arena
+from .max_norm import NormLimits
 from .net import Net
 from .schedules import Schedule
 from .update_rules import SETTINGS, rule_class
@@ -29,18 +30,26 @@ class Optimiser:
         self.rule = rule_class(solver)(solver)
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
-        self._rate = Tensor.dense((), persistent=True)
+        self._limits = NormLimits(net)
+        # One tensor, since each write is a transfer to the GPU.
+        self._scheduled = Tensor.dense((3,), persistent=True)
         self._norm = Tensor.dense((), persistent=True)
+        if self._spec.decoupled_weight_decay and not self._spec.weight_decay:
+            place = solver.place.child("decoupled_weight_decay")
+            log.warning("%s: decoupled_weight_decay has no effect without weight_decay.", place)
 
     def begin(self, iteration: int) -> None:
         self.schedule.advance(iteration)
         self.rate = self.schedule.rate(iteration)
-        self._run.backend.write(self._rate, self.rate * self.rule.correction(iteration))
+        momentum = self.schedule.momentum(iteration)
+        corrected = self.rate * self.rule.correction(iteration, momentum)
+        self._run.backend.write(self._scheduled, (corrected, self.rate, momentum))
 
     def plan_key(self) -> Hashable:
         """What `record` depends on, of all that Python can change."""
         spec, backend = self._spec, self._run.backend
-        settings = [getattr(spec, name) for name in ("weight_decay", "clip_gradients", *SETTINGS)]
+        names = ("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
+        settings = [self.schedule.ramps_momentum, *(getattr(spec, name) for name in names)]
         places = [
             (blob.data, id(backend.memory(blob.data.buffer))) for blob in self._net.parameters
         ]
@@ -57,6 +66,7 @@ class Optimiser:
         self._record_update(ops)
         for stray, part in strays:
             ops.assign(stray, part)
+        self._limits.record(ops, self._run.faults.none)
 
     def _record_update(self, ops: Program) -> None:
         spec, arena = self._spec, self.arena
@@ -68,10 +78,18 @@ class Optimiser:
             gradient = gradient * ops.map(where(is_long, spec.clip_gradients / self._norm, 1))
         if spec.iter_size > 1:
             gradient = gradient * (1 / spec.iter_size)
-        if spec.weight_decay:
-            pull = sign(arena.weights) if spec.regularization_type == "L1" else arena.weights
-            gradient = gradient + spec.weight_decay * arena.decay_mult * pull
-        step, history = self.rule.step(gradient, arena.history, self._rate * arena.lr_mult)
+        pull = sign(arena.weights) if spec.regularization_type == "L1" else arena.weights
+        decay = spec.weight_decay * arena.decay_mult * pull
+        if spec.weight_decay and not spec.decoupled_weight_decay:
+            gradient = gradient + decay
+        corrected_rate, rate, ramped = (self._scheduled[index] for index in range(3))
+        # A constant keeps Caffe's bits: 1 + momentum, say, is then rounded only once.
+        momentum = ramped if self.schedule.ramps_momentum else spec.momentum
+        step, history = self.rule.step(
+            gradient, arena.history, corrected_rate * arena.lr_mult, momentum
+        )
+        if spec.weight_decay and spec.decoupled_weight_decay:
+            step = step + rate * arena.lr_mult * decay
 
         # As in Caffe, the diffs end up holding the step.
         changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
@@ -85,6 +103,8 @@ class Optimiser:
             log.info("MultiStep Status: Iteration %d, step = %d", iteration, step)
         if is_displayed:
             log.info("Iteration %d, lr = %g", iteration, self.rate)
+            if self.schedule.ramps_momentum:
+                log.info("    Momentum: %g", self.schedule.momentum(iteration))
             # Caffe logs this at every iteration, for which a GPU would have to be waited for.
             self._log_clipping()
 

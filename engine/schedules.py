@@ -1,6 +1,7 @@
-"""The learning rate at each iteration."""
+"""The learning rate and the momentum at each iteration."""
 
 import logging
+import math
 
 import numpy as np
 
@@ -21,6 +22,8 @@ _SETTINGS = {
     "inv": ("gamma", "power"),
     "poly": ("power",),
     "sigmoid": ("gamma", "stepsize"),
+    "linear": ("min_lr_iter",),
+    "cosine": ("min_lr_iter",),
 }
 
 
@@ -45,9 +48,24 @@ class Schedule:
             if name in _SETTINGS[policy] and name not in given_fields(spec):
                 message = f'lr_policy "{policy}" reads {name}, which is not set and so is 0.'
                 log.warning("%s: %s", place.child("lr_policy"), message)
-        unread = {"gamma", "power", "stepsize", "stepvalue"} - set(_SETTINGS[policy])
+        unread = {"gamma", "power", "stepsize", "stepvalue", "min_lr_iter"} - set(_SETTINGS[policy])
         for name in sorted(unread.intersection(given_fields(spec))):
             log.warning('%s: lr_policy "%s" ignores %s.', place.child(name), policy, name)
+        if spec.min_lr > max(spec.base_lr, 0):
+            message = f"min_lr is {spec.min_lr:g}, but must not be above base_lr, {spec.base_lr:g}."
+            raise CupressoError(f"{place.child('min_lr')}: {message}")
+        if "min_lr_iter" in _SETTINGS[policy] and 0 < spec.warmup_iter >= self._end("min_lr_iter"):
+            raise CupressoError(
+                f"{place.child('warmup_iter')}: the warm-up must end before the rate reaches "
+                f"min_lr, at iteration {self._end('min_lr_iter')}. Lower warmup_iter."
+            )
+        if spec.HasField("final_momentum_iter") and not self.ramps_momentum:
+            message = "final_momentum_iter has no effect without final_momentum."
+            log.warning("%s: %s", place.child("final_momentum_iter"), message)
+
+    @property
+    def ramps_momentum(self) -> bool:
+        return self._spec.HasField("final_momentum")
 
     def advance(self, iteration: int) -> None:
         """Call this once for each iteration, before `rate`."""
@@ -59,10 +77,31 @@ class Schedule:
             self.current_step += self.has_dropped
 
     def rate(self, iteration: int) -> float:
-        if self._spec.lr_policy == "fixed":
-            return self._spec.base_lr
+        spec, rate = self._spec, self._policy_rate(iteration)
+        if spec.min_lr:
+            rate = max(rate, spec.min_lr)
+        return rate * (iteration + 1) / spec.warmup_iter if iteration < spec.warmup_iter else rate
+
+    def momentum(self, iteration: int) -> float:
+        spec = self._spec
+        if not self.ramps_momentum:
+            return spec.momentum
+        done = _share(iteration, 0, self._end("final_momentum_iter"))
+        return spec.momentum + (spec.final_momentum - spec.momentum) * done
+
+    def _end(self, field: str) -> int:
+        return int(getattr(self._spec, field) or self._spec.max_iter)
+
+    def _policy_rate(self, iteration: int) -> float:
+        spec = self._spec
+        if spec.lr_policy == "fixed":
+            return spec.base_lr
+        if spec.lr_policy in ("linear", "cosine"):
+            done = _share(iteration, spec.warmup_iter, self._end("min_lr_iter"))
+            left = 1 - done if spec.lr_policy == "linear" else (1 + math.cos(math.pi * done)) / 2
+            return spec.min_lr + (spec.base_lr - spec.min_lr) * left
         with np.errstate(all="ignore"):  # Python's floats would raise where C's give 0 or infinity
-            return float(self._spec.base_lr * self._factor(np.float64(iteration)))
+            return float(spec.base_lr * self._factor(np.float64(iteration)))
 
     def _factor(self, iteration: np.float64) -> np.float64:
         spec, gamma = self._spec, np.float64(self._spec.gamma)
@@ -76,3 +115,8 @@ class Schedule:
             case "poly":
                 return np.float64(max(1 - iteration / spec.max_iter, 0.0)) ** spec.power
         return np.float64(1 / (1 + np.exp(-gamma * (iteration - spec.stepsize))))
+
+
+def _share(iteration: int, start: int, end: int) -> float:
+    """0 up to `start`, rising to 1 at `end`."""
+    return 1.0 if iteration >= end else max(iteration - start, 0) / max(end - start, 1)

@@ -1,5 +1,6 @@
 """A snapshot is a pair of files, weights and solver state. This names, writes and finds them."""
 
+import contextlib
 import logging
 import os
 import tempfile
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 RESUME_VERSION = 1
 _ASIDE = "previous"
+_PENDING = ".new"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class SnapshotWriter:
         """Finds now what would otherwise fail after hours of training."""
         if self._hdf5:
             check_hdf5_names(layer_names)
-        state_path = Path(self._paths(iteration)[1])
+        state_path = Path(self._paths(f"iter_{iteration}")[1])
         try:
             state_path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.NamedTemporaryFile(prefix=state_path.name, dir=state_path.parent).close()
@@ -58,30 +60,63 @@ class SnapshotWriter:
 
     def write(self, net_name: str, snapshot: Snapshot) -> str:
         """Returns the path of the state."""
-        weights_path, state_path = self._paths(snapshot.state.iteration)
-        state = replace(snapshot.state, learned_net=weights_path)
-        assert state.resume is not None
-        state.resume.version = RESUME_VERSION
-        state.resume.weights_crc = _weights_checksum(snapshot.layers)
-        state.resume.state_crc = _state_checksum(state)
-        Path(state_path).parent.mkdir(parents=True, exist_ok=True)
-        if state_path not in self._written:
-            self._move_aside(Path(state_path), Path(weights_path))
+        weights_path, state_path = self._paths(f"iter_{snapshot.state.iteration}")
+        self._make_room(weights_path, state_path)
         kind = "HDF5" if self._hdf5 else "binary proto"
         # The state comes last, so one that exists has its weights.
         log.info("Snapshotting to %s file %s", kind, weights_path)
         write_weights(weights_path, net_name, snapshot.layers, self._hdf5)
         log.info("Snapshotting solver state to %s file %s", kind, state_path)
-        write_state(state_path, state, self._hdf5)
+        write_state(state_path, _sealed(snapshot, weights_path), self._hdf5)
         self._written.add(state_path)
         return state_path
 
-    def would_write(self, iteration: int, state_path: str) -> bool:
-        return Path(self._paths(iteration)[1]).resolve() == Path(state_path).resolve()
+    def write_best(self, net_name: str, snapshot: Snapshot) -> None:
+        """Replaces the best pair so that, whenever the process dies, its state has its weights.
 
-    def _paths(self, iteration: int) -> tuple[str, str]:
-        stem, suffix = f"{self._prefix}_iter_{iteration}", ".h5" * self._hdf5
+        Two files cannot be replaced at once. The new weights wait under another name, where
+        `read_snapshot` looks too, until the new state is in place.
+        """
+        weights_path, state_path = self._paths("best")
+        self._settle_best()
+        self._make_room(weights_path, state_path)
+        write_weights(weights_path + _PENDING, net_name, snapshot.layers, self._hdf5)
+        write_state(state_path, _sealed(snapshot, weights_path), self._hdf5)
+        os.replace(weights_path + _PENDING, weights_path)
+        self._written.add(state_path)
+        log.info("Saved the best weights as %s", weights_path)
+
+    def read_best(self) -> pb.ResumeState | None:
+        """Of the best pair that is on disk, unless that is missing or damaged."""
+        self._settle_best()
+        try:
+            return read_snapshot(self._paths("best")[1])[0].state.resume
+        except CupressoError:
+            return None
+
+    def own_best(self, is_own: bool) -> None:
+        """Whether the best pair on disk is this run's, to be replaced and not moved aside."""
+        (self._written.add if is_own else self._written.discard)(self._paths("best")[1])
+
+    def would_write(self, iteration: int, state_path: str) -> bool:
+        return Path(self._paths(f"iter_{iteration}")[1]).resolve() == Path(state_path).resolve()
+
+    def _paths(self, tag: str) -> tuple[str, str]:
+        stem, suffix = f"{self._prefix}_{tag}", ".h5" * self._hdf5
         return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
+
+    def _settle_best(self) -> None:
+        """Finishes a `write_best` that was cut short after it had written the state."""
+        weights_path, state_path = self._paths("best")
+        if os.path.exists(weights_path + _PENDING):
+            with contextlib.suppress(CupressoError):
+                if read_snapshot(state_path)[1].endswith(_PENDING):
+                    os.replace(weights_path + _PENDING, weights_path)
+
+    def _make_room(self, weights_path: str, state_path: str) -> None:
+        Path(state_path).parent.mkdir(parents=True, exist_ok=True)
+        if state_path not in self._written:
+            self._move_aside(Path(state_path), Path(weights_path))
 
     def _move_aside(self, *paths: Path) -> None:
         """The pair keeps its names in a folder of its own, where it can still be resumed."""
@@ -105,7 +140,8 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
     # Beside the state first: if the pair was moved, another run may now own the recorded path.
     beside = os.path.join(os.path.dirname(path), os.path.basename(state.learned_net))
     renamed = ".caffemodel".join(path.rsplit(".solverstate", 1))
-    candidates = dict.fromkeys(p for p in (beside, state.learned_net, renamed) if p != path)
+    places = (beside, state.learned_net, renamed, beside + _PENDING)
+    candidates = dict.fromkeys(place for place in places if place != path)
     found = list(filter(os.path.exists, candidates))
     if not found:
         raise CupressoError(
@@ -119,6 +155,16 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
         f"{found[0]}: these weights are damaged, or are not those saved with {path}. Resume from "
         "an earlier snapshot, or start from weights that you have changed with --weights."
     )
+
+
+def _sealed(snapshot: Snapshot, weights_path: str) -> StoredState:
+    """The state, naming its weights and holding the checksums of both."""
+    state = replace(snapshot.state, learned_net=weights_path)
+    assert state.resume is not None
+    state.resume.version = RESUME_VERSION
+    state.resume.weights_crc = _weights_checksum(snapshot.layers)
+    state.resume.state_crc = _state_checksum(state)
+    return state
 
 
 def _checksum(blobs: Iterable[StoredBlob], checksum: int = 0) -> int:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from ..backends.expr import Expr, sqrt
+from ..backends.expr import Expr, Operand, sqrt
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.fields import given_fields
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 SETTINGS = ("momentum", "momentum2", "delta", "rms_decay")
 
+Step = tuple[Expr, Sequence[Expr]]
+
 
 class Rule:
     histories: ClassVar[int] = 1
@@ -25,9 +27,10 @@ class Rule:
     def __init__(self, solver: Parsed[pb.SolverParameter]) -> None:
         self.spec = solver.message
         self.name = type(self).__name__
-        if "momentum" not in self.settings and self.spec.momentum:
-            message = f"{self.name} takes no momentum. Remove it, or set it to 0."
-            raise CupressoError(f"{solver.place.child('momentum')}: {message}")
+        for name in ("momentum", "final_momentum"):
+            if "momentum" not in self.settings and getattr(self.spec, name):
+                message = f"{self.name} takes no {name}. Remove it, or set it to 0."
+                raise CupressoError(f"{solver.place.child(name)}: {message}")
         for name in self.decays:
             if not 0 <= (value := getattr(self.spec, name)) < 1:
                 message = f"{name} is {value:g}, but must be at least 0 and below 1."
@@ -36,25 +39,24 @@ class Rule:
             if name in SETTINGS and name not in self.settings:
                 log.warning("%s: %s ignores %s.", solver.place.child(name), self.name, name)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
         """What to subtract from the weights, and the new history."""
         raise NotImplementedError
 
-    def correction(self, iteration: int) -> float:
+    def correction(self, iteration: int, momentum: float) -> float:
         """A factor of the rate that depends on the iteration alone."""
         return 1.0
 
 
 class SGD(Rule):
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
         # The rate lives inside the history, so a drop takes effect gradually, unlike in PyTorch.
-        velocity = self.spec.momentum * history[0] + rate * g
+        velocity = momentum * history[0] + rate * g
         return velocity, [velocity]
 
 
 class Nesterov(Rule):
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
-        momentum = self.spec.momentum
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
         velocity = momentum * history[0] + rate * g
         return (1 + momentum) * velocity - momentum * history[0], [velocity]
 
@@ -62,7 +64,7 @@ class Nesterov(Rule):
 class AdaGrad(Rule):
     settings = ("delta",)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
         squares = history[0] + g * g
         return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
 
@@ -71,7 +73,7 @@ class RMSProp(Rule):
     settings = ("delta", "rms_decay")
     decays = ("rms_decay",)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
         squares = _running_mean(history[0], g * g, self.spec.rms_decay)
         return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
 
@@ -79,10 +81,10 @@ class RMSProp(Rule):
 class AdaDelta(Rule):
     histories = 2
     settings = ("momentum", "delta")
-    decays = ("momentum",)
+    decays = ("momentum", "final_momentum")
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
-        decay, delta = self.spec.momentum, self.spec.delta
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+        decay, delta = momentum, self.spec.delta
         squares = _running_mean(history[0], g * g, decay)
         move = g * sqrt((history[1] + delta) / (squares + delta))
         return rate * move, [squares, _running_mean(history[1], move * move, decay)]
@@ -91,20 +93,20 @@ class AdaDelta(Rule):
 class Adam(Rule):
     histories = 2
     settings = ("momentum", "momentum2", "delta")
-    decays = ("momentum", "momentum2")
+    decays = ("momentum", "final_momentum", "momentum2")
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr) -> tuple[Expr, Sequence[Expr]]:
-        mean = _running_mean(history[0], g, self.spec.momentum)
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+        mean = _running_mean(history[0], g, momentum)
         squares = _running_mean(history[1], g * g, self.spec.momentum2)
         # Unlike in the paper's first form, delta is not corrected for the bias.
         return rate * (mean / (sqrt(squares) + self.spec.delta)), [mean, squares]
 
-    def correction(self, iteration: int) -> float:
+    def correction(self, iteration: int, momentum: float) -> float:
         steps = iteration + 1
-        return math.sqrt(1 - self.spec.momentum2**steps) / (1 - self.spec.momentum**steps)
+        return math.sqrt(1 - self.spec.momentum2**steps) / (1 - momentum**steps)
 
 
-def _running_mean(mean: Expr, new: Expr, decay: float) -> Expr:
+def _running_mean(mean: Expr, new: Expr, decay: Operand) -> Expr:
     return decay * mean + (1 - decay) * new
 
 

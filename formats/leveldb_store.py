@@ -14,14 +14,15 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import CupressoError
 from ..protos.files import StrPath
-from .store import Commit, Database, Record, empty
+from .key_index import KeyIndex
+from .store import Commit, Database, Record, all_found, empty
 
 
 class LevelDb(Database):
@@ -55,6 +56,14 @@ class LevelDb(Database):
             start = None
         return [value for _, value in found[:count]], found[count][0]
 
+    def index(self, start: int, stop: int | None) -> KeyIndex:
+        with self._records(include_value=False) as keys:
+            return KeyIndex(itertools.islice(keys, start, stop))
+
+    def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
+        with self._reading() as handle:
+            return all_found([handle.get(key, verify_checksums=True) for key in keys], self._path)
+
     def close(self) -> None:
         self._release()
 
@@ -66,12 +75,19 @@ class LevelDb(Database):
 
     @contextlib.contextmanager
     def _records(self, **options: object) -> Iterator[Any]:
+        with (
+            self._reading() as handle,
+            handle.iterator(verify_checksums=True, **options) as records,
+        ):
+            yield records
+            # plyvel reports damage with the next good record, so never if it lies at the end.
+            records.seek_to_start()
+            next(records, None)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Any]:
         try:
-            with self._handle().iterator(verify_checksums=True, **options) as records:
-                yield records
-                # plyvel reports damage with the next good record, so never if it lies at the end.
-                records.seek_to_start()
-                next(records, None)
+            yield self._handle()
         except self._plyvel.Error as error:
             reason = _reason(error).replace(f"{self._scratch}{os.sep}", "")
             raise CupressoError(f"{self._path}: cannot be read as a LevelDB ({reason}).") from error

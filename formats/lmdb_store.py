@@ -8,15 +8,16 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CupressoError
 from ..protos.files import StrPath
-from .store import Commit, Database, Record, empty
+from .key_index import KeyIndex
+from .store import Commit, Database, Record, all_found, empty
 
 if TYPE_CHECKING:
     import lmdb
@@ -60,26 +61,40 @@ class Lmdb(Database):
         return self._count
 
     def read(self, start: bytes | None, count: int) -> tuple[list[bytes], bytes]:
-        import lmdb
-
         values: list[bytes] = []
-        try:
-            with self._environment.begin() as transaction:
-                cursor = transaction.cursor()
-                placed = bool(start and cursor.set_range(start))
-                while True:
-                    if not placed and not cursor.first():
-                        raise empty(self._path)
-                    if len(values) == count:
-                        return values, bytes(cursor.key())
-                    following = cursor.iternext(keys=False, values=True)
-                    values += itertools.islice(following, count - len(values))
-                    placed = len(values) == count and cursor.next()
-        except lmdb.Error as error:
-            raise _damaged(self._path, error) from error
+        with self._reading() as transaction:
+            cursor = transaction.cursor()
+            placed = bool(start and cursor.set_range(start))
+            while True:
+                if not placed and not cursor.first():
+                    raise empty(self._path)
+                if len(values) == count:
+                    return values, bytes(cursor.key())
+                following = cursor.iternext(keys=False, values=True)
+                values += itertools.islice(following, count - len(values))
+                placed = len(values) == count and cursor.next()
+
+    def index(self, start: int, stop: int | None) -> KeyIndex:
+        with self._reading() as transaction:
+            keys = transaction.cursor().iternext(keys=True, values=False)
+            return KeyIndex(itertools.islice(keys, start, stop))
+
+    def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
+        with self._reading() as transaction:
+            return all_found(list(map(transaction.get, keys)), self._path)
 
     def close(self) -> None:
         self._release()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Any]:
+        import lmdb
+
+        try:
+            with self._environment.begin() as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            raise _damaged(self._path, error) from error
 
     def _digest(self) -> bytes:
         digest = hashlib.blake2b(str(self._count).encode(), digest_size=16)

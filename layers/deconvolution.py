@@ -5,6 +5,7 @@ from ..backends.geometry import Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor, channels_last
 from .convolution import Convolution
+from .layer import FanIn
 from .patches import patches, tap_axes, taps
 from .registry import register
 
@@ -20,6 +21,12 @@ class Deconvolution(Convolution):
     (channels, num_output / group, *kernel), and the bias is (num_output). To upsample, give one
     group to each channel and the "bilinear" filler.
     """
+
+    def fan_in(self, index: int) -> FanIn:
+        if index > 0:
+            return super().fan_in(index)
+        (channels, outputs, *kernel), groups = self.blobs[0].shape, self._param.group
+        return FanIn((groups, channels // groups, outputs, prod(kernel)), (1, 3))
 
     def _filter_counts(self) -> tuple[int, int]:
         return self._channels, self._param.num_output // self._param.group

@@ -97,7 +97,7 @@ class HDF5Data(Stream[Arrays]):
         if load and load.seed == seed and 0 <= position - load.first < len(load.order):
             return load
         epoch, row = divmod(position, int(self._rows.sum()))
-        files = self._order(len(self._tables), epoch)
+        files = self._shuffled(len(self._tables), epoch)
         ends = self._rows[files].cumsum()
         turn = int(ends.searchsorted(row, "right"))
         table, first = self._tables[files[turn]], position - row + int(ends[turn])
@@ -113,7 +113,7 @@ class HDF5Data(Stream[Arrays]):
             self._load = load = None  # Two loads might not fit.
             with self.blaming_source():
                 arrays = table.read(runs)
-        order = self._order(count, epoch, turn, runs[0].start)
+        order = self._shuffled(count, epoch, turn, runs[0].start)
         self._load = load = _Load(seed, first, order, (table, runs), arrays)
         return load
 
@@ -128,10 +128,10 @@ class HDF5Data(Stream[Arrays]):
         run_rows = max(1, wanted // table.chunk_rows) * table.chunk_rows
         most = SHUFFLED_LOAD_BYTES // row_bytes // (16 if self._shuffles else 1)
         run_rows = max(1, min(run_rows, most))
-        starts = self._order(-(-table.rows // run_rows), *occasion) * run_rows
+        starts = self._shuffled(-(-table.rows // run_rows), *occasion) * run_rows
         # Loads of equal size, since a small last one would hardly be mixed.
         for group in np.array_split(starts, -(-len(starts) // max(1, load_rows // run_rows))):
             yield [range(n, min(n + run_rows, table.rows)) for n in sorted(group.tolist())]
 
-    def _order(self, count: int, *occasion: int) -> NDArray[np.intp]:
+    def _shuffled(self, count: int, *occasion: int) -> NDArray[np.intp]:
         return self.generator(*occasion).permutation(count) if self._shuffles else np.arange(count)

@@ -1,7 +1,6 @@
 import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..formats.decoders import decode_all
 from ..formats.images import Channels, Pixels, decode_image, resize
@@ -40,25 +39,14 @@ class ImageData(ImageStream):
         log.info("A total of %d images.", len(self._images))
         self.fingerprint = fingerprint([image.name for image in self._images])
         self.own_draws = param.shuffle + bool(param.rand_skip)
-        self._shuffled: dict[tuple[int, int], NDArray[np.intp]] = {}
         self.shape_like(self._decode(self._images[0]))
 
     def read(self, position: Position) -> tuple[Labelled, None]:
         skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
-        first = skip + position.records
-        chosen = [self._image_at(number) for number in range(first, first + self.batch_size)]
+        taken, total = skip + position.records, len(self._images)
+        chosen = [self._images[n] for n in self.record_numbers(taken, total, self._param.shuffle)]
         cut = self.transform.cut(decode_all(self._decode, chosen), position.batches)
         return (cut, np.array([image.label for image in chosen], np.float32)), None
-
-    def _image_at(self, number: int) -> ListedImage:
-        epoch, index = divmod(number, len(self._images))
-        if not self._param.shuffle:
-            return self._images[index]
-        key = self.context.run.seed, epoch
-        if (order := self._shuffled.get(key)) is None:
-            order = self.generator(epoch).permutation(len(self._images))
-            self._shuffled = {key: order}
-        return self._images[int(order[index])]
 
     def _decode(self, image: ListedImage) -> Pixels:
         param = self._param

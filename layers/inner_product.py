@@ -4,7 +4,7 @@ from math import prod
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import FanIn, Flow, Gradients, Layer
 from .registry import register
 
 
@@ -46,6 +46,11 @@ class InnerProduct(Layer):
         dx = ops.reshape(ops.matmul(dy, weights), flow.bottoms[0].shape)
         left, right = (x, dy) if self._param.transpose else (dy, x)
         return [dx, ops.matmul(left.transpose(), right), ops.sum(dy, 0)[0]]
+
+    def fan_in(self, index: int) -> FanIn:
+        if index == 0 and self._param.transpose:
+            return FanIn(self.blobs[0].shape, (0,))
+        return super().fan_in(index)
 
     @property
     def _weights(self) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar
 
 from ..backends.backend import Backend
@@ -56,6 +57,14 @@ class Flow:
     gradients: Sequence[Tensor]
 
 
+@dataclass(frozen=True)
+class FanIn:
+    """With a parameter reshaped to `shape`, the weights of one output lie along `axes`."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+
 class Layer:
     """`forward` and `backward` record operations, once for each plan; they do not compute.
 
@@ -90,6 +99,11 @@ class Layer:
         Give them all: those that the net does not need are never computed.
         """
         return []
+
+    def fan_in(self, index: int) -> FanIn:
+        """For `max_norm`. Override it where a parameter's first axis does not count outputs."""
+        shape = self.blobs[index].shape
+        return FanIn((prod(shape[:1]), prod(shape[1:])), (1,))
 
     def fill(self) -> None:
         """Gives first values to the parameters that have none."""

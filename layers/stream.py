@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
@@ -50,6 +51,7 @@ class Stream(Source, Generic[BatchT]):
         for name in ("source", "batch_size"):
             if not getattr(param, name):
                 raise self.error(f"set {name} in {self.block}.", self.block)
+        self._orders: dict[tuple[int, int], NDArray[np.uint32]] = {}
         self.open()
         self._reader = ReadAhead(self._read_on, Position())
 
@@ -79,6 +81,17 @@ class Stream(Source, Generic[BatchT]):
         seeds = np.random.SeedSequence([self.context.run.seed, self.stream], spawn_key=occasion)
         return np.random.default_rng(seeds)
 
+    def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
+        """Which of `total` records make the batch that follows `taken` of them."""
+        numbers: list[int] = []
+        while missing := self.batch_size - len(numbers):
+            epoch, start = divmod(taken + len(numbers), total)
+            if is_shuffled:
+                numbers += self._order(epoch, total)[start : start + missing].tolist()
+            else:
+                numbers += range(total)[start : start + missing]
+        return numbers
+
     @contextlib.contextmanager
     def blaming_source(self, line: int | None = None) -> Iterator[None]:
         """Gives an error from a file the layer's place, and the `line` of the source."""
@@ -87,6 +100,14 @@ class Stream(Source, Generic[BatchT]):
         except CupressoError as error:
             place = "" if line is None else f"{self.source}:{line}: "
             raise self.error(f"{place}{error}", self.block, "source") from error
+
+    def _order(self, epoch: int, total: int) -> NDArray[np.uint32]:
+        occasion = self.context.run.seed, epoch  # A resume brings its own seed.
+        if (order := self._orders.get(occasion)) is None:
+            order = np.arange(total, dtype=np.uint32)
+            self.generator(epoch).shuffle(order)
+            self._orders = {occasion: order}
+        return order
 
     def _read_on(self, position: Position) -> tuple[BatchT, Position]:
         batch, key = self.read(position)

@@ -1,4 +1,4 @@
-"""transform_param: (pixel - mean) * scale, cropped and mirrored.
+"""transform_param: (pixel - mean) * scale, padded with zeros, cropped and mirrored.
 
 The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic
 is part of the plan, so a batch travels as bytes.
@@ -11,20 +11,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.expr import Expr, Shape, to_real
+from ..backends.expr import Expr, Shape, to_real, where
 from ..backends.tensor import DType, Tensor, gather, positions_along
 from ..errors import CupressoError
 from ..formats.blobs import read_mean
-from .blob import Blob
+from .blob import Blob, shape_fault
 from .layer import Layer
 
 _BLOCK = "transform_param"
+_ORIGIN_SIZE = 6
 Images = Sequence[NDArray[Any]] | NDArray[Any]
+Whole = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A batch of crops. A row of `origins` is (first pixel in the source's plane, step along x)."""
+    """A batch of crops, and for each a row of `origins` that says where it came from.
+
+    That is its first pixel in the source's plane, the step along x, and the top, bottom, left and
+    right bounds of the part that is not padding.
+    """
 
     pixels: NDArray[Any]
     origins: NDArray[np.int32]
@@ -55,15 +61,18 @@ class Transform:
         self._param = param = layer.spec.transform_param
         self._mean = transform_mean(layer)
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
-        self._origins = Blob((0, 2), dtype=DType.INT)
-        self._moves_mean = param.HasField("mean_file") and bool(param.crop_size or param.mirror)
+        self._origins = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
+        self._moves_pixels = bool(param.crop_size or param.mirror or param.pad)
+        self._moves_mean = param.HasField("mean_file") and self._moves_pixels
+        # With no mean, the host's zeros stay zeros.
+        self._masks_padding = bool(param.pad) and self._mean is not None
 
     @property
     def is_random(self) -> bool:
         return self._param.mirror or bool(self._layer.is_training and self._param.crop_size)
 
     def cut(self, images: Images, number: int) -> Cut:
-        """Crops and mirrors the layer's batch `number`. Any thread may call this."""
+        """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
         param, layer, count = self._param, self._layer, len(images)
         shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
         if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
@@ -72,24 +81,17 @@ class Transform:
             if len({shape[0] for shape in shapes}) > 1:
                 remedy = "If they are encoded, set force_color or force_gray in transform_param."
             raise layer.error(f"one batch has images of shape {first} and {second}. {remedy}")
-        if not param.crop_size and not param.mirror:
-            return Cut(np.asarray(images), np.empty((count, 2), np.int32))
+        if not self._moves_pixels:
+            return Cut(np.asarray(images), np.empty((count, _ORIGIN_SIZE), np.int32))
 
         sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
-        _, height, width = self._output_shape(shapes[0])
-        room = sizes - (height, width)
+        shape = self._output_shape(shapes[0])
+        room = sizes + 2 * param.pad - shape[1:]
         generator = np.random.default_rng([layer.context.run.seed, layer.stream, number])
-        corners = generator.integers(room + 1) if layer.is_training else room // 2
+        corners = (generator.integers(room + 1) if layer.is_training else room // 2) - param.pad
         # Caffe mirrors at random in TEST too.
         steps = 1 - 2 * generator.integers(2 if param.mirror else 1, size=count)
-        crops = [
-            image[:, top : top + height, left : left + width][:, :, ::step]
-            for image, (top, left), step in zip(
-                images, corners.tolist(), steps.tolist(), strict=True
-            )
-        ]
-        firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + (steps < 0) * (width - 1)
-        return Cut(np.stack(crops), np.stack([firsts, steps], axis=1).astype(np.int32))
+        return _cut_at(images, sizes, corners, steps, shape)
 
     def staging(self, cut: Cut, blob: Blob | None) -> Blob:
         """`blob` with the shape and type of `cut`, or else a new one."""
@@ -103,7 +105,7 @@ class Transform:
     def load(self, cut: Cut, blob: Blob) -> None:
         backend = self._layer.backend
         backend.write(blob.data, cut.pixels)
-        if self._moves_mean:
+        if self._moves_mean or self._masks_padding:
             backend.write(self._origins.data, cut.origins)
         if self._mean is not None and not self._mean_blob.is_filled:
             backend.write(self._mean_blob.data, self._mean)
@@ -113,7 +115,14 @@ class Transform:
         value = to_real(pixels)
         if self._mean is not None:
             value = value - self._mean_under(pixels.shape)
+        if self._masks_padding:
+            _, _, top, bottom, left, right = self._origin_columns()
+            y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
+            value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
         return value * self._param.scale
+
+    def _origin_columns(self) -> list[Tensor]:
+        return [self._origins.data[:, column, None, None, None] for column in range(_ORIGIN_SIZE)]
 
     def _mean_under(self, shape: Shape) -> Expr:
         """A mean file is subtracted where the pixel came from, before crop and mirror."""
@@ -121,7 +130,7 @@ class Transform:
         if not self._moves_mean:
             return mean
         channels, height, width = mean.shape
-        first, step = (self._origins.data[:, column, None, None, None] for column in (0, 1))
+        first, step, *_ = self._origin_columns()
         index = first + positions_along(shape, 2) * width + positions_along(shape, 3) * step
         return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
 
@@ -133,7 +142,29 @@ class Transform:
         if len(param.mean_value) not in (0, 1, channels):
             message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
             raise layer.error(message, _BLOCK, "mean_value")
-        if param.crop_size > min(height, width):
-            message = f"crop_size is {param.crop_size}, but an image is only {height} by {width}."
+        padded = (channels, height + 2 * param.pad, width + 2 * param.pad)
+        if param.pad and (fault := shape_fault(padded)):
+            raise layer.error(f"pad is {param.pad}, and {fault}", _BLOCK, "pad")
+        if param.crop_size > min(padded[1:]):
+            size = f"{padded[1]} by {padded[2]}{' with its padding' if param.pad else ''}"
+            message = f"crop_size is {param.crop_size}, but an image is only {size}."
             raise layer.error(message, _BLOCK, "crop_size")
-        return (channels, param.crop_size, param.crop_size) if param.crop_size else shape
+        return (channels, param.crop_size, param.crop_size) if param.crop_size else padded
+
+
+def _cut_at(images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> Cut:
+    """Crops of `shape`, whose `corners` may lie outside their images."""
+    _, height, width = shape
+    starts, stops = (np.clip(edges - corners, 0, (height, width)) for edges in (0, sizes))
+    crops = np.zeros((len(images), *shape), np.result_type(*{image.dtype for image in images}))
+    places = np.column_stack([corners, starts, stops, steps]).tolist()
+    for crop, image, place in zip(crops, images, places, strict=True):
+        y, x, top, left, bottom, right, step = place
+        inside = image[:, y + top : y + bottom, x + left : x + right]
+        crop[:, :, ::step][:, top:bottom, left:right] = inside
+    is_mirrored = steps < 0
+    firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + is_mirrored * (width - 1)
+    lefts = np.where(is_mirrored, width - stops[:, 1], starts[:, 1])
+    rights = lefts + stops[:, 1] - starts[:, 1]
+    origins = np.column_stack([firsts, steps, starts[:, 0], stops[:, 0], lefts, rights])
+    return Cut(crops, origins.astype(np.int32))

@@ -99,6 +99,9 @@ class WindowData(Stream[tuple[Floats, Floats]]):
         if param.crop_mode not in ("warp", "square"):
             message = f'crop_mode is "{param.crop_mode}", not "square", so windows are warped.'
             self.warn(message, self.block, "crop_mode")
+        if self.spec.transform_param.pad:
+            message = f"pad has no effect on WindowData. Set context_pad in {self.block}."
+            self.warn(message, "transform_param", "pad")
         if self.spec.transform_param.scale != 1:
             message = f"scale has no effect in transform_param here. Move it to {self.block}."
             self.warn(message, "transform_param", "scale")

@@ -374,6 +374,13 @@ class SolverParameter(_message.Message):
     SOLVER_TYPE_FIELD_NUMBER: _builtins.int
     LAYER_WISE_REDUCE_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    MIN_LR_FIELD_NUMBER: _builtins.int
+    MIN_LR_ITER_FIELD_NUMBER: _builtins.int
+    WARMUP_ITER_FIELD_NUMBER: _builtins.int
+    FINAL_MOMENTUM_FIELD_NUMBER: _builtins.int
+    FINAL_MOMENTUM_ITER_FIELD_NUMBER: _builtins.int
+    DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
+    WATCH_FIELD_NUMBER: _builtins.int
     net: _builtins.str
     train_net: _builtins.str
     test_interval: _builtins.int
@@ -407,6 +414,16 @@ class SolverParameter(_message.Message):
     snapshot_after_train: _builtins.bool
     solver_type: Global___SolverParameter.SolverType.ValueType
     layer_wise_reduce: _builtins.bool
+    min_lr: _builtins.float
+    """A floor on the rate."""
+    min_lr_iter: _builtins.int
+    """Where "linear" and "cosine" reach it; max_iter if unset."""
+    warmup_iter: _builtins.int
+    final_momentum: _builtins.float
+    """If set, the momentum moves to it in a straight line."""
+    final_momentum_iter: _builtins.int
+    """Where it arrives; max_iter if unset."""
+    decoupled_weight_decay: _builtins.bool
     @_builtins.property
     def net_param(self) -> Global___NetParameter: ...
     @_builtins.property
@@ -425,6 +442,8 @@ class SolverParameter(_message.Message):
     def stepvalue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def watch(self) -> Global___WatchParameter: ...
     def __init__(
         self,
         *,
@@ -470,14 +489,55 @@ class SolverParameter(_message.Message):
         solver_type: Global___SolverParameter.SolverType.ValueType | None = ...,
         layer_wise_reduce: _builtins.bool | None = ...,
         weights: _abc.Iterable[_builtins.str] | None = ...,
+        min_lr: _builtins.float | None = ...,
+        min_lr_iter: _builtins.int | None = ...,
+        warmup_iter: _builtins.int | None = ...,
+        final_momentum: _builtins.float | None = ...,
+        final_momentum_iter: _builtins.int | None = ...,
+        decoupled_weight_decay: _builtins.bool | None = ...,
+        watch: Global___WatchParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SolverParameter: _TypeAlias = SolverParameter  # noqa: Y015
+
+@_typing.final
+class WatchParameter(_message.Message):
+    """A test output whose best snapshot is kept, and which may end the training."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAXIMIZE_FIELD_NUMBER: _builtins.int
+    MINIMIZE_FIELD_NUMBER: _builtins.int
+    TEST_NET_FIELD_NUMBER: _builtins.int
+    PATIENCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    maximize: _builtins.str
+    minimize: _builtins.str
+    test_net: _builtins.int
+    patience: _builtins.int
+    """Tests without a gain; 0 for no limit."""
+    target: _builtins.float
+    def __init__(
+        self,
+        *,
+        maximize: _builtins.str | None = ...,
+        minimize: _builtins.str | None = ...,
+        test_net: _builtins.int | None = ...,
+        patience: _builtins.int | None = ...,
+        target: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["maximize", b"maximize", "minimize", b"minimize", "patience", b"patience", "target", b"target", "test_net", b"test_net"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["maximize", b"maximize", "minimize", b"minimize", "patience", b"patience", "target", b"target", "test_net", b"test_net"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchParameter: _TypeAlias = WatchParameter  # noqa: Y015
 
 @_typing.final
 class SolverState(_message.Message):
@@ -600,10 +660,13 @@ class ParamSpec(_message.Message):
     SHARE_MODE_FIELD_NUMBER: _builtins.int
     LR_MULT_FIELD_NUMBER: _builtins.int
     DECAY_MULT_FIELD_NUMBER: _builtins.int
+    MAX_NORM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     share_mode: Global___ParamSpec.DimCheckMode.ValueType
     lr_mult: _builtins.float
     decay_mult: _builtins.float
+    max_norm: _builtins.float
+    """A limit on the L2 norm of each output's incoming weights; 0 for none."""
     def __init__(
         self,
         *,
@@ -611,10 +674,11 @@ class ParamSpec(_message.Message):
         share_mode: Global___ParamSpec.DimCheckMode.ValueType | None = ...,
         lr_mult: _builtins.float | None = ...,
         decay_mult: _builtins.float | None = ...,
+        max_norm: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -892,12 +956,15 @@ class TransformationParameter(_message.Message):
     MEAN_VALUE_FIELD_NUMBER: _builtins.int
     FORCE_COLOR_FIELD_NUMBER: _builtins.int
     FORCE_GRAY_FIELD_NUMBER: _builtins.int
+    PAD_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
     mean_file: _builtins.str
     force_color: _builtins.bool
     force_gray: _builtins.bool
+    pad: _builtins.int
+    """On each side, before the crop."""
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
@@ -910,10 +977,11 @@ class TransformationParameter(_message.Message):
         mean_value: _abc.Iterable[_builtins.float] | None = ...,
         force_color: _builtins.bool | None = ...,
         force_gray: _builtins.bool | None = ...,
+        pad: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "pad", b"pad", "scale", b"scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "scale", b"scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "pad", b"pad", "scale", b"scale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1291,6 +1359,9 @@ class DataParameter(_message.Message):
     MIRROR_FIELD_NUMBER: _builtins.int
     FORCE_ENCODED_COLOR_FIELD_NUMBER: _builtins.int
     PREFETCH_FIELD_NUMBER: _builtins.int
+    SHUFFLE_FIELD_NUMBER: _builtins.int
+    FIRST_RECORD_FIELD_NUMBER: _builtins.int
+    NUM_RECORDS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -1301,6 +1372,12 @@ class DataParameter(_message.Message):
     mirror: _builtins.bool
     force_encoded_color: _builtins.bool
     prefetch: _builtins.int
+    shuffle: _builtins.bool
+    """A new order for each epoch."""
+    first_record: _builtins.int
+    """Counted from 0, in key order."""
+    num_records: _builtins.int
+    """0 takes all from first_record on."""
     def __init__(
         self,
         *,
@@ -1314,10 +1391,13 @@ class DataParameter(_message.Message):
         mirror: _builtins.bool | None = ...,
         force_encoded_color: _builtins.bool | None = ...,
         prefetch: _builtins.int | None = ...,
+        shuffle: _builtins.bool | None = ...,
+        first_record: _builtins.int | None = ...,
+        num_records: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "first_record", b"first_record", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "num_records", b"num_records", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "first_record", b"first_record", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "num_records", b"num_records", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3092,6 +3172,8 @@ class ResumeState(_message.Message):
     NETS_FIELD_NUMBER: _builtins.int
     WEIGHTS_CRC_FIELD_NUMBER: _builtins.int
     STATE_CRC_FIELD_NUMBER: _builtins.int
+    BEST_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     solver_type: _builtins.str
     seed: _builtins.int
@@ -3101,6 +3183,14 @@ class ResumeState(_message.Message):
     def losses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def nets(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetProgress]: ...
+    @_builtins.property
+    def best(self) -> Global___WatchedValue:
+        """Of the run so far."""
+
+    @_builtins.property
+    def own(self) -> Global___WatchedValue:
+        """Of these very weights, in a best snapshot."""
+
     def __init__(
         self,
         *,
@@ -3111,14 +3201,42 @@ class ResumeState(_message.Message):
         nets: _abc.Iterable[Global___NetProgress] | None = ...,
         weights_crc: _builtins.int | None = ...,
         state_crc: _builtins.int | None = ...,
+        best: Global___WatchedValue | None = ...,
+        own: Global___WatchedValue | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "own", b"own", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["losses", b"losses", "nets", b"nets", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "losses", b"losses", "nets", b"nets", "own", b"own", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResumeState: _TypeAlias = ResumeState  # noqa: Y015
+
+@_typing.final
+class WatchedValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    ITER_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    iter: _builtins.int
+    value: _builtins.float
+    @_builtins.property
+    def subject(self) -> Global___WatchParameter: ...
+    def __init__(
+        self,
+        *,
+        subject: Global___WatchParameter | None = ...,
+        iter: _builtins.int | None = ...,
+        value: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["iter", b"iter", "subject", b"subject", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["iter", b"iter", "subject", b"subject", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchedValue: _TypeAlias = WatchedValue  # noqa: Y015
 
 @_typing.final
 class NetProgress(_message.Message):

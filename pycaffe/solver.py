@@ -69,10 +69,26 @@ class Solver:
         schedule.advance(self.iter)
         return schedule.rate(self.iter)
 
+    @property
+    def momentum(self) -> float:
+        """The momentum of the next update."""
+        return self._solver.optimiser.schedule.momentum(self.iter)
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The iteration and the value of the best test so far, if the solver has a `watch`."""
+        watch = self._solver.watch
+        return (watch.best.iter, watch.best.value) if watch and watch.best else None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the latest test ends the training, if it does. `solve` obeys it; `step` does not."""
+        return self._solver.watch.stop_reason if self._solver.watch else None
+
     def step(self, iterations: int) -> None:
         """With any tests, displays and snapshots that fall due. `max_iter` does not stop it."""
         solver = self._entered()
-        if self.param.snapshot:
+        if self.param.snapshot or solver.watch:
             solver.prepare_snapshots()
         solver.window.restore([])  # Caffe averages the loss within one call
         for _ in range(iterations):

@@ -1,0 +1,90 @@
+"""Takes a snapshot of the parts of a solver, and puts one back into them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..backends.expr import Shape
+from ..errors import CupressoError
+from ..formats.blobs import StoredBlob
+from ..formats.states import StoredState
+from ..protos import caffe_pb2 as pb
+from .loss_window import LossWindow
+from .net import Net
+from .optimiser import Optimiser
+from .snapshots import Snapshot, read_snapshot
+from .watch import Watch
+from .weights import copy_layers, layers_without_weights, stored_layers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SolverState:
+    """All that one iteration leaves for the next. The train net is the first of `nets`."""
+
+    nets: Sequence[Net]
+    optimiser: Optimiser
+    window: LossWindow
+    watch: Watch | None
+
+    def bookmark(self) -> pb.ResumeState:
+        """The part that forward passes change."""
+        return pb.ResumeState(
+            solver_type=self.optimiser.rule.name,
+            seed=self.nets[0].context.run.seed,
+            losses=self.window.losses(),
+            nets=[net.progress() for net in self.nets],
+        )
+
+    def rewind_tests(self, bookmark: pb.ResumeState) -> None:
+        for net, progress in zip(self.nets[1:], bookmark.nets[1:], strict=True):
+            net.seek(progress)
+
+    def capture(self, iteration: int, bookmark: pb.ResumeState, with_diffs: bool) -> Snapshot:
+        net, optimiser = self.nets[0], self.optimiser
+        resume = pb.ResumeState(best=self.watch.best if self.watch else None)
+        resume.MergeFrom(bookmark)
+        history = [StoredBlob(net.backend.read(part)) for part in optimiser.arena.history_parts]
+        state = StoredState(iteration, "", optimiser.schedule.current_step, history, resume)
+        return Snapshot(state, stored_layers(net, with_diffs))
+
+    def restore(self, path: str) -> int:
+        """Returns the iteration."""
+        snapshot, weights_path = read_snapshot(path)
+        net, state, history = self.nets[0], snapshot.state, self.optimiser.arena.history_parts
+        _check_history(path, state, self.optimiser.rule.name, [part.shape for part in history])
+        loaded = copy_layers([net], snapshot.layers, weights_path)
+        if missing := layers_without_weights(net, loaded):
+            raise CupressoError(
+                f"{weights_path}: there are no weights for {', '.join(missing)}. The file is "
+                "damaged, or the net has changed; to train a changed net, use --weights."
+            )
+        for part, stored in zip(history, state.history, strict=True):
+            net.backend.write(part, stored.data.reshape(part.shape))
+        self.optimiser.schedule.current_step = state.current_step
+        if self.watch:
+            self.watch.best = self.watch.recognised((state.resume or pb.ResumeState()).best)
+            self.watch.stop_reason = None
+        if state.resume is None:
+            log.warning("%s holds no place in the data, so reading starts from the top.", path)
+            return state.iteration
+        net.context.run.reseed(state.resume.seed)
+        self.window.restore(state.resume.losses)
+        for each, progress in zip(self.nets, state.resume.nets, strict=False):
+            each.seek(progress)
+        return state.iteration
+
+
+def _check_history(path: str, state: StoredState, kind: str, shapes: Sequence[Shape]) -> None:
+    remedy = "To start from its weights alone, use --weights."
+    if state.resume is not None and state.resume.solver_type != kind:
+        message = f"this is a state of {state.resume.solver_type}, but the solver is {kind}."
+        raise CupressoError(f"{path}: {message} {remedy}")
+    if len(state.history) != len(shapes):
+        message = f"the history has {len(state.history)} entries, but {kind} on this net has"
+        raise CupressoError(f"{path}: {message} {len(shapes)}. {remedy}")
+    for index, (stored, shape) in enumerate(zip(state.history, shapes, strict=True)):
+        if not stored.fits(shape):
+            message = f"history {index} has shape {stored.data.shape}, but its parameter has"
+            raise CupressoError(f"{path}: {message} {shape}. {remedy}")

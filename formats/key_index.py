@@ -1,0 +1,24 @@
+"""Reaches a database's records by number, which neither LMDB nor LevelDB can do."""
+
+import itertools
+from array import array
+from collections.abc import Iterable
+
+
+class KeyIndex:
+    """Keys end to end in one buffer. A list would spend some 50 bytes more on each."""
+
+    def __init__(self, keys: Iterable[bytes]) -> None:
+        self._text = bytearray()
+        self._bounds = array("Q", [0])
+        remaining = iter(keys)
+        while some := list(itertools.islice(remaining, 4096)):
+            self._bounds.extend(itertools.accumulate(map(len, some), initial=self._bounds.pop()))
+            self._text += b"".join(some)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def at(self, numbers: Iterable[int]) -> list[bytes]:
+        text, bounds = self._text, self._bounds
+        return [bytes(text[bounds[number] : bounds[number + 1]]) for number in numbers]
