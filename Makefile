@@ -52,7 +52,7 @@ bench: all .venv/installed-bench
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
 gpu-check:
-	@needs='import cupy, google.protobuf, h5py, llvmlite, lmdb, pytest, threadpoolctl, tqdm'; \
+	@needs='import cupy, google.protobuf, h5py, llvmlite, lmdb, PIL, pytest, threadpoolctl, tqdm'; \
 	python="$(PYTHON)"; \
 	$$python -Pc "$$needs" 2>/dev/null || python=.venv/bin/python; \
 	$$python -Pc "$$needs" 2>/dev/null || $(MAKE) .venv/installed-test .venv/installed-bench || exit; \
@@ -67,8 +67,12 @@ clean:
 .venv/bin/pip:
 	$(or $(PYTHON),$(error Python 3.11 or later is needed. Name it: make PYTHON=<path>)) -P -m venv .venv
 
+# An editable install is only an import hook. Editors cannot follow that, and any folder named
+# caffe in the working directory would hide it, so the package also goes on the import path.
 .venv/installed: pyproject.toml setup.py | .venv/bin/pip
 	$(RUN) -m pip install --disable-pip-version-check -q -e ".$(CUDA:%=[%])"
+	@mkdir -p .venv/links && ln -sfn ../../pycaffe .venv/links/caffe
+	@for site in .venv/lib/python*/site-packages; do echo ../../../links > $$site/cupresso-links.pth; done
 	@touch $@
 
 .venv/installed-%: .venv/installed

@@ -8,14 +8,15 @@ from unittest import mock
 def run_main(main, *arguments):
     """The exit code. The package's logger is left as it was found."""
     logger = logging.getLogger("cupresso")
-    handlers, level = list(logger.handlers), logger.level
+    handlers, level = logger.handlers, logger.level
+    logger.handlers = []  # as in a new process, whether or not another test has imported caffe
     try:
         with mock.patch.object(sys, "argv", ["tool", *map(str, arguments)]):
             return main()
     except SystemExit as stop:
         return stop.code
     finally:
-        for handler in set(logger.handlers) - set(handlers):
-            logger.removeHandler(handler)
+        for handler in logger.handlers:
             handler.close()
+        logger.handlers = handlers
         logger.setLevel(level)
