@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 class Recipe:
     solver: str
     image: tuple[int, int, int]
-    records: int  # in the training set; the test set has 10,000
+    records: int  # in the training set; the test set has at most 10,000
     steps: int  # in one timed round
 
 
@@ -30,10 +30,11 @@ RECIPES = {
 }
 
 
-def prepare(recipe: Recipe, folder: Path) -> pb.SolverParameter:
+def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParameter:
     """The recipe's solver, with its net inline, and with no snapshots.
 
-    It reads the example's own databases if they have been created, and else noise in `folder`.
+    It reads the example's own databases if they have been created and `noise` is false, and else
+    noise in `folder`.
     """
     solver = read_solver(ROOT / recipe.solver).message
     solver.net_param.CopyFrom(read_net(ROOT / solver.net).message)
@@ -44,13 +45,14 @@ def prepare(recipe: Recipe, folder: Path) -> pb.SolverParameter:
         if layer.type != "Data":
             continue
         source = ROOT / layer.data_param.source
-        if not source.exists():
+        if noise or not source.exists():
             source = folder / source.name
-            _write_noise(source, recipe, recipe.records if "train" in source.name else 10_000)
+            count = recipe.records if "train" in source.name else min(recipe.records, 10_000)
+            _write_noise(source, recipe, count)
         layer.data_param.source = str(source)
         if layer.transform_param.mean_file:
             mean = ROOT / layer.transform_param.mean_file
-            if not mean.exists():
+            if noise or not mean.exists():
                 mean = folder / mean.name
                 write_mean(mean, np.full(recipe.image, 127.5))
             layer.transform_param.mean_file = str(mean)

@@ -1,0 +1,167 @@
+"""`make gpu-check`: the tests, two nets beside the cpu back end, and step times beside PyTorch.
+
+It takes under 8 minutes, generates its data and needs no network. It exits 1 if a check fails.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpu_stage import Findings, read_findings
+from gpu_tests import SUITES
+from workloads import RECIPES, ROOT, prepare, without_tests
+
+from cupresso.errors import CupressoError
+from cupresso.formats.atomic import write_file
+
+# Seconds. The checks run side by side and the timings one by one, which adds up to 450.
+_MACHINE_LIMIT, _CHECK_LIMIT, _OUR_LIMIT, _TORCH_LIMIT = 40, 250, 30, 50
+_RECORDS = 2000
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A function that runs in a process of its own, since one fault spoils a CUDA context."""
+
+    name: str
+    function: str  # as module:name
+    arguments: list[Any]
+    limit: float
+
+
+class Report:
+    """Saved after every stage, so that a crash keeps what was learnt."""
+
+    def __init__(self, path: Path, settings: Findings) -> None:
+        self.path, self.stages = path, dict[str, Findings]()
+        self._settings = settings
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.save("unfinished")
+
+    def add(self, name: str, findings: Findings) -> None:
+        self.stages[name] = findings
+        self.save("unfinished")
+        line = f"{name:26}{findings['status']:9}{findings['seconds']:4.0f} s"
+        print(f"{line}  {findings.get('summary', '')}", flush=True)
+
+    def save(self, status: str) -> None:
+        contents = {"status": status, "settings": self._settings, "stages": self.stages}
+        write_file(self.path, f"{json.dumps(contents, indent=2)}\n".encode())
+
+
+def main() -> int:
+    options = _parse_options()
+    settings = {name: value for name, value in vars(options).items() if name != "path"}
+    try:
+        report = Report(options.path, settings)
+    except (OSError, CupressoError) as error:
+        sys.exit(f"The results cannot be saved: {error}")
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as name:
+        folder = Path(name)
+
+        def run(stage: Stage) -> tuple[str, Findings]:
+            return stage.name, run_stage(replace(stage, limit=stage.limit * options.slack), folder)
+
+        report.add(*run(Stage("machine", "gpu_machine:describe", [], _MACHINE_LIMIT)))
+        if report.stages["machine"]["status"] == "passed":
+            solvers = {name: _write_solver(name, options.batch, folder) for name in options.recipes}
+            with ThreadPoolExecutor(options.jobs) as pool:
+                running = [pool.submit(run, stage) for stage in _checks(solvers, options)]
+                for future in as_completed(running):
+                    report.add(*future.result())
+            for stage in _timings(solvers, options):
+                report.add(*run(stage))
+    has_failed = any(stage["status"] == "failed" for stage in report.stages.values())
+    report.save("failed" if has_failed else "passed")
+    print(f"{'FAILED' if has_failed else 'Passed'}. The results are in {report.path}")
+    return int(has_failed)
+
+
+def run_stage(stage: Stage, folder: Path) -> Findings:
+    """All that the stage reported before it ended, with a status."""
+    path, log_path = folder / f"{stage.name}.jsonl", folder / f"{stage.name}.log"
+    script = Path(__file__).resolve().with_name("gpu_stage.py")
+    command = [sys.executable, script, stage.function, json.dumps(stage.arguments), path]
+    path.touch()
+    start, fault = time.perf_counter(), None
+    with log_path.open("w") as log:
+        try:
+            subprocess.run(command, stdout=log, stderr=log, timeout=stage.limit, check=True)
+        except subprocess.TimeoutExpired:
+            fault = f"stopped at its limit of {stage.limit:g} s"
+        except subprocess.CalledProcessError as error:
+            fault = f"crashed with exit status {error.returncode}; the JSON holds its output"
+    findings = {"status": "passed", "seconds": round(time.perf_counter() - start, 1)}
+    findings |= read_findings(path)
+    if fault:
+        output = log_path.read_text(errors="replace").splitlines()[-60:]
+        findings |= {"status": "failed", "summary": fault, "output": output}
+    return findings
+
+
+def _checks(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage]:
+    tests = [
+        Stage(f"{suite} tests", "gpu_tests:run", [suite, options.tests], _CHECK_LIMIT)
+        for suite in SUITES
+    ]
+    return tests + [
+        Stage(f"{name} beside cpu", "gpu_agreement:compare", [path, options.steps], _CHECK_LIMIT)
+        for name, path in solvers.items()
+    ]
+
+
+def _timings(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage]:
+    stages = []
+    for name, path in solvers.items():
+        ours = [path, options.timed_steps, options.rounds]
+        theirs = [*ours, options.torch_device]
+        stages.append(Stage(f"{name} times", "gpu_times:measure", ours, _OUR_LIMIT))
+        stages.append(Stage(f"{name} in PyTorch", "gpu_torch:measure", theirs, _TORCH_LIMIT))
+    return stages
+
+
+def _write_solver(name: str, batch: int | None, folder: Path) -> str:
+    solver = without_tests(prepare(replace(RECIPES[name], records=_RECORDS), folder, noise=True))
+    for layer in solver.net_param.layer:
+        if batch and layer.type == "Data":
+            layer.data_param.batch_size = batch
+    path = folder / f"{name}.prototxt"
+    path.write_text(str(solver))
+    return str(path)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0 but got {text}")
+    return int(text)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    default = Path(os.environ.get("OUT") or ROOT / "build", "gpu-check.json")
+    parser.add_argument("path", nargs="?", type=Path, default=default, help="of the results")
+    add = parser.add_argument
+    add("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES), help="the nets")
+    add("--tests", default="", help="runs only the tests that match, as pytest's -k does")
+    add("--batch", type=_count, help="in place of each recipe's batch size")
+    add("--steps", type=_count, default=20, help="that are compared with the cpu back end")
+    add("--timed-steps", type=_count, default=100, help="in each timed round")
+    add("--rounds", type=_count, default=7, help="of which the median counts")
+    add("--torch-device", choices=["cuda", "cpu"], default="cuda", help="where PyTorch runs")
+    add("--jobs", type=_count, default=5, help="checks at once; 1 for a card in exclusive mode")
+    add("--slack", type=_count, default=1, help="multiplies every time limit")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""The stage that times our training step on the card, and the launches within it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpu_stage import Findings, Note
+
+from cupresso.backends.cuda import CudaBackend, primitives
+from cupresso.backends.ops import Op
+from cupresso.engine.replay import Pass
+from cupresso.engine.solver import Solver
+from cupresso.protos.prototxt import read_solver
+
+_SLOWEST = 15
+_MOST_COPIES = 20
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    wait: Callable[[], object]  # until the device has done all that it was given
+    steps: int
+    rounds: int
+
+    def milliseconds(self, step: Callable[[], object]) -> float:
+        """Of one step, in the median round. A first round warms up and does not count."""
+        laps = []
+        for _ in range(1 + self.rounds):
+            self.wait()
+            start = time.perf_counter()
+            for _ in range(self.steps):
+                step()
+            self.wait()
+            laps.append(1000 * (time.perf_counter() - start) / self.steps)
+        return statistics.median(laps[1:])
+
+
+def measure(note: Note, path: str, steps: int, rounds: int) -> None:
+    backend = CudaBackend()
+    solver = Solver(read_solver(path), backend)
+    solver.step()
+    note(first_loss=solver.window.mean())
+
+    stopwatch = Stopwatch(backend.synchronize, steps, rounds)
+    times = {"whole step": stopwatch.milliseconds(solver.step)}
+    solver.run.faults.check()
+    note(milliseconds=times)
+    finished = solver.trainer.iterate(solver.iteration)
+    assert isinstance(finished, Pass)
+    times["without data loading"] = stopwatch.milliseconds(finished.plan.run)
+    note(milliseconds=times, summary=summarise(times))
+
+    # Last of all, since operations that run out of order leave nonsense in the weights.
+    timed = [_time_alone(backend, op, min(steps, _MOST_COPIES), rounds) for op in finished.plan.ops]
+    timed.sort(key=lambda entry: -entry["microseconds"])
+    note(launches=sum(len(entry["kernels"]) for entry in timed), slowest=timed[:_SLOWEST])
+
+
+def summarise(times: dict[str, float]) -> str:
+    return "; ".join(f"{name} {milliseconds:.3f} ms" for name, milliseconds in times.items())
+
+
+def _time_alone(backend: CudaBackend, op: Op, copies: int, rounds: int) -> Findings:
+    """Copies of it fill one graph, so that the host's share of the time is small."""
+    graph = backend.prepare([op] * copies)
+    milliseconds = Stopwatch(backend.synchronize, 1, rounds).milliseconds(graph) / copies
+    launches = [launch for launch in primitives.launches(op) if launch.blocks]
+    return {
+        "microseconds": round(1000 * milliseconds, 2),
+        "kernels": [f"{each.name}<<<{each.blocks}, {each.threads}>>>" for each in launches],
+        "reads": [str(tensor.shape) for tensor in op.reads],
+        "writes": [str(tensor.shape) for tensor in op.writes],
+    }
