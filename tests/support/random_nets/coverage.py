@@ -1,0 +1,206 @@
+"""What random nets must exercise, read off the schema, and what each net does exercise.
+
+A case is a layer's type, then perhaps a setting: "Pooling", "Pooling pad", "Pooling pool=AVE".
+An enum or a bool has a case for each value. A number counts only if it is not the default.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from cupresso.layers.registry import layer_types
+from cupresso.protos import caffe_pb2 as pb
+
+LAYER_FIELDS = pb.LayerParameter.DESCRIPTOR.fields_by_name
+_FIRST_OWN_NUMBER = 10000
+
+# They read, write or call out, and compute nothing of their own.
+DATA_LAYERS = {
+    *("Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData"),
+    *("Python", "WindowData"),
+}
+# Caffe's backward pass reads what these overwrite when they follow, or are, in-place layers.
+_NEED_THEIR_TOP = {"Sigmoid", "TanH", "Exp", "Softmax", "ELU", "LRN", "MVN", "Power"}
+_NEED_THEIR_BOTTOM = {"AbsVal", "BNLL", "Log", "Power", "LRN", "Eltwise", "Convolution"}
+
+ARRANGEMENTS = [
+    *("phase TRAIN", "phase TEST", "forced backward", "backward as in training"),
+    *("branch", "shared parameter", "loss weight on a blob that is read", "frozen parameter"),
+    *("in place", "in place over a top that backward needs", "in place and needs its bottom"),
+    *(f"bottom with {rank} axes" for rank in range(1, 6)),
+    *(
+        f"{kind} over {rank} axes"
+        for kind in ("Convolution", "Deconvolution")
+        for rank in (1, 2, 3)
+    ),
+    *(f"{kind} with 2 tops" for kind in ("Convolution", "Deconvolution", "Pooling", "Accuracy")),
+    *(f"{kind} with 2 tops" for kind in ("InfogainLoss", "SoftmaxWithLoss")),
+    *(f"{kind} with 2 bottoms" for kind in ("Scale", "Bias")),
+    *(f"{kind} with 3 bottoms" for kind in ("Eltwise", "Concat", "InfogainLoss")),
+    *(f"{kind} with a static input" for kind in ("LSTM", "RNN")),
+    *("Dropout in TEST", "Dropout in TRAIN", "Accuracy with ties", "MAX pooling of a ReLU"),
+]
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """Cases that Caffe 1.0 cannot judge, and the test that does: its file holds `evidence`."""
+
+    pattern: str
+    reason: str
+    file: str
+    evidence: str
+
+
+_NEW = "Caffe 1.0 does not have it"
+_RANDOM = "it draws random numbers, and not Caffe's"
+EXEMPTIONS = [
+    Exemption("Clip*", _NEW, "layers/test_activations.py", 'Case("Clip", "clip_param'),
+    Exemption("Swish*", _NEW, "layers/test_activations.py", 'Case("Swish", "swish_param'),
+    Exemption("Maxout*", _NEW, "layers/test_maxout.py", "test_maxout_takes_the_largest"),
+    Exemption("Pooling round_mode=FLOOR", _NEW, "layers/test_pooling.py", "round_mode: FLOOR"),
+    Exemption(
+        "Pooling pool=STOCHASTIC",
+        "Caffe aborts on a CPU",
+        "layers/test_pooling.py",
+        "test_stochastic_pooling_weighs_each_value",
+    ),
+    Exemption("SPP pool=STOCHASTIC", "Caffe aborts on a CPU", "layers/test_spp.py", "STOCHASTIC"),
+    Exemption("Dropout in TRAIN", _RANDOM, "layers/test_dropout.py", "test_dropout_zeroes_its"),
+    Exemption("* *filler", _RANDOM, "layers/test_settings.py", "test_each_filler_reaches"),
+    Exemption(
+        "Accuracy with ties",
+        "Caffe 1.0 and master differ",
+        "layers/test_accuracy.py",
+        "test_ties_and_nan_count_against",
+    ),
+    Exemption(
+        "* engine=CUDNN",
+        "Caffe aborts without cuDNN",
+        "layers/test_settings.py",
+        "test_cudnn_computes_what_the_default_engine_does",
+    ),
+    Exemption(
+        "SoftmaxWithLoss with 2 tops",
+        "Caffe aborts on the number of loss weights",
+        "layers/test_softmax.py",
+        "test_a_second_top_holds_the_probabilities",
+    ),
+    Exemption(
+        "InfogainLoss normalize=*",
+        "Caffe refuses the old spelling here",
+        "layers/test_settings.py",
+        "test_infogain_takes_the_old_spelling",
+    ),
+    Exemption(
+        "any blobs",
+        "they are loaded, not computed",
+        "engine/test_net.py",
+        "test_inline_blobs_beat_the_filler",
+    ),
+    Exemption(
+        "any ??clude",
+        "rules choose layers, and compute nothing",
+        "engine/test_net.py",
+        "test_conditions_of_a_rule_all_apply",
+    ),
+]
+
+
+def every_case():
+    cases = [*ARRANGEMENTS]
+    general = [f for f in LAYER_FIELDS.values() if not f.name.endswith("_param")]
+    cases += _cases_of("any", general) + _cases_of("param", pb.ParamSpec.DESCRIPTOR.fields)
+    for kind, layer in layer_types().items():
+        if kind not in DATA_LAYERS:
+            cases.append(kind)
+            for block in layer.settings:
+                cases += _cases_of(kind, LAYER_FIELDS[block].message_type.fields)
+    return cases
+
+
+def required_cases():
+    return [c for c in every_case() if not any(fnmatchcase(c, e.pattern) for e in EXEMPTIONS)]
+
+
+def cases_in(net):
+    counts = Counter(_arrangements(net))
+    for spec in net.layers:
+        counts.update([spec.type, *_settings("any", spec)])
+        for entry in spec.param:
+            counts.update(_settings("param", entry))
+        for block in layer_types()[spec.type].settings:
+            counts.update(_settings(spec.type, getattr(spec, block)))
+    return counts
+
+
+def _cases_of(owner, fields):
+    return [
+        f"{owner} {field.name}{value}"
+        for field in fields
+        if field.number < _FIRST_OWN_NUMBER
+        for value in _choices(field).values() or [""]
+    ]
+
+
+def _choices(field):
+    if field.enum_type and field.name != "phase":
+        return {value.number: f"={value.name}" for value in field.enum_type.values}
+    is_switch = field.type == field.TYPE_BOOL and field.default_value != []
+    return {False: "=false", True: "=true"} if is_switch else {}
+
+
+def _settings(owner, message):
+    given = {field.name for field, _ in message.ListFields()}
+    for field in message.DESCRIPTOR.fields:
+        value, is_given = getattr(message, field.name), field.name in given
+        if choices := _choices(field):
+            if is_given or not _default_depends(owner, field.name):
+                yield f"{owner} {field.name}{choices[value]}"
+        elif is_given and value not in (field.default_value, _NEUTRAL.get(field.name)):
+            yield f"{owner} {field.name}"
+
+
+def _default_depends(owner, name):
+    """On the phase or on the layer, so that leaving it out does not mean the schema's default."""
+    return name in ("use_global_stats", "normalize") or (
+        name == "normalization" and owner == "SigmoidCrossEntropyLoss"
+    )
+
+
+_NEUTRAL = {"dilation": [1], "stride": [1], "pad": [0], "offset": [0], "loss_weight": [1]}
+
+
+def _arrangements(net):
+    yield f"phase {net.phase}"
+    yield "forced backward" if net.force_backward else "backward as in training"
+    readers = Counter(name for spec in net.twin_layers for name in spec.bottom)
+    yield from ("branch" for count in readers.values() if count > 1)
+    users = Counter(entry.name for spec in net.layers for entry in spec.param)
+    yield from ("shared parameter" for count in users.values() if count > 1)
+    writers = {name: spec for spec in net.twin_layers for name in spec.top}
+    for spec, twin in zip(net.layers, net.twin_layers, strict=True):
+        kind, ranks = spec.type, [len(net.shapes[name]) for name in twin.bottom]
+        below = writers.get(twin.bottom[0]) if twin.bottom else None
+        is_in_place = bool(spec.top) and spec.top[:1] == spec.bottom[:1]
+        states = len(spec.top) - 1
+        yield from (f"bottom with {rank} axes" for rank in ranks)
+        yield f"{kind} with {len(spec.top)} tops"
+        yield f"{kind} with {len(spec.bottom)} bottoms"
+        if kind.endswith("onvolution"):
+            yield f"{kind} over {ranks[0] - 1 - spec.convolution_param.axis % ranks[0]} axes"
+        facts = {
+            "in place": is_in_place,
+            "in place and needs its bottom": is_in_place and kind in _NEED_THEIR_BOTTOM,
+            "in place over a top that backward needs": (
+                is_in_place and below and below.type in _NEED_THEIR_TOP
+            ),
+            "loss weight on a blob that is read": spec.loss_weight and readers[twin.top[0]],
+            "frozen parameter": any(entry.lr_mult == 0 for entry in spec.param),
+            f"{kind} with a static input": len(spec.bottom) - states == 3,
+            "Dropout in TEST": kind == "Dropout",
+            "MAX pooling of a ReLU": (
+                kind == "Pooling" and not spec.pooling_param.pool and below and below.type == "ReLU"
+            ),
+        }
+        yield from (name for name, holds in facts.items() if holds)
