@@ -24,7 +24,7 @@ from cupresso.formats.atomic import write_file
 
 # Seconds. The checks run side by side and the timings one by one, which adds up to 450.
 _MACHINE_LIMIT, _CHECK_LIMIT, _OUR_LIMIT, _TORCH_LIMIT = 40, 250, 30, 50
-_RECORDS = 2000
+_NETS, _RECORDS = ["lenet", "cifar10_quick"], 2000
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def _parse_options() -> argparse.Namespace:
     default = Path(os.environ.get("OUT") or ROOT / "build", "gpu-check.json")
     parser.add_argument("path", nargs="?", type=Path, default=default, help="of the results")
     add = parser.add_argument
-    add("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES), help="the nets")
+    add("--recipes", nargs="+", choices=_NETS, default=_NETS, help="the nets")
     add("--tests", default="", help="runs only the tests that match, as pytest's -k does")
     add("--batch", type=_count, help="in place of each recipe's batch size")
     add("--steps", type=_count, default=20, help="that are compared with the cpu back end")

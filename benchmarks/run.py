@@ -10,12 +10,19 @@ from pathlib import Path
 
 import footprint
 import step_times
-from workloads import RECIPES, prepare
+from workloads import RECIPES, Recipe, prepare
 
 from cupresso.backends.cpu import CpuBackend
+from cupresso.protos import caffe_pb2 as pb
 
-# Least speed-ups over PyTorch and Caffe, and most megabytes.
-_TARGETS = {"lenet": (2, 4, 300), "cifar10_quick": (2, 8, 500)}
+# The least speed-ups. Caffe cannot run the maxout nets.
+_SPEED_UPS = {
+    "lenet": {"pytorch": 2, "caffe": 4},
+    "cifar10_quick": {"pytorch": 2, "caffe": 8},
+    "paper_mlp": {"pytorch": 1.3},
+    "paper_conv": {"pytorch": 1.3},
+}
+_MEGABYTES = {"lenet": 300, "cifar10_quick": 500}
 _COLD_START, _WARM_START = 6, 1.5
 
 
@@ -37,16 +44,24 @@ def main() -> None:
 
 
 def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
-    recipe, (over_pytorch, over_caffe, megabytes) = RECIPES[name], _TARGETS[name]
+    recipe, targets = RECIPES[name], _SPEED_UPS[name]
     solver = prepare(recipe, folder)
     print(f"\n{name}")
+    contenders = [each for each in contenders if each.startswith(("cupresso", *targets))]
     times = step_times.measure(solver, recipe.steps, contenders, folder)
     for contender, milliseconds in times.items():
         print(f"  {contender:34}{milliseconds:8.2f} ms a step")
-    for peer, target in (("pytorch", over_pytorch), ("caffe", over_caffe)):
+    for peer, target in targets.items():
         if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
             ratio = min(theirs) / times["cupresso"]
             _report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
+    if name in _MEGABYTES:
+        _report_footprint(solver, recipe, _MEGABYTES[name], folder)
+
+
+def _report_footprint(
+    solver: pb.SolverParameter, recipe: Recipe, megabytes: int, folder: Path
+) -> None:
     cold, warm = footprint.start_seconds(solver, folder)
     _report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
     _report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)

@@ -42,8 +42,7 @@ def measure(
                 timers[name] = partial(
                     _python_round, stack.enter_context(_start(name, path)), steps
                 )
-        for timer in timers.values():  # by the end of this, all have finished starting
-            timer()
+            timers[name]()  # Each starts alone, since it may choose its kernels by timing them.
         rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in names}
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch_maxout import fastest_maxout
 
 from cupresso.backends.reference import ReferenceBackend
 from cupresso.engine.graph import Node
@@ -32,11 +33,17 @@ class TorchTrainer:
         net = build_train_net(solver, Run(ReferenceBackend(), solver.message.random_seed))
         net.fill()
         self._format = torch.channels_last if channels_last else torch.contiguous_format
-        modules = [_module(node) for node in net.nodes[1:-1]]
+        modules = [_module(node, device, self._format) for node in net.nodes[1:-1]]
         self.model: Any = nn.Sequential(*modules).to(device)
         groups = _parameter_groups(net, modules, solver.message)
         self.model.to(memory_format=self._format)
         self._optimiser = torch.optim.SGD(groups, momentum=solver.message.momentum, fused=True)
+        self._limits = [
+            (parameter, spec.max_norm)
+            for node, module in zip(net.nodes[1:], modules, strict=False)
+            for spec, parameter in zip(node.layer.spec.param, module.parameters(), strict=False)
+            if spec.max_norm
+        ]
         self._read_data(net.layers[0].spec, device)
 
     def step(self) -> torch.Tensor:
@@ -45,7 +52,10 @@ class TorchTrainer:
     def next_batch(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self._start + self._batch > len(self._labels):
             self._start = 0
-        chosen = slice(self._start, self._start + self._batch)
+        if self._shuffles and self._start == 0:
+            self._order = torch.randperm(len(self._labels), device=self._labels.device)
+        chosen: Any = slice(self._start, self._start + self._batch)
+        chosen = self._order[chosen] if self._shuffles else chosen
         self._start += self._batch
         return self._images[chosen], self._labels[chosen]
 
@@ -59,11 +69,19 @@ class TorchTrainer:
         loss = nn.functional.cross_entropy(self.model(x), labels)
         loss.backward()  # type: ignore[no-untyped-call]
         self._optimiser.step()
+        with torch.no_grad():
+            for weights, limit in self._limits:  # several times quicker than renorm_
+                norms = torch.linalg.vector_norm(weights, 2, [*range(1, weights.ndim)], True)
+                weights *= (limit / norms).clamp_(max=1)
         return loss.detach()
 
     def _read_data(self, spec: pb.LayerParameter, device: str) -> None:
         database = open_database(spec.data_param.source, None)
-        images, labels = decode_batch(database.read(None, len(database))[0])
+        count, self._shuffles = (
+            spec.data_param.num_records or len(database),
+            spec.data_param.shuffle,
+        )
+        images, labels = decode_batch(database.read(None, count)[0])
         self._images = torch.from_numpy(np.asarray(images)).to(device, memory_format=self._format)
         self._labels = torch.from_numpy(labels).long().to(device)
         self._batch, self._start = spec.data_param.batch_size, 0
@@ -73,13 +91,31 @@ class TorchTrainer:
             self._mean = mean.to(device, memory_format=self._format)
 
 
-def _module(node: Node) -> nn.Module:
+class _Bias(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.empty(1, *shape))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.add_(self.bias)
+
+
+class _Times(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self._factor = factor
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.mul_(self._factor)
+
+
+def _module(node: Node, device: str, layout: torch.memory_format) -> nn.Module:
     layer, shape = node.layer, node.bottoms[0].shape
     match layer.spec.type:
         case "Convolution":
             param = layer.spec.convolution_param
             window = _window(node, "convolution_param")
-            return nn.Conv2d(shape[1], param.num_output, *window, groups=param.group)
+            return nn.Conv2d(shape[1], param.num_output, *window, 1, param.group, param.bias_term)
         case "Pooling" if layer.spec.pooling_param.pool == pb.PoolingParameter.MAX:
             return nn.MaxPool2d(*_window(node, "pooling_param"), ceil_mode=True)
         case "Pooling":
@@ -88,6 +124,16 @@ def _module(node: Node) -> nn.Module:
             return nn.Sequential(nn.Flatten(), nn.Linear(*layer.blobs[0].shape[::-1]))
         case "ReLU":
             return nn.ReLU(inplace=True)
+        case "Dropout":
+            return nn.Dropout(layer.spec.dropout_param.dropout_ratio)
+        case "Bias" if layer.blobs[0].shape == shape[1:]:
+            return _Bias(shape[1:])
+        case "Power" if layer.spec.power_param.power == 1 and not layer.spec.power_param.shift:
+            return _Times(layer.spec.power_param.scale)
+        case "Maxout":
+            x = torch.randn(shape, device=device)
+            x = x.contiguous(memory_format=layout) if x.ndim == 4 else x
+            return fastest_maxout(x, shape[1] // node.tops[0].shape[1])
     raise ValueError(f"the PyTorch peer has no {layer.spec.type} layer")
 
 

@@ -27,6 +27,12 @@ RECIPES = {
     "cifar10_quick": Recipe(
         "examples/cifar10/cifar10_quick_solver.prototxt", (3, 32, 32), 50_000, 40
     ),
+    "paper_mlp": Recipe(
+        "examples/mnist/maxout/paper_mlp_solver.prototxt", (1, 28, 28), 60_000, 200
+    ),
+    "paper_conv": Recipe(
+        "examples/mnist/maxout/paper_conv_solver.prototxt", (1, 28, 28), 60_000, 8
+    ),
 }
 
 
@@ -39,6 +45,7 @@ def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParam
     solver = read_solver(ROOT / recipe.solver).message
     solver.net_param.CopyFrom(read_net(ROOT / solver.net).message)
     solver.ClearField("net")
+    solver.ClearField("watch")
     solver.solver_mode, solver.random_seed = solver.CPU, 1
     solver.snapshot, solver.snapshot_after_train = 0, False
     for layer in solver.net_param.layer:
@@ -62,7 +69,7 @@ def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParam
 def without_tests(solver: pb.SolverParameter) -> pb.SolverParameter:
     copy = pb.SolverParameter()
     copy.CopyFrom(solver)
-    for field in ("test_iter", "test_interval", "display"):
+    for field in ("test_iter", "test_state", "test_interval", "display"):
         copy.ClearField(field)  # type: ignore[arg-type]
     return copy
 

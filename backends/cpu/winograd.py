@@ -26,7 +26,7 @@ _SKEW = 16
 _GROUP = 24
 _MAX_SLOTS = 8
 # Floats of a large kernel at the points. Each thread needs as much again for the gradient.
-_MAX_TRANSFORMED = 1 << 23
+_MAX_TRANSFORMED = 1 << 24
 
 
 def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
