@@ -1,13 +1,14 @@
 """A program, fused, lowered and given memory once, then replayed with next to no Python."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 from .backend import Backend
 from .fusion import fuse, prune
+from .loop import Loop
 from .ops import Host, Mark, Op
 from .program import Program
 from .storage import place
@@ -50,7 +51,7 @@ class Plan:
         ops = prune([op for op in program.ops if split or not isinstance(op, Mark)], program.kept)
         if backend.fuses:
             ops = fuse(ops, program.kept)
-        self.ops = [lowered for op in ops for lowered in backend.lower(op)]
+        self.ops = _lowered(backend, ops)
         self._placement = place(self.ops, program.kept, backend.size_of)
         self._segments: list[Segment] | None = None
         workspace.plans.add(self)
@@ -98,6 +99,16 @@ class Plan:
             else:
                 segments.append(Segment(label, partial(_call_host, self._backend, op)))
         return segments
+
+
+def _lowered(backend: Backend, ops: Sequence[Op]) -> list[Op]:
+    lowered: list[Op] = []
+    for op in ops:
+        if isinstance(op, Loop):
+            lowered.append(replace(op, body=tuple(_lowered(backend, op.body))))
+        else:
+            lowered += backend.lower(op)
+    return lowered
 
 
 def _call_host(backend: Backend, op: Host) -> None:

@@ -4,7 +4,8 @@ Layout is settled here, as the operations arrive: channels-last around convoluti
 inherited through `map` and `reduce`, row-major elsewhere, with copies inserted between.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -14,10 +15,13 @@ from . import ops
 from .expr import Constant, Expr, Kind, Operand, Shape, as_expr, to_int, to_real
 from .formula import gathered, tensors
 from .geometry import ConvGeometry, Window
+from .loop import Frame, Loop
 from .ops import Pooling, Reduction
 from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strides
 
 Axes = int | Sequence[int] | None
+Turn = Callable[[Tensor], Tensor]
+"""Takes a tensor with a row for each turn of a loop, and gives the row of the current turn."""
 
 
 class Program:
@@ -35,6 +39,22 @@ class Program:
 
     def mark(self, label: str) -> None:
         self.ops.append(ops.Mark(label))
+
+    @contextmanager
+    def loop(self, turns: int, backwards: bool = False) -> Iterator[Turn]:
+        """What the block records is repeated. It is not fused, and holds no loop or host step."""
+        frames: dict[Tensor, Frame] = {}
+
+        def at(rows: Tensor) -> Tensor:
+            _expect_shape(rows, (turns, *rows.shape[1:]))
+            if turns == 0:
+                return Tensor.dense(rows.shape[1:], rows.buffer.dtype)
+            return frames.setdefault(rows, Frame.over(rows[::-1] if backwards else rows)).row
+
+        start = len(self.ops)
+        yield at
+        body = tuple(self.ops[start:])
+        self.ops[start:] = [Loop(turns, body, tuple(frames.values()))] if turns and body else []
 
     def map(self, value: Expr) -> Tensor:
         """`value` as a tensor. Truth values become 0 and 1."""

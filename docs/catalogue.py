@@ -32,6 +32,7 @@ _FILLERS = {
     "positive_unitball": "Uniform, then scaled so that each slice along axis 0 sums to 1.",
     "xavier": "Uniform within ±sqrt(3 / n).",
     "msra": "Normal, with a standard deviation of sqrt(2 / n).",
+    "orthogonal": "A random matrix of shape[0] rows, whose rows or else columns are orthonormal.",
     "bilinear": "Square kernels with which a Deconvolution interpolates bilinearly.",
 }
 _FAN = (

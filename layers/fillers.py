@@ -55,10 +55,11 @@ class Filler:
 
 
 def _between(low: float, high: float, shape: Shape, generator: Generator) -> Array:
-    fractions = generator.randint(0, 2**32, shape, np.uint32).astype(np.float32) * np.float32(
-        2**-32
-    )
-    return fractions * np.float32(high - low) + np.float32(low)
+    values = generator.randint(0, 2**32, shape, np.uint32).astype(np.float32)
+    values *= np.float32(2**-32)
+    values *= np.float32(high - low)
+    values += np.float32(low)
+    return values
 
 
 def _fan(spec: pb.FillerParameter, shape: Shape) -> float:
@@ -97,6 +98,14 @@ def _msra(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array
     return generator.normal(0, sqrt(2 / _fan(spec, shape)), shape)
 
 
+def _orthogonal(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
+    rows = prod(shape[:1])
+    columns = prod(shape) // rows
+    q, r = np.linalg.qr(generator.normal(size=(max(rows, columns), min(rows, columns))))
+    q *= np.sign(np.diag(r))  # Without this, some directions would be likelier than others.
+    return np.reshape(q if rows >= columns else q.T, shape)
+
+
 def _bilinear(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
     side = shape[3]
     ramp = 1 - np.abs(np.arange(side) - (side - 1) / 2) / ceil(side / 2)
@@ -116,5 +125,6 @@ KINDS = {
     "positive_unitball": _Kind(_positive_unitball),
     "xavier": _Kind(_xavier, ("variance_norm",)),
     "msra": _Kind(_msra, ("variance_norm",)),
+    "orthogonal": _Kind(_orthogonal),
     "bilinear": _Kind(_bilinear),
 }

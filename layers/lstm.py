@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backends.expr import Expr, tanh, zeros
-from ..backends.program import Program
+from ..backends.program import Program, Turn
 from ..backends.tensor import Tensor
 from .layer import Count, Flow, Gradients, Layer, exactly
 from .recurrent import Recurrent
@@ -63,6 +63,9 @@ class LSTM(Recurrent):
 
     The state carries over to the next pass. With `expose_hidden`, h and c (1, N, H) come as last
     bottoms and go as last tops instead. No gradient passes through either.
+
+    Beyond Caffe, `hidden_filler` fills W_h in place of `weight_filler`, and `forget_bias` is added
+    to the first values of the forget gate's b.
     """
 
     bottom_count = Count(2, 5)
@@ -70,16 +73,25 @@ class LSTM(Recurrent):
     gate_count = 4
     state_names = ("h", "c")
 
+    def fill(self) -> None:
+        bias, forget_bias = self.blobs[1], self._param.forget_bias
+        is_new = not bias.owner.is_filled
+        super().fill()
+        if is_new and forget_bias:
+            forget = _gates(bias.data)[1]
+            self.backend.write(forget, self.backend.read(forget) + forget_bias)
+            bias.data_written(self.backend)
+
     def begin(self, ops: Program, steps: int, initial: Sequence[Tensor]) -> Sequence[Tensor]:
         self._c = ops.copy(initial[0])
         self._c_before = Tensor.dense((steps, *self._c.shape))
         return [self._c]
 
-    def step(self, ops: Program, t: int, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        cont, gates = self._cont[t], _gates(given)
+    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
+        cont, gates = at(self._cont), _gates(given)
         inputs = [a + cont * b for a, b in zip(gates, _gates(recalled), strict=True)]
         cell = _Cell.of(inputs, self._c, cont)
-        targets = (*gates, self._c_before[t], self._c, h)
+        targets = (*gates, at(self._c_before), self._c, h)
         values = (cell.i, cell.f, cell.o, cell.g, cell.c_before, *cell.outputs())
         ops.assign_all(list(zip(targets, values, strict=True)))
 
@@ -87,9 +99,9 @@ class LSTM(Recurrent):
         self._dc = ops.copy(zeros(self._c.shape))
         return super().backward(ops, flow)
 
-    def step_back(self, ops: Program, t: int, dh: Expr, d_input: Tensor) -> None:
-        i, f, o, g = _gates(self._inputs[t])
-        gradients = _Cell(i, f, o, g, self._c_before[t], self._cont[t]).gradients(self._dc, dh)
+    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
+        i, f, o, g = _gates(at(self._inputs))
+        gradients = _Cell(i, f, o, g, at(self._c_before), at(self._cont)).gradients(self._dc, dh)
         ops.assign_all(list(zip((*_gates(d_input), self._dc), gradients, strict=True)))
 
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import ClassVar
 
 from ..backends.expr import Expr, Shape
-from ..backends.program import Program
+from ..backends.program import Program, Turn
 from ..backends.tensor import Tensor
 from .blob import Blob
 from .layer import Flow, Gradients, Layer
@@ -25,15 +25,15 @@ class Recurrent(Layer):
         """Given the state beyond h before the first step, returns where it is after the last."""
         return []
 
-    def step(self, ops: Program, t: int, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        """Stores `h` of step t, from the two parts of its input. `recalled` still lacks cont.
+    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
+        """Stores `h` of one step, from the two parts of its input. `recalled` still lacks cont.
 
         It may overwrite `given` with what the backward pass needs.
         """
         raise NotImplementedError
 
-    def step_back(self, ops: Program, t: int, dh: Expr, d_input: Tensor) -> None:
-        """Stores the gradient of the input of step t. The last step comes first."""
+    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
+        """Stores the gradient of the input of one step. The last step comes first."""
         raise NotImplementedError
 
     def setup(self, shapes: Sequence[Shape]) -> None:
@@ -57,7 +57,8 @@ class Recurrent(Layer):
         self.add_blob((width,), param.bias_filler)
         if self._has_static:
             self.add_blob((width, prod(shapes[2][1:])), param.weight_filler)
-        self.add_blob((width, self._units), param.weight_filler)
+        is_own = param.HasField("hidden_filler")
+        self.add_blob((width, self._units), param.hidden_filler if is_own else param.weight_filler)
         if not exposed:
             self.state = [Blob((1, shapes[0][1], self._units)) for _ in self.state_names]
 
@@ -75,8 +76,9 @@ class Recurrent(Layer):
         ops.assign(hidden[:1], initial[0])
         others = self.begin(ops, steps, [each[0] for each in initial[1:]])
         weights = self._turned(ops, self.blobs[2 + self._has_static])
-        for t in range(steps):
-            self.step(ops, t, self._inputs[t], ops.matmul(hidden[t], weights), hidden[t + 1])
+        with ops.loop(steps) as at:
+            recalled = ops.matmul(at(hidden[:-1]), weights)
+            self.step(ops, at, at(self._inputs), recalled, at(hidden[1:]))
         final = [hidden[steps:], *(each[None] for each in others)]
         for blob, value in zip(self.state, final, strict=False):
             ops.assign(blob.data, value)
@@ -85,12 +87,16 @@ class Recurrent(Layer):
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         (x, cont), dy = flow.bottoms[:2], flow.gradients[0]
         weights = self.blobs[2 + self._has_static].data
-        d_inputs = _staggered(self._inputs.shape)
-        for t in reversed(range(x.shape[0])):
-            dh: Expr = dy[t]
-            if t + 1 < x.shape[0]:
-                dh = dh + self._cont[t + 1] * ops.matmul(d_inputs[t + 1], weights)
-            self.step_back(ops, t, dh, d_inputs[t])
+        # One more row, of zeros, stands for the step after the last.
+        steps, streams, width = self._inputs.shape
+        d_all = _staggered((steps + 1, streams, width))
+        cont_all, d_inputs = Tensor.dense((steps + 1, streams, 1)), d_all[:-1]
+        ops.assign(cont_all[:-1], self._cont)
+        for last in (d_all[steps], cont_all[steps]):
+            ops.assign(last, 0)
+        with ops.loop(steps, backwards=True) as at:
+            dh = at(dy) + at(cont_all[1:]) * ops.matmul(at(d_all[1:]), weights)
+            self.step_back(ops, at, dh, at(d_inputs))
 
         rows = ops.reshape(d_inputs, (cont.size, weights.shape[0]))
         d_bottoms: list[Expr | None] = [None] * len(flow.bottoms)

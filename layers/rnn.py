@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from ..backends.expr import Expr, Shape, tanh
-from ..backends.program import Program
+from ..backends.program import Program, Turn
 from ..backends.tensor import Tensor
 from .layer import Count, Flow, Gradients
 from .recurrent import Recurrent
@@ -23,6 +23,8 @@ class RNN(Recurrent):
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         super().setup(shapes)
+        if self._param.forget_bias:
+            self.warn("forget_bias has no effect on an RNN.", "recurrent_param", "forget_bias")
         self.add_blob((self._units, self._units), self._param.weight_filler)
         self.add_blob((self._units,), self._param.bias_filler)
 
@@ -40,9 +42,9 @@ class RNN(Recurrent):
         gradients = super().backward(ops, Flow(flow.bottoms, flow.tops, [dh]))
         return [*gradients, ops.matmul(rows.transpose(), self._h), ops.sum(rows, 0)[0]]
 
-    def step(self, ops: Program, t: int, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        ops.assign(h, tanh(given + self._cont[t] * recalled))
+    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
+        ops.assign(h, tanh(given + at(self._cont) * recalled))
 
-    def step_back(self, ops: Program, t: int, dh: Expr, d_input: Tensor) -> None:
-        h = self._hidden[t + 1]
+    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
+        h = at(self._hidden[1:])
         ops.assign(d_input, dh * (1 - h * h))

@@ -1,12 +1,14 @@
 """Turns primitives into launches of generated kernels, and lists of those into one native call."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import ops
 from ..backend import Backend
+from ..loop import Loop
 from ..tensor import Tensor
 from . import direct, winograd
 from .compiler import compiler_for
@@ -19,6 +21,12 @@ from .pooling import lower_pooling
 from .reductions import lower_reduce
 from .scatter import lower_scatter_add
 from .threads import pool_for
+
+
+class _Jobs(NamedTuple):
+    table: NDArray[np.int64]  # for each launch: its kernel, its block of arguments, its tasks
+    blocks: NDArray[np.int64]
+    scratch: int
 
 
 class CpuBackend(Backend):
@@ -56,24 +64,29 @@ class CpuBackend(Backend):
         return [op]
 
     def prepare(self, ops: Sequence[ops.Op]) -> Callable[[], None]:
-        launches = [op for op in ops if isinstance(op, Launch)]
-        blocks = [
-            np.array([self._word(argument) for argument in launch.arguments.values()], np.int64)
-            for launch in launches
-        ]
-        jobs = [
-            (
-                self.compiler.address(launch.kernel, [*launch.arguments]),
-                block.ctypes.data,
-                launch.tasks,
-            )
-            for launch, block in zip(launches, blocks, strict=True)
-        ]
-        table, scratch = np.array(jobs, np.int64), max(launch.scratch for launch in launches)
+        parts = [self._jobs(op) for op in ops]
+        table = np.concatenate([part.table for part in parts])
+        scratch = max(part.scratch for part in parts)
         pool = pool_for(self.compiler, self.threads)
         # The table holds bare addresses, so the function keeps what they point to alive.
-        pointed_to = (launches, blocks, [t.buffer.memory for op in launches for t in op.reads])
+        pointed_to = (ops, parts, [t.buffer.memory for op in ops for t in op.reads])
         return lambda _alive=pointed_to: pool.run(table, scratch)  # type: ignore[misc]
+
+    def _jobs(self, op: ops.Op) -> _Jobs:
+        if isinstance(op, Launch):
+            block = np.array([self._word(argument) for argument in op.arguments.values()], np.int64)
+            address = self.compiler.address(op.kernel, [*op.arguments])
+            return _Jobs(np.array([(address, block.ctypes.data, op.tasks)]), block, op.scratch)
+        assert isinstance(op, Loop)
+        # Each turn moves the addresses in a block as far as the first does, and nothing else.
+        early = [[self._jobs(launch) for launch in op.body] for _ in op.each_turn(2)]
+        first, second = (np.concatenate([job.blocks for job in early[n]]) for n in (0, -1))
+        blocks = first + np.arange(op.turns)[:, None] * (second - first)
+        starts = np.cumsum([0, *(job.blocks.nbytes for job in early[0][:-1])])
+        table = np.tile(np.concatenate([job.table for job in early[0]]), (op.turns, 1))
+        rows = blocks.ctypes.data + np.arange(op.turns)[:, None] * first.nbytes
+        table[:, 1] = (rows + starts).ravel()
+        return _Jobs(table, blocks, max(job.scratch for job in early[0]))
 
     def _word(self, argument: Argument) -> int:
         match argument:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ...errors import CupressoError
 from ..backend import Backend
 from ..expr import Constant
+from ..loop import unrolled
 from ..ops import Map, Op
 from ..tensor import Tensor
 from . import primitives
@@ -77,11 +79,10 @@ class CudaBackend(Backend):
         return primitives.lower(op)
 
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
-        launches = [launch for op in ops for launch in primitives.launches(op)]
+        launches_of = cache(primitives.launches)  # for the turns of a loop
         with self._current():
             # Nothing may be compiled or allocated under capture, so all of that comes first.
-            for launch in launches:
-                self._compile(launch)
+            launches = (launch for op in unrolled(ops) for launch in launches_of(op))
             calls = [self._bind(launch) for launch in launches if launch.blocks]
             graph = None if self.eager else self._capture(calls)
 
@@ -120,6 +121,7 @@ class CudaBackend(Backend):
             self._functions[launch.source] = module.get_function(launch.name)
 
     def _bind(self, launch: Launch) -> _Call:
+        self._compile(launch)
         arguments = tuple(
             self.memory(value.buffer)[value.start : value.stop]
             if isinstance(value, Region)

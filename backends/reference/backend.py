@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Backend
+from ..loop import unrolled
 from ..ops import (
     Convolve,
     ConvolveGradients,
@@ -40,7 +41,7 @@ class ReferenceBackend(Backend):
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
         def run() -> None:
             with np.errstate(all="ignore"):
-                for op in ops:
+                for op in unrolled(ops):
                     # A pooling's winners come last, and may be unwanted.
                     for target, result in zip(op.writes, self._results(op), strict=False):
                         view(target)[...] = result

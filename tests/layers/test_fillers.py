@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from cupresso.errors import CupressoError
+from cupresso.layers.fillers import Filler, Generator
+from cupresso.protos import caffe_pb2 as pb
 
 from support.nets import assert_close, build_net, input_layers, layer
 
@@ -90,3 +92,11 @@ def test_a_setting_that_the_type_ignores_gets_a_warning(messages):
 def test_impossible_fillers_are_refused(filler, message):
     with pytest.raises(CupressoError, match=message):
         fill(filler, "kernel_h: 2 kernel_w: 3")
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (3, 2, 4), (9, 4)])
+def test_the_orthogonal_filler_has_all_singular_values_at_one_and_favours_no_sign(shape):
+    filler, generator = Filler(pb.FillerParameter(type="orthogonal")), Generator(0)
+    draws = np.array([filler.values(shape, generator).reshape(shape[0], -1) for _ in range(200)])
+    np.testing.assert_allclose(np.linalg.svd(draws, compute_uv=False), 1, atol=1e-6)
+    assert np.abs(draws.mean(0)).max() < 0.12

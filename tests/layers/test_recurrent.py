@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 
 import caffe
+from cupresso.backends.loop import Loop
 from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
     Rig,
     assert_close,
+    build_net,
     check_backends_agree,
     check_gradients,
+    input_layers,
     layer,
     normal,
     run_layers,
@@ -152,9 +155,9 @@ def test_the_back_ends_agree(backend):
         check_backends_agree(text, inputs, [backend])
 
 
-def test_a_step_takes_two_operations_each_way():
-    rigs = [Rig(*case("LSTM", cont=np.ones((steps, 2))), "cpu") for steps in (3, 4)]
-    assert len(rigs[1]._plan.ops) - len(rigs[0]._plan.ops) == 4
+def test_the_steps_are_a_loop_of_two_operations_each_way():
+    ops = Rig(*case("LSTM", cont=np.ones((4, 2))), "cpu")._plan.ops
+    assert [(op.turns, len(op.body)) for op in ops if isinstance(op, Loop)] == [(4, 2), (4, 2)]
 
 
 @pytest.mark.caffe
@@ -184,3 +187,16 @@ def test_mistakes_are_refused(kind, settings, shapes, tops, message):
     text = layer(kind, f"recurrent_param {{ {settings} }}", " ".join(inputs), tops)
     with pytest.raises(CupressoError, match=f'^net.prototxt:1: layer "layer": .*{message}'):
         run_layers(text, inputs)
+
+
+def test_the_hidden_weights_and_the_forget_gate_can_start_on_their_own():
+    settings = 'num_output: 3 weight_filler { value: 2 } hidden_filler { type: "orthogonal" }'
+    settings += " bias_filler { value: 0.5 } forget_bias: 1"
+    text = layer("LSTM", f"recurrent_param {{ {settings} }}", "x cont")
+    net = build_net(input_layers({"x": (2, 1, 4), "cont": (2, 1)}) + text)
+    for _ in range(2):  # A second filling must leave all as it is.
+        net.fill()
+    inputs, bias, hidden = (net.backend.read(blob.data) for blob in net.parameters)
+    assert (inputs == 2).all()
+    np.testing.assert_array_equal(bias, np.repeat([0.5, 1.5, 0.5, 0.5], 3))
+    assert_close(hidden.T @ hidden, np.eye(3))
