@@ -123,6 +123,8 @@ def _check_declaration(layer: Layer) -> None:
     for name in given_fields(spec):
         if name.endswith("_param") and name not in layer.settings:
             layer.warn(f"{name} has no effect on a {spec.type} layer.", name)
+    if spec.loss_param.class_weight and spec.type != "SoftmaxWithLoss":
+        raise layer.error("only SoftmaxWithLoss takes class_weight.", "loss_param")
 
 
 def _log_connections(layer: Layer) -> None:

@@ -7,12 +7,14 @@ import numpy as np
 from ..backends.expr import equal, is_finite, where
 from ..backends.program import Program
 from ..backends.tensor import DType, Tensor, positions
+from ..errors import Diverged
 from ..layers.context import Run
 from ..layers.faults import Complaint
 
 _DIVERGED = Complaint(
     "The loss is NaN or infinite at iteration ",
     ", so training has stopped. Lower base_lr, set clip_gradients, or check the scale of the data.",
+    Diverged,
 )
 
 

@@ -87,13 +87,12 @@ class Solver:
             self._report_the_end()
         log.info("Optimization Done.")
 
-    def step(self) -> None:
-        """One iteration, with any test before it and any snapshot after it.
+    def step(self) -> Finished | None:
+        """One iteration, with any test before it and any snapshot after it. Returns its pass.
 
         Neither `max_iter` nor `watch` stops it.
         """
-        if self._test_if_due(may_finish=False):
-            self._iterate()
+        return self._iterate() if self._test_if_due(may_finish=False) else None
 
     def prepare_snapshots(self) -> None:
         """Makes their folder, and raises if they could not be written."""
@@ -122,7 +121,7 @@ class Solver:
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iteration % interval == 0
 
-    def _iterate(self) -> None:
+    def _iterate(self) -> Finished:
         spec = self.spec
         self.window.begin(self.iteration)
         finished = self.trainer.iterate(self.iteration)
@@ -135,6 +134,7 @@ class Solver:
         if self._is_due(spec.snapshot) or self.requests.snapshot:
             self.requests.snapshot = False
             self.snapshot()
+        return finished
 
     def _test_if_due(self, may_finish: bool) -> bool:
         """Returns whether training goes on."""

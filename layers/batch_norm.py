@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, equal, sqrt, where
+from ..backends.expr import Expr, Shape, equal, maximum, sqrt, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .broadcasts import aligned
-from .layer import Flow, Gradients, Layer
-from .moments import mean, standardised_gradient, variance
+from .layer import Count, Flow, Gradients, Layer
+from .mask import real_part
 from .registry import register
 
 
@@ -16,8 +16,12 @@ class BatchNorm(Layer):
     TRAIN uses the batch's statistics and TEST the stored ones, unless `use_global_stats` says
     otherwise. The parameters are decaying sums of means (channels,), of unbiased variances
     (channels,) and of the weights of both (1,). Forward passes move them; a solver never does.
+
+    Beyond Caffe, a second bottom is a mask as for Mask. What it hides is left out of the
+    statistics, and comes out as 0.
     """
 
+    bottom_count = Count(1, 2)
     settings = ("batch_norm_param",)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
@@ -30,19 +34,20 @@ class BatchNorm(Layer):
         self._freeze()
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        (x,), channels = bottoms, self.blobs[0].size
+        x, channels = bottoms[0], self.blobs[0].size
         if self._channels(x.shape) != channels:
             message = f"the statistics are for {channels} channels, but the bottom has shape"
             raise self.error(f"{message} {x.shape}.")
+        self._part = real_part(self, ops, bottoms, (0, *range(2, x.rank)))
         centre, spread = self._stored(ops, x) if self._uses_stored else self._measured(ops, x)
         self._gain = ops.map(1 / sqrt(spread + self._param.eps))
-        return [(x - centre) * self._gain]
+        return [self._part.only((x - centre) * self._gain)]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         (y,), (dy,) = flow.tops, flow.gradients
         if self._uses_stored:
-            return [dy * self._gain]
-        return [standardised_gradient(ops, y, dy, _other_axes(y)) * self._gain]
+            return [self._part.only(dy * self._gain)]
+        return [self._part.standardised_gradient(ops, y, dy) * self._gain]
 
     def _freeze(self) -> None:
         """In the spec, so that sharing by name sees it, and so does Caffe in a saved model."""
@@ -67,18 +72,14 @@ class BatchNorm(Layer):
 
     def _measured(self, ops: Program, x: Tensor) -> tuple[Tensor, Expr]:
         """The batch's mean and variance, which also join the sums."""
-        centre = mean(ops, x, _other_axes(x))
-        spread = variance(ops, x - centre, _other_axes(x))
+        centre = self._part.mean(ops, x)
+        spread = self._part.variance(ops, x - centre)
         if x.size:
-            count, kept = x.size // centre.size, self._param.moving_average_fraction
+            count, kept = self._part.count, self._param.moving_average_fraction
             means, variances, weight = self._sums(x)
-            unbiased = spread * (count / max(count - 1, 1))
+            unbiased = spread * (count / maximum(count - 1, 1.0))
             ops.assign_all(
                 [(means, means * kept + centre), (variances, variances * kept + unbiased)]
             )
             ops.assign(weight, weight * kept + 1)
         return centre, spread
-
-
-def _other_axes(x: Tensor) -> Shape:
-    return (0, *range(2, x.rank))

@@ -16,6 +16,9 @@ class Convolution(Layer):
 
     Weights are (num_output, channels / group, *kernel), and the bias is (num_output).
     `engine: CAFFE` rules out Winograd's algorithm. `force_nd_im2col` changes nothing.
+
+    Beyond Caffe, `pad_end` is the padding after the input, and `pad` is then only that before it.
+    A kernel of 4 keeps the length with `pad: 1 pad_end: 2`.
     """
 
     bottom_count = top_count = at_least(1)

@@ -16,6 +16,7 @@ class Complaint:
 
     before: str
     after: str
+    error: type[CupressoError] = CupressoError
 
 
 class Faults:
@@ -44,4 +45,4 @@ class Faults:
             self.backend.write(self._first, 0)
             complaint = list(self._complaints)[int(number) - 1]
             shown = nan if value == -inf else value  # a maximum passes over NaN
-            raise CupressoError(f"{complaint.before}{shown:.10g}{complaint.after}")
+            raise complaint.error(f"{complaint.before}{shown:.10g}{complaint.after}")

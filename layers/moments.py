@@ -1,24 +1,40 @@
 """Means over axes, and the gradient of standardising by them: what BatchNorm and MVN share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 
-from ..backends.expr import Expr
+from ..backends.expr import Expr, Operand, Shape, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 
 
-def mean(ops: Program, value: Expr, axes: Sequence[int]) -> Tensor:
-    """The axes stay, with size 1. The mean of nothing is 0."""
-    count = prod(value.shape[axis] for axis in axes)
-    return ops.map(ops.sum(value, axes) * (1 / max(count, 1)))
+@dataclass(frozen=True)
+class Part:
+    """The elements that a mean takes: those along `axes` for which `is_real`, if given, holds."""
 
+    axes: Sequence[int]
+    is_real: Expr | None
+    count: Operand  # at least 1, so that the mean of nothing is 0
 
-def variance(ops: Program, centred: Expr, axes: Sequence[int]) -> Tensor:
-    """It takes a pass of its own, since E(x * x) - E(x) ** 2 cancels when the mean is large."""
-    return mean(ops, centred * centred, axes)
+    @staticmethod
+    def of(ops: Program, shape: Shape, axes: Sequence[int], is_real: Expr | None = None) -> "Part":
+        count = prod(shape[axis] for axis in axes if is_real is None or is_real.shape[axis] == 1)
+        if is_real is None:
+            return Part(axes, None, float(max(count, 1)))
+        return Part(axes, is_real, ops.map(maximum(ops.sum(is_real, axes) * count, 1)))
 
+    def only(self, value: Expr) -> Expr:
+        return value if self.is_real is None else where(self.is_real, value, 0)
 
-def standardised_gradient(ops: Program, y: Tensor, dy: Tensor, axes: Sequence[int]) -> Expr:
-    """The gradient of x, times the deviation, where y = (x - mean) / deviation."""
-    return dy - mean(ops, dy, axes) - y * mean(ops, dy * y, axes)
+    def mean(self, ops: Program, value: Expr) -> Tensor:
+        """The axes stay, with size 1."""
+        return ops.map(ops.sum(self.only(value), self.axes) * (1 / self.count))
+
+    def variance(self, ops: Program, centred: Expr) -> Tensor:
+        """A pass of its own, since E(x * x) - E(x) ** 2 cancels when the mean is large."""
+        return self.mean(ops, centred * centred)
+
+    def standardised_gradient(self, ops: Program, y: Expr, dy: Tensor) -> Expr:
+        """The gradient of x, times the deviation, where y = (x - mean) / deviation."""
+        return self.only(dy - self.mean(ops, dy) - y * self.mean(ops, dy * y))

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, sqrt
+from ..backends.expr import Expr, sqrt
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .layer import Flow, Gradients, Layer
-from .moments import mean, standardised_gradient, variance
+from .moments import Part
 from .registry import register
 
 
@@ -23,20 +23,17 @@ class MVN(Layer):
         if x.rank > 4:
             raise self.error(f"it takes up to 4 axes, but the bottom has shape {x.shape}.")
         x = ops.reshape(x, (*x.shape, 1, 1, 1, 1)[:4])
-        centred = x - mean(ops, x, self._axes)
+        self._part = Part.of(ops, x.shape, (1, 2, 3) if param.across_channels else (2, 3))
+        centred = x - self._part.mean(ops, x)
         if not param.normalize_variance:
             return [centred]
-        self._gain = ops.map(1 / (sqrt(variance(ops, centred, self._axes)) + param.eps))
+        self._gain = ops.map(1 / (sqrt(self._part.variance(ops, centred)) + param.eps))
         return [centred * self._gain]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         (x,), (y,), (dy,) = flow.bottoms, flow.tops, flow.gradients
         if self.spec.mvn_param.normalize_variance:
-            dx = standardised_gradient(ops, y, dy, self._axes) * self._gain
+            dx = self._part.standardised_gradient(ops, y, dy) * self._gain
         else:
-            dx = dy - mean(ops, dy, self._axes)
+            dx = dy - self._part.mean(ops, dy)
         return [ops.reshape(dx, x.shape)]
-
-    @property
-    def _axes(self) -> Shape:
-        return (1, 2, 3) if self.spec.mvn_param.across_channels else (2, 3)

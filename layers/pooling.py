@@ -6,6 +6,7 @@ from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos.fields import given_fields
 from .layer import Count, Flow, Gradients, Layer
+from .mask import real_part
 from .pools import Plain, pool, pooling_window, spatial_sizes
 from .registry import register
 from .windows import per_axis
@@ -20,8 +21,12 @@ class Pooling(Layer):
     The number of windows rounds up by default. With MAX, a second top gets each maximum's index
     within its plane. STOCHASTIC is for inputs that are not negative: in TRAIN it draws an element
     with a chance in proportion to its value, and in TEST it gives the mean of such draws.
+
+    Beyond Caffe, global AVE pooling takes a mask as a second bottom, as for Mask, and then averages
+    only what that leaves.
     """
 
+    bottom_count = Count(1, 2)
     top_count = Count(1, 2)
     settings = (_BLOCK,)
 
@@ -29,6 +34,8 @@ class Pooling(Layer):
         self._param = param = self.spec.pooling_param
         if len(self.spec.top) > 1 and param.pool != param.MAX:
             raise self.error("only MAX pooling has a second top.")
+        if len(shapes) > 1 and not (param.global_pooling and param.pool == param.AVE):
+            raise self.error("only global AVE pooling takes a mask as a second bottom.")
         window = self._window_for(shapes[0])
         if any(min(window.divisors(axis)) <= 0 for axis in range(window.rank)):
             self.warn(
@@ -38,6 +45,9 @@ class Pooling(Layer):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         window = self._window_for(bottoms[0].shape)
+        if len(bottoms) > 1:
+            self._part = real_part(self, ops, bottoms, range(2, bottoms[0].rank))
+            return [self._part.mean(ops, bottoms[0])]
         pooled = pool(self, ops, bottoms[0], self._param.pool, window, self.random_key)
         self._pooled = pooled
         if len(self.spec.top) == 1:
@@ -47,6 +57,10 @@ class Pooling(Layer):
         return [pooled.y, to_real(pooled.winners)]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
+        if len(flow.bottoms) > 1:
+            share = ops.map(flow.gradients[0] / self._part.count)
+            x = flow.bottoms[0]
+            return [ops.like(self._part.only(share.broadcast_to(x.shape)), x)]
         return [self._pooled.gradient(ops, flow.gradients[0])]
 
     def _window_for(self, shape: Shape) -> Window:

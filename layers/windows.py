@@ -18,17 +18,21 @@ class Sliding:
     kernel: Shape
     stride: Shape
     pad: Shape
+    pad_end: Shape
     dilation: Shape
 
     @staticmethod
     def of(layer: Layer, shape: Shape) -> "Sliding":
         axis = layer.axis(layer.spec.convolution_param.axis, shape)
         rank = len(shape) - axis - 1
+        pad = per_axis(layer, CONVOLUTION, "pad", rank, 0)
+        is_uneven = bool(layer.spec.convolution_param.pad_end)
         return Sliding(
             axis,
             kernel=per_axis(layer, CONVOLUTION, "kernel_size", rank, None if rank else 1),
             stride=per_axis(layer, CONVOLUTION, "stride", rank, 1),
-            pad=per_axis(layer, CONVOLUTION, "pad", rank, 0),
+            pad=pad,
+            pad_end=per_axis(layer, CONVOLUTION, "pad_end", rank, 0) if is_uneven else pad,
             dilation=per_axis(layer, CONVOLUTION, "dilation", rank, 1),
         )
 
@@ -59,7 +63,8 @@ class Sliding:
 
     def _overlap(self, axis: int) -> int:
         """The length of input that gives one output."""
-        return self.dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * self.pad[axis]
+        pads = self.pad[axis] + self.pad_end[axis]
+        return self.dilation[axis] * (self.kernel[axis] - 1) + 1 - pads
 
     def _sizes(self, layer: Layer, shape: Shape) -> Shape:
         if len(shape) != (rank := self.axis + 1 + len(self.kernel)):
@@ -94,6 +99,6 @@ def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None
     if len(sizes) not in (1, rank):
         message = f"{name} is given {len(sizes)} times, but there are {rank} spatial axes."
         raise layer.error(message, block, name)
-    if name != "pad" and 0 in sizes:
+    if not name.startswith("pad") and 0 in sizes:
         raise layer.error(f"the {stem} must be at least 1 on each axis.", block, name)
     return tuple(sizes * rank if len(sizes) == 1 else sizes)

@@ -17,8 +17,8 @@ Map = tuple[int | None, Any, Any]
 
 PASS_THROUGH_LAYERS = [
     *("AbsVal", "BatchNorm", "Bias", "BNLL", "Clip", "Dropout", "Eltwise", "ELU", "Exp", "Log"),
-    *("LRN", "Maxout", "MVN", "Power", "PReLU", "ReLU", "Scale", "Sigmoid", "Split", "Swish"),
-    *("TanH", "Threshold"),
+    *("LRN", "Mask", "Maxout", "MVN", "Power", "PReLU", "ReLU", "Scale", "Sigmoid", "Split"),
+    *("Swish", "TanH", "Threshold"),
 ]
 
 _IDENTITY: Map = (None, 1, 0)

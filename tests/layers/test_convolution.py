@@ -6,6 +6,7 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
+    EVERY_BACKEND,
     FAST_BACKENDS,
     Rig,
     assert_close,
@@ -163,3 +164,26 @@ def test_a_kernel_overhanging_by_less_than_the_stride_gives_one_output():
 def test_impossible_settings_are_refused(settings, message):
     with pytest.raises(CupressoError, match=f'^net.prototxt:1: layer "layer": .*{message}'):
         run_layers(convolution(settings), {"x": normal(1, 4, 5, 5)})
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (4, 1), (4, 2)])
+def test_pad_end_is_the_same_as_padding_the_input_unevenly(kernel, stride, backend):
+    settings = f"num_output: 8 kernel_size: {kernel} stride: {stride}"
+    uneven = f"convolution_param {{ {settings} pad: [0, 2] pad_end: [3, 1] }}"
+    x = normal(2, 8, 5, 6)
+    actual = run_layers(layer("Convolution", uneven), {"x": x}, backend)
+    inputs = {"x": np.pad(x, ((0, 0), (0, 0), (0, 3), (2, 1)))}
+    expected = run_layers(layer("Convolution", f"convolution_param {{ {settings} }}"), inputs)
+    expected.gradients["x"] = expected.gradients["x"][:, :, :-3, 2:-1]
+    assert_close(actual.arrays(), expected.arrays())
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_deconvolution_cuts_pad_end_from_its_top(group):
+    def top(pads):
+        settings = f"num_output: 2 group: {group} kernel_size: 4 stride: 2 {pads}"
+        text = layer("Deconvolution", f"convolution_param {{ {settings} }}")
+        return check_gradients(text, {"x": normal(2, 2, 5)}).tops["y"]
+
+    assert_close(top("pad: 1 pad_end: 3"), top("")[:, :, 1:-3])

@@ -103,3 +103,30 @@ def test_a_label_out_of_range_is_an_error(backend, label):
 def test_there_must_be_one_label_for_each_prediction():
     with pytest.raises(CupressoError, match=r"need 6 labels.*shape \(2,\)"):
         run_layers(loss(), {"x": SCORES, "label": [0, 1]})
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+def test_class_weights_scale_each_prediction_but_not_the_divisor(backend):
+    scores, labels, weights = normal(2, 3, 2), np.array([[0, 2], [7, 1]]), np.array([0.5, 0, 4])
+    settings = "loss_param { class_weight: [0.5, 0, 4] ignore_label: 7 }"
+    inputs = {"x": scores, "label": labels}
+    result = run_layers(layer("SoftmaxWithLoss", settings, "x label"), inputs, backend)
+    probabilities = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    wanted = labels[:, None] == np.arange(3)[:, None]
+    factors = (wanted * weights[:, None]).sum(1, keepdims=True) / 3
+    assert_close(result.loss, -(factors * wanted * np.log(probabilities)).sum())
+    assert_close(result.gradients["x"], factors * (probabilities - wanted))
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "message"),
+    [
+        ("SoftmaxWithLoss", [1, 2], "given 2 times, for 3 classes"),
+        ("SoftmaxWithLoss", [1, -2, 1], "at least 0"),
+        ("HingeLoss", [1, 2, 3], "only SoftmaxWithLoss takes class_weight"),
+    ],
+)
+def test_class_weights_that_cannot_apply_are_refused(kind, weights, message):
+    text = layer(kind, f"loss_param {{ class_weight: {weights} }}", "x label")
+    with pytest.raises(CupressoError, match=message):
+        run_layers(text, {"x": normal(2, 3), "label": np.zeros(2)})

@@ -58,6 +58,8 @@ EXEMPTIONS = [
     Exemption("Clip*", _NEW, "layers/test_activations.py", 'Case("Clip", "clip_param'),
     Exemption("Swish*", _NEW, "layers/test_activations.py", 'Case("Swish", "swish_param'),
     Exemption("Maxout*", _NEW, "layers/test_maxout.py", "test_maxout_takes_the_largest"),
+    Exemption("Mask*", _NEW, "layers/test_masks.py", "test_padding_changes_no_result"),
+    Exemption("Permute*", _NEW, "layers/test_permute.py", "test_permute_transposes"),
     Exemption("Pooling round_mode=FLOOR", _NEW, "layers/test_pooling.py", "round_mode: FLOOR"),
     Exemption(
         "Pooling pool=STOCHASTIC",

@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+
+@register("Permute")
+class Permute(Layer):
+    """Reorders the axes. Those that `order` leaves out come last, as in the SSD fork."""
+
+    settings = ("permute_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,), given = bottoms, list(self.spec.permute_param.order)
+        if len(set(given)) < len(given) or any(axis >= x.rank for axis in given):
+            message = f"the order {given} must name axes of a bottom of shape {x.shape}, each once."
+            raise self.error(message, "permute_param")
+        self._order = given + [axis for axis in range(x.rank) if axis not in given]
+        return [x.transpose(*self._order)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (x,), (dy,) = flow.bottoms, flow.gradients
+        dx = dy.transpose(*map(self._order.index, range(x.rank)))
+        return [ops.dense(dx, x.order)]
