@@ -28,6 +28,7 @@ FILES = sorted(
 SOLVERS = [path for path in FILES if "solver" in path]
 DEPLOYED = [path for path in FILES if 'type: "Input"' in (ROOT / path).read_text()]
 SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in EXAMPLES.glob("*/train_*.sh"))
+SCRIPTS.remove("examples/mnist/train_maxout.sh")  # which has tests of its own
 
 
 @pytest.fixture(scope="module")
