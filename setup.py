@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-SOURCE_FOLDERS = ["protos", "backends", "formats", "layers", "engine", "export", "tools"]
+SOURCE_FOLDERS = ["protos", "backends", "formats", "layers", "engine", "export", "search", "tools"]
 
 
 class BuildWithoutSetup(build_py):

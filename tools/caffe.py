@@ -19,8 +19,13 @@ _ACTIONS = {
     "device_query": "describe a GPU",
     "demo": "train a small maxout net on a sample of MNIST",
 }
+# These are not Caffe's, and have flags of their own. Their modules have `main(argv)`.
+_OWN_ACTIONS = {
+    "search": "find and train a net for time series",
+    "predict": "label time series with the model of a search",
+}
 _USAGE = "caffe <action> <flags>\n\nActions:\n" + "\n".join(
-    f"  {action:14}{purpose}" for action, purpose in _ACTIONS.items()
+    f"  {action:14}{purpose}" for action, purpose in (_ACTIONS | _OWN_ACTIONS).items()
 )
 
 
@@ -29,13 +34,17 @@ def main() -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
+    if argv and argv[0] in _OWN_ACTIONS:
+        importlib.import_module(f".caffe_{argv[0]}", __package__).main(argv[1:])
+        return
     flags, words = parse_flags(CaffeFlags, argv, _USAGE)
     if not words:
         print(describe_flags(CaffeFlags, _USAGE))
         return
     action, *stray = words
     if action not in _ACTIONS:
-        hint = did_you_mean(action, _ACTIONS) or f" Use one of {', '.join(_ACTIONS)}."
+        known = _ACTIONS | _OWN_ACTIONS
+        hint = did_you_mean(action, known) or f" Use one of {', '.join(known)}."
         raise CupressoError(f'Unknown action "{action}".{hint}')
     if stray:
         raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --solver={stray[0]}')

@@ -54,7 +54,7 @@ def members(wheel):
 
 
 def test_wheel_holds_all_of_the_source_and_nothing_else(source, wheel):
-    folders = ["protos", "backends", "formats", "layers", "engine", "export", "tools"]
+    folders = ["protos", "backends", "formats", "layers", "engine", "export", "search", "tools"]
     patterns = [f"{folder}/**/*.*" for folder in folders]
     patterns += ["*.py", "py.typed", "data/mnist/*.gz", "data/mnist/*.md", "examples/mnist/demo_*"]
     files = {path.relative_to(source) for pattern in patterns for path in source.glob(pattern)}

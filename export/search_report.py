@@ -1,0 +1,57 @@
+"""A search's report: one HTML page with Plotly, the page's script and the results inside it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import CupressoError
+
+
+@dataclass(frozen=True)
+class Confusion:
+    title: str
+    labels: Sequence[str]
+    counts: Sequence[Sequence[int]]  # (true class, predicted class, how often)
+
+    @staticmethod
+    def of(title: str, labels: Sequence[Any], true: ArrayLike, predicted: ArrayLike) -> "Confusion":
+        """A true class below 0 is one that training has not seen, and is left out."""
+        pairs = np.column_stack([true, predicted]).astype(int)
+        counts = np.column_stack(np.unique(pairs[pairs[:, 0] >= 0], axis=0, return_counts=True))
+        return Confusion(title, list(map(str, labels)), counts.tolist())
+
+
+def search_report(
+    results: Sequence[Mapping[str, Any]],
+    headlines: Sequence[str] = (),
+    confusion: Confusion | None = None,
+) -> str:
+    data = {
+        "results": results,
+        "headlines": headlines,
+        "confusion": confusion and asdict(confusion),
+    }
+    parts = {
+        # With no "<" in it, no name can end the element that holds the data.
+        "DATA": json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
+        "PLOTLY": import_plotly().get_plotlyjs(),
+        "SCRIPT": Path(__file__).with_suffix(".js").read_text("utf-8"),
+    }
+    page = Path(__file__).with_suffix(".html").read_text("utf-8")
+    return re.sub(r"@(DATA|PLOTLY|SCRIPT)@", lambda found: parts[found[1]], page)
+
+
+def import_plotly() -> Any:
+    try:
+        import plotly.offline
+    except ImportError as error:
+        raise CupressoError(
+            'The report needs Plotly. Install Cupresso with the extra "search".'
+        ) from error
+    return plotly.offline

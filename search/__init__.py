@@ -1,0 +1,38 @@
+"""Architecture search for time series, with mcfly's interface. See docs/search.md."""
+
+from ..errors import CupressoError, Diverged
+from . import find_architecture, modelgen, models, task
+from .find_architecture import (
+    find_best_architecture,
+    findBestArchitecture,
+    kNN_accuracy,
+    kNN_performance,
+    train_models_on_samples,
+)
+from .model import History, Model, load_model
+from .modelgen import generate_models
+from .results import write_report
+from .task import Task
+from .tuning import Tuned, tune
+
+__all__ = [
+    "CupressoError",
+    "Diverged",
+    "History",
+    "Model",
+    "Task",
+    "Tuned",
+    "findBestArchitecture",
+    "find_architecture",
+    "find_best_architecture",
+    "generate_models",
+    "kNN_accuracy",
+    "kNN_performance",
+    "load_model",
+    "modelgen",
+    "models",
+    "task",
+    "train_models_on_samples",
+    "tune",
+    "write_report",
+]

@@ -1,0 +1,210 @@
+"""mcfly's module of this name: a random search of a fixed number of candidates."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import isnan, nan
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CupressoError, Diverged
+from ..protos.files import StrPath
+from . import neighbours
+from .arguments import check_count, new_seed
+from .examples import Examples, unbatched
+from .metrics import is_gain, metric_names, scores
+from .model import History, Model
+from .modelgen import generate_models
+from .models.family import Hyperparameters
+from .results import append_results, result_of
+from .series import Layout, as_series, common_layout
+from .storage import make_folder
+from .targets import Coding, coding_for
+
+_MOST_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class _Splits:
+    train: Examples
+    validation: Examples
+    coding: Coding
+    layout: Layout
+
+    @staticmethod
+    def of(given: Sequence[Any], task: str | None, outputs: int | None = None) -> "_Splits":
+        x, y = unbatched(given[0], given[1], "X_train")
+        x_val, y_val = unbatched(given[2], given[3], "X_val")
+        series, others = as_series(x, "X_train"), as_series(x_val, "X_val")
+        coding, layout = coding_for(y, "y_train", task, outputs), common_layout(series, others)
+        train = Examples.of(series, y, coding, layout, ("X_train", "y_train"))
+        validation = Examples.of(others, y_val, coding, layout, ("X_val", "y_val"))
+        return _Splits(train, validation, coding, layout)
+
+    def subset(self, size: int | None, seed: int) -> "_Splits":
+        if size is None or check_count(size, "subset_size", least=2) >= len(self.train):
+            return self
+        return replace(self, train=self.train.split(size, np.random.default_rng(seed))[0])
+
+    def nearest(self, metric: str, k: int = 1) -> float:
+        outputs = neighbours.predict(self.train, self.validation.series, self.coding, k)
+        return scores(outputs, self.validation.targets, [metric])[metric]
+
+
+def train_models_on_samples(
+    X_train: Any,
+    y_train: Any,
+    X_val: Any,
+    y_val: Any,
+    models: Sequence[tuple[Model, Hyperparameters, str]],
+    nr_epochs: int = 5,
+    subset_size: int | None = 100,
+    verbose: bool = True,
+    outputfile: StrPath | None = None,
+    model_path: StrPath | None = None,
+    early_stopping_patience: int | str | None = "auto",
+    batch_size: int = 20,
+    metric: str | None = None,
+    class_weight: Mapping[Any, float] | None = None,
+    *,
+    early_stopping: bool | None = None,
+) -> tuple[list[History], dict[str, list[float]], list[float]]:
+    """Returns the histories, each metric's last validation values, and those of the loss.
+
+    A candidate that diverges has NaN there.
+    """
+    if not models:
+        raise CupressoError("There are no models to train.")
+    first = models[0][0]
+    splits = _Splits.of((X_train, y_train, X_val, y_val), first.task, first.outputs)
+    patience = None if early_stopping is False else early_stopping_patience
+    for model, _, _ in models:
+        model.metrics = list(
+            dict.fromkeys(metric_names(metric or model.metrics, model.task) + model.metrics)
+        )
+    trainer = _Trainer(
+        nr_epochs, patience, batch_size, class_weight, verbose, outputfile, model_path
+    )
+    return trainer.train(models, splits.subset(subset_size, first.seed))
+
+
+def find_best_architecture(
+    X_train: Any,
+    y_train: Any,
+    X_val: Any,
+    y_val: Any,
+    verbose: bool = True,
+    number_of_models: int = 5,
+    nr_epochs: int = 5,
+    subset_size: int | None = 100,
+    outputpath: StrPath | None = None,
+    model_path: StrPath | None = None,
+    metric: str | None = None,
+    class_weight: Mapping[Any, float] | None = None,
+    *,
+    task: str | None = None,
+    seed: int | None = None,
+    batch_size: int = 20,
+    early_stopping_patience: int | str | None = "auto",
+    **kwargs: Any,
+) -> tuple[Model, Hyperparameters, str, float]:
+    """Returns the best model, its hyperparameters, its type, and the score of 1-NN.
+
+    `kwargs` go to `generate_models`.
+    """
+    seed = new_seed() if seed is None else seed
+    splits = _Splits.of((X_train, y_train, X_val, y_val), task).subset(subset_size, new_seed(seed))
+    coding, layout = splits.coding, splits.layout
+    metrics = metric_names(metric, coding.task) + metric_names(
+        kwargs.pop("metrics", metric), coding.task
+    )
+    shape, metric = (len(splits.train), layout.steps, layout.channels), metrics[0]
+    kwargs |= {"task": coding.task, "metrics": list(dict.fromkeys(metrics)), "seed": seed}
+    models = generate_models(shape, coding.outputs, number_of_models, **kwargs)
+    settings = nr_epochs, early_stopping_patience, batch_size, class_weight, verbose
+    _, found, losses = _Trainer(*settings, outputpath, model_path).train(models, splits)
+
+    sign = -1 if is_gain(metric) else 1
+    ranks = [(sign * found[metric][n], loss, n) for n, loss in enumerate(losses) if not isnan(loss)]
+    if not ranks:
+        raise Diverged("Every candidate has diverged. Lower the range of the learning rate.")
+    best, baseline = min(ranks)[-1], splits.nearest(metric)
+    model, hyperparameters, model_type = models[best]
+    if verbose:
+        print(f"The best is model {best}, {model_type} with {hyperparameters}")
+        print(f"Validation {metric}: {found[metric][best]:.4g}, and {baseline:.4g} for 1-NN")
+    if sign * baseline < sign * found[metric][best]:
+        warnings.warn(
+            f"1-NN beats the best model: its {metric} is {baseline:.4g}, and the model's "
+            f"{found[metric][best]:.4g}. Try more epochs, more models or a larger subset.",
+            stacklevel=2,
+        )
+    return model, hyperparameters, model_type, baseline
+
+
+def kNN_performance(
+    X_train: Any, y_train: Any, X_val: Any, y_val: Any, k: int = 1, task: str | None = None
+) -> float:
+    """The accuracy, or the mean squared error, of the `k` nearest training series."""
+    splits = _Splits.of((X_train, y_train, X_val, y_val), task)
+    return splits.nearest(metric_names(None, splits.coding.task)[0], check_count(k, "k"))
+
+
+findBestArchitecture = find_best_architecture
+kNN_accuracy = kNN_performance
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    epochs: int
+    patience: int | str | None
+    batch_size: int
+    class_weight: Mapping[Any, float] | None
+    verbose: bool
+    results: StrPath | None
+    folder: StrPath | None
+
+    def train(
+        self, models: Sequence[tuple[Model, Hyperparameters, str]], splits: _Splits
+    ) -> tuple[list[History], dict[str, list[float]], list[float]]:
+        patience = self._patience()
+        settings: dict[str, Any] = {"class_weights": splits.coding.class_weights(self.class_weight)}
+        settings["batch_size"] = check_count(self.batch_size, "batch_size")
+        if self.results is not None:  # A file that cannot be written shows before any training.
+            append_results(self.results, [])
+        folder = None if self.folder is None else make_folder(self.folder)
+        last: dict[str, list[float]] = {name: [] for name in models[0][0].metrics_names}
+        for number, (model, hyperparameters, model_type) in enumerate(models):
+            if self.verbose:
+                print(f"Training model {number}, {model_type}", flush=True)
+            model.settle(splits.layout, splits.coding, splits.train)
+            model.recipe = replace(model.recipe, **settings)
+            is_sound = self._train_one(model, splits, patience)
+            for name, values in last.items():
+                values.append(model.history.history.get(f"val_{name}", [nan])[-1])
+            if self.results is not None:
+                result = result_of(model_type, hyperparameters, model.history, is_sound)
+                append_results(self.results, [result])
+            if folder and is_sound:
+                model.save(Path(folder, f"model_{number}"))
+        return [model.history for model, _, _ in models], last, last["loss"]
+
+    def _train_one(self, model: Model, splits: _Splits, patience: int | None) -> bool:
+        if (model.design.coding, model.design.layout.steps) != (splits.coding, splits.layout.steps):
+            raise CupressoError("A model has been trained on other classes or lengths before.")
+        try:
+            model.train(splits.train, splits.validation, self.epochs, patience, self.verbose)
+        except Diverged:
+            nothing = dict.fromkeys(model.metrics_names, nan)
+            model.history.add(len(model.history.epoch), nothing, nothing)
+            if self.verbose:
+                print("It has diverged.")
+            return False
+        return True
+
+    def _patience(self) -> int | None:
+        if self.patience == "auto":
+            return min(check_count(self.epochs, "nr_epochs") // 10, _MOST_PATIENCE)
+        return None if self.patience is None else check_count(self.patience, "The patience", 0)

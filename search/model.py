@@ -1,0 +1,266 @@
+"""A candidate, with the methods that scripts for mcfly call on a Keras model."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import CupressoError
+from ..protos import caffe_pb2 as pb
+from ..protos.files import StrPath
+from .arguments import check_count, new_seed
+from .design import Architecture, Design, Recipe, written_architecture
+from .examples import Examples, unbatched
+from .metrics import metric_names, scores
+from .passes import Predictor, build_net
+from .series import Floats, Layout, Series, as_series, check_layout, common_layout
+from .storage import Saved, read_model, write_model, write_training_files
+from .targets import Coding, as_task, coding_for
+from .task import Task
+from .training import Training
+from .weights import Weights
+
+
+@dataclass
+class History:
+    """`history` has a value for each epoch under "loss", each metric, and those with "val_"."""
+
+    history: dict[str, list[float]] = field(default_factory=dict)
+    epoch: list[float] = field(default_factory=list)
+
+    def add(self, epoch: float, train: dict[str, float], validation: dict[str, float]) -> None:
+        self.epoch.append(epoch)
+        for name, value in (train | {f"val_{n}": v for n, v in validation.items()}).items():
+            self.history.setdefault(name, []).append(value)
+
+    def latest(self) -> str:
+        return ", ".join(f"{name} {values[-1]:.4g}" for name, values in self.history.items())
+
+
+class Model:
+    """`layers` is prototxt text or a NetParameter that leads from the blob "series" to "scores".
+
+    "series" is (batch, channels, steps), standardised, and "scores" is (batch, outputs). `x_shape`
+    is (anything, steps, channels), with None for steps if the lengths differ.
+    """
+
+    def __init__(
+        self,
+        layers: str | pb.NetParameter | Architecture,
+        x_shape: Sequence[int | None],
+        outputs: int,
+        task: str = Task.classification,
+        learning_rate: float = 1e-3,
+        regularization_rate: float = 0.0,
+        metrics: Sequence[str] | None = None,
+    ) -> None:
+        if len(x_shape) not in (2, 3):
+            raise CupressoError(f"x_shape is {x_shape}, but must be (series, steps, channels).")
+        self._architecture = layers if callable(layers) else written_architecture(layers)
+        self.x_shape = (None, *x_shape[1:], 1)[:3]
+        self.outputs, self.task = check_count(outputs, "The number of outputs"), as_task(task)
+        self.recipe = Recipe(float(learning_rate), float(regularization_rate))
+        self.metrics = metric_names(metrics, self.task)
+        self.seed = new_seed()
+        self.gpu: int | None = None
+        self.columns: Sequence[str] = ()
+        self.history = History()
+        self._design: Design | None = None
+        self._weights: Weights | None = None
+        self._predictor: Predictor | None = None
+
+    @staticmethod
+    def of(saved: Saved) -> "Model":
+        design = saved.design
+        shape = (None, design.layout.steps, design.layout.channels)
+        model = Model(lambda net, x: x, shape, design.coding.outputs, design.coding.task)
+        model._design, model._weights, model.columns = design, saved.weights, saved.columns
+        model.recipe, model.metrics = saved.recipe, metric_names(saved.metrics, model.task)
+        return model
+
+    @property
+    def labels(self) -> list[Any]:
+        """The classes, in the order of the columns of `predict`."""
+        return list(self.design.coding.labels)
+
+    @property
+    def metrics_names(self) -> list[str]:
+        return ["loss", *self.metrics]
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        *,
+        validation_data: Any = None,
+        validation_split: float = 0.0,
+        class_weight: Mapping[Any, float] | None = None,
+        early_stopping_patience: int | None = None,
+    ) -> History:
+        """Goes on from the present weights, with a new Adam at a constant rate."""
+        x, y = unbatched(x, y, "x")
+        series, others = as_series(x, "x"), None
+        if validation_data is not None:
+            is_pair = isinstance(validation_data, tuple | list) and len(validation_data) == 2
+            given = validation_data if is_pair else (validation_data, None)
+            x_val, y_val = unbatched(given[0], given[1], "validation_data")
+            others = as_series(x_val, "The validation data")
+        if self._design is None:
+            coding = coding_for(y, "y", self.task, self.outputs)
+            layout = common_layout(series, others or series)
+            self.settle(layout, coding, Examples.of(series, y, coding, layout, ("x", "y")))
+        train, validation = self.examples(series, y), None
+        if others:
+            validation = self.examples(others, y_val, ("The validation data", "The validation y"))
+        elif validation_split:
+            kept = len(train) - round(validation_split * len(train))
+            if not 0 < kept < len(train):
+                raise CupressoError(
+                    f"A validation_split of {validation_split} leaves one part empty."
+                )
+            train, validation = train.split(kept, np.random.default_rng(self.seed))
+        weights = self.design.coding.class_weights(class_weight)
+        batch_size = check_count(32 if batch_size is None else batch_size, "batch_size")
+        self.recipe = replace(self.recipe, batch_size=batch_size, class_weights=weights)
+        return self.train(train, validation, epochs, early_stopping_patience, bool(verbose))
+
+    def predict(self, x: Any, batch_size: int | None = None, verbose: int | str = 0) -> Floats:
+        """(series, outputs): each class's probability, or the predicted values."""
+        return self._predict(as_series(x, "x").fitted_to(self.design.layout, "x"))
+
+    def predict_labels(self, x: Any) -> NDArray[Any]:
+        if self.task is Task.regression:
+            raise CupressoError("A regression model has no labels. Use predict.")
+        return np.asarray(np.take(self.labels, self.predict(x).argmax(1)))
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = 0,
+        *,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss and then each metric, as a list or by name."""
+        examples = self.examples(*unbatched(x, y, "x"))
+        found = scores(self._predict(examples.series), examples.targets, self.metrics)
+        return found if return_dict else list(found.values())
+
+    def summary(self) -> None:
+        """Prints each layer's type, the shape of its top for one series, and its parameters."""
+        net = build_net(self._design or self._blank_design())
+        print(f"{'Layer':24}{'Type':17}{'Top':20}{'Parameters':>11}")
+        for node in net.nodes:
+            if node.tops and (layer := node.layer).spec.type != "Split":
+                count, shape = sum(blob.size for blob in layer.blobs), str(node.tops[0].shape)
+                print(f"{layer.name:23} {layer.spec.type:17}{shape:20}{count:11,}")
+        print(f"Trainable parameters: {self.count_params():,}")
+
+    def count_params(self) -> int:
+        """Those that learn."""
+        net = build_net(self._design or self._blank_design())
+        return sum(blob.size for blob in net.parameters if blob.lr_mult)
+
+    def save(self, path: StrPath, data: tuple[Any, Any] | Examples | None = None) -> None:
+        """Writes a folder. With `data`, a pair of X and y, also what `caffe test` needs for it."""
+        examples = self.examples(*data) if isinstance(data, tuple | list) else data
+        write_model(path, self.saved)
+        if examples:
+            write_training_files(path, self.saved, examples)
+
+    # What follows is for the searches of this package.
+
+    @property
+    def design(self) -> Design:
+        if self._design is None:
+            raise CupressoError("The model has seen no data yet. Call fit first.")
+        return self._design
+
+    @property
+    def saved(self) -> Saved:
+        if self._weights is None:
+            raise CupressoError("The model has not been trained. Call fit first.")
+        return Saved(self.design, self._weights, self.recipe, self.metrics, self.columns)
+
+    def settle(self, layout: Layout, coding: Coding, train: Examples) -> None:
+        """Fixes the layers for this data, unless earlier data has."""
+        _, steps, channels = self.x_shape
+        if self._design is None:
+            is_masked = steps is None or (layout.is_masked and channels == layout.channels)
+            wanted = Layout(layout.steps if is_masked else steps or 0, channels or 0, is_masked)
+            check_layout(layout, wanted, "The training data")
+            self._design = Design.of(self._architecture, wanted, coding, train)
+
+    def examples(self, x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> Examples:
+        return Examples.of(x, y, self.design.coding, self.design.layout, names)
+
+    def start(self, train: Examples) -> Training:
+        """Each call draws new batches and new dropout."""
+        if train.targets.ndim == 1 and train.targets.min() < 0:
+            raise CupressoError(f"Training takes only the model's classes: {self.labels}.")
+        seed, self.seed, self._predictor = self.seed, new_seed(self.seed), None
+        gc.collect()  # The last candidate's solver has cycles, and would otherwise linger.
+        return Training(self.design, self.recipe, train, seed, self.gpu, self._weights)
+
+    def finish(self, training: Training) -> None:
+        self._weights = training.weights()
+
+    def train(
+        self,
+        train: Examples,
+        validation: Examples | None,
+        epochs: int,
+        patience: int | None,
+        verbose: bool,
+    ) -> History:
+        if patience is not None and validation is None:
+            raise CupressoError("Early stopping needs validation data.")
+        check_count(epochs, "The number of epochs")
+        self.recipe, self.history = replace(self.recipe, decay_steps=0), History()
+        training = self.start(train)
+        for epoch in range(epochs):
+            batches = [training.step() for _ in range(training.epoch_steps)]
+            outputs, targets = map(np.concatenate, zip(*batches, strict=True))
+            found = {}
+            if validation:
+                found = scores(
+                    training.predict(validation.series), validation.targets, self.metrics
+                )
+            own = scores(outputs, targets, self.metrics, self.recipe.class_weights)
+            self.history.add(epoch, own, found)
+            if verbose:
+                print(f"Epoch {epoch + 1}/{epochs}: {self.history.latest()}", flush=True)
+            if patience is not None:
+                waited = epoch - int(np.argmin(self.history.history["val_loss"]))
+                if waited >= max(patience, 1):
+                    break
+        self.finish(training)
+        return self.history
+
+    def _predict(self, series: Series) -> Floats:
+        self._predictor = self._predictor or Predictor.of(self.design, self.saved.weights, self.gpu)
+        return self._predictor(series)
+
+    def _blank_design(self) -> Design:
+        _, steps, channels = self.x_shape
+        if steps is None or channels is None:
+            return self.design
+        labels = tuple(range(self.outputs)) if self.task is Task.classification else ()
+        blank = as_series(np.zeros((1, steps, channels)), "x")
+        train = Examples(blank, np.zeros((1, self.outputs), np.float32))
+        return Design.of(self._architecture, blank.layout, Coding(self.outputs, labels), train)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_predictor": None}
+
+
+def load_model(path: StrPath) -> Model:
+    """Reads a folder that `Model.save` or `caffe search` has written."""
+    return Model.of(read_model(path))

@@ -1,0 +1,46 @@
+"""mcfly's module of this name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import CupressoError
+from .arguments import check_count, new_seed
+from .metrics import metric_names
+from .space import Candidate, ModelTypes, Space
+from .targets import as_task
+from .task import Task
+
+_MCFLY_TYPES = ("CNN", "DeepConvLSTM", "ResNet", "InceptionTime")
+
+
+def generate_models(
+    x_shape: Sequence[int | None],
+    number_of_output_dimensions: int | None = None,
+    number_of_models: int = 5,
+    model_types: ModelTypes | None = None,
+    task: str = Task.classification,
+    metrics: Sequence[str] | None = None,
+    *,
+    seed: int | None = None,
+    gpu: int | None = None,
+    number_of_classes: int | None = None,
+    **ranges: Any,
+) -> list[Candidate]:
+    """Random candidates, as (model, hyperparameters, type name). None has weights yet."""
+    if "model_type" in ranges:  # the name in mcfly's older versions
+        if model_types is not None:
+            raise CupressoError("Give model_type or model_types, not both.")
+        model_types = ranges.pop("model_type") or _MCFLY_TYPES[:2]
+    outputs = number_of_output_dimensions or number_of_classes
+    shapes, kind = (x_shape, check_count(outputs, "number_of_output_dimensions")), as_task(task)
+    if len(x_shape) not in (2, 3):
+        raise CupressoError(f"x_shape is {x_shape}, but must be (series, steps, channels).")
+    model_types = _MCFLY_TYPES if model_types is None else model_types
+    space = Space(model_types, shapes, metric_names(metrics, kind), ranges)
+    seed, candidates = new_seed() if seed is None else seed, []
+    for number in range(check_count(number_of_models, "number_of_models")):
+        name = space.dealt(number, seed)
+        drawn = space.hyperparameters(name, new_seed(seed, number, 1))
+        candidates.append(space.candidate(name, drawn, kind, new_seed(seed, number, 2)))
+        candidates[-1].model.gpu = gpu
+    return candidates

@@ -1,0 +1,6 @@
+from enum import StrEnum
+
+
+class Task(StrEnum):
+    classification = "classification"
+    regression = "regression"
