@@ -23,3 +23,9 @@ def test_the_command_does_far_better_than_chance_on_the_embedded_set(tmp_path):
     flags = f"--train={data}_TRAIN.ts", f"--test={data}_TEST.ts", f"--output={tmp_path}"
     flags += "--trials=1", "--families=LITE", "--ensemble=1"
     assert accuracy_of(ROOT / ".venv/bin/caffe", "search", *flags) > 0.4
+
+
+def test_the_example_in_the_docs_runs(folder, capsys):
+    page = (ROOT / "docs/search.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    assert capsys.readouterr().out.endswith("['slow' 'fast']\n")
