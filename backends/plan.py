@@ -1,6 +1,6 @@
 """A program, fused, lowered and given memory once, then replayed with next to no Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,10 +8,12 @@ from weakref import WeakSet
 
 from .backend import Backend
 from .fusion import fuse, prune
+from .hoisting import hoist
 from .loop import Loop
 from .ops import Host, Mark, Op
 from .program import Program
-from .storage import place
+from .storage import Placement, place
+from .tensor import Buffer
 
 
 class Workspace:
@@ -43,17 +45,23 @@ class Segment:
 
 
 class Plan:
-    """With `split`, each of the program's marks starts a segment."""
+    """With `split`, each of the program's marks starts a segment.
 
-    def __init__(self, program: Program, workspace: Workspace, split: bool = False) -> None:
+    With `hoists`, what follows from constant buffers alone is computed now, and never again.
+    """
+
+    def __init__(
+        self, program: Program, workspace: Workspace, split: bool = False, hoists: bool = False
+    ) -> None:
         self._workspace = workspace
         self._backend = backend = workspace.backend
         ops = prune([op for op in program.ops if split or not isinstance(op, Mark)], program.kept)
         if backend.fuses:
             ops = fuse(ops, program.kept)
         self.ops = _lowered(backend, ops)
-        self._placement = place(self.ops, program.kept, backend.size_of)
         self._segments: list[Segment] | None = None
+        self.constant_bytes = self._compute_constants(program.kept) if hoists else 0
+        self._placement = place(self.ops, program.kept, backend.size_of)
         workspace.plans.add(self)
 
     def run(self) -> None:
@@ -63,8 +71,8 @@ class Plan:
     def segments(self) -> list[Segment]:
         """Allocates and compiles when first asked."""
         if self._segments is None:
-            self._bind()
-            self._segments = self._prepare()
+            self._bind(self.ops, self._placement)
+            self._segments = self._prepare(self.ops)
         return self._segments
 
     def release(self) -> None:
@@ -73,21 +81,30 @@ class Plan:
         for buffer in self._placement.offsets:
             buffer.memory = None
 
-    def _bind(self) -> None:
+    def _compute_constants(self, kept: Collection[Buffer]) -> int:
+        once, self.ops, results = hoist(self.ops, kept)
+        for buffer in results:
+            buffer.persistent = buffer.is_constant = True
+        self._bind(once, place(once, (), self._backend.size_of))
+        for segment in self._prepare(once):
+            segment.run()
+        return sum(map(self._backend.size_of, results))
+
+    def _bind(self, ops: Sequence[Op], placement: Placement) -> None:
         backend = self._backend
-        self._workspace.reserve(self._placement.size)
-        for buffer, offset in self._placement.offsets.items():
+        self._workspace.reserve(placement.size)
+        for buffer, offset in placement.offsets.items():
             memory = self._workspace.memory[offset : offset + backend.size_of(buffer)]
             buffer.memory = memory.view(backend.dtype(buffer))
-        for op in self.ops:
+        for op in ops:
             for tensor in op.reads + op.writes:
                 backend.memory(tensor.buffer)
 
-    def _prepare(self) -> list[Segment]:
+    def _prepare(self, ops: Sequence[Op]) -> list[Segment]:
         segments: list[Segment] = []
         label = ""
         pending: list[Op] = []
-        for op in [*self.ops, Mark("")]:
+        for op in [*ops, Mark("")]:
             if not isinstance(op, Host | Mark):
                 pending.append(op)
                 continue

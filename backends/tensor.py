@@ -32,6 +32,7 @@ class Buffer:
     persistent: bool = False
     memory: Any = None  # the back end's flat array, once there is one
     home: Any = None  # that back end, if the buffer is persistent
+    is_constant: bool = False  # a promise that it is never written again
 
 
 POSITIONS = Buffer(2**31 - 1, DType.INT, persistent=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 from ..backends.expr import Expr
@@ -14,7 +14,9 @@ from ..layers.context import Context
 from ..layers.host import HostLayer
 from ..layers.layer import Layer
 from ..layers.live_blob import NamedBlob
+from ..layers.python import Registered, user_classes
 from ..layers.registry import layer_types
+from ..protos import caffe_pb2 as pb
 from ..protos.fields import given_fields
 from ..protos.spelling import did_you_mean
 from .graph import Node, Value
@@ -29,7 +31,6 @@ AUTOMATIC = "(automatic)"
 
 def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node]:
     """Compiles nothing, and allocates only what the prototxt gives inline."""
-    _check_types(declarations)
     ops, shared = Program(), SharedParameters()
     latest: dict[str, tuple[Value, Tensor]] = {}
     overwritten = _overwritten(declarations)
@@ -37,7 +38,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
     for declaration in declarations:
         spec = declaration.spec
         log.info("Creating Layer %s", spec.name)
-        layer = layer_types()[spec.type](spec, declaration.place, context)
+        layer = layer_class(spec.type)(spec, declaration.place, context)
         _check_declaration(layer)
         _log_connections(layer)
         bottoms = [latest[name][0] for name in spec.bottom]
@@ -94,15 +95,22 @@ def _name_tops(layer: Layer, names: Sequence[str], overwritten: set[str]) -> Non
             blob.data_mirror = named[layer.spec.bottom[0]].data_mirror
 
 
-def _check_types(declarations: Sequence[Declaration]) -> None:
-    known = layer_types()
+def layer_class(kind: str) -> type[Layer]:
+    return layer_types().get(kind, Registered)
+
+
+def check_types(declarations: Sequence[Declaration]) -> None:
+    known = {*layer_types(), *user_classes}
     unknown = [layer for layer in declarations if layer.spec.type not in known]
     if not unknown:
         return
     first, *others = dict.fromkeys(layer.spec.type for layer in unknown)
-    message = f'unknown layer type "{first}".{did_you_mean(first, known)}'
+    hint = did_you_mean(first, sorted(known))
+    message = f'unknown layer type "{first}".{hint}'
     if others:
         message += f" Also unknown: {', '.join(others)}."
+    if others or not hint or unknown[0].spec.unknown_fields:
+        message += " A Python class can stand in for a fork's layer: see caffe.register_layer."
     raise unknown[0].error(message if first else "it has no type.", "type")
 
 
@@ -121,10 +129,24 @@ def _check_declaration(layer: Layer) -> None:
         message = f"give propagate_down for all {bottoms} bottoms, or for none."
         raise layer.error(message, "propagate_down")
     for name in given_fields(spec):
-        if name.endswith("_param") and name not in layer.settings:
+        if (
+            name.endswith("_param")
+            and name not in layer.settings
+            and not isinstance(layer, Registered)
+        ):
             layer.warn(f"{name} has no effect on a {spec.type} layer.", name)
+    warn_of_precision(spec, layer.warn)
     if spec.loss_param.class_weight and spec.type != "SoftmaxWithLoss":
         raise layer.error("only SoftmaxWithLoss takes class_weight.", "loss_param")
+
+
+def warn_of_precision(
+    spec: pb.NetParameter | pb.LayerParameter, warn: Callable[[str, str], None]
+) -> None:
+    for name in given_fields(spec):
+        if name.endswith(("ward_type", "ward_math")) or name.startswith("global_grad_scale"):
+            warn("NVCaffe's precision settings have no effect. All is float32.", name)
+            return
 
 
 def _log_connections(layer: Layer) -> None:

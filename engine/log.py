@@ -106,6 +106,18 @@ def progress_bar(total: int, initial: int = 0, unit: str = "it") -> Iterator[Pro
             _bars.pop()
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Building a net logs some lines for each layer, which only Caffe's own commands show."""
+    logger = logging.getLogger("cupresso.engine")
+    level = logger.level
+    logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def _add(handler: logging.Handler) -> None:
     handler.setFormatter(_GlogFormatter())
     _LOGGER.addHandler(handler)

@@ -17,7 +17,7 @@ from ..layers.layer import Flow, Layer
 from ..layers.source import Source
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
-from .assembly import AUTOMATIC, assemble
+from .assembly import AUTOMATIC, assemble, check_types, warn_of_precision
 from .graph import Node, Value, mark_backward
 from .rules import select_layers
 from .splits import insert_splits
@@ -41,7 +41,12 @@ class Net:
         self.context = Context(run)
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
-        declarations = insert_splits(select_layers(source, state))
+        warn_of_precision(
+            source.message, lambda fact, x: log.warning("%s: %s", self.place.child(x), fact)
+        )
+        declarations = select_layers(source, state)
+        check_types(declarations)
+        declarations = insert_splits(declarations)
         if not declarations:
             phase = pb.Phase.Name(state.phase)
             raise CupressoError(f"{self.place}: the net has no layers in phase {phase}.")

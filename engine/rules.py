@@ -14,6 +14,7 @@ class Declaration:
 
     spec: pb.LayerParameter
     place: Place
+    number: int = -1  # in the file
 
     def error(self, message: str, field: str = "", index: int = 0) -> CupressoError:
         place = self.place.child(field, index) if field else self.place
@@ -23,7 +24,7 @@ class Declaration:
 def select_layers(net: Parsed[pb.NetParameter], state: pb.NetState) -> list[Declaration]:
     chosen = []
     for index, given in enumerate(net.message.layer):
-        layer = Declaration(pb.LayerParameter(), net.place.child("layer", index))
+        layer = Declaration(pb.LayerParameter(), net.place.child("layer", index), index)
         layer.spec.CopyFrom(given)
         if given.include and given.exclude:
             raise layer.error("give either include rules or exclude rules, not both.", "exclude")

@@ -10,6 +10,7 @@ from ..protos.prototxt import Parsed
 from .evaluation import Scores, describe
 from .log import progress_bar
 from .loss_window import LossWindow
+from .metrics import Metrics
 from .net import Net
 from .optimiser import Optimiser
 from .replay import Finished
@@ -46,6 +47,7 @@ class Solver:
         self.optimiser = Optimiser(source, self.net)
         self.iteration = 0
         self.requests = Requests()
+        self.metrics: Metrics | None = None
         self.scores: list[Scores] = []  # of the latest test, for each test net
         self.window = LossWindow(self.run, spec.average_loss)
         self.watch = Watch(source, self.test_nets) if spec.HasField("watch") else None
@@ -180,6 +182,10 @@ class Solver:
             for index, line in enumerate(describe(scores.means)):
                 log.info("    Test net output #%d: %s", index, line)
             self.scores.append(scores)
+            if self.metrics:
+                self.metrics.write(
+                    "test", self.iteration, scores.means, net=number, loss=scores.loss
+                )
         if self.watch:
             seen = self.watch.see(self.iteration, self.scores)
             if self.watch.beats(seen, self._best_on_disk):
@@ -218,3 +224,6 @@ class Solver:
         )
         for index, line in enumerate(describe(finished.outputs())):
             log.info("    Train net output #%d: %s", index, line)
+        if self.metrics:
+            facts = {"loss": self.window.mean(), "lr": self.optimiser.rate}
+            self.metrics.write("train", self.iteration, finished.outputs(), **facts)

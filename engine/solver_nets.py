@@ -2,9 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterator
 
 from ..errors import CupressoError
 from ..layers.context import Run
+from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.fields import given_fields
 from ..protos.prototxt import Parsed, read_net
@@ -15,7 +17,18 @@ log = logging.getLogger(__name__)
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 
 
+NetSource = tuple[Parsed[pb.NetParameter], pb.NetState]
+
+
 def build_train_net(solver: Parsed[pb.SolverParameter], run: Run) -> Net:
+    return Net(*train_source(solver), run)
+
+
+def build_test_nets(solver: Parsed[pb.SolverParameter], run: Run) -> list[Net]:
+    return [Net(*source, run) for source in test_sources(solver)]
+
+
+def train_source(solver: Parsed[pb.SolverParameter]) -> NetSource:
     given = [name for name in _TRAIN_FIELDS if name in given_fields(solver.message)]
     if len(given) != 1:
         found = " and ".join(given) or "none"
@@ -23,10 +36,10 @@ def build_train_net(solver: Parsed[pb.SolverParameter], run: Run) -> Net:
             f"{solver.place}: expected one of {', '.join(_TRAIN_FIELDS)}, but found {found}."
         )
     source = _net_source(solver, given[0], None, "training net")
-    return Net(source, _state(pb.TRAIN, source, solver.message.train_state), run)
+    return source, _state(pb.TRAIN, source, solver.message.train_state)
 
 
-def build_test_nets(solver: Parsed[pb.SolverParameter], run: Run) -> list[Net]:
+def test_sources(solver: Parsed[pb.SolverParameter]) -> Iterator[NetSource]:
     """One for each test_iter: the inline ones, then the files, then copies of the train net."""
     spec, place = solver.message, solver.place
     origins: list[tuple[str, int | None]] = [
@@ -50,12 +63,10 @@ def build_test_nets(solver: Parsed[pb.SolverParameter], run: Run) -> list[Net]:
     if spec.test_interval and not origins:
         log.warning("%s: without test_iter, nothing is tested.", place.child("test_interval"))
 
-    nets = []
     for number, (field, index) in enumerate(origins):
         source = _net_source(solver, field, index, f"test net (#{number})")
         extra = spec.test_state[number] if spec.test_state else pb.NetState()
-        nets.append(Net(source, _state(pb.TEST, source, extra), run))
-    return nets
+        yield source, _state(pb.TEST, source, extra)
 
 
 def _net_source(
@@ -69,7 +80,7 @@ def _net_source(
         return Parsed(value, place)
     log.info("Creating %s from %s file: %s", role, field, value)
     try:
-        return read_net(value)
+        return read_net(value, layer_types())
     except CupressoError as error:
         if os.path.isfile(value):
             raise

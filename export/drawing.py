@@ -12,6 +12,7 @@ from ..errors import CupressoError
 from ..formats.atomic import write_file
 from ..protos import caffe_pb2 as pb
 from ..protos.files import StrPath
+from .layer_text import printable, window_of
 
 if TYPE_CHECKING:
     import pydot
@@ -112,9 +113,9 @@ def layer_label(layer: pb.LayerParameter, options: Options) -> str:
     if layer.type == "Pooling":
         pooling = layer.pooling_param
         parts[1] = f"(Pooling {pooling.PoolMethod.Name(pooling.pool)})"
-        parts += ["global"] if pooling.global_pooling else _window(pooling)
+        parts += ["global"] if pooling.global_pooling else window_of(pooling)
     elif layer.type in _CONVOLUTIONS:
-        parts += _window(layer.convolution_param)
+        parts += window_of(layer.convolution_param)
     if options.shows_rates and layer.type in _WEIGHTED and any(rates := rate_multipliers(layer)):
         parts.append("lr mult: " + ", ".join(f"{float(f'{rate:g}')}" for rate in rates))
     return _quoted(" ".join(parts)) if options.direction in ("TB", "BT") else _quoted(*parts)
@@ -126,18 +127,6 @@ def rate_multipliers(layer: pb.LayerParameter) -> tuple[float, float]:
         raise ValueError(f'layer "{layer.name}": only {", ".join(_WEIGHTED)} have these two rates.')
     weights, bias, *_ = *(param.lr_mult for param in layer.param), 1.0, 1.0
     return weights, bias
-
-
-def _window(settings: pb.ConvolutionParameter | pb.PoolingParameter) -> list[str]:
-    parts = []
-    for field, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)):
-        given, stem = getattr(settings, field), field.removesuffix("_size")
-        sizes = [getattr(settings, f"{stem}_{axis}") for axis in "hw"]
-        if not any(sizes):
-            sizes = [given] if isinstance(given, int) else list(given) or [default]
-        text = "x".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))
-        parts.append(f"{field.replace('_', ' ')}: {text}")
-    return parts
 
 
 def _is_in_phase(layer: pb.LayerParameter, phase: int | None) -> bool:
@@ -155,5 +144,5 @@ def _is_in_phase(layer: pb.LayerParameter, phase: int | None) -> bool:
 def _quoted(*lines: str) -> str:
     # Graphviz expands backslashes and HTML entities even within quotes.
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    shown = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    shown = map(printable, lines)
     return '"' + "\\n".join(line.translate(escapes) for line in shown) + '"'

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import CupressoError
+from .charts import import_plotly
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,8 @@ def search_report(
     parts = {
         # With no "<" in it, no name can end the element that holds the data.
         "DATA": json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
-        "PLOTLY": import_plotly().get_plotlyjs(),
+        "PLOTLY": import_plotly("search").offline.get_plotlyjs(),
         "SCRIPT": Path(__file__).with_suffix(".js").read_text("utf-8"),
     }
     page = Path(__file__).with_suffix(".html").read_text("utf-8")
     return re.sub(r"@(DATA|PLOTLY|SCRIPT)@", lambda found: parts[found[1]], page)
-
-
-def import_plotly() -> Any:
-    try:
-        import plotly.offline
-    except ImportError as error:
-        raise CupressoError(
-            'The report needs Plotly. Install Cupresso with the extra "search".'
-        ) from error
-    return plotly.offline

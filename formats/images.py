@@ -85,12 +85,23 @@ def encode_image(pixels: Pixels, extension: str) -> bytes:
     return content.getvalue()
 
 
-def resize(pixels: Pixels, height: int, width: int) -> Pixels:
-    """OpenCV's bilinear resize, bit for bit. Unlike Pillow's, it does not blur as it shrinks."""
+def resize(
+    pixels: NDArray[Any], height: int, width: int, zoom: float | None = None
+) -> NDArray[Any]:
+    """OpenCV's bilinear resize, bit for bit. Unlike Pillow's, it does not blur as it shrinks.
+
+    `zoom` is the factor that the size has been rounded from, if it has.
+    """
     if pixels.shape[1:] == (height, width):
         return pixels
-    rows, row_weights = _taps(pixels.shape[1], height, merge_at_edges=False)
-    columns, column_weights = _taps(pixels.shape[2], width, merge_at_edges=True)
+    rows, row_weights = _taps(pixels.shape[1], height, zoom, merge_at_edges=False)
+    columns, column_weights = _taps(pixels.shape[2], width, zoom, merge_at_edges=True)
+    if pixels.dtype != np.uint8:
+        lines = (pixels[:, :, columns] * column_weights).sum(2)
+        return np.asarray((lines[:, rows] * row_weights[:, :, None]).sum(1))
+    row_weights, column_weights = (
+        np.rint(x * 2048).astype(np.int32) for x in (row_weights, column_weights)
+    )
     used, rows = np.unique(rows.ravel(), return_inverse=True)
     lines = pixels.take(used, axis=1)
     across = lines.take(columns[0], axis=2) * column_weights[0]
@@ -103,15 +114,17 @@ def resize(pixels: Pixels, height: int, width: int) -> Pixels:
     return np.asarray((down[:, :height] + down[:, height:] + 2) >> 2, np.uint8)
 
 
-def _taps(old: int, new: int, merge_at_edges: bool) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
-    """The two neighbours of each new pixel and their weights in 2048ths, both of shape (2, new)."""
-    centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+def _taps(
+    old: int, new: int, zoom: float | None, merge_at_edges: bool
+) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """The two neighbours of each new pixel and their weights, both of shape (2, new)."""
+    centres = ((np.arange(new) + 0.5) * (1 / (zoom or new / old)) - 0.5).astype(np.float32)
     if merge_at_edges:
         centres = centres.clip(0, old - 1)
     before = np.floor(centres)
     fraction = centres - before
     neighbours = np.stack([before, before + 1]).clip(0, old - 1).astype(np.intp)
-    return neighbours, np.rint(np.stack([1 - fraction, fraction]) * 2048).astype(np.int32)
+    return neighbours, np.stack([1 - fraction, fraction])
 
 
 def _pixels(image: Image.Image, channels: Channels) -> Pixels:

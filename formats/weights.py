@@ -44,6 +44,17 @@ def read_weights(path: StrPath) -> list[StoredLayer]:
     return layers
 
 
+def parse_weights(content: bytes, name: str) -> list[StoredLayer]:
+    """Of a binary file that is in memory."""
+    try:
+        net = skim.Net.FromString(content)
+    except DecodeError as error:
+        raise CupressoError(
+            f"{name}: expected {_WEIGHTS}, but this is damaged or something else."
+        ) from error
+    return [_decode_layer(name, layer) for layer in _layers_of_any_age(net)]
+
+
 def write_weights(path: StrPath, net_name: str, layers: Sequence[StoredLayer], hdf5: bool) -> None:
     if hdf5:
         _write_hdf5(path, layers)

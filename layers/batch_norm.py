@@ -1,10 +1,11 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, equal, maximum, sqrt, where
+from ..backends.expr import Constant, Expr, Shape, equal, maximum, sqrt, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
+from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned
-from .layer import Count, Flow, Gradients, Layer
+from .layer import Affine, Count, Flow, Gradients, Layer
 from .mask import real_part
 from .registry import register
 
@@ -18,7 +19,8 @@ class BatchNorm(Layer):
     (channels,) and of the weights of both (1,). Forward passes move them; a solver never does.
 
     Beyond Caffe, a second bottom is a mask as for Mask. What it hides is left out of the
-    statistics, and comes out as 0.
+    statistics, and comes out as 0. NVCaffe's `scale_bias`, or either of its fillers, adds a learned
+    scale and bias as two more parameters. The first two then hold means, and not sums.
     """
 
     bottom_count = Count(1, 2)
@@ -32,6 +34,12 @@ class BatchNorm(Layer):
         for size in (channels, channels, 1):
             self.add_blob((size,))
         self._freeze()
+        if param.scale_bias or param.HasField("scale_filler") or param.HasField("bias_filler"):
+            is_given = param.HasField("scale_filler")
+            self.add_blob(
+                (channels,), param.scale_filler if is_given else pb.FillerParameter(value=1)
+            )
+            self.add_blob((channels,), param.bias_filler)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, channels = bottoms[0], self.blobs[0].size
@@ -39,34 +47,62 @@ class BatchNorm(Layer):
             message = f"the statistics are for {channels} channels, but the bottom has shape"
             raise self.error(f"{message} {x.shape}.")
         self._part = real_part(self, ops, bottoms, (0, *range(2, x.rank)))
-        centre, spread = self._stored(ops, x) if self._uses_stored else self._measured(ops, x)
+        centre, spread = (
+            self._stored(ops, self._sums(x)) if self._uses_stored else self._measured(ops, x)
+        )
         self._gain = ops.map(1 / sqrt(spread + self._param.eps))
-        return [self._part.only((x - centre) * self._gain)]
+        self._plain = self._part.only((x - centre) * self._gain)
+        if not self._learned(x):
+            return [self._plain]
+        scale, bias = self._learned(x)
+        return [self._part.only(self._plain * scale + bias)]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (y,), (dy,) = flow.tops, flow.gradients
-        if self._uses_stored:
-            return [self._part.only(dy * self._gain)]
-        return [self._part.standardised_gradient(ops, y, dy) * self._gain]
+        (dy,), learned = flow.gradients, self._learned(flow.tops[0])
+        plain = self._plain if learned else flow.tops[0]
+        dx = (
+            self._part.only(dy)
+            if self._uses_stored
+            else self._part.standardised_gradient(ops, plain, dy)
+        )
+        if not learned:
+            return [dx * self._gain]
+        shape = self.blobs[0].shape
+        sums = (ops.sum(self._part.only(x), self._part.axes) for x in (dy * plain, dy))
+        unlearned = [None] * (len(flow.bottoms) + 2)
+        return [dx * self._gain * learned[0], *unlearned, *(ops.reshape(x, shape) for x in sums)]
+
+    def affine(self, ops: Program) -> Affine | None:
+        if not self._uses_stored or len(self.spec.bottom) > 1:
+            return None
+        centre, spread = self._stored(ops, [blob.data for blob in self.blobs[:3]])
+        scale, bias = [blob.data for blob in self.blobs[3:]] or (Constant(1.0), Constant(0.0))
+        gain = scale / sqrt(spread + self._param.eps)
+        return Affine(gain, bias - centre * gain)
 
     def _freeze(self) -> None:
         """In the spec, so that sharing by name sees it, and so does Caffe in a saved model."""
         entries = self.spec.param
-        if any(entry.HasField("lr_mult") and entry.lr_mult for entry in entries):
+        if any(entry.HasField("lr_mult") and entry.lr_mult for entry in entries[:3]):
             self.warn("lr_mult has no effect, since the statistics are not learned.", "param")
         while len(entries) < len(self.blobs):
             entries.add()
-        for entry in entries:
+        for entry in entries[:3]:
             entry.lr_mult = entry.decay_mult = 0
 
     def _channels(self, shape: Shape) -> int:
         return 1 if len(shape) == 1 else shape[self.axis(1, shape)]
 
     def _sums(self, x: Tensor) -> list[Tensor]:
-        return [aligned(blob.data, min(1, x.rank - 1), x.rank) for blob in self.blobs]
+        return [aligned(blob.data, min(1, x.rank - 1), x.rank) for blob in self.blobs[:3]]
 
-    def _stored(self, ops: Program, x: Tensor) -> tuple[Tensor, Expr]:
-        means, variances, weight = self._sums(x)
+    def _learned(self, x: Tensor) -> list[Tensor]:
+        return [aligned(blob.data, min(1, x.rank - 1), x.rank) for blob in self.blobs[3:]]
+
+    def _stored(self, ops: Program, sums: Sequence[Tensor]) -> tuple[Tensor, Expr]:
+        means, variances, weight = sums
+        if self.blobs[3:]:
+            return means, variances
         share = where(equal(weight, 0), 0, 1 / weight)
         return ops.map(means * share), variances * share
 
@@ -78,8 +114,12 @@ class BatchNorm(Layer):
             count, kept = self._part.count, self._param.moving_average_fraction
             means, variances, weight = self._sums(x)
             unbiased = spread * (count / maximum(count - 1, 1.0))
-            ops.assign_all(
-                [(means, means * kept + centre), (variances, variances * kept + unbiased)]
-            )
+            pairs = (means, centre), (variances, unbiased)
+            if self.blobs[3:]:
+                ops.assign_all(
+                    [(old, old + (new - old) / (weight * kept + 1)) for old, new in pairs]
+                )
+            else:
+                ops.assign_all([(old, old * kept + new) for old, new in pairs])
             ops.assign(weight, weight * kept + 1)
         return centre, spread

@@ -5,7 +5,8 @@ from ..backends.expr import Expr, Shape, total
 from ..backends.geometry import ConvGeometry, Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, at_least
+from .broadcasts import aligned
+from .layer import Affine, Flow, Gradients, Layer, at_least
 from .registry import register
 from .windows import CONVOLUTION, Sliding
 
@@ -40,9 +41,16 @@ class Convolution(Layer):
         if param.bias_term:
             self.add_blob((param.num_output,), param.bias_filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    @property
+    def can_fold(self) -> bool:
+        return self._sliding.axis == 1 == len(self.spec.top)
+
+    def forward(
+        self, ops: Program, bottoms: Sequence[Tensor], then: Affine | None = None
+    ) -> Sequence[Expr]:
+        """If it `can_fold`, `then` is applied at no cost, and there is no backward pass."""
         shape, axis, param = bottoms[0].shape, self._sliding.axis, self._param
-        window = self._window_for(shape)
+        window = self.window_for(shape)
         if shape[axis] != self._channels:
             raise self.error(
                 f"the weights take {self._channels} channels, but the bottom has shape {shape}."
@@ -51,11 +59,15 @@ class Convolution(Layer):
             raise self.error(f"the bottoms must have one shape, not {[x.shape for x in bottoms]}.")
         self._geometry = ConvGeometry(window, param.group, param.engine == param.CAFFE)
         self._images = [self._as_images(ops, x) for x in bottoms]
-        tops = []
+        weights, tops = self._weights(ops), []
+        bias: Expr | None = self.blobs[1].data if param.bias_term else None
+        if then:
+            weights = ops.copy(weights * aligned(ops.map(then.gain), 0, weights.rank))
+            bias = then.shift if bias is None else bias * then.gain + then.shift
         for x in self._images:
-            y = self._filtered(ops, x, self._weights(ops))
-            if param.bias_term:
-                y = y + ops.reshape(self.blobs[1].data, (y.shape[1], *[1] * window.rank))
+            y = self._filtered(ops, x, weights)
+            if bias is not None:
+                y = y + aligned(ops.map(bias), 0, 1 + window.rank)
             tops.append(ops.reshape(y, (*shape[:axis], *y.shape[1:])[: len(shape)]))
         return tops
 
@@ -72,7 +84,7 @@ class Convolution(Layer):
     def _filter_counts(self) -> tuple[int, int]:
         return self._param.num_output, self._channels // self._param.group
 
-    def _window_for(self, shape: Shape) -> Window:
+    def window_for(self, shape: Shape) -> Window:
         return self._sliding.window_over(self, shape)
 
     def _filtered(self, ops: Program, x: Tensor, weights: Tensor) -> Expr:

@@ -34,13 +34,13 @@ class Crop(Layer):
                     f"{x.shape[a]}. The first bottom is the one that is cut."
                 )
             window.append(slice(offset, offset + model.shape[a]))
-        self._window = tuple(window)
-        return [x[self._window]]
+        self.window = tuple(window)
+        return [x[self.window]]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         x = flow.bottoms[0]
         dx = ops.like(zeros(x.shape), x)
-        ops.assign(dx[self._window], flow.gradients[0])
+        ops.assign(dx[self.window], flow.gradients[0])
         return [dx]
 
     def _offsets(self, count: int) -> list[int]:
@@ -49,3 +49,18 @@ class Crop(Layer):
             message = f"offset is given {len(offsets)} times, but {count} axes are cropped."
             raise self.error(f"{message} Give one for all, or one for each.", _BLOCK, "offset")
         return offsets * count if len(offsets) == 1 else offsets
+
+
+@register("CropCenter")
+class CropCenter(Crop):
+    """waifu2x's crop, which cuts `crop_size` from both ends of each axis. Give one for each."""
+
+    bottom_count = exactly(1)
+    settings = ("crop_center_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,), cuts = bottoms, list(self.spec.crop_center_param.crop_size)
+        if len(cuts) != x.rank or any(2 * cut > n for cut, n in zip(cuts, x.shape, strict=True)):
+            raise self.error(f"a crop_size of {cuts} does not fit {x.shape}.", *self.settings)
+        self.window = tuple(slice(cut, n - cut) for cut, n in zip(cuts, x.shape, strict=True))
+        return [x[self.window]]

@@ -22,6 +22,10 @@ class Deconvolution(Convolution):
     group to each channel and the "bilinear" filler.
     """
 
+    @property
+    def can_fold(self) -> bool:
+        return False
+
     def fan_in(self, index: int) -> FanIn:
         if index > 0:
             return super().fan_in(index)
@@ -31,7 +35,7 @@ class Deconvolution(Convolution):
     def _filter_counts(self) -> tuple[int, int]:
         return self._channels, self._param.num_output // self._param.group
 
-    def _window_for(self, shape: Shape) -> Window:
+    def window_for(self, shape: Shape) -> Window:
         return self._sliding.window_onto(self, shape)
 
     def _filtered(self, ops: Program, x: Tensor, weights: Tensor) -> Expr:

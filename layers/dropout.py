@@ -10,7 +10,10 @@ from .registry import register
 
 @register("Dropout")
 class Dropout(Layer):
-    """In TRAIN, zeroes each element with probability `dropout_ratio` and scales up the rest."""
+    """In TRAIN, zeroes each element with probability `dropout_ratio` and scales up the rest.
+
+    With `scale_train: false`, as in Faster R-CNN's ZF net, TEST scales everything down instead.
+    """
 
     settings = ("dropout_param",)
 
@@ -19,15 +22,20 @@ class Dropout(Layer):
         if not 0 <= self._ratio < 1:
             message = f"dropout_ratio is {self._ratio:g}, but must be at least 0 and below 1."
             raise self.error(message, "dropout_param", "dropout_ratio")
+        kept = 1 - self._ratio
+        factors = (1 / kept, 1.0) if self.spec.dropout_param.scale_train else (1.0, kept)
+        self.factor = factors[not self.is_training]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         (x,) = bottoms
         if not self.is_training:
-            return [x]
+            return [x if self.factor == 1 else x * self.factor]
         survives = uniform(self.random_key, x.shape) >= self._ratio
-        self._mask = ops.like(where(survives, 1 / (1 - self._ratio), 0), x)
+        self._mask = ops.like(where(survives, self.factor, 0), x)
         return [x * self._mask]
 
     def backward(self, ops: Program, flow: Flow) -> Gradients:
         (dy,) = flow.gradients
-        return [dy * self._mask if self.is_training else dy]
+        if not self.is_training:
+            return [dy if self.factor == 1 else dy * self.factor]
+        return [dy * self._mask]

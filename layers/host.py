@@ -23,4 +23,6 @@ class HostLayer(Layer):
 
     def propagate(self, tops: Blobs, wanted: Sequence[bool], bottoms: Blobs) -> None:
         """Sets the diff of each wanted bottom, and adds to those of the parameters."""
-        raise NotImplementedError
+        for bottom, is_wanted in zip(bottoms, wanted, strict=True):
+            if is_wanted:
+                bottom.diff[...] = 0

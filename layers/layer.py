@@ -65,6 +65,17 @@ class FanIn:
     axes: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Affine:
+    """x * gain + shift. Each is a scalar or (channels,)."""
+
+    gain: Expr
+    shift: Expr
+
+    def then(self, other: "Affine") -> "Affine":
+        return Affine(self.gain * other.gain, self.shift * other.gain + other.shift)
+
+
 class Layer:
     """`forward` and `backward` record operations, once for each plan; they do not compute.
 
@@ -99,6 +110,10 @@ class Layer:
         Give them all: those that the net does not need are never computed.
         """
         return []
+
+    def affine(self, ops: Program) -> Affine | None:
+        """What it does, if that can be folded into the convolution before it."""
+        return None
 
     def fan_in(self, index: int) -> FanIn:
         """For `max_norm`. Override it where a parameter's first axis does not count outputs."""

@@ -18,8 +18,9 @@ _BLOCK = "pooling_param"
 class Pooling(Layer):
     """The maximum or the average of each window, over any number of spatial axes.
 
-    The number of windows rounds up by default. With MAX, a second top gets each maximum's index
-    within its plane. STOCHASTIC is for inputs that are not negative: in TRAIN it draws an element
+    The number of windows rounds up, unless `round_mode` is FLOOR or `ceil_mode` false. With MAX,
+    a second top gets each maximum's index within its plane.
+    STOCHASTIC is for inputs that are not negative: in TRAIN it draws an element
     with a chance in proportion to its value, and in TEST it gives the mean of such draws.
 
     Beyond Caffe, global AVE pooling takes a mask as a second bottom, as for Mask, and then averages
@@ -36,7 +37,7 @@ class Pooling(Layer):
             raise self.error("only MAX pooling has a second top.")
         if len(shapes) > 1 and not (param.global_pooling and param.pool == param.AVE):
             raise self.error("only global AVE pooling takes a mask as a second bottom.")
-        window = self._window_for(shapes[0])
+        window = self.window_for(shapes[0])
         if any(min(window.divisors(axis)) <= 0 for axis in range(window.rank)):
             self.warn(
                 "the last window lies outside the input, so MAX gives -3.4e38 there and AVE NaN. "
@@ -44,7 +45,7 @@ class Pooling(Layer):
             )
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        window = self._window_for(bottoms[0].shape)
+        window = self.window_for(bottoms[0].shape)
         if len(bottoms) > 1:
             self._part = real_part(self, ops, bottoms, range(2, bottoms[0].rank))
             return [self._part.mean(ops, bottoms[0])]
@@ -63,7 +64,7 @@ class Pooling(Layer):
             return [ops.like(self._part.only(share.broadcast_to(x.shape)), x)]
         return [self._pooled.gradient(ops, flow.gradients[0])]
 
-    def _window_for(self, shape: Shape) -> Window:
+    def window_for(self, shape: Shape) -> Window:
         param, sizes = self._param, spatial_sizes(self, shape)
         rank = len(sizes)
         stride = per_axis(self, _BLOCK, "stride", rank, 1)
@@ -77,4 +78,5 @@ class Pooling(Layer):
         )
         if any(pad[a] >= kernel[a] for a in range(rank)):
             raise self.error(f"the pad {pad} must be smaller than the kernel {kernel}.", _BLOCK)
-        return pooling_window(self, sizes, kernel, stride, pad, param.round_mode == param.CEIL)
+        rounds_up = param.round_mode == param.CEIL and param.ceil_mode
+        return pooling_window(self, sizes, kernel, stride, pad, rounds_up)

@@ -4,12 +4,16 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from ..protos.foreign import fields_of
 from .host import Blobs, HostLayer
 from .layer import at_least
 from .live_blob import LiveParameters
 from .registry import register
 
 _BLOCK = "python_param"
+
+user_classes: dict[str, type] = {}
+"""For each type that is not built in, the class that a user has registered for it."""
 
 
 @cache
@@ -35,6 +39,7 @@ class Python(HostLayer):
         with self._blamed("__init__"):
             self.instance = self._user_class()(self.spec)
         self.instance.param_str = self.spec.python_param.param_str
+        self.instance.fields = fields_of(self.spec)
         self.instance.phase = self.spec.phase
         self.instance.blobs = LiveParameters(self)
         self._call("setup", list(bottoms), list(tops))
@@ -80,3 +85,10 @@ class Python(HostLayer):
         except Exception as error:
             error.add_note(self.about(f"raised in {method}."))
             raise
+
+
+class Registered(Python):
+    """A layer whose type is one of `user_classes`."""
+
+    def _user_class(self) -> Any:
+        return user_classes[self.spec.type]

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Constant, Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned, summed_to
-from .layer import Count, Flow, Gradients, Layer
+from .layer import Affine, Count, Flow, Gradients, Layer
 from .registry import register
 
 
@@ -56,6 +56,12 @@ class _Broadcasting(Layer):
         spread = aligned(operand, self._first_axis(operand, x), x.rank)
         # It is read many times, so it pays to lay it out once as the bottom is.
         return ops.dense(spread, x.order) if operand.size < x.size else spread
+
+    def affine(self, ops: Program) -> Affine | None:
+        if len(self.spec.bottom) > 1 or self._param.axis != 1 or len(self.blobs[0].shape) > 1:
+            return None
+        given: list[Expr] = [blob.data for blob in self.blobs]
+        return Affine(*[*[Constant(1.0)] * isinstance(self, Bias), *given, Constant(0.0)][:2])
 
     def _gradient(self, ops: Program, value: Expr, operand: Tensor, x: Tensor) -> Tensor:
         return summed_to(ops, value, self._first_axis(operand, x), operand.shape)

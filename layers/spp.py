@@ -33,7 +33,7 @@ class SpatialPyramidPooling(Layer):
         x, key = ops.channels_last(bottoms[0]), self.random_key
         self._levels = []
         for level in range(height):
-            window = self._window_for(sizes, 2**level)
+            window = self.window_for(sizes, 2**level)
             own_key = replace(key, counter=key.counter * height + level)
             self._levels.append(pool(self, ops, x, self._param.pool, window, own_key))
         if height == 1:
@@ -58,7 +58,7 @@ class SpatialPyramidPooling(Layer):
             start += width
         return parts
 
-    def _window_for(self, sizes: Shape, bins: int) -> Window:
+    def window_for(self, sizes: Shape, bins: int) -> Window:
         kernel = tuple(ceil(size / bins) for size in sizes)
         pad = tuple((k * bins - size + 1) // 2 for k, size in zip(kernel, sizes, strict=True))
         if any(p >= k for p, k in zip(pad, kernel, strict=True)):

@@ -4,6 +4,7 @@ Old files come back in today's form.
 """
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -15,7 +16,8 @@ from ..errors import CupressoError
 from . import caffe_pb2 as pb
 from .diagnosis import Fault
 from .files import StrPath, read_file
-from .outline import COMMENT, STRING
+from .foreign import cut_foreign_fields
+from .outline import COMMENT, STRING, outline
 from .place import Place
 from .upgrades import upgrade_net, upgrade_solver
 
@@ -47,35 +49,61 @@ class Parsed(Generic[MessageT]):
     place: Place
 
 
-def read_net(path: StrPath) -> Parsed[pb.NetParameter]:
-    return parse_net(_read_text(path), str(path))
+def read_net(path: StrPath, known_types: Container[str] | None = None) -> Parsed[pb.NetParameter]:
+    return parse_net(_read_text(path), str(path), known_types)
 
 
 def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
     return parse_solver(_read_text(path), str(path))
 
 
-def parse_net(text: str, name: str = "<net>") -> Parsed[pb.NetParameter]:
-    net = _parse(text, name, pb.NetParameter())
+def parse_net(
+    text: str, name: str = "<net>", known_types: Container[str] | None = None
+) -> Parsed[pb.NetParameter]:
+    """With `known_types`, layers of other types may have any fields. See `unknown_fields`."""
+    text = _normalised(text, name)
+    try:
+        net = _parse(text, name, pb.NetParameter())
+    except CupressoError:
+        if known_types is None:
+            raise
+        text, cut = cut_foreign_fields(text, name, known_types)
+        if not cut:
+            raise
+        net = _parse(text, name, pb.NetParameter())
+        for number, fields in cut.items():
+            net.message.layer[number].unknown_fields = fields
     upgrade_net(net.message, net.place)
     return net
 
 
 def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter]:
-    solver = _parse(text, name, pb.SolverParameter())
+    solver = _parse(_normalised(text, name), name, pb.SolverParameter())
     upgrade_solver(solver.message, solver.place)
     return solver
 
 
-def _read_text(path: StrPath) -> str:
+def is_solver(path: StrPath) -> bool:
+    """Whether more of the file's fields are a solver's than a net's."""
+    names = {entry.name for entry in outline(_read_text(path)).children}
+    kinds = pb.SolverParameter, pb.NetParameter
+    of_solver, of_net = (len(names.intersection(x.DESCRIPTOR.fields_by_name)) for x in kinds)
+    return of_solver > of_net
+
+
+def decode_text(content: bytes) -> str:
     # Comments may be in any encoding, so bytes that are not UTF-8 matter only inside a string.
-    text = read_file(path, MAX_BYTES).decode("utf-8-sig", "surrogateescape")
+    return content.decode("utf-8-sig", "surrogateescape")
+
+
+def _read_text(path: StrPath) -> str:
+    text = decode_text(read_file(path, MAX_BYTES))
     if not text.strip():
         raise CupressoError(f"{path}: expected a prototxt, but the file is empty.")
     return text
 
 
-def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
+def _normalised(text: str, name: str) -> str:
     if len(text) > MAX_BYTES:
         raise CupressoError(f"{name}: the text is larger than the limit of {MAX_BYTES >> 20} MiB.")
     if _BINARY.search(text):
@@ -84,7 +112,10 @@ def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
             "Check the order of the arguments, or save the text as UTF-8."
         )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = _DIALECT.sub(lambda match: _translate(match, name), text)
+    return _DIALECT.sub(lambda match: _translate(match, name), text)
+
+
+def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as refusal:

@@ -4,10 +4,11 @@ from cupresso.engine.log import log_to_stderr as _log_to_stderr
 from cupresso.errors import CupressoError
 from cupresso.layers.live_blob import LiveBlob as Blob
 
-from . import _caffe, io, proto
+from . import _caffe, dnn, io, proto
 from .classifier import Classifier
 from .detector import Detector
-from .layer import Layer
+from .dnn import dnn_registerLayer, dnn_unregisterLayer
+from .layer import Layer, register_layer
 from .net import Net
 from .net_spec import NetSpec, layers, params, to_proto
 from .parallel import (
@@ -64,6 +65,9 @@ __all__ = [
     "Solver",
     "Timer",
     "_caffe",
+    "dnn",
+    "dnn_registerLayer",
+    "dnn_unregisterLayer",
     "get_solver",
     "has_nccl",
     "init_log",
@@ -73,6 +77,7 @@ __all__ = [
     "log",
     "params",
     "proto",
+    "register_layer",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cupresso.errors import CupressoError
 from cupresso.layers import layer as engine
 from cupresso.layers.live_blob import LiveBlob, LiveParameters
-from cupresso.layers.python import Python
+from cupresso.layers.python import Python, user_classes
+from cupresso.layers.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
 
@@ -18,6 +20,7 @@ class Layer:
 
     blobs: LiveParameters
     param_str: str
+    fields: dict[str, Any]  # the layer's blocks of settings, such as a fork's
     phase: int
     type = "Python"
 
@@ -29,6 +32,13 @@ class Layer:
 
     def reshape(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
         """Gives the tops their shapes."""
+
+
+def register_layer(layer_type: str, layer_class: type[Layer]) -> None:
+    """From now on, layers of this type run as Python layers of this class."""
+    if layer_type in layer_types():
+        raise CupressoError(f'The layer type "{layer_type}" is built in. Choose another name.')
+    user_classes[layer_type] = layer_class
 
 
 def layer_view(layer: engine.Layer) -> Layer:

@@ -20,6 +20,7 @@ from cupresso.formats.weights import write_weights
 from cupresso.layers.context import Run
 from cupresso.layers.live_blob import LiveBlob, LiveParameters
 from cupresso.layers.memory_data import MemoryData
+from cupresso.layers.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net
 from cupresso.protos.spelling import did_you_mean
@@ -61,7 +62,7 @@ class Net:
             weights, phase, level = phase, level, 0
         if phase not in (pb.TRAIN, pb.TEST):
             raise CupressoError(f"The phase must be caffe.TRAIN or caffe.TEST, not {phase!r}.")
-        source = read_net(network_file)
+        source = read_net(network_file, layer_types())
         state = source.message.state
         state.phase, state.level = phase, level
         state.stage.extend(stages or ())

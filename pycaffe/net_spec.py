@@ -207,6 +207,7 @@ class Layers:
     AbsVal: LayerType
     Accuracy: LayerType
     ArgMax: LayerType
+    Axpy: LayerType
     BatchNorm: LayerType
     BatchReindex: LayerType
     Bias: LayerType
@@ -215,9 +216,13 @@ class Layers:
     Concat: LayerType
     ContrastiveLoss: LayerType
     Convolution: LayerType
+    ConvolutionDepthwise: LayerType
     Crop: LayerType
+    CropCenter: LayerType
     Data: LayerType
     Deconvolution: LayerType
+    DepthwiseConvolution: LayerType
+    DetectionOutput: LayerType
     Dropout: LayerType
     DummyData: LayerType
     Eltwise: LayerType
@@ -235,28 +240,41 @@ class Layers:
     InfogainLoss: LayerType
     InnerProduct: LayerType
     Input: LayerType
+    Interp: LayerType
     Log: LayerType
     LRN: LayerType
     LSTM: LayerType
     LSTMUnit: LayerType
+    Mask: LayerType
     Maxout: LayerType
     MemoryData: LayerType
     MultinomialLogisticLoss: LayerType
     MVN: LayerType
+    Normalize: LayerType
+    NormalizeBBox: LayerType
     Parameter: LayerType
+    Permute: LayerType
     Pooling: LayerType
     Power: LayerType
     PReLU: LayerType
+    PriorBox: LayerType
+    Proposal: LayerType
+    PSROIPooling: LayerType
     Python: LayerType
     Reduction: LayerType
     ReLU: LayerType
+    ReLU6: LayerType
+    Reorg: LayerType
     Reshape: LayerType
     RNN: LayerType
+    ROIPooling: LayerType
     Scale: LayerType
+    ShuffleChannel: LayerType
     Sigmoid: LayerType
     SigmoidCrossEntropyLoss: LayerType
     Silence: LayerType
     Slice: LayerType
+    SmoothL1Loss: LayerType
     Softmax: LayerType
     SoftmaxWithLoss: LayerType
     Split: LayerType
@@ -265,6 +283,7 @@ class Layers:
     TanH: LayerType
     Threshold: LayerType
     Tile: LayerType
+    Upsample: LayerType
     WindowData: LayerType
 
     def __getattr__(self, name: str) -> LayerType:

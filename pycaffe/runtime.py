@@ -12,6 +12,7 @@ from cupresso.backends.cuda import GpuUnavailable
 from cupresso.engine.devices import cpu_backend, gpu_backend
 from cupresso.engine.log import set_min_level
 from cupresso.engine.net import Net
+from cupresso.layers.python import user_classes
 from cupresso.layers.registry import layer_types
 
 logger = logging.getLogger("cupresso.pycaffe")
@@ -83,7 +84,7 @@ def _gpu(device: int) -> Backend:
 
 
 def layer_type_list() -> list[str]:
-    return sorted(layer_types())
+    return sorted({*layer_types(), *user_classes})
 
 
 def init_log(level: int = 0, stderr: bool = True) -> None:

@@ -1,8 +1,5 @@
 """Puts series through a design's nets on the engine."""
 
-import contextlib
-import logging
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -11,6 +8,7 @@ import numpy as np
 from ..backends.backend import Backend
 from ..backends.plan import Workspace
 from ..engine.devices import cpu_backend, gpu_backend
+from ..engine.log import quiet
 from ..engine.net import Net
 from ..engine.replay import Finished
 from ..engine.trainers import Runner, runner_for
@@ -87,15 +85,3 @@ def output_of(finished: Finished, batch: int) -> Floats:
 def backend_for(gpu: int | None) -> Backend:
     with quiet():
         return cpu_backend() if gpu is None else gpu_backend(gpu)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Building a net logs some lines for each layer, and a search builds hundreds of nets."""
-    logger = logging.getLogger("cupresso.engine")
-    level = logger.level
-    logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..backends.backend import strided
+from ..engine.log import quiet
 from ..engine.solver import Solver
 from ..engine.weights import copy_layers
 from ..errors import Diverged
@@ -14,7 +15,7 @@ from ..layers.blob import Blob
 from ..protos.prototxt import Parsed
 from .design import Design, Recipe, solver_for
 from .examples import Examples
-from .passes import PLACE, Predictor, backend_for, check_output, feed, output_of, quiet
+from .passes import PLACE, Predictor, backend_for, check_output, feed, output_of
 from .series import Floats, Rows, Series
 from .weights import Weights
 

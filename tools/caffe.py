@@ -22,7 +22,11 @@ _ACTIONS = {
 # These are not Caffe's, and have flags of their own. Their modules have `main(argv)`.
 _OWN_ACTIONS = {
     "search": "find and train a net for time series",
-    "predict": "label time series with the model of a search",
+    "predict": "classify images, detect objects or label time series",
+    "check": "show a net's or a solver's shapes, costs and traps",
+    "draw": "draw a net as SVG",
+    "report": "draw the curves of training logs as HTML",
+    "export": "convert a trained net to ONNX",
 }
 _USAGE = "caffe <action> <flags>\n\nActions:\n" + "\n".join(
     f"  {action:14}{purpose}" for action, purpose in (_ACTIONS | _OWN_ACTIONS).items()

@@ -8,6 +8,7 @@ from ..engine.devices import cpu_backend, gpu_backend
 from ..engine.net import Net
 from ..errors import CupressoError
 from ..layers.context import Run
+from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
 from .flags import flag
@@ -19,6 +20,7 @@ class CaffeFlags:
     model: str = flag("", "The net's prototxt (test, time).")
     weights: str = flag("", "Weights to start from; several are separated by commas.")
     snapshot: str = flag("", "A solver state to resume from (train).")
+    metrics: str = flag("", "A file for the displays and tests as JSON Lines (train).")
     gpu: str = flag("", "The number of the GPU to run on, or 'all'.")
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
     iterations: int = flag(50, "How many batches to run (test, time).")
@@ -42,7 +44,7 @@ class CaffeFlags:
         return state
 
     def build_net(self, purpose: str, phase: "pb.Phase.ValueType") -> Net:
-        source = read_net(self.require("model", purpose))
+        source = read_net(self.require("model", purpose), layer_types())
         source.message.state.phase = phase
         return Net(source, self.apply_state(source.message.state), Run(self.backend()))
 

@@ -7,7 +7,8 @@ from math import sqrt
 import numpy as np
 
 from ..errors import CupressoError
-from ..export.search_report import Confusion, import_plotly, search_report
+from ..export.charts import import_plotly
+from ..export.search_report import Confusion, search_report
 from ..formats.atomic import write_file
 from ..formats.series import read_series
 from ..formats.series_file import SeriesFile
@@ -60,7 +61,7 @@ def main(argv: list[str]) -> None:
         raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --train={stray[0]}')
     if not flags.output or bool(flags.train) == bool(flags.results):
         raise CupressoError("Give --train, the labelled series, and --output, a folder.")
-    import_plotly()  # A missing extra shows before the search, not after it.
+    import_plotly("search")  # A missing extra shows before the search, not after it.
     if flags.results:
         write_report(flags.results, report := make_folder(flags.output) / "report.html")
         log.info("Wrote %s", report)

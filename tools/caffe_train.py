@@ -2,21 +2,24 @@
 
 import logging
 import signal
+from contextlib import ExitStack
 
 from ..backends.backend import Backend
 from ..engine.devices import gpu_or_cpu_backend
+from ..engine.metrics import Metrics
 from ..engine.signals import Effect, listening
 from ..engine.solver import Solver
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_solver
 from .caffe_flags import CaffeFlags
+from .flags import refuse_overwriting
 
 log = logging.getLogger(__name__)
 
 FLAGS = (
     *("solver", "weights", "snapshot", "gpu", "cpu", "level", "stage"),
-    *("sigint_effect", "sighup_effect"),
+    *("sigint_effect", "sighup_effect", "metrics"),
 )
 
 
@@ -38,7 +41,13 @@ def run(flags: CaffeFlags) -> Solver:
         log.info("Resuming from %s", flags.snapshot)
         solver.restore(flags.snapshot)
     log.info("Starting Optimization")
-    with listening(solver.requests, effects):
+    with listening(solver.requests, effects), ExitStack() as files:
+        if flags.metrics:
+            refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
+            mode = "a" if flags.snapshot else "w"
+            solver.metrics = Metrics(
+                files.enter_context(open(flags.metrics, mode, encoding="utf-8"))
+            )
         solver.solve()
     log.info("Optimization Done.")
     return solver

@@ -3,6 +3,7 @@
 import argparse
 
 from ..export.drawing import DIRECTIONS, Options, draw_to_file
+from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
 from .entry import run_tool
@@ -24,7 +25,7 @@ def _draw(argv: list[str]) -> None:
     parser.add_argument("--phase", default="ALL", choices=_PHASES, help="Whose layers to draw.")
     parser.add_argument("--display_lrm", action="store_true", help="Show each layer's lr_mult.")
     flags = parser.parse_args(argv)
-    net = read_net(flags.input_net_proto_file).message
+    net = read_net(flags.input_net_proto_file, layer_types()).message
     print(f"Drawing net to {flags.output_image_file}")
     options = Options(flags.rankdir, _PHASES[flags.phase], flags.display_lrm)
     draw_to_file(net, flags.output_image_file, options)

@@ -16,6 +16,7 @@ from ..errors import CupressoError
 from ..formats.database import new_database
 from ..formats.datum import Image, encode_datum
 from ..layers.context import Run
+from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
 from ..protos.spelling import did_you_mean
@@ -74,7 +75,7 @@ def _backend(mode: str = "CPU", device: str = "0") -> Backend:
 
 
 def _trained_net(model: str, weights: str, backend: Backend) -> LiveNet:
-    source = read_net(model)
+    source = read_net(model, layer_types())
     source.message.state.phase = pb.TEST
     net = Net(source, source.message.state, Run(backend))
     load_weights([net], weights)

@@ -79,6 +79,21 @@ def describe_flags(flags_class: type[Any], usage: str) -> str:
     return "\n".join(lines)
 
 
+def sizes_in(text: str, name: str) -> tuple[int, ...]:
+    """Of a flag such as --shape=1,3,224,224."""
+    words = re.split(r"\s*[,x]\s*", text.strip())
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
+        raise CupressoError(f'--{name} takes sizes above 0, as in 3,224,224, got "{text}".')
+    return tuple(map(int, words))
+
+
+def refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
+    if os.path.exists(output) and any(
+        os.path.exists(x) and os.path.samefile(x, output) for x in inputs
+    ):
+        raise CupressoError(f"{output}: this is an input too. Give the output another name.")
+
+
 def _plain(hint: Any) -> type:
     """int for `int | None`."""
     kind: type = next(arg for arg in typing.get_args(hint) or [hint] if arg is not type(None))

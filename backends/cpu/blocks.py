@@ -179,4 +179,4 @@ def launch_blocks(
     for name, tensor in tensors.items():
         arguments[name] = tensor.offset if tensor.buffer is POSITIONS else tensor
         arguments[f"{name}_row"], arguments[f"{name}_column"] = rows[name], columns[name]
-    return Launch(kernel, arguments, walk.tasks)
+    return Launch(kernel, arguments, walk.tasks, [x for x in tensors if x.startswith("target")])

@@ -6,8 +6,9 @@ Axes move the operands "a", "b" and "c", and these counters:
   pixel                which pixel of the target the block's first row is, for the epilogue
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
@@ -19,6 +20,7 @@ from .gemm import Gemm, Product
 from .ir import Function
 from .kernel import Argument, Arguments, Kernel, Launch, round_up
 from .machine import Machine
+from .sparse import is_sparse
 from .walk import Axis, Walk, walking
 
 _OFFSETS = ("a", "b", "c", "row", "column", "depth", "round", "pixel")
@@ -30,8 +32,13 @@ _TASK_WORK = 1 << 18
 class ContractKernel(Kernel):
     lanes: int
     finish: Finish
+    gives_way: bool  # to the sparse kernel
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        with code.when(~is_sparse(arguments)) if self.gives_way else nullcontext():
+            self._contract(code, arguments)
+
+    def _contract(self, code: Function, arguments: Arguments) -> None:
         with walking(code, arguments, _OFFSETS) as at:
             rows, columns, depth = (
                 (arguments[f"{name}_count"] - at[name]).at_most(arguments[f"{name}_block"])
@@ -85,6 +92,7 @@ class Contraction:
     columns: Blocked
     depth: Blocked
     epilogue: Epilogue | None = None
+    switch: Mapping[str, Argument] = field(default_factory=dict)  # from `sparse.beside`
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
@@ -104,6 +112,7 @@ class Contraction:
             **{f"{name}_row": self.row[name] for name in ("a", "c", "pixel")},
             **{f"{name}_step": self.step[name] for name in ("a", "b")},
             **epilogue_arguments,
+            **self.switch,
             "a": self.a,
             "b": self.b,
             "c": self.c,
@@ -112,7 +121,9 @@ class Contraction:
             "offsets": offsets,
             "last_round": sum((axis.extent - 1) * axis["round"] for axis in self.serial),
         }
-        return Launch(ContractKernel(lanes, finish), arguments, walk.tasks)
+        return Launch(
+            ContractKernel(lanes, finish, bool(self.switch)), arguments, walk.tasks, ["c"]
+        )
 
 
 def column_block(columns: int, wanted: int, machine: Machine) -> int:

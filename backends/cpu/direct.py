@@ -11,7 +11,7 @@ import numpy as np
 
 from ..expr import Constant, Shape, total
 from ..geometry import ConvGeometry, Window
-from ..ops import Convolve, ConvolveGradients, Epilogue, Reduce, Reduction
+from ..ops import Convolve, ConvolveGradients, Epilogue, Matmul, Reduce, Reduction
 from ..tensor import Tensor, channels_last
 from .contraction import Blocked, Contraction, column_block
 from .epilogues import finish_apart
@@ -101,6 +101,13 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     return launches
 
 
+def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
+    """A product as a 1x1 convolution, which packs the right side. The left must be row-major."""
+    x = op.left[:, :, None, None]
+    weights = op.right.transpose()[None, :, :, None]
+    return _correlate(op.target[:, :, None], _Patches(x, 1), weights, op.epilogue, machine)
+
+
 def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
     """Adds up, in order, the parts of the batch that axis 0 of `partials` counts."""
     return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
@@ -140,7 +147,7 @@ def _correlate(
     """`weights` is any view (groups, outputs, channels, *taps)."""
     groups, outputs = weights.shape[:2]
     if patches.is_depthwise(y.shape[1]):
-        return _correlate_depthwise(y, patches, weights) + finish_apart(epilogue, y, y)
+        return _correlate_depthwise(y, patches, weights, epilogue)
     if groups > 1 and epilogue is not None:
         return _correlate(y, patches, weights, None, machine) + finish_apart(epilogue, y, y)
 
@@ -186,7 +193,9 @@ def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
     return packed, [assign(packed[part], panels[part]) for part in parts if packed[part].size]
 
 
-def _correlate_depthwise(y: Tensor, patches: _Patches, weights: Tensor) -> list[Launch]:
+def _correlate_depthwise(
+    y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None
+) -> list[Launch]:
     """With one channel to a group, the vectors run across groups, and the sum is a map."""
     packed = Tensor.dense((weights.shape[0], *patches.kernel), order=(*range(1, y.rank - 1), 0))
     everywhere = (slice(None),) * y.rank
@@ -194,7 +203,7 @@ def _correlate_depthwise(y: Tensor, patches: _Patches, weights: Tensor) -> list[
         patches.view[(*everywhere, *tap)] * packed[(slice(None), *tap, *[None] * len(tap))]
         for tap in np.ndindex(patches.kernel)
     ]
-    return [assign(packed, weights[:, 0, 0]), assign(y, total(terms))]
+    return [assign(packed, weights[:, 0, 0]), *finish_apart(epilogue, total(terms), y)]
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:

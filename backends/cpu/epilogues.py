@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..expr import Expr
 from ..formula import Step, substitute
 from ..ops import Epilogue
 from ..tensor import Tensor
@@ -68,7 +69,7 @@ def finish_of(epilogue: Epilogue | None) -> tuple[Finish, Mapping[str, Argument]
     return Finish(epilogue.formula.steps, tuple(by_channel)), arguments
 
 
-def finish_apart(epilogue: Epilogue | None, result: Tensor, target: Tensor) -> list[Launch]:
+def finish_apart(epilogue: Epilogue | None, result: Expr, target: Tensor) -> list[Launch]:
     """The epilogue as a map from `result` to `target`, for kernels that cannot apply it."""
     if epilogue is None:
         return [] if result == target else [assign(target, result)]

@@ -55,11 +55,15 @@ class Launch(Op):
     kernel: Kernel
     arguments: Mapping[str, Argument]
     tasks: int
+    results: Sequence[str]  # the names of the arguments that it writes, if they are given
     scratch: int = 0  # floats, private to the thread that runs a task
 
     def _tensors(self, written: bool) -> list[Tensor]:
-        # Only storage is planned after lowering, and it need not tell reading from writing.
-        return [] if written else [a for a in self.arguments.values() if isinstance(a, Tensor)]
+        """A kernel may read what it writes, so all its tensors count as read."""
+        given = (
+            [self.arguments.get(x) for x in self.results] if written else self.arguments.values()
+        )
+        return [argument for argument in given if isinstance(argument, Tensor)]
 
 
 def divide_up(count: int, size: int) -> int:

@@ -1,8 +1,12 @@
 """The matmul primitive."""
 
+from dataclasses import replace
+
 from ..ops import Epilogue, Matmul
 from ..tensor import Tensor
+from . import sparse
 from .contraction import Blocked, Contraction, column_block
+from .direct import lower_rows
 from .epilogues import finish_apart
 from .kernel import Launch, even_block, round_up
 from .machine import Machine
@@ -16,8 +20,12 @@ _PANEL = 1 << 14
 
 
 def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
+    if op.right.buffer.is_constant and op.left.is_dense():  # then packing it is paid for once
+        return lower_rows(op, machine)
     if op.right.strides[1] == 1:
-        return [_product(op.target, op.left, op.right, op.epilogue, machine)]
+        operands = op.target, op.left, op.right, op.epilogue, machine
+        launches, switch = sparse.beside(*operands)
+        return [*launches, replace(_product(*operands), switch=switch).launch(machine)]
     # InnerProduct's weights lie the wrong way round for vectors. Its activations are far smaller,
     # so turn those, and compute the transpose. Their padding yields columns that nothing reads.
     (rows, depth), columns = op.left.shape, op.right.shape[1]
@@ -25,14 +33,14 @@ def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
     left, result = Tensor.dense((depth, padded)), Tensor.dense((columns, padded))
     return [
         assign(left[:, :rows].transpose(), op.left),
-        _product(result, op.right.transpose(), left, None, machine),
+        _product(result, op.right.transpose(), left, None, machine).launch(machine),
         *finish_apart(op.epilogue, result[:, :rows].transpose(), op.target),
     ]
 
 
 def _product(
     c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue | None, machine: Machine
-) -> Launch:
+) -> Contraction:
     row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})
     step = Axis(a.shape[1], {"a": a.strides[1], "b": b.strides[0], "depth": 1})
     column = Axis(b.shape[1], {"b": 1, "c": 1, "column": 1})
@@ -51,4 +59,4 @@ def _product(
         columns=Blocked(column.extent, width),
         depth=Blocked(step.extent, depth),
         epilogue=epilogue,
-    ).launch(machine)
+    )

@@ -156,7 +156,7 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
             divisors = np.multiply.outer(divisors, np.array(window.divisors(axis), np.float32))
         with np.errstate(divide="ignore"):  # an empty window averages to NaN, as in Caffe
             arguments["shares"] = 1 / divisors
-    return Launch(kernel, arguments, walk.tasks)
+    return Launch(kernel, arguments, walk.tasks, ["target"] if backward else ["target", "winners"])
 
 
 def _image_arguments(name: str, images: Tensor) -> dict[str, Argument]:

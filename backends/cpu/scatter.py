@@ -39,5 +39,5 @@ def lower_scatter_add(op: ScatterAdd) -> list[Launch]:
         "height": height,
         "width": width,
     }
-    adding = Launch(ScatterKernel(), arguments, divide_up(width, _COLUMNS))
+    adding = Launch(ScatterKernel(), arguments, divide_up(width, _COLUMNS), ["target"])
     return [assign(op.target, Constant(0.0)), adding]

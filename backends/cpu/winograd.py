@@ -25,6 +25,8 @@ _MIN_CHANNELS = 8
 _SKEW = 16
 _GROUP = 24
 _MAX_SLOTS = 8
+# Beyond so many floats, fetching the weights at the points costs more than a few tiles save.
+_CACHED = 1 << 18
 # Floats of a large kernel at the points. Each thread needs as much again for the gradient.
 _MAX_TRANSFORMED = 1 << 24
 
@@ -37,14 +39,21 @@ def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine)
     side = window.kernel[0]
     if not 3 <= side == window.kernel[1] or min(problem.inputs, problem.outputs) < _MIN_CHANNELS:
         return False
-    if side in (3, 5):  # whatever the image's size, so that a new one needs no other kernel
-        return True
+    tiles, transformed = (
+        batch * problem.image_tiles,
+        problem.points * problem.depth * problem.outputs,
+    )
+    if side in (
+        3,
+        5,
+    ):  # Small weights take it at any size, so that a new one needs no other kernel.
+        return 2 * tiles >= _GROUP or transformed <= _CACHED
     # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
     products = problem.image_tiles * problem.points * problem.cuts**2
     return (
         2 * products <= prod(window.output) * side**2
-        and batch * problem.image_tiles >= _GROUP
-        and problem.points * problem.depth * problem.outputs <= _MAX_TRANSFORMED
+        and tiles >= _GROUP
+        and transformed <= _MAX_TRANSFORMED
     )
 
 
@@ -165,7 +174,7 @@ class _Problem:
             "per_task": per_task,
         }
         tasks = divide_up(size // self.lanes, per_task)
-        transform = Launch(WinogradWeights(self.kernel, self.lanes), arguments, tasks)
+        transform = Launch(WinogradWeights(self.kernel, self.lanes), arguments, tasks, ["weights"])
         return result, [*launches, transform]
 
     def summed(self, dw: Tensor, partials: Tensor) -> list[Launch]:
@@ -193,7 +202,10 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
         weights, transforming = problem.transformed(problem.part(op.weights, group, 0), False)
         images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
         arguments = {**tiling, **weights, **images, **epilogue_arguments}
-        launches += [*transforming, Launch(kernel, arguments, divide_up(tiles, per_task), scratch)]
+        launches += [
+            *transforming,
+            Launch(kernel, arguments, divide_up(tiles, per_task), ["y"], scratch),
+        ]
     return launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
 
 
@@ -226,7 +238,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
             partials = problem.at_taps(slots, problem.depth, problem.outputs)
             arguments |= {"x": problem.part(op.x, group), "partials": partials}
             summing = problem.summed(problem.part(op.weight_gradient, group, 0), partials)
-        launches += [Launch(kernel, arguments, slots, scratch), *summing]
+        launches += [Launch(kernel, arguments, slots, ["dx", "partials"], scratch), *summing]
     if op.target is not None and fused is None:
         launches += finish_apart(op.epilogue, op.target, op.target)
     return launches

@@ -23,7 +23,9 @@ def _shapes(net: pb.NetParameter, place: Place) -> list[pb.BlobShape]:
     count = len(net.input)
     if not net.input_shape and not net.input_dim:
         if count:  # Old weight files name their inputs in this way.
-            message = "%s: an input with no input_shape or input_dim has no effect."
+            message = (
+                "%s: an input with no input_shape or input_dim has no effect outside caffe.dnn."
+            )
             log.warning(message, place.child("input"))
         return []
     field, each = ("input_shape", 1) if net.input_shape else ("input_dim", 4)

@@ -108,7 +108,7 @@ def test_unknown_field_names_line_layer_and_likely_spelling():
     [
         ('layer {\n botom: "a"\n name: "late" }', 'n:2: layer "late": unknown field "botom"'),
         ("layer { pool_param {} }", 'Did you mean "pooling_param"?'),
-        ("layer { permute_param {} }", "may come from a fork"),
+        ("layer { multibox_loss_param {} }", "may come from a fork"),
         ("layer { dropout_ratio: 0.5 }", "It belongs in dropout_param."),
         ('layer { name: "a"\nlayer { name: "b" }', 'n:2: layer "a": unknown field "layer" in'),
         ("layer {\nlayer { }", 'is a "}" missing above?'),
@@ -182,14 +182,17 @@ def test_every_cut_or_gap_in_a_net_parses_or_is_refused_with_a_line():
 
 @pytest.mark.external
 def test_corpus_parses_wherever_caffe_does_and_fails_on_the_same_line():
-    entries = corpus_entries()
+    entries, kinds = corpus_entries(), pb.DESCRIPTOR.message_types_by_name.values()
+    fields = {name for kind in kinds for name in kind.fields_by_name}
     assert len(entries) > 200
     for entry in entries:
         read = read_solver if entry["kind"] == "solver" else read_net
         path, verdict = entry["path"], entry["caffe_parses"]
         if verdict == "yes" or "non ascii codepoint 239" in verdict:  # Caffe trips over a BOM.
             assert read(path).message.ByteSize() > 0
-        else:
+        elif "has no field named" not in verdict:  # which may be one of a fork that we have
             line = int(refusal(read, path).removeprefix(f"{path}:").split(":")[0])
             # Caffe reports the token after the faulty one, which may be on a later line.
             assert 0 <= int(verdict.split(":")[1]) - line <= 2, path
+        elif (field := verdict.split('"')[-2]) not in fields:
+            assert f'unknown field "{field}"' in refusal(read, path)

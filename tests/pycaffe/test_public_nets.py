@@ -10,23 +10,24 @@ import pytest
 import caffe
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.cpu.compiler import Compiler
+from cupresso.engine.net import Net
+from cupresso.layers.context import Run
+from cupresso.layers.registry import layer_types
+from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net, read_solver
+from cupresso.tools.caffe import main
 
+from support.backends import backend_named
+from support.commands import run_main
 from support.corpus import corpus_entries
 from support.peers import external_data
 from support.real_caffe import read_arrays
 
 pytestmark = pytest.mark.external
 
-MODELS = {
-    "cifar10_quick_v1_binary": "deploy",
-    "deep_landmark_1F": "deploy",
-    "hyperlpr_char": "deploy",
-    "lenet_mnist": "deploy",
-    "mtcnn_det1": "deploy",
-    "mtcnn_det2": "deploy",
-    "waifu2x_upresnet10": "bvlc_equivalent",
-}
+MODELS = ["cifar10_quick_v1_binary", "deep_landmark_1F", "hyperlpr_char", "lenet_mnist"]
+MODELS += ["mtcnn_det1", "mtcnn_det2", "silentface_retinaface_ssd", "ultraface_rfb320"]
+MODELS += ["waifu2x_upresnet10"]
 
 
 def test_every_file_that_caffe_parses_comes_out_in_todays_form():
@@ -60,19 +61,74 @@ def test_every_deploy_net_has_caffes_shapes_before_any_kernel_or_activation_exis
         assert sum(call.args[1] for call in spy.call_args_list) <= weights + 64, entry["file"]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_trained_model_gives_caffes_outputs(name):
-    folder = external_data() / "models" / name
-    net = caffe.Net(folder / f"{MODELS[name]}.prototxt", folder / "weights.caffemodel", caffe.TEST)
-    arrays = read_arrays(folder / "io.npz")
-    for key in [key for key in arrays if key.startswith("in/")]:
-        array = arrays.pop(key)
+def test_a_deploy_net_builds_or_names_what_it_lacks():
+    entries = [entry for entry in corpus_entries() if "deploy" in entry["kind"]]
+    failures = {}
+    for entry in entries:
+        try:
+            Net(
+                read_net(entry["path"], layer_types()),
+                pb.NetState(phase="TEST"),
+                Run(backend_named("reference")),
+            )
+        except caffe.CupressoError as error:
+            failures[entry["file"]] = message = str(error)
+            lacking = set(filter(None, entry["non_bvlc_types"].split(","))) - set(layer_types())
+            assert all(kind in message for kind in lacking), message
+            if entry["python_layers"] and not lacking:
+                assert "there is no module" in message
+    assert len(entries) - len(failures) >= 86, failures
+
+
+def through_pycaffe(folder, inputs, outputs):
+    net = caffe.Net(folder / "deploy.prototxt", folder / "weights.caffemodel", caffe.TEST)
+    for name, array in inputs.items():
         if net.inputs:
-            net.blobs[key[3:]].reshape(*array.shape)
-            net.blobs[key[3:]].data[...] = array
+            net.blobs[name].reshape(*array.shape)
+            net.blobs[name].data[...] = array
         else:
             net.set_input_arrays(array, np.zeros(len(array), np.float32))
-    assert {f"out/{output}" for output in net.forward()} == set(arrays)
-    for key, expected in arrays.items():
-        actual = net.blobs[key[4:]].data
+    assert set(net.forward()) <= set(outputs)
+    return {name: net.blobs[name].data for name in outputs}
+
+
+def through_dnn(folder, inputs, outputs):
+    net = caffe.dnn.readNetFromCaffe(folder / "deploy.prototxt", folder / "weights.caffemodel")
+    for name, array in inputs.items():
+        net.setInput(array, name)
+    writers = {
+        top: x.name for x in read_net(folder / "deploy.prototxt").message.layer for top in x.top
+    }
+    return dict(zip(outputs, net.forward([writers[name] for name in outputs]), strict=True))
+
+
+def through_onnx(folder, inputs, outputs):
+    import onnxruntime
+
+    files = f"--model={folder}/deploy.prototxt", f"--weights={folder}/weights.caffemodel"
+    assert run_main(main, "export", *files, "--output=model.onnx") == 0
+    session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    assert session.get_inputs()[0].shape[0] == "batch"
+    return dict(
+        zip([x.name for x in session.get_outputs()], session.run(None, inputs), strict=True)
+    )
+
+
+@pytest.mark.parametrize("route", [through_pycaffe, through_dnn, through_onnx])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_trained_model_gives_its_reference_outputs(name, route, folder):
+    model = external_data() / "models" / name
+    arrays = read_arrays(model / "io.npz")
+    inputs, outputs = (
+        {key.removeprefix(side): x for key, x in arrays.items() if key.startswith(side)}
+        for side in ("in/", "out/")
+    )
+    if route is not through_pycaffe:
+        outputs.pop("landmark", None)  # the unused labels of a MemoryData
+    found = route(model, inputs, list(outputs))
+    assert found
+    for key, actual in found.items():
+        expected = outputs[key]
+        if key == "detection_out" and route is not through_dnn:  # OpenCV pads with zeros.
+            expected = expected[:, :, expected[0, 0, :, 2] > 0]
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4, err_msg=key, strict=True)

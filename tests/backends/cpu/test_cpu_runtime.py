@@ -21,7 +21,9 @@ from cupresso.layers.context import Run
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
+from support.backends import backend_named
 from support.nets import input_layers, layer, normal
+from support.programs import run
 from support.training import dense, loss_layer
 
 SCATTER_ARGUMENTS = ["target", "rows", "index", "count", "height", "width"]
@@ -139,3 +141,25 @@ def test_kernels_compile_for_other_processors(triple, processor, lanes, instruct
     assert instruction in compiler._target.emit_assembly(
         compiler.optimised(Gemm(lanes), [], "gemm")
     )
+
+
+@pytest.mark.parametrize("name", ["cpu-16", "cpu-8", "cpu-4"])
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned):
+    rng = np.random.default_rng(0)
+    left, right, bias = (rng.standard_normal(x, np.float32) for x in ((130, 300), (300, 141), 141))
+    sparse = left * (rng.random(left.shape) < 0.1)
+    mixed = np.vstack([sparse[:70], left[70:]])
+    right[7], sparse[:, 7], mixed[:, 7] = 0, 0, 0
+
+    def product(a, b=right):
+        def build(ops, a, b, bias):
+            return [ops.matmul(a.transpose() if is_turned else a, b) + bias]
+
+        return run(backend_named(name), build, a.T.copy() if is_turned else a, b, bias)[0]
+
+    np.testing.assert_allclose(product(sparse), sparse @ right + bias, atol=1e-4)
+    np.testing.assert_array_equal(product(sparse)[:70], product(mixed)[:70])
+    poisoned = np.where(np.arange(300)[:, None] == 7, np.nan, right).astype(np.float32)
+    assert np.isnan(product(mixed, poisoned)).all()  # This shows which kernel has run.
+    np.testing.assert_array_equal(product(sparse, poisoned), product(sparse))

@@ -72,7 +72,8 @@ def test_a_step_is_one_graph_launch_unless_eager():
 def test_new_batch_and_image_sizes_compile_nothing():
     with emulated_cupy() as cupy:
         backend = CudaBackend()
-    training_step(backend, batch=1, size=2)[0].segments()
+    for size in (3, 40):  # A long sum is cut into parts, and a second kernel adds those.
+        training_step(backend, 3, size)[0].segments()
     compiled = len(cupy._machine.sources)
     for batch in (1, 2, 7, 64):
         for size in (2, 5, 16, 63):

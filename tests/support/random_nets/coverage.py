@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from cupresso.layers.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
+from support.forks import FORK_LAYERS
+
 LAYER_FIELDS = pb.LayerParameter.DESCRIPTOR.fields_by_name
 _FIRST_OWN_NUMBER = 10000
 
@@ -60,6 +62,7 @@ EXEMPTIONS = [
     Exemption("Maxout*", _NEW, "layers/test_maxout.py", "test_maxout_takes_the_largest"),
     Exemption("Mask*", _NEW, "layers/test_masks.py", "test_padding_changes_no_result"),
     Exemption("Permute*", _NEW, "layers/test_permute.py", "test_permute_transposes"),
+    *(Exemption(f"{kind}*", _NEW, "support/forks.py", f'"{kind}"') for kind in FORK_LAYERS),
     Exemption("Pooling round_mode=FLOOR", _NEW, "layers/test_pooling.py", "round_mode: FLOOR"),
     Exemption(
         "Pooling pool=STOCHASTIC",

@@ -1,0 +1,136 @@
+"""Each layer's shapes and costs, learnt with no data, no weights and none of the user's code."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from ..backends import ops as primitives
+from ..backends.expr import Shape
+from ..backends.loop import Loop
+from ..backends.program import Program
+from ..backends.reference import ReferenceBackend
+from ..backends.tensor import Tensor
+from ..layers.context import Run
+from ..layers.host import HostLayer
+from ..layers.python import Python
+from ..layers.stream import Stream
+from ..protos import caffe_pb2 as pb
+from ..protos.prototxt import Parsed
+from .assembly import check_types, layer_class
+from .graph import Node
+from .log import quiet
+from .net import Net
+from .rules import Declaration, select_layers
+
+log = logging.getLogger(__name__)
+
+_USUAL_IMAGES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "": (3, 224, 224)}
+_FREE_STEPS = ("load", "constant", "position", "gather")
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """A layer as the prototxt has it. `node` is None where the shapes cannot be known."""
+
+    declaration: Declaration
+    node: Node | None
+    parameters: int = 0  # that it owns
+    flops: int = 0  # of a forward pass
+    top_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    layers: Sequence[Surveyed]
+    net: Net | None  # of the layers whose shapes are known
+
+
+def survey(
+    source: Parsed[pb.NetParameter], state: pb.NetState, sample: Shape | None = None
+) -> Survey:
+    """`sample` is the shape of one record, for a data layer whose source is missing."""
+    declarations = select_layers(source, state)
+    check_types(declarations)
+    message, unknown, kept = pb.NetParameter(), set[str](), list[Declaration]()
+    message.CopyFrom(source.message)
+    for each in declarations:
+        spec, kind = message.layer[each.number], layer_class(each.spec.type)
+        is_known = not issubclass(kind, Python) and not unknown.intersection(spec.bottom)
+        if issubclass(kind, Python):
+            log.warning("%s", each.error("its code is not run here, so its tops are unknown."))
+        if issubclass(kind, Stream) and not os.path.exists(getattr(spec, kind.block).source):
+            is_known = _stand_in(each, spec, kind.block, sample)
+        if is_known:
+            kept.append(each)
+        else:
+            unknown.update(spec.top)
+            spec.ClearField("include")
+            spec.exclude.add()  # which every state meets. The other layers keep their places.
+    with quiet():
+        net = Net(Parsed(message, source.place), state, Run(ReferenceBackend())) if kept else None
+    nodes, found = iter(net.nodes if net else ()), {}
+    for each in kept:
+        node = next(
+            x for x in nodes if x.layer.name == each.spec.name and x.layer.spec.top == each.spec.top
+        )
+        found[each.number] = _costs(each, node)
+    return Survey([found.get(each.number, Surveyed(each, None)) for each in declarations], net)
+
+
+def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Shape | None) -> bool:
+    """Makes `spec` an Input, if the size of its records can be told or guessed."""
+    settings, transform = getattr(spec, block), spec.transform_param
+    fact = f'"{settings.source}" is missing'
+    for name in ("scale", "mean_file", "crop_size", "mirror", "rand_skip"):
+        if block == "data_param" and settings.HasField(name):
+            log.warning("%s", each.error(f"{name} has no effect in {block}.", block))
+    if sample is None and spec.type == "HDF5Data":
+        log.warning("%s", each.error(f"{fact}, so the shapes are unknown. Give --shape.", block))
+        return False
+    if sample is None:
+        sample = next(x for name, x in _USUAL_IMAGES.items() if name in settings.source.lower())
+        if spec.type == "ImageData":
+            sides = settings.new_height or sample[1], settings.new_width or sample[2]
+            sample = (3 if settings.is_color else 1, *sides)
+        fact += f", so its images are taken to be {sample}. --shape can say otherwise"
+    log.warning("%s", each.error(f"{fact}.", block))
+    if transform.crop_size or transform.pad:
+        sample = (sample[0], *(transform.crop_size or n + 2 * transform.pad for n in sample[1:]))
+    shapes = [(settings.batch_size, *sample), *[(settings.batch_size,)] * (len(spec.top) - 1)]
+    spec.type = "Input"
+    spec.input_param.shape.extend(pb.BlobShape(dim=shape) for shape in shapes)
+    for name in (block, "transform_param"):
+        spec.ClearField(name)  # type: ignore[arg-type]
+    return True
+
+
+def _costs(each: Declaration, node: Node) -> Surveyed:
+    layer, ops = node.layer, Program()
+    if node.bottoms and not isinstance(layer, HostLayer):
+        for result in layer.forward(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms]):
+            ops.map(result)
+    in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
+    parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
+    top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
+    return Surveyed(each, node, parameters, sum(map(_flops, ops.ops)), top_bytes)
+
+
+def _flops(op: primitives.Op) -> int:
+    """By the definition: a multiply-add is 2, and any other function or comparison 1."""
+    match op:
+        case primitives.Convolve():
+            return 2 * op.target.size * prod(op.weights.shape[1:])
+        case primitives.ConvolveGradients():
+            return 2 * op.dy.size * prod(op.weights.shape[1:])
+        case primitives.Matmul():
+            return 2 * op.target.size * op.left.shape[1]
+        case primitives.Pool():
+            return op.target.size * op.window.taps
+        case primitives.Map() | primitives.Reduce():
+            steps = sum(step.function not in (*_FREE_STEPS, "where") for step in op.formula.steps)
+            return prod(op.shape) * (steps + isinstance(op, primitives.Reduce))
+        case Loop():
+            return op.turns * sum(map(_flops, op.body))
+    return 0

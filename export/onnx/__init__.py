@@ -1,0 +1,1 @@
+"""Trained nets as ONNX models. Only `model.py` needs the extra."""

@@ -1,0 +1,43 @@
+"""A net as a graph: each layer through its converter."""
+
+from ...engine.graph import Value
+from ...engine.net import Net
+from ...errors import CupressoError
+from . import arithmetic, detection, recurrence, shaping, windows  # noqa: F401 (they register)
+from .graph import CONVERTERS, Graph, Inconvertible, Operation, Site
+
+
+def convert(net: Net) -> tuple[Graph, dict[Value, str]]:
+    """Also returns each value's name. Inputs and outputs keep those of their blobs."""
+    graph, names, refused = Graph(), dict[Value, str](), []
+    for node in net.nodes:
+        layer = node.layer
+        if layer.spec.type == "Input":
+            names |= {top: top.name for top in node.tops}
+            continue
+        bottoms = [names.get(bottom, "") for bottom in node.bottoms]
+        below, above = ([value.shape for value in xs] for xs in (node.bottoms, node.tops))
+        weights = [net.backend.read(blob.data) for blob in layer.blobs]
+        graph.label = layer.name
+        try:
+            tops = CONVERTERS[layer.spec.type](graph, Site(layer, bottoms, below, above, weights))
+            names |= zip(node.tops, [tops] if isinstance(tops, str) else tops, strict=True)
+        except Inconvertible as reason:
+            refused.append(f'"{layer.name}" ({layer.spec.type}: {reason})')
+    if refused:
+        raise refusal(net.place, refused)
+    taken = set(names.values())
+    for value in net.outputs:
+        if names[value] != value.name:
+            name = f"{value.name}_out" if value.name in taken else value.name
+            graph.operations.append(Operation("Identity", [names[value]], [name], {}))
+            names[value] = name
+    return graph, names
+
+
+def can_convert(kind: str) -> bool:
+    return kind in CONVERTERS
+
+
+def refusal(place: object, layers: list[str]) -> CupressoError:
+    return CupressoError(f"{place}: ONNX cannot hold these layers: {', '.join(layers)}.")

@@ -1,0 +1,187 @@
+"""Converters of the layers of SSD, Faster R-CNN and R-FCN."""
+
+from collections.abc import Sequence
+from math import inf
+
+import numpy as np
+
+from ...protos import caffe_pb2 as pb
+from .graph import BOOL, END, Graph, Inconvertible, Site, converts
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@converts("PriorBox")
+def _prior_box(g: Graph, site: Site) -> str:
+    priors = site.layer.priors
+    grid, image = (g.real(g.add("Gather", g.sizes(x), [3, 2])) for x in site.bottoms)
+
+    def unless_given(given: Sequence[float], otherwise: str) -> str:
+        return g.add(
+            "Add", g.add("Mul", otherwise, np.equal(given, 0) * 1.0), np.array(given, float)
+        )
+
+    extent = unless_given(priors.image, image)
+    step = unless_given(priors.step, g.add("Div", extent, grid))
+    cells = g.add(
+        "Add", g.reshape(_cells(g, site.x), [-1, 1, 1, 2]), np.array(priors.offsets, float)
+    )
+    centres, halves = g.add("Mul", cells, step), np.array(priors.sizes)[:, None] / 2
+    corners = (g.add("Div", g.add(kind, centres, halves), extent) for kind in ("Sub", "Add"))
+    boxes = g.join(*corners, axis=-1)
+    boxes = g.add("Clip", boxes, 0.0, 1.0) if priors.clips else boxes
+    variances = g.add("Expand", np.array(priors.variances), g.sizes(boxes))
+    return g.reshape(g.join(boxes, variances), [1, 2, -1])
+
+
+@converts("DetectionOutput")
+def _detection_output(g: Graph, site: Site) -> str:
+    """Each class of each image is suppressed on its own, as one entry of ONNX's batch."""
+    param, nms = site.spec.detection_output_param, site.spec.detection_output_param.nms_param
+    if nms.eta < 1:
+        raise Inconvertible("an eta below 1")
+    classes, edge = param.num_classes, int(not param.normalized_bbox)
+    boxes = _decoded(g, site)  # (images, 1 or classes, priors, 4)
+    scores = g.add("Transpose", g.reshape(site.bottoms[1], [0, -1, classes]), perm=[0, 2, 1])
+    is_object = np.arange(classes)[:, None] != param.background_label_id
+    scores = g.add("Where", g.add("Cast", is_object, to=BOOL), scores, -inf)
+    scores, places = _best(g, scores, nms.top_k if nms.HasField("top_k") else -1, axis=2)
+    spread = g.add("Expand", g.add("Unsqueeze", places, [3]), [1, 1, 1, 4])
+    boxes = g.add("GatherElements", g.add("Expand", boxes, [1, classes, 1, 1]), spread, axis=2)
+
+    count = g.sizes(scores, 2)
+    flat = g.reshape(boxes, [-1], count, [4]), g.reshape(scores, [-1, 1], count)
+    least = param.confidence_threshold if param.HasField("confidence_threshold") else _LOWEST
+    found = _suppress(g, *flat, edge, (END, nms.nms_threshold, least))
+    entries = g.add("Gather", found, 0, axis=1)
+    chosen = g.add("Add", g.add("Mul", entries, count), g.add("Gather", found, 2, axis=1))
+    blank = g.filled(g.add("ReduceProd", g.sizes(scores)), -inf)
+    left = g.add("ScatterElements", blank, chosen, g.add("Gather", g.reshape(scores, [-1]), chosen))
+    best, places = _best(g, g.reshape(left, g.sizes(scores, 0, 1), [-1]), param.keep_top_k, axis=1)
+    images = g.add("Expand", g.add("Unsqueeze", _range(g, scores, 0), [1]), g.sizes(best))
+    columns = [
+        g.add("Unsqueeze", x, [2]) for x in (images, g.real(g.add("Div", places, count)), best)
+    ]
+    boxes = g.add(
+        "GatherND", g.reshape(boxes, [0, -1, 4]), g.add("Unsqueeze", places, [2]), batch_dims=1
+    )
+    rows = g.reshape(g.join(*columns, boxes, axis=2), [-1, 7])
+    rows = g.add("Compress", rows, g.add("Greater", g.reshape(best, [-1]), -inf), axis=0)
+    return g.add("Unsqueeze", rows, [0, 1])
+
+
+@converts("Proposal")
+def _proposal(g: Graph, site: Site) -> Sequence[str]:
+    param, anchors = site.spec.proposal_param, site.layer.anchors
+    scores, offsets = (g.add("Transpose", x, perm=[0, 2, 3, 1]) for x in site.bottoms[:2])
+    scores, facts = (
+        g.reshape(g.cut(scores, 3, len(anchors)), [-1]),
+        g.reshape(site.bottoms[2], [-1]),
+    )
+    shifts = g.add("Tile", g.reshape(_cells(g, site.x), [-1, 1, 2]), [1, 1, 2])
+    priors = g.reshape(g.add("Add", g.affine(shifts, param.feat_stride, 0), anchors), [-1, 4])
+    boxes = _from_centres(g, priors, g.reshape(offsets, [-1, 4]), edge=1)
+    limits = g.affine(g.add("Gather", facts, [1, 0, 1, 0]), 1, -1)
+    boxes = g.add("Max", g.add("Min", boxes, limits), 0.0)
+    if param.min_size:
+        sides = g.add("ReduceMin", _sides(g, boxes, 1), axes=[1], keepdims=0)
+        least = g.affine(g.cut(g.join(facts, [1.0]), 0, 2, 3), param.min_size, 0)
+        scores = g.add("Where", g.add("Less", sides, least), -inf, scores)
+    scores, places = _best(g, scores, param.pre_nms_topn or -1, axis=0)
+    boxes = g.add("Gather", boxes, places)
+    flat = g.reshape(boxes, [1, -1, 4]), g.reshape(scores, [1, 1, -1])
+    found = _suppress(g, *flat, 1, (param.post_nms_topn, param.nms_thresh, _LOWEST))
+    boxes, scores = (g.add("Gather", x, g.add("Gather", found, 2, axis=1)) for x in (boxes, scores))
+    return [g.add("Pad", boxes, [0, 1, 0, 0]), g.add("Unsqueeze", scores, [1])][
+        : len(site.top_shapes)
+    ]
+
+
+@converts("ROIPooling")
+def _roi_pooling(g: Graph, site: Site) -> str:
+    regions, scale = g.reshape(site.bottoms[1], [-1, 5]), site.spec.roi_pooling_param.spatial_scale
+    return g.add("MaxRoiPool", site.x, regions, pooled_shape=site.layer.grid, spatial_scale=scale)
+
+
+@converts("PSROIPooling")
+def _psroi_pooling(g: Graph, site: Site) -> str:
+    """A bin's mean is a product with a row of weights on each axis, and one for its image."""
+    param, regions = site.spec.psroi_pooling_param, g.reshape(site.bottoms[1], [-1, 1, 5])
+    side, corners = param.group_size, g.cut(regions, 2, 1)
+    half = g.add("Floor", g.affine(g.add("Abs", corners), 1, 0.5))
+    corners = g.add("Add", g.add("Mul", g.add("Sign", corners), half), [0.0, 0, 1, 1])
+    corners = g.affine(corners, param.spatial_scale, 0)
+    bins = g.add("Div", g.add("Max", _sides(g, corners, 0), 0.1), float(side))
+    marks = g.add(
+        "Add", g.add("Mul", bins, np.arange(side + 1.0)[:, None]), g.cut(corners, 2, 0, 2)
+    )
+    starts, stops = g.add("Floor", g.cut(marks, 1, 0, side)), g.add("Ceil", g.cut(marks, 1, 1))
+    weights = []
+    for place, axis in ((0, 3), (1, 2)):
+        pixels, (start, stop) = (
+            _range(g, site.x, axis),
+            (g.cut(x, 2, place, place + 1) for x in (starts, stops)),
+        )
+        inside = g.real(
+            g.add("And", g.add("GreaterOrEqual", pixels, start), g.add("Less", pixels, stop))
+        )
+        weights.append(g.add("Div", inside, g.add("Max", g.add("ReduceSum", inside, [2]), 1.0)))
+    images = g.add(
+        "Equal", g.whole(g.reshape(g.cut(regions, 2, 0, 1), [-1, 1])), g.whole(_range(g, site.x, 0))
+    )
+    maps = g.reshape(site.x, [0, -1, side, side], g.sizes(site.x, 2))
+    return g.add("Einsum", maps, *weights, g.real(images), equation="ndijhw,rjw,rih,rn->rdij")
+
+
+def _decoded(g: Graph, site: Site) -> str:
+    param, codes = site.spec.detection_output_param, pb.PriorBoxParameter
+    edge, both = int(not param.normalized_bbox), g.cut(site.bottoms[2], 0, 0, 1)
+    priors, variances = (g.reshape(g.cut(both, 1, n, n + 1), [-1, 4]) for n in (0, 1))
+    moves = g.reshape(site.x, [0, -1, 1 if param.share_location else param.num_classes, 4])
+    moves = g.add("Transpose", moves, perm=[0, 2, 1, 3])
+    moves = moves if param.variance_encoded_in_target else g.add("Mul", moves, variances)
+    if param.code_type == codes.CORNER_SIZE:
+        moves = g.add("Mul", moves, g.add("Tile", _sides(g, priors, edge), [1, 2]))
+    is_centred = param.code_type == codes.CENTER_SIZE
+    boxes = _from_centres(g, priors, moves, edge) if is_centred else g.add("Add", priors, moves)
+    if not param.clip:
+        return boxes
+    sides = g.real(g.add("Gather", g.sizes(site.bottoms[-1]), [3, 2, 3, 2])) if edge else 2.0
+    return g.add("Max", g.add("Min", boxes, g.add("Sub", sides, 1.0)), 0.0)
+
+
+def _sides(g: Graph, boxes: str, edge: int) -> str:
+    return g.affine(g.add("Sub", g.cut(boxes, -1, 2), g.cut(boxes, -1, 0, 2)), 1, edge)
+
+
+def _from_centres(g: Graph, priors: str, moves: str, edge: int) -> str:
+    sides, shifts = _sides(g, priors, edge), g.affine(g.cut(moves, -1, 0, 2), 1, 0.5)
+    centres = g.add("Add", g.cut(priors, -1, 0, 2), g.add("Mul", sides, shifts))
+    halves = g.affine(g.add("Mul", sides, g.add("Exp", g.cut(moves, -1, 2))), 0.5, 0)
+    return g.join(g.add("Sub", centres, halves), g.add("Add", centres, halves), axis=-1)
+
+
+def _best(g: Graph, scores: str, most: int, axis: int) -> list[str]:
+    count = g.add("Min", g.sizes(scores, axis, axis + 1), [most if most >= 0 else END])
+    return g.add_many(2, "TopK", scores, count, axis=axis)
+
+
+def _suppress(
+    g: Graph, boxes: str, scores: str, edge: int, limits: tuple[int, float, float]
+) -> str:
+    """`limits` are the most survivors, the most overlap, and the score to exceed."""
+    # ONNX turns a box round if its corners are swapped, where Caffe takes it to be empty.
+    starts = g.cut(boxes, -1, 0, 2)
+    boxes = g.join(starts, g.add("Max", starts, g.affine(g.cut(boxes, -1, 2), 1, edge)), axis=-1)
+    return g.add("NonMaxSuppression", boxes, scores, *([limit] for limit in limits))
+
+
+def _range(g: Graph, x: str, axis: int) -> str:
+    return g.real(g.add("Range", 0, g.add("Gather", g.sizes(x), axis), 1))
+
+
+def _cells(g: Graph, x: str) -> str:
+    """(height, width, 2): the x and the y of each pixel."""
+    shape = g.join(g.sizes(x, 2), [1])
+    across, down = g.reshape(_range(g, x, 3), [-1, 1]), g.reshape(_range(g, x, 2), [-1, 1, 1])
+    return g.join(g.add("Expand", across, shape), g.add("Expand", down, shape), axis=2)

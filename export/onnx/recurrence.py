@@ -1,0 +1,45 @@
+"""Converters of recurrent layers. ONNX's own have no `cont`, so these are a Scan."""
+
+from collections.abc import Sequence
+
+from .graph import Graph, Site, converts
+
+
+@converts("LSTM", "RNN")
+def _recurrent(g: Graph, site: Site) -> Sequence[str]:
+    """Without `expose_hidden`, each run starts from a state of zeros."""
+    param, count = site.spec.recurrent_param, len(site.layer.state_names)
+    x, cont, *rest = site.bottoms
+    initial = [g.add("Squeeze", rest.pop(), [0]) for _ in range(count * param.expose_hidden)][::-1]
+    zeros = [] if initial else [g.filled(g.join(g.sizes(x, 1, 2), [param.num_output]), 0)] * count
+    weights, bias, *others = site.weights
+    given = g.add("Add", g.add("MatMul", g.reshape(x, [0, 0, -1]), weights.T), bias)
+    if rest:
+        given = g.add("Add", given, g.add("MatMul", g.add("Flatten", rest[0]), others.pop(0).T))
+
+    body = g.body(count + 2)
+    *state, now, goes_on = body.inputs
+    recalled = body.add("MatMul", body.add("Mul", state[0], goes_on), others[0].T)
+    now = body.add("Add", now, recalled)
+    state = [body.add("Tanh", now)] if count == 1 else _cell(body, state[1], now, goes_on)[::-1]
+    body.outputs = [*state, body.add("Identity", state[0])]
+    operands = *initial, *zeros, given, g.add("Unsqueeze", cont, [2])
+    *final, y = g.add_many(count + 1, "Scan", *operands, body=body, num_scan_inputs=2)
+    if others[1:]:
+        y = g.add("Tanh", g.add("Add", g.add("MatMul", y, others[1].T), others[2]))
+    return [y, *(g.add("Unsqueeze", each, [0]) for each in final if param.expose_hidden)]
+
+
+@converts("LSTMUnit")
+def _lstm_unit(g: Graph, site: Site) -> Sequence[str]:
+    c, gates, cont = site.bottoms
+    return _cell(g, c, gates, g.add("Unsqueeze", cont, [2]))
+
+
+def _cell(g: Graph, c: str, gates: str, cont: str) -> list[str]:
+    """The new c and h."""
+    *opened, candidate = g.add_many(4, "Split", gates, axis=-1)
+    i, f, o = (g.add("Sigmoid", gate) for gate in opened)
+    kept = g.add("Mul", g.add("Mul", f, cont), c)
+    c = g.add("Add", kept, g.add("Mul", i, g.add("Tanh", candidate)))
+    return [c, g.add("Mul", o, g.add("Tanh", c))]

@@ -1,0 +1,134 @@
+"""Converters of convolution, pooling and resizing."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from ...backends.geometry import Window
+from ...layers.windows import Sliding
+from ...protos import caffe_pb2 as pb
+from .arithmetic import masked
+from .graph import END, Graph, Inconvertible, Site, converts
+
+_MAX, _AVE = pb.PoolingParameter.MAX, pb.PoolingParameter.AVE
+
+
+@converts("Convolution", "Deconvolution", "DepthwiseConvolution", "ConvolutionDepthwise", "Im2col")
+def _convolution(g: Graph, site: Site) -> Sequence[str]:
+    sliding, shape = Sliding.of(site.layer, site.shapes[0]), site.shapes[0]
+    axis, groups, weights = sliding.axis, site.spec.convolution_param.group, list(site.weights)
+    if not sliding.kernel:
+        raise Inconvertible("it has no spatial axis")
+    if site.spec.type == "Im2col":  # Each filter picks one tap.
+        groups, taps = shape[axis], int(np.prod(sliding.kernel))
+        weights = [np.tile(np.eye(taps), (groups, 1)).reshape(-1, 1, *sliding.kernel)]
+    kind = "ConvTranspose" if site.spec.type == "Deconvolution" else "Conv"
+    settings = {"strides": sliding.stride, "dilations": sliding.dilation, "group": groups}
+    settings |= {"kernel_shape": sliding.kernel, "pads": sliding.pad + sliding.pad_end}
+    tops, operands = [], list(map(g.value, weights))
+    for x in site.bottoms:
+        y = g.add(
+            kind, x if axis == 1 else g.reshape(x, [-1], g.sizes(x, axis)), *operands, **settings
+        )
+        tops.append(y if axis == 1 else g.reshape(y, g.sizes(x, 0, axis), g.sizes(y, 1)))
+    return tops
+
+
+@converts("Pooling")
+def _pooling(g: Graph, site: Site) -> Sequence[str]:
+    param, x, window = site.spec.pooling_param, site.x, site.layer.window_for(site.shapes[0])
+    if site.bottoms[1:]:
+        counts = g.add("GlobalAveragePool", masked(g, site, g.filled(g.sizes(x), 1)))
+        return [
+            g.add("Div", g.add("GlobalAveragePool", masked(g, site)), g.add("Max", counts, 1e-30))
+        ]
+    if param.global_pooling and param.pool in (_MAX, _AVE) and len(site.top_shapes) == 1:
+        return [g.add("GlobalMaxPool" if param.pool == _MAX else "GlobalAveragePool", x)]
+    rounds_up = param.round_mode == param.CEIL and param.ceil_mode and max(window.stride) > 1
+    # Runtimes disagree on a window that starts past the input, so where one can, sizes are fixed.
+    is_safe = all(
+        p + s <= k for p, s, k in zip(window.pad, window.stride, window.kernel, strict=True)
+    )
+    is_free = (is_safe or not rounds_up) and not param.global_pooling
+    return _pool(g, site, param.pool, window, rounds_up if is_free else None)
+
+
+@converts("SPP")
+def _spp(g: Graph, site: Site) -> str:
+    param, levels = site.spec.spp_param, []
+    for level in range(param.pyramid_height):
+        window = site.layer.window_for(site.shapes[0][2:], 2**level)
+        levels += _pool(g, site, param.pool, window, None)
+    return g.join(*(g.add("Flatten", y) for y in levels), axis=1) if levels[1:] else levels[0]
+
+
+def _pool(g: Graph, site: Site, method: int, window: Window, rounds_up: bool | None) -> list[str]:
+    """With `rounds_up` None, the padding at the end is worked out for the present size."""
+    ends = list(window.pad)
+    if rounds_up is None:
+        g.fixes_size, ends = (
+            True,
+            (np.array(window.reach) - window.input - window.pad).clip(0).tolist(),
+        )
+    if any(end >= k for end, k in zip(ends, window.kernel, strict=True)):
+        raise Inconvertible("its last window lies outside the input")
+    settings = {
+        "kernel_shape": window.kernel,
+        "strides": window.stride,
+        "ceil_mode": int(bool(rounds_up)),
+    }
+    pads = [*window.pad, *ends]
+    if method == _MAX:
+        y, *places = g.add_many(len(site.top_shapes), "MaxPool", site.x, pads=pads, **settings)
+        # ONNX counts through the whole batch, and Caffe through one plane.
+        return [
+            y,
+            *(g.real(g.add("Mod", x, g.add("ReduceProd", g.sizes(site.x, 2)))) for x in places),
+        ]
+
+    def average(x: str) -> str:
+        if any(pads):  # which count in the divisor, where an overhang does not
+            x = g.add("Pad", x, [0, 0, *window.pad, 0, 0, *ends])
+        return g.add("AveragePool", x, **settings)
+
+    if method != _AVE:  # stochastic, as in TEST
+        means = average(site.x)
+        squares = average(g.add("Mul", site.x, site.x))
+        return [g.add("Where", g.add("Equal", means, 0.0), 0.0, g.add("Div", squares, means))]
+    if rounds_up is not None:
+        return [average(site.x)]
+    divisors = reduce(np.multiply.outer, [np.array(window.divisors(a)) for a in range(window.rank)])
+    return [g.add("Mul", average(site.x), window.taps / divisors)]
+
+
+@converts("Upsample")
+def _upsample(g: Graph, site: Site) -> str:
+    param, scales = site.spec.upsample_param, site.layer.scales
+    if len(site.bottoms) == 1:
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return g.add("Resize", site.x, "", np.array([1, 1, *scales], float), **settings)
+    given = np.array([param.upsample_h, param.upsample_w])
+    shifts = np.where(given, given, [-param.pad_out_h, -param.pad_out_w])
+    sides = g.add("Add", g.add("Mul", g.sizes(site.x, 2), np.where(given, 0, scales)), shifts)
+    zeros = g.filled(g.join(g.sizes(site.x, 0, 2), g.add("ReduceProd", sides)), 0)
+    values, places = (g.reshape(x, [0, 0, -1]) for x in site.bottoms)
+    return g.reshape(
+        g.add("ScatterElements", zeros, g.whole(places), values, axis=2), [0, 0], sides
+    )
+
+
+@converts("Interp")
+def _interp(g: Graph, site: Site) -> str:
+    param, x = site.spec.interp_param, site.x
+    if param.pad_beg or param.pad_end:
+        x = g.add("Slice", x, [-param.pad_beg] * 2, [param.pad_end or END] * 2, [2, 3])
+    if site.bottoms[1:]:
+        sides = g.sizes(site.bottoms[1], 2)
+    elif param.height and param.width:
+        sides = g.value([param.height, param.width])
+    else:
+        gaps = g.add("Div", g.add("Sub", g.sizes(x, 2), 1), param.shrink_factor)
+        sides = g.add("Add", g.add("Mul", gaps, param.zoom_factor), 1)
+    settings = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    return g.add("Resize", x, "", "", g.join(g.sizes(x, 0, 2), sides), **settings)

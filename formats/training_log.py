@@ -1,0 +1,98 @@
+"""The log of a training, ours or Caffe's, as tables and as curves."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from ..protos.files import unreadable
+
+Row = dict[str, float]
+
+# Newer versions of glog put the year before the month.
+_PREFIX = re.compile(
+    r"[IWEF](?:\d{4})?(0[1-9]|1[0-2])(\d\d) (\d\d):(\d\d):(\d\d\.\d+) +\w+ \S+\] (?P<message>.*)"
+)
+_NUMBER = r"[-+]?(?:nan|inf|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
+_ITERATION = re.compile(r"Iteration (\d+)")
+_RATE = re.compile(rf"lr = ({_NUMBER})")
+_OUTPUT = re.compile(rf"(Train|Test) net output #(\d+): (.+?) = ({_NUMBER})")
+_LOSS = re.compile(rf"Iteration \d+.*, loss = ({_NUMBER})")
+_TEST_NET = re.compile(r"Testing net \(#(\d+)\)")
+
+
+@dataclass(frozen=True)
+class Curve:
+    source: str  # "solver", "train", "test", or "test #1" and so on
+    name: str
+    is_loss: bool
+
+
+def read_curves(path: str) -> dict[Curve, dict[int, float]]:
+    """Values by iteration. Of an output that has several elements, only the first."""
+    curves = defaultdict[Curve, dict[int, float]](dict)
+    iteration, test = 0, "test"
+    for _, message in _messages(path):
+        if found := _ITERATION.search(message):
+            iteration = int(found[1][:18])
+        if found := _TEST_NET.search(message):
+            test = "test" if found[1] == "0" else f"test #{found[1]}"
+        elif found := _OUTPUT.search(message):
+            curve = Curve(
+                "train" if found[1] == "Train" else test, found[3], message.endswith("loss)")
+            )
+            curves[curve].setdefault(iteration, float(found[4]))
+        elif found := _LOSS.search(message):
+            curves[Curve("solver", "loss", True)][iteration] = float(found[1])
+        elif found := _RATE.search(message):
+            curves[Curve("solver", "lr", False)][iteration] = float(found[1])
+    return dict(curves)
+
+
+def read_tables(path: str) -> dict[str, list[Row]]:
+    """By phase. A row is one display of the train net, or one test of one test net."""
+    tables: dict[str, list[Row]] = {"Train": [], "Test": []}
+    start: datetime | None = None
+    iteration, rate, first_rate = None, math.nan, math.nan
+    elements: Counter[str] = Counter()
+    for time, message in _messages(path):
+        if found := _ITERATION.search(message):
+            iteration = float(found[1])
+        if start is None and (found or "Solving" in message):
+            start = time
+        if start is None or iteration is None:
+            continue
+        if found := _RATE.search(message):
+            rate = float(found[1])
+            first_rate = rate if math.isnan(first_rate) else first_rate
+        if found := _OUTPUT.search(message):
+            phase, number, name, value = found.groups()
+            rows = tables[phase]
+            if number == "0" or not rows or rows[-1]["NumIters"] != iteration:
+                seconds = (time - start).total_seconds()
+                rows.append({"NumIters": iteration, "Seconds": seconds, "LearningRate": rate})
+                elements.clear()
+            rows[-1][f"{name}[{elements[name]}]" if elements[name] else name] = float(value)
+            elements[name] += 1
+    for rows in tables.values():
+        # A rate is logged after the outputs of its iteration, so the first row has seen none.
+        if rows:
+            rows[0]["LearningRate"] = rows[1]["LearningRate"] if rows[1:] else first_rate
+    return tables
+
+
+def _messages(path: str) -> Iterator[tuple[datetime, str]]:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            # The year matters only for the length of February.
+            year, last_month = datetime.fromtimestamp(Path(path).stat().st_mtime).year, 0
+            for found in filter(None, map(_PREFIX.search, file)):
+                month, day, hours, minutes = map(int, found.groups()[:4])
+                year, last_month = year + (month < last_month), month
+                clock = timedelta(day - 1, float(found[5]), hours=hours, minutes=minutes)
+                yield datetime(year, month, 1) + clock, found["message"]
+    except OSError as error:
+        raise unreadable(path, error) from error

@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from .layer import Flow, Gradients, Layer, exactly
+from .registry import register
+
+
+@register("Axpy")
+class Axpy(Layer):
+    """SENet's a * x + y, where a has one value for each channel of each sample."""
+
+    bottom_count = exactly(3)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        a, x, y = bottoms
+        if (
+            x.rank < 2
+            or x.shape != y.shape
+            or (a.shape[:2], a.size) != (x.shape[:2], x.shape[0] * x.shape[1])
+        ):
+            shapes = [bottom.shape for bottom in bottoms]
+            raise self.error(f"it takes (N, C, 1, 1) and two of (N, C, H, W), not {shapes}.")
+        self._a = ops.reshape(a, (*x.shape[:2], *[1] * (x.rank - 2)))
+        return [x * self._a + y]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (a, x, _), (dy,) = flow.bottoms, flow.gradients
+        return [ops.reshape(ops.sum(dy * x, range(2, x.rank)), a.shape), dy * self._a, dy]

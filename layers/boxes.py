@@ -1,0 +1,69 @@
+"""Boxes as rows of (left, top, right, bottom): what DetectionOutput and Proposal share.
+
+`edge` is 1 where corners are whole pixels, so that both count toward a width, and otherwise 0.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+# So many boxes are compared with each other at once.
+_BLOCK = 256
+
+
+def from_centres(priors: Array, moves: Array, edge: int) -> Array:
+    """`moves` shift the centres, in units of the size, and scale the sizes by their exponential."""
+    sizes = priors[..., 2:] - priors[..., :2] + edge
+    centres = priors[..., :2] + sizes * (0.5 + moves[..., :2])
+    with np.errstate(over="ignore", invalid="ignore"):
+        halves = sizes * np.exp(moves[..., 2:]) / 2
+        return np.concatenate([centres - halves, centres + halves], -1)
+
+
+def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
+    """Of the scores above `threshold`. Of equals the first comes first, and `most` < 0 is all."""
+    above = np.flatnonzero(scores > threshold)
+    return above[np.argsort(-scores[above], kind="stable")[: most if most >= 0 else None]]
+
+
+def survivors(
+    boxes: Array, overlap: float, edge: int = 0, eta: float = 1, most: int = -1
+) -> list[int]:
+    """Non-maximum suppression, from the first box on. Each survivor shrinks `overlap` by `eta`."""
+    kept: list[int] = []
+    for start in range(0, len(boxes), _BLOCK):
+        block = boxes[start : start + _BLOCK]
+        worst = _overlaps(boxes[kept], block, edge).max(0, initial=0)
+        open_ = np.flatnonzero(worst <= overlap)
+        among, worst = _overlaps(block[open_], block[open_], edge), worst[open_]
+        for place, number in enumerate(open_.tolist()):
+            if len(kept) == most:
+                return kept
+            if worst[place] <= overlap:
+                kept.append(start + number)
+                np.maximum(worst, among[place], out=worst)
+                overlap *= eta if eta < 1 and overlap > 0.5 else 1
+    return kept
+
+
+def _overlaps(first: Array, second: Array, edge: int) -> Array:
+    """Intersection over union, for each pair."""
+    a, b = first.T[:, :, None], np.ascontiguousarray(second.T)[:, None]
+    with np.errstate(all="ignore"):
+        shared = _area(
+            np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]),
+            np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]),
+            edge,
+        )
+        union = (
+            _area(a[2] - a[0], a[3] - a[1], edge) + _area(b[2] - b[0], b[3] - b[1], edge) - shared
+        )
+        return np.asarray(np.fmax(shared / union, 0))
+
+
+def _area(width: Array, height: Array, edge: int) -> Array:
+    if not edge:
+        return np.asarray(np.maximum(width, 0) * np.maximum(height, 0))
+    return np.where((width >= 0) & (height >= 0), (width + 1) * (height + 1), 0)

@@ -1,0 +1,54 @@
+from collections.abc import Sequence
+
+from ..backends.expr import Expr, Shape, sqrt
+from ..backends.program import Program
+from ..backends.tensor import Tensor
+from ..protos import caffe_pb2 as pb
+from .broadcasts import aligned, summed_to
+from .layer import Flow, Gradients, Layer
+from .registry import register
+
+
+@register("Normalize")
+class Normalize(Layer):
+    """The SSD fork's x / sqrt(sum of x * x + `eps`), times a learned scale that starts at 1.
+
+    The sum is over each sample or, without `across_spatial`, over the channels at each position.
+    The scale is a scalar or, without `channel_shared`, (channels,). With no block of settings, as
+    in forks for face recognition, there is no scale.
+    """
+
+    settings = ("norm_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        (block,) = self.settings
+        self.param: pb.NormalizeParameter = getattr(self.spec, block)
+        channels = shapes[0][self.axis(1, shapes[0])]
+        if self.spec.HasField(block):  # type: ignore[arg-type]
+            is_given = self.param.HasField("scale_filler")
+            filler = self.param.scale_filler if is_given else pb.FillerParameter(value=1)
+            self.add_blob(() if self.param.channel_shared else (channels,), filler)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (x,) = bottoms
+        if any(blob.shape not in ((), x.shape[1:2]) for blob in self.blobs):
+            raise self.error(f"the scales are {self.blobs[0].shape}, but the bottom is {x.shape}.")
+        self._axes = range(1, x.rank) if self.param.across_spatial else (1,)
+        self._gain = ops.map(1 / sqrt(ops.sum(x * x, self._axes) + self.param.eps))
+        return [self._scaled(x * self._gain)]
+
+    def backward(self, ops: Program, flow: Flow) -> Gradients:
+        (x,), (dy,) = flow.bottoms, flow.gradients
+        unit, d_unit = x * self._gain, self._scaled(dy)
+        dx = (d_unit - unit * ops.sum(d_unit * unit, self._axes)) * self._gain
+        return [dx, *(summed_to(ops, dy * unit, 1, blob.shape) for blob in self.blobs)]
+
+    def _scaled(self, value: Expr) -> Expr:
+        return value * aligned(self.blobs[0].data, 1, len(value.shape)) if self.blobs else value
+
+
+@register("NormalizeBBox")
+class NormalizeBBox(Normalize):
+    """Normalize, as early versions of OpenCV spell it."""
+
+    settings = ("normalize_bbox_param",)

@@ -1,0 +1,87 @@
+"""Layers of types that are not built in, whose fields the schema cannot know."""
+
+import ast
+import re
+from collections.abc import Container, Iterator
+from typing import Any
+
+from google.protobuf import text_format
+
+from ..errors import CupressoError
+from . import caffe_pb2 as pb
+from .outline import Entry, line_at, outline
+
+_SCHEMA: Any = pb.LayerParameter.DESCRIPTOR
+_COMMON = {name for name in _SCHEMA.fields_by_name if not name.endswith("_param")}
+
+
+def cut_foreign_fields(
+    text: str, name: str, known_types: Container[str]
+) -> tuple[str, dict[int, str]]:
+    """The text without them, and what was cut from each such layer, by the layer's number.
+
+    All its blocks of settings go, since a fork may have changed even those that Caffe has.
+    """
+    root, pieces, done, cut = outline(text), [], 0, dict[int, str]()
+    _refuse_old_types(root, text, name)
+    layers = [entry for entry in root.children if entry.name == "layer" and not entry.empty_list]
+    for number, layer in enumerate(layers):
+        kind = layer.find("type")
+        if layer.end is None or kind is None or kind.value.strip("\"'") in known_types:
+            continue
+        for start, stop in _spans(layer, layer.end - 1):
+            pieces += [text[done:start], "\n" * text.count("\n", start, stop)]
+            cut[number], done = f"{cut.get(number, '')}{text[start:stop]}\n", stop
+    return "".join([*pieces, text[done:]]), cut
+
+
+def fields_of(spec: pb.LayerParameter) -> dict[str, Any]:
+    """All but the fields that every layer has. One that is given several times is a list."""
+    settings = pb.LayerParameter()
+    settings.CopyFrom(spec)
+    for field in _COMMON:
+        settings.ClearField(field)
+    return _as_dictionary(outline(text_format.MessageToString(settings) + spec.unknown_fields))
+
+
+def _spans(layer: Entry, end: int) -> Iterator[tuple[int, int]]:
+    stops = [*(entry.start for entry in layer.children[1:]), end]
+    for entry, stop in zip(layer.children, stops, strict=True):
+        if entry.name not in _COMMON:
+            yield entry.start, stop
+
+
+def _refuse_old_types(root: Entry, text: str, name: str) -> None:
+    """In the old syntax a type is a value of an enum, so the parser would stop at the first."""
+    kinds = [layer.find("type") for layer in root.children if layer.name == "layers"]
+    known = pb.V1LayerParameter.LayerType.keys()
+    unknown = [
+        x for x in kinds if x and re.fullmatch(r"[A-Z][A-Z_0-9]*", x.value) and x.value not in known
+    ]
+    if unknown:
+        names = ", ".join(dict.fromkeys(kind.value for kind in unknown))
+        raise CupressoError(
+            f"{name}:{line_at(text, unknown[0].start)}: unknown layer type(s) {names}. To register "
+            'a class for a fork\'s layer, first rewrite the net\'s "layers" as "layer".'
+        )
+
+
+def _as_dictionary(block: Entry) -> dict[str, Any]:
+    found: dict[str, list[Any]] = {}
+    for entry in block.children:
+        values = found.setdefault(entry.name, [])
+        if not entry.empty_list:
+            values.append(_as_dictionary(entry) if entry.block else _scalar(entry.value))
+    return {name: values[0] if len(values) == 1 else values for name, values in found.items()}
+
+
+def _scalar(token: str) -> Any:
+    """An enum's value is its name."""
+    if token.lower() in ("true", "false"):
+        return token.lower() == "true"
+    for convert in (int, float, lambda text: float(text.removesuffix("f")), ast.literal_eval):
+        try:
+            return convert(token)
+        except (ValueError, SyntaxError):
+            pass
+    return token

@@ -1,0 +1,153 @@
+"""A case or more for each layer of a fork, and trained models in files."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from cupresso.engine.weights import stored_layers
+from cupresso.formats.weights import write_weights
+from cupresso.protos.prototxt import parse_net
+
+from support.nets import build_net, input_layers, layer, normal
+
+
+@dataclass
+class Case:
+    kind: str
+    settings: str
+    inputs: dict
+    tops: str = "y"
+    skip: tuple = ()  # what has no gradient
+    in_opencv: bool = True  # whether OpenCV 4 reads it, and means the same by it
+    differentiable: bool = True
+    name: str = field(init=False)
+
+    def __post_init__(self):
+        self.text = layer(self.kind, self.settings, " ".join(self.inputs), self.tops)
+        self.name = f"{self.kind} {self.settings.partition('{')[2][:-1].strip()}"[:70]
+
+
+def uniform(*shape, seed=0):
+    return np.random.RandomState(seed).random_sample(shape).astype(np.float32)
+
+
+def _priors(count, side=1.0):
+    centres, halves = uniform(count, 2) * side, (uniform(count, 2, seed=1) * 0.2 + 0.05) * side
+    variances = np.broadcast_to([0.1, 0.1, 0.2, 0.2], (count, 4))
+    boxes = np.hstack([centres - halves, centres + halves])
+    return np.stack([boxes, variances]).reshape(1, 2, -1).astype(np.float32)
+
+
+def _detection(settings, sets=1, side=1.0, images=2, **options):
+    inputs = {"offsets": normal(images, 300 * 4 * sets), "scores": uniform(images, 300 * 3)}
+    inputs["priors"] = _priors(300, side)[:, : 1 if "variance_encoded" in settings else 2]
+    for needed in ("share_location: true", "background_label_id: 0"):  # by OpenCV
+        settings += f" {needed}" * (needed.split()[0] not in settings)
+    settings = f"detection_output_param {{ {settings} num_classes: 3 }}"
+    return Case("DetectionOutput", settings, inputs, differentiable=False, **options)
+
+
+def _prior_box(settings):
+    inputs = {"x": normal(2, 3, 3, 4), "image": normal(2, 3, 30, 48)}
+    return Case("PriorBox", f"prior_box_param {{ {settings} }}", inputs, differentiable=False)
+
+
+X = {"x": normal(2, 8, 4, 6)}
+REGIONS = np.array(
+    [[0, 0, 0, 47, 31], [1, 9.5, 3, 30, 20], [1, 40, 20, 90, 22], [0, 5, 5, 5, 5]], np.float32
+)
+_NMS = "nms_param { nms_threshold: 0.4 top_k: 280 } confidence_threshold: 0.05"
+_VARIANCES = "variance: [0.1, 0.1, 0.2, 0.2]"
+_STATISTICS = tuple(("layer", index) for index in range(3))
+_SHIFTS = np.random.RandomState(0).randint(0, 2, (2, 2, 8, 4, 6))
+_PLACES = (2 * np.arange(4)[:, None] + _SHIFTS[0]) * 12 + 2 * np.arange(6) + _SHIFTS[1]
+_PROPOSED = {"scores": uniform(1, 8, 6, 7), "offsets": normal(1, 16, 6, 7) / 4}
+_PROPOSED["facts"] = np.array([[90, 100, 1]], np.float32)
+_ANCHORS = "ratio: [0.5, 2] scale: [1, 2] pre_nms_topn: 150 post_nms_topn: 40 nms_thresh: 0.5"
+
+CASES = [
+    _prior_box(f"min_size: 9 max_size: 20 aspect_ratio: [2, 3, 0.5, 1] clip: false {_VARIANCES}"),
+    _prior_box("min_size: [8, 40] aspect_ratio: 2 flip: false step: 11 offset: 0.2 variance: 0.3"),
+    _prior_box("min_size: 9 step_h: 8 step_w: 12 offset_h: [0.5, 1] offset_w: [0, 0] variance: 1"),
+    _prior_box(f"width: [5, 9] height: [7, 3] clip: false {_VARIANCES}"),
+    _detection(f"code_type: CENTER_SIZE keep_top_k: 400 {_NMS}"),
+    _detection(f"code_type: CENTER_SIZE keep_top_k: 20 background_label_id: 2 {_NMS}"),
+    _detection(f"code_type: CORNER keep_top_k: 30 clip: true {_NMS}", images=1),
+    _detection(f"code_type: CORNER_SIZE keep_top_k: 30 {_NMS}", in_opencv=False),
+    _detection(f"share_location: false code_type: CENTER_SIZE keep_top_k: 50 {_NMS}", sets=3),
+    _detection(f"normalized_bbox: false code_type: CENTER_SIZE keep_top_k: 50 {_NMS}", side=50),
+    _detection(f"variance_encoded_in_target: true code_type: CENTER_SIZE keep_top_k: 50 {_NMS}"),
+    _detection(f"keep_top_k: 5 code_type: CORNER {_NMS.replace('0.05', '2')}"),
+    Case("Proposal", f"proposal_param {{ {_ANCHORS} }}", _PROPOSED, "y z", differentiable=False),
+    Case("Normalize", "norm_param { across_spatial: false channel_shared: false }", X),
+    Case("Normalize", "norm_param { eps: 5 channel_shared: false }", X, in_opencv=False),
+    Case("Normalize", "norm_param { channel_shared: true }", X, in_opencv=False),
+    Case("Normalize", "", X),
+    Case("NormalizeBBox", "normalize_bbox_param { across_spatial: false }", X, in_opencv=False),
+    Case(
+        "ROIPooling",
+        "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.125 }",
+        {**X, "regions": REGIONS},
+        skip=("regions",),
+    ),
+    Case(
+        "PSROIPooling",
+        "psroi_pooling_param { output_dim: 2 group_size: 2 spatial_scale: 0.125 }",
+        {**X, "regions": REGIONS},
+        skip=("regions",),
+    ),
+    Case("Upsample", "upsample_param { scale: 3 }", X, in_opencv=False),
+    Case(
+        "Upsample",
+        "upsample_param { scale: 2 }",
+        {**X, "places": _PLACES},
+        skip=("places",),
+        in_opencv=False,
+    ),
+    Case("Interp", "interp_param { zoom_factor: 3 }", X, in_opencv=False),
+    Case("Interp", "interp_param { height: 7 width: 4 }", X),
+    Case("Interp", "interp_param { shrink_factor: 2 pad_beg: -1 }", X, in_opencv=False),
+    Case("Interp", "", {**X, "model": normal(1, 1, 5, 9)}, skip=("model",), in_opencv=False),
+    Case("ReLU6", "", {"x": 5 * normal(2, 30)}),
+    Case("ReLU6", "relu6_param { negative_slope: 0.1 }", {"x": 5 * normal(2, 30)}, in_opencv=False),
+    Case("ShuffleChannel", "shuffle_channel_param { group: 2 }", X),
+    Case("Axpy", "", {"a": normal(2, 8), **X, "b": normal(2, 8, 4, 6, seed=1)}, in_opencv=False),
+    Case("Reorg", "reorg_param { stride: 2 }", X),
+    Case("Reorg", "reorg_param { reverse: true }", X, in_opencv=False),
+    Case("CropCenter", "crop_center_param { crop_size: [0, 1, 0, 2] }", X, in_opencv=False),
+    Case("ConvolutionDepthwise", "convolution_param { num_output: 8 kernel_size: 3 pad: 1 }", X),
+    Case(
+        "DepthwiseConvolution",
+        "convolution_param { num_output: 16 group: 8 kernel_size: 3 }",
+        X,
+        in_opencv=False,
+    ),
+    Case("Pooling", "pooling_param { kernel_size: 3 stride: 2 ceil_mode: false }", X),
+    Case("Dropout", "dropout_param { dropout_ratio: 0.2 scale_train: false }", X),
+    Case("BatchNorm", "batch_norm_param { scale_bias: true }", X, skip=_STATISTICS),
+    Case("Permute", "permute_param { order: [0, 2, 3, 1] }", X),
+    Case(
+        "SmoothL1Loss",
+        "smooth_l1_loss_param { sigma: 1.5 }",
+        {name: normal(3, 8, seed=name) for name in ("a", "b", "inside", "outside")},
+        skip=("inside", "outside"),
+        in_opencv=False,
+    ),
+]
+FORK_LAYERS = sorted({case.kind for case in CASES} - {"Pooling", "Dropout", "BatchNorm", "Permute"})
+
+
+def save_model(text, inputs, stem="model"):
+    """Writes a deploy net and random weights for it. Returns both paths."""
+    text = input_layers({name: np.shape(x) for name, x in inputs.items()}) + text
+    net, source = build_net(text, phase="TEST"), parse_net(text)
+    Path(f"{stem}.prototxt").write_text(str(source.message), "utf-8")
+    for each in net.layers:
+        for index, blob in enumerate(each.blobs):
+            values = normal(*blob.shape, seed=(each.name, index)) / 2
+            is_positive = each.spec.type == "BatchNorm" and index in (1, 2)
+            net.backend.write(blob.data, np.abs(values) + 0.5 if is_positive else values)
+    layers = [replace(each, spec=None) for each in stored_layers(net)]
+    write_weights(f"{stem}.caffemodel", "", layers, hdf5=False)
+    return f"{stem}.prototxt", f"{stem}.caffemodel"

@@ -1,0 +1,55 @@
+"""`caffe export`"""
+
+import logging
+from dataclasses import dataclass
+
+from ..engine.deploying import Deployment
+from ..engine.devices import cpu_backend
+from ..errors import CupressoError
+from ..export.onnx.conversion import can_convert, refusal
+from ..export.onnx.exporting import export
+from ..export.onnx.model import import_onnx
+from ..formats.atomic import write_file
+from ..formats.weights import read_weights
+from ..layers.registry import layer_types
+from ..protos.prototxt import read_net
+from .flags import flag, parse_flags, refuse_overwriting, sizes_in
+
+log = logging.getLogger(__name__)
+
+_USAGE = """
+caffe export --model NET --weights WEIGHTS --output MODEL.onnx
+
+Converts a trained net to ONNX, and checks the result with ONNX Runtime before it writes.
+"""
+
+
+@dataclass(frozen=True)
+class _Flags:
+    model: str = flag("", "The deploy net's prototxt.")
+    weights: str = flag("", "Its weights.")
+    output: str = flag("", "The ONNX file to write.")
+    shape: str = flag("", "The first input's shape, such as 1,3,300,300, in place of the net's.")
+
+
+def main(argv: list[str]) -> None:
+    flags, stray = parse_flags(_Flags, argv, _USAGE)
+    if stray or not flags.model or not flags.output:
+        raise CupressoError("Give --model, --weights and --output, and nothing else.")
+    refuse_overwriting(flags.output, [flags.model, flags.weights])
+    import_onnx()
+    deployment = Deployment(read_net(flags.model, layer_types()))
+    # Before the net is built, since that would import the modules of its Python layers.
+    if lacking := [f'"{x.name}" ({x.type})' for x in deployment.layers if not can_convert(x.type)]:
+        raise refusal(flags.model, lacking)
+    shapes = {
+        name: sizes_in(flags.shape, "shape") for name in [*deployment.inputs][:1] if flags.shape
+    }
+    weights = (read_weights(flags.weights), flags.weights) if flags.weights else None
+    exported = export(deployment.build(shapes, weights, cpu_backend()))
+    write_file(flags.output, exported.content)
+    for name, shape in exported.inputs.items():
+        log.info("Input %s: (%s)", name, ", ".join(map(str, shape)))
+    if not any("batch" in shape for shape in exported.inputs.values()):
+        log.warning("The net takes only one batch size, so the batch axis is fixed.")
+    log.info("ONNX Runtime agrees to %.1e. Wrote %s", exported.error, flags.output)
