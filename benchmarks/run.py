@@ -10,6 +10,7 @@ from pathlib import Path
 
 import footprint
 import step_times
+from verdicts import report
 from workloads import RECIPES, Recipe, prepare
 
 from cupresso.backends.cpu import CpuBackend
@@ -54,7 +55,7 @@ def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
     for peer, target in targets.items():
         if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
             ratio = min(theirs) / times["cupresso"]
-            _report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
+            report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
     if name in _MEGABYTES:
         _report_footprint(solver, recipe, _MEGABYTES[name], folder)
 
@@ -63,17 +64,12 @@ def _report_footprint(
     solver: pb.SolverParameter, recipe: Recipe, megabytes: int, folder: Path
 ) -> None:
     cold, warm = footprint.start_seconds(solver, folder)
-    _report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
-    _report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)
+    report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
+    report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)
     peak = footprint.peak_megabytes(solver, recipe, folder)
-    _report("peak memory", peak, "MB", megabytes, peak <= megabytes)
+    report("peak memory", peak, "MB", megabytes, peak <= megabytes)
     kernels = footprint.kernels_for_new_sizes(solver, recipe)
-    _report("kernels for fifty more sizes", kernels, "", 0, kernels == 0)
-
-
-def _report(what: str, value: float, unit: str, target: float, is_met: bool) -> None:
-    verdict = "met" if is_met else "MISSED"
-    print(f"  {what:34}{value:8.2f} {unit:4}target {target:g}: {verdict}", flush=True)
+    report("kernels for fifty more sizes", kernels, "", 0, kernels == 0)
 
 
 if __name__ == "__main__":

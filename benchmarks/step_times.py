@@ -39,9 +39,7 @@ def measure(
                 threads = 1 if "1 thread" in name else THREADS
                 timers[name] = partial(_caffe_round, solver, max(steps // 8, 3), threads, folder)
             else:
-                timers[name] = partial(
-                    _python_round, stack.enter_context(_start(name, path)), steps
-                )
+                timers[name] = partial(ask, stack.enter_context(_start(name, path)), steps)
             timers[name]()  # Each starts alone, since it may choose its kernels by timing them.
         rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in names}
@@ -57,10 +55,11 @@ def _start(name: str, solver: Path) -> "subprocess.Popen[str]":
     )
 
 
-def _python_round(process: "subprocess.Popen[str]", steps: int) -> float:
+def ask(process: "subprocess.Popen[str]", amount: int) -> float:
+    """Has a contender do so much work, and returns its milliseconds."""
     assert process.stdin and process.stdout
     time.sleep(0.3)  # for the previous contender's threads to stop spinning
-    print(steps, file=process.stdin, flush=True)
+    print(amount, file=process.stdin, flush=True)
     return float(process.stdout.readline())
 
 

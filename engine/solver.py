@@ -159,6 +159,8 @@ class Solver:
             self.trainer.measure()
             self.run.faults.check()
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
+            if self.metrics:
+                self.metrics.write("train", self.iteration, (), loss=self.window.mean())
         if self._is_due(self.spec.test_interval):
             self._test(bookmark)
 

@@ -93,6 +93,6 @@ def _messages(path: str) -> Iterator[tuple[datetime, str]]:
                 month, day, hours, minutes = map(int, found.groups()[:4])
                 year, last_month = year + (month < last_month), month
                 clock = timedelta(day - 1, float(found[5]), hours=hours, minutes=minutes)
-                yield datetime(year, month, 1) + clock, found["message"]
+                yield datetime(year, month, 1) + clock, found["message"].rstrip()
     except OSError as error:
         raise unreadable(path, error) from error

@@ -3352,14 +3352,14 @@ class PriorBoxParameter(_message.Message):
 
     class _CodeTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PriorBoxParameter._CodeType.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        CORNER: PriorBoxParameter._CodeType.ValueType  # 10000
-        CENTER_SIZE: PriorBoxParameter._CodeType.ValueType  # 10001
-        CORNER_SIZE: PriorBoxParameter._CodeType.ValueType  # 10002
+        CORNER: PriorBoxParameter._CodeType.ValueType  # 1
+        CENTER_SIZE: PriorBoxParameter._CodeType.ValueType  # 2
+        CORNER_SIZE: PriorBoxParameter._CodeType.ValueType  # 3
 
     class CodeType(_CodeType, metaclass=_CodeTypeEnumTypeWrapper): ...
-    CORNER: PriorBoxParameter.CodeType.ValueType  # 10000
-    CENTER_SIZE: PriorBoxParameter.CodeType.ValueType  # 10001
-    CORNER_SIZE: PriorBoxParameter.CodeType.ValueType  # 10002
+    CORNER: PriorBoxParameter.CodeType.ValueType  # 1
+    CENTER_SIZE: PriorBoxParameter.CodeType.ValueType  # 2
+    CORNER_SIZE: PriorBoxParameter.CodeType.ValueType  # 3
 
     MIN_SIZE_FIELD_NUMBER: _builtins.int
     MAX_SIZE_FIELD_NUMBER: _builtins.int

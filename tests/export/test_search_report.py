@@ -1,8 +1,6 @@
 """The report of a search, in headless Chromium."""
 
 import json
-import os
-import shutil
 
 import pytest
 
@@ -32,22 +30,6 @@ RESULTS = [
     result("ResNet", 0.1, [0.3, None], network_depth=2),
     result(HOSTILE, 0.0001, [0.2, 0.8], network_depth=3),
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or pytest.fail("Chromium is not on PATH.")
-    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-sync"]
-    flags += ["disable-background-networking", "disable-component-update", "window-size=1300,1200"]
-    for flag in flags + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    driver = shutil.which("chromedriver") or pytest.fail("chromedriver is not on PATH.")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
 
 
 class Page:

@@ -1,0 +1,127 @@
+"""Well-known architectures, from the tables of their papers. Each is a function of its input."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from caffe import layers, params
+from caffe.net_spec import Top
+
+_FILLED: dict[str, Any] = {"weight_filler": {"type": "msra"}}
+
+
+def _convolution(x: Top, outputs: int, kernel: int = 1, stride: int = 1, **others: Any) -> Top:
+    settings = {"num_output": outputs, "kernel_size": kernel, "stride": stride, "pad": kernel // 2}
+    return layers.Convolution(x, **settings | others, **_FILLED)
+
+
+def _rectified(x: Top, *sizes: int, **others: Any) -> Top:
+    return layers.ReLU(_convolution(x, *sizes, **others), in_place=True)
+
+
+def _normalised(x: Top, *sizes: int, rectifies: bool = True, **others: Any) -> Top:
+    y = layers.BatchNorm(_convolution(x, *sizes, bias_term=False, **others), in_place=True)
+    y = layers.Scale(y, bias_term=True, in_place=True)
+    return layers.ReLU(y, in_place=True) if rectifies else y
+
+
+def _pooled(x: Top, kernel: int = 3, stride: int = 2, pad: int = 0) -> Top:
+    return layers.Pooling(x, pool=params.Pooling.MAX, kernel_size=kernel, stride=stride, pad=pad)
+
+
+def _averaged(x: Top) -> Top:
+    return layers.Pooling(x, pool=params.Pooling.AVE, global_pooling=True)
+
+
+def _dense(x: Top, outputs: int) -> Top:
+    return layers.InnerProduct(x, num_output=outputs, **_FILLED)
+
+
+def _contrasted(x: Top) -> Top:
+    return layers.LRN(x, local_size=5, alpha=1e-4, beta=0.75)
+
+
+def squeezenet(x: Top) -> Top:
+    """Version 1.1."""
+    x = _rectified(x, 64, 3, 2, pad=0)
+    for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
+        x = _pooled(x)
+        for width in stage:
+            x = _rectified(x, width)
+            x = layers.Concat(_rectified(x, 4 * width), _rectified(x, 4 * width, 3))
+    return _averaged(_rectified(layers.Dropout(x, in_place=True), 1000))
+
+
+def googlenet(x: Top) -> Top:
+    x = _contrasted(_pooled(_rectified(x, 64, 7, 2)))
+    x = _contrasted(_rectified(_rectified(x, 64), 192, 3))
+    fourth = [(192, 96, 208, 16, 48, 64), (160, 112, 224, 24, 64, 64), (128, 128, 256, 24, 64, 64)]
+    fourth += [(112, 144, 288, 32, 64, 64), (256, 160, 320, 32, 128, 128)]
+    third = [(64, 96, 128, 16, 32, 32), (128, 128, 192, 32, 96, 64)]
+    fifth = [(256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)]
+    for stage in (third, fourth, fifth):
+        x = _pooled(x)
+        for ones, before_threes, threes, before_fives, fives, pooled in stage:
+            x = layers.Concat(
+                _rectified(x, ones),
+                _rectified(_rectified(x, before_threes), threes, 3),
+                _rectified(_rectified(x, before_fives), fives, 5),
+                _rectified(_pooled(x, 3, 1, 1), pooled),
+            )
+    return _dense(layers.Dropout(_averaged(x), dropout_ratio=0.4, in_place=True), 1000)
+
+
+def resnet50(x: Top) -> Top:
+    x = _pooled(_normalised(x, 64, 7, 2))
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride = 2 if block == 0 and width > 64 else 1
+            skip = x if block else _normalised(x, 4 * width, 1, stride, rectifies=False)
+            y = _normalised(_normalised(x, width, 1, stride), width, 3)
+            y = _normalised(y, 4 * width, rectifies=False)
+            x = layers.ReLU(layers.Eltwise(skip, y), in_place=True)
+    return _dense(_averaged(x), 1000)
+
+
+def _mobilenet_features(x: Top) -> list[Top]:
+    features, channels = [_normalised(x, 32, 3, 2)], 32
+    for outputs in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
+        stride = 2 if outputs > max(channels, 64) else 1
+        y = _normalised(features[-1], channels, 3, stride, group=channels)
+        features.append(_normalised(y, channels := outputs))
+    return features
+
+
+def mobilenet_ssd(x: Top, classes: int = 21) -> Top:
+    features = _mobilenet_features(x)[11::2]
+    for width in (256, 128, 128, 64):
+        features.append(_normalised(_normalised(features[-1], width), 2 * width, 3, 2))
+
+    def head(each: int) -> Top:
+        maps = [_convolution(y, each * (6 if n else 3)) for n, y in enumerate(features)]
+        return layers.Concat(*(layers.Flatten(layers.Permute(y, order=[0, 2, 3, 1])) for y in maps))
+
+    priors = []
+    for y, size in zip(features, count(60, 45)):
+        larger = {"max_size": size + 45, "aspect_ratio": [2, 3]} if priors else {"aspect_ratio": 2}
+        settings = {"min_size": size, "clip": False, "variance": [0.1, 0.1, 0.2, 0.2], **larger}
+        priors.append(layers.PriorBox(y, x, prior_box_param=settings))
+    scores = layers.Softmax(layers.Reshape(head(classes), shape={"dim": [0, -1, classes]}), axis=2)
+    settings = {"num_classes": classes, "share_location": True, "background_label_id": 0}
+    settings |= {
+        "code_type": params.PriorBox.CENTER_SIZE,
+        "keep_top_k": 100,
+        "confidence_threshold": 0.25,
+    }
+    settings["nms_param"] = {"nms_threshold": 0.45, "top_k": 100}
+    bottoms = head(4), layers.Flatten(scores), layers.Concat(*priors, axis=2)
+    return layers.DetectionOutput(*bottoms, detection_output_param=settings)
+
+
+# With the side of their images.
+FOR_INFERENCE: dict[str, tuple[Callable[[Top], Top], int]] = {
+    "squeezenet": (lambda x: layers.Softmax(squeezenet(x)), 227),
+    "mobilenet_ssd": (mobilenet_ssd, 300),
+    "googlenet": (lambda x: layers.Softmax(googlenet(x)), 224),
+    "resnet50": (lambda x: layers.Softmax(resnet50(x)), 224),
+}
