@@ -18,6 +18,7 @@ class Backend(ABC):
     name: str
     real: type[np.floating[Any]] = np.float32
     fuses = True
+    joins_sums = False
 
     @abstractmethod
     def describe(self) -> str:

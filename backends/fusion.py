@@ -1,16 +1,29 @@
 """Passes that drop and merge operations, so that layers can be written as their formulas."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from .expr import Apply, Constant, Expr, Kind
 from .formula import gathered, nodes, substitute, tensors
-from .ops import ConvolveGradients, Epilogue, Fusable, Host, Map, Mark, Op, Pool, Reduce
+from .ops import (
+    ConvolveGradients,
+    Epilogue,
+    Fusable,
+    Host,
+    Map,
+    Mark,
+    Op,
+    Pool,
+    Reduce,
+    Reduction,
+    Sums,
+)
 from .tensor import POSITIONS, Buffer, Tensor, channels_last
 
 # Past this a merged expression gains nothing: it spills registers and is slow to compile.
 _MAX_NODES = 256
+_MAX_SUMS = 4
 
 
 def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
@@ -43,6 +56,31 @@ def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     return _attach_epilogues(_inline_maps(ops, kept), kept)
 
 
+def join_sums(ops: Sequence[Op]) -> list[Op]:
+    """Moves sums up to an earlier one that passes over the same tensor, as in BatchNorm."""
+    uses, groups = _Uses(ops, ()), dict[int, list[Reduce]]()
+    result, latest = dict(enumerate(ops)), dict[Hashable, int]()
+    for index, op in enumerate(ops):
+        if isinstance(op, Host | Mark):
+            latest.clear()
+        if not isinstance(op, Reduce) or op.reduction is not Reduction.SUM:
+            continue
+        whole = [x for x in op.reads if x.shape == op.shape and all(x.strides)]
+        keys = [(x, op.axes, op.target.strides) for x in whole]
+        first = max((latest[key] for key in keys if key in latest), default=index)
+        between = range(first, index)
+        is_free = not uses.written([*op.reads, op.target], between)
+        is_free = is_free and not uses.read(op.target, between)
+        if between and is_free and len(groups[first]) < _MAX_SUMS:
+            uses.add(first, result.pop(index))
+            groups[first].append(op)
+            result[first] = Sums(tuple(groups[first]))
+        else:
+            groups[index] = [op]
+            latest |= dict.fromkeys(keys, index)
+    return list(result.values())
+
+
 class _Uses:
     """Which operations, by their place in the list, read and write each buffer."""
 
@@ -67,12 +105,15 @@ class _Uses:
 
     def only_reader(self, tensor: Tensor) -> int | None:
         """The one operation that needs `tensor`, if it is a whole temporary with one writer."""
+        readers = self.all_readers(tensor)
+        return readers[0] if len(readers) == 1 else None
+
+    def all_readers(self, tensor: Tensor) -> list[int]:
+        """In order; or none, unless `tensor` is a whole temporary with one writer."""
         buffer = tensor.buffer
         if buffer.persistent or buffer in self.kept or tensor.size != buffer.size:
-            return None
-        if len(self.writers[buffer]) != 1 or len(self.readers[buffer]) != 1:
-            return None
-        return next(iter(self.readers[buffer]))
+            return []
+        return sorted(self.readers[buffer]) if len(self.writers[buffer]) == 1 else []
 
     def written(self, views: Iterable[Tensor], during: range) -> bool:
         return any(index in during for view in views for index in self.writers[view.buffer])
@@ -88,15 +129,31 @@ def _inline_maps(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
         producer = result[index]
         if not isinstance(producer, Map) or len(producer.targets) > 1:
             continue
-        later = uses.only_reader(producer.targets[0])
-        if later is None or uses.written(producer.reads, range(index + 1, later + 1)):
+        readers = uses.all_readers(producer.targets[0])
+        if not readers or (readers[1:] and not _is_worth_repeating(producer, uses)):
             continue
-        merged = _inlined(producer, result[later])
-        if merged is not None:
+        if uses.written(producer.reads, range(index + 1, readers[-1] + 1)):
+            continue
+        merged = {n: op for n in readers if (op := _inlined(producer, result[n])) is not None}
+        if len(merged) == len(readers):
             uses.remove(index, result.pop(index))
-            uses.add(later, merged)
-            result[later] = merged
+            for later, op in merged.items():
+                uses.add(later, op)
+            result |= merged
     return list(result.values())
+
+
+def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
+    """Whether it only scales and shifts a tensor that is stored for other readers anyway."""
+    functions = [node.function for node in nodes(producer.values) if isinstance(node, Apply)]
+    if not 0 < len(functions) <= 4 or not set(functions) <= {"add", "subtract", "multiply"}:
+        return False
+    large = [x for x in producer.reads if x.shape == producer.shape]
+    return (
+        len(large) == 1
+        and large[0].is_dense(producer.targets[0].order)
+        and len(uses.readers[large[0].buffer]) > 1
+    )
 
 
 def _inlined(producer: Map, consumer: Op) -> Op | None:

@@ -91,6 +91,16 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Sums(Op):
+    """Sums of one shape over the same axes, in one pass: for a back end that `joins_sums`."""
+
+    parts: tuple[Reduce, ...]
+
+    def _tensors(self, written: bool) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part._tensors(written)]
+
+
+@dataclass(frozen=True, eq=False)
 class Epilogue:
     """An expression of an operation's `result`, stored in its place. `result` has no memory.
 
@@ -125,6 +135,7 @@ class Matmul(Fusable):
     target: Tensor = field(metadata=WRITTEN)
     left: Tensor
     right: Tensor
+    is_repeated: bool = False  # with the same right side
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from typing import Any
 from weakref import WeakSet
 
 from .backend import Backend
-from .fusion import fuse, prune
+from .fusion import fuse, join_sums, prune
 from .hoisting import hoist
 from .loop import Loop
-from .ops import Host, Mark, Op
+from .ops import Host, Mark, Matmul, Op
 from .program import Program
 from .storage import Placement, place
 from .tensor import Buffer
@@ -58,6 +58,8 @@ class Plan:
         ops = prune([op for op in program.ops if split or not isinstance(op, Mark)], program.kept)
         if backend.fuses:
             ops = fuse(ops, program.kept)
+        if backend.joins_sums:
+            ops = join_sums(ops)
         self.ops = _lowered(backend, ops)
         self._segments: list[Segment] | None = None
         self.constant_bytes = self._compute_constants(program.kept) if hoists else 0
@@ -122,10 +124,28 @@ def _lowered(backend: Backend, ops: Sequence[Op]) -> list[Op]:
     lowered: list[Op] = []
     for op in ops:
         if isinstance(op, Loop):
-            lowered.append(replace(op, body=tuple(_lowered(backend, op.body))))
+            lowered += _lowered_loop(backend, op)
         else:
             lowered += backend.lower(op)
     return lowered
+
+
+def _lowered_loop(backend: Backend, loop: Loop) -> list[Op]:
+    """What a product does to prepare weights that stay the same moves out of the loop."""
+    changing = {tensor.buffer for op in loop.body for tensor in op.writes}
+    changing.update(frame.row.buffer for frame in loop.frames)
+    before, body = list[Op](), list[Op]()
+    for op in loop.body:
+        if not isinstance(op, Matmul) or op.right.buffer in changing:
+            body += backend.lower(op)
+            continue
+        for part in backend.lower(replace(op, is_repeated=True)):
+            if changing.isdisjoint(tensor.buffer for tensor in part.reads + part.writes):
+                before.append(part)
+            else:
+                body.append(part)
+                changing.update(tensor.buffer for tensor in part.writes)
+    return [*before, replace(loop, body=tuple(body))]
 
 
 def _call_host(backend: Backend, op: Host) -> None:

@@ -83,6 +83,54 @@ def resnet50(x: Top) -> Top:
     return _dense(_averaged(x), 1000)
 
 
+def resnet20(x: Top) -> Top:
+    """For CIFAR-10, with a projection where the size changes."""
+    x = _normalised(x, 16, 3)
+    for width in (16, 32, 64):
+        for block in range(3):
+            stride = 2 if block == 0 and width > 16 else 1
+            skip = x if stride == 1 else _normalised(x, width, 1, stride, rectifies=False)
+            y = _normalised(_normalised(x, width, 3, stride), width, 3, rectifies=False)
+            x = layers.ReLU(layers.Eltwise(skip, y), in_place=True)
+    return _dense(_averaged(x), 10)
+
+
+def _classifier(x: Top) -> Top:
+    for _ in range(2):
+        x = layers.Dropout(layers.ReLU(_dense(x, 4096), in_place=True), in_place=True)
+    return _dense(x, 1000)
+
+
+def alexnet(x: Top) -> Top:
+    x = _pooled(_contrasted(_rectified(x, 96, 11, 4, pad=0)))
+    x = _pooled(_contrasted(_rectified(x, 256, 5, group=2)))
+    x = _rectified(_rectified(_rectified(x, 384, 3), 384, 3, group=2), 256, 3, group=2)
+    return _classifier(_pooled(x))
+
+
+def vgg16(x: Top) -> Top:
+    for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(depth):
+            x = _rectified(x, width, 3)
+        x = _pooled(x, 2)
+    return _classifier(x)
+
+
+def lstm(x: Top, steps: int = 100, batch: int = 32) -> Top:
+    """Each row of an image is a step, and the last one's output is classified."""
+    x = layers.Permute(x, order=[2, 0, 1, 3])
+    first, later = (
+        layers.DummyData(shape={"dim": [rows, batch]}, data_filler={"value": value})
+        for rows, value in ((1, 0), (steps - 1, 1))
+    )
+    goes_on = layers.Concat(first, later, axis=0)
+    for _ in range(2):
+        settings = {"num_output": 256, "weight_filler": {"type": "xavier"}}
+        x = layers.LSTM(x, goes_on, recurrent_param=settings)
+    _, last = layers.Slice(x, axis=0, slice_point=steps - 1, ntop=2)
+    return _dense(layers.Reshape(last, shape={"dim": [batch, -1]}), 10)
+
+
 def _mobilenet_features(x: Top) -> list[Top]:
     features, channels = [_normalised(x, 32, 3, 2)], 32
     for outputs in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
@@ -90,6 +138,10 @@ def _mobilenet_features(x: Top) -> list[Top]:
         y = _normalised(features[-1], channels, 3, stride, group=channels)
         features.append(_normalised(y, channels := outputs))
     return features
+
+
+def mobilenet(x: Top) -> Top:
+    return _dense(_averaged(_mobilenet_features(x)[-1]), 1000)
 
 
 def mobilenet_ssd(x: Top, classes: int = 21) -> Top:

@@ -1,9 +1,10 @@
 """One contender in a process of its own, so that no thread of one spins while another is timed.
 
 Usage: contender.py NAME SOLVER. For each number on standard input, it runs that many training
-steps and prints the mean milliseconds of one.
+steps and prints the mean milliseconds of one. For 0 it prints its peak memory in megabytes.
 """
 
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -29,15 +30,23 @@ def training_step(name: str, path: str) -> Callable[[], Any]:
     return trainer.step
 
 
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def main() -> None:
     step = training_step(*sys.argv[1:])
-    for line in sys.stdin:
-        for _ in range(3):
+    step()
+    for count in map(int, sys.stdin):
+        if count == 0:
+            print(megabytes(resource.getrusage(resource.RUSAGE_SELF)), flush=True)
+            continue
+        for _ in range(min(3, count // 3)):  # to fill the caches, which a long step does itself
             step()
         start = time.perf_counter()
-        for _ in range(int(line)):
+        for _ in range(count):
             step()
-        print(1000 * (time.perf_counter() - start) / int(line), flush=True)
+        print(1000 * (time.perf_counter() - start) / count, flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from contender import megabytes
 from step_times import environment
 from workloads import Recipe
 
@@ -70,7 +71,7 @@ def peak_megabytes(solver: pb.SolverParameter, recipe: Recipe, folder: Path) -> 
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(log)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return megabytes(usage)
 
 
 def kernels_for_new_sizes(solver: pb.SolverParameter, recipe: Recipe) -> int:

@@ -16,12 +16,15 @@ from workloads import RECIPES, Recipe, prepare
 from cupresso.backends.cpu import CpuBackend
 from cupresso.protos import caffe_pb2 as pb
 
-# The least speed-ups. Caffe cannot run the maxout nets.
+# The least speed-ups.
 _SPEED_UPS = {
-    "lenet": {"pytorch": 2, "caffe": 4},
-    "cifar10_quick": {"pytorch": 2, "caffe": 8},
+    "lenet": {"pytorch": 2.5, "caffe": 4},
+    "cifar10_quick": {"pytorch": 2.5, "caffe": 8},
     "paper_mlp": {"pytorch": 1.3},
     "paper_conv": {"pytorch": 1.3},
+    **{name: {"pytorch": 1.5} for name in ("cifar10_full", "resnet20", "vgg16")},
+    **{name: {"pytorch": 1.2} for name in ("alexnet", "googlenet", "mobilenet")},
+    **{name: {"pytorch": 1.0} for name in ("resnet50", "lstm")},
 }
 _MEGABYTES = {"lenet": 300, "cifar10_quick": 500}
 _COLD_START, _WARM_START = 6, 1.5
@@ -52,6 +55,9 @@ def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
     times = step_times.measure(solver, recipe.steps, contenders, folder)
     for contender, milliseconds in times.items():
         print(f"  {contender:34}{milliseconds:8.2f} ms a step")
+    fastest = min((each for each in times if each.startswith("pytorch")), key=times.__getitem__)
+    ours, limit = (step_times.peak_megabytes(solver, x, folder) for x in ("cupresso", fastest))
+    report("memory, with pytorch's as target", ours, "MB", round(limit), ours <= limit)
     for peer, target in targets.items():
         if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
             ratio = min(theirs) / times["cupresso"]

@@ -16,7 +16,7 @@ from workloads import without_tests
 from cupresso.protos import caffe_pb2 as pb
 
 THREADS = 2
-_ROUNDS = 7
+_ROUNDS, _LONG_ROUNDS = 7, 3
 # Without these, glibc returns PyTorch's large tensors to the system and faults them in each step.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
@@ -39,19 +39,31 @@ def measure(
                 threads = 1 if "1 thread" in name else THREADS
                 timers[name] = partial(_caffe_round, solver, max(steps // 8, 3), threads, folder)
             else:
-                timers[name] = partial(ask, stack.enter_context(_start(name, path)), steps)
+                settings = {} if name == "cupresso" else _KEEP_MEMORY
+                timers[name] = partial(
+                    ask, stack.enter_context(_start(name, path, settings)), steps
+                )
             timers[name]()  # Each starts alone, since it may choose its kernels by timing them.
-        rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+        count = _ROUNDS if steps > 1 else _LONG_ROUNDS
+        rounds = [{name: timer() for name, timer in timers.items()} for _ in range(count)]
     return {name: statistics.median(times[name] for times in rounds) for name in names}
 
 
-def _start(name: str, solver: Path) -> "subprocess.Popen[str]":
+def peak_megabytes(solver: pb.SolverParameter, name: str, folder: Path) -> float:
+    """Of a first step, with the allocator's own settings."""
+    path = folder / "timed.prototxt"
+    path.write_text(str(without_tests(solver)))
+    with _start(name, path, {}) as process:
+        return ask(process, 0)
+
+
+def _start(name: str, solver: Path, settings: dict[str, str]) -> "subprocess.Popen[str]":
     return subprocess.Popen(
         [sys.executable, Path(__file__).with_name("contender.py"), name, solver],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=environment() | ({} if name == "cupresso" else _KEEP_MEMORY),
+        env=environment() | settings,
     )
 
 

@@ -1,10 +1,14 @@
 """The recipes that are timed, on databases of the real sets' size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import classic_nets
 import numpy as np
 
+from caffe import layers, to_proto
+from caffe.net_spec import Top
 from cupresso.formats.blobs import write_mean
 from cupresso.formats.database import write_database
 from cupresso.formats.datum import encode_datum
@@ -16,10 +20,11 @@ ROOT = Path(__file__).resolve().parent.parent
 
 @dataclass(frozen=True)
 class Recipe:
-    solver: str
+    solver: str | Callable[[Top], Top]  # an example's file, or a net's scores from its images
     image: tuple[int, int, int]
     records: int  # in the training set; the test set has at most 10,000
     steps: int  # in one timed round
+    batch: int = 0  # if there is no file to say so
 
 
 RECIPES = {
@@ -33,6 +38,16 @@ RECIPES = {
     "paper_conv": Recipe(
         "examples/mnist/maxout/paper_conv_solver.prototxt", (1, 28, 28), 60_000, 8
     ),
+    "cifar10_full": Recipe(
+        "examples/cifar10/cifar10_full_solver.prototxt", (3, 32, 32), 50_000, 15
+    ),
+    "resnet20": Recipe(classic_nets.resnet20, (3, 32, 32), 50_000, 3, batch=128),
+    "vgg16": Recipe(classic_nets.vgg16, (3, 224, 224), 128, 1, batch=8),
+    "alexnet": Recipe(classic_nets.alexnet, (3, 227, 227), 128, 1, batch=32),
+    "googlenet": Recipe(classic_nets.googlenet, (3, 224, 224), 128, 1, batch=32),
+    "mobilenet": Recipe(classic_nets.mobilenet, (3, 224, 224), 128, 1, batch=32),
+    "resnet50": Recipe(classic_nets.resnet50, (3, 224, 224), 128, 1, batch=16),
+    "lstm": Recipe(classic_nets.lstm, (1, 100, 256), 1024, 4, batch=32),
 }
 
 
@@ -42,9 +57,7 @@ def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParam
     It reads the example's own databases if they have been created and `noise` is false, and else
     noise in `folder`.
     """
-    solver = read_solver(ROOT / recipe.solver).message
-    solver.net_param.CopyFrom(read_net(ROOT / solver.net).message)
-    solver.ClearField("net")
+    solver = _solver_of(recipe)
     solver.ClearField("watch")
     solver.solver_mode, solver.random_seed = solver.CPU, 1
     solver.snapshot, solver.snapshot_after_train = 0, False
@@ -64,6 +77,23 @@ def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParam
                 write_mean(mean, np.full(recipe.image, 127.5))
             layer.transform_param.mean_file = str(mean)
     return solver
+
+
+def _solver_of(recipe: Recipe) -> pb.SolverParameter:
+    if isinstance(recipe.solver, str):
+        solver = read_solver(ROOT / recipe.solver).message
+        solver.net_param.CopyFrom(read_net(ROOT / solver.net).message)
+        solver.ClearField("net")
+        return solver
+    source = f"train_{'x'.join(map(str, recipe.image))}_lmdb"
+    settings = {"scale": 1 / 256, "mean_value": 128}
+    images, labels = layers.Data(
+        source=source, batch_size=recipe.batch, transform_param=settings, ntop=2
+    )
+    net = to_proto(layers.SoftmaxWithLoss(recipe.solver(images), labels))
+    return pb.SolverParameter(
+        net_param=net, max_iter=1, base_lr=1e-4, lr_policy="fixed", momentum=0.9, weight_decay=1e-4
+    )
 
 
 def without_tests(solver: pb.SolverParameter) -> pb.SolverParameter:

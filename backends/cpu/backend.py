@@ -1,6 +1,7 @@
 """Turns primitives into launches of generated kernels, and lists of those into one native call."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from .. import ops
 from ..backend import Backend
 from ..loop import Loop
 from ..tensor import Tensor
-from . import direct, winograd
+from . import depthwise, direct, winograd, winograd_stages
 from .compiler import compiler_for
 from .kernel import Argument, Kernel, Launch
 from .machine import default_threads, host_machine
@@ -31,6 +32,7 @@ class _Jobs(NamedTuple):
 
 class CpuBackend(Backend):
     name = "cpu"
+    joins_sums = True
 
     def __init__(self, threads: int | None = None, lanes: int | None = None) -> None:
         self.threads = threads or default_threads()
@@ -51,12 +53,12 @@ class CpuBackend(Backend):
                 return lower_reduce(op)
             case ops.Matmul():
                 return lower_matmul(op, self.machine)
+            case ops.Sums():
+                return lower_reduce(*op.parts)
             case ops.Convolve():
-                suits = winograd.suits(op.x.shape[0], op.weights, op.geometry, self.machine)
-                return list((winograd if suits else direct).lower_convolve(op, self.machine))
+                return list(self._method(op, op.x.shape[0]).lower_convolve(op, self.machine))
             case ops.ConvolveGradients():
-                suits = winograd.suits(op.dy.shape[0], op.weights, op.geometry, self.machine)
-                return list((winograd if suits else direct).lower_gradients(op, self.machine))
+                return list(self._method(op, op.dy.shape[0]).lower_gradients(op, self.machine))
             case ops.Pool() | ops.PoolGradient():
                 return [lower_pooling(op, self.machine)]
             case ops.ScatterAdd():
@@ -71,6 +73,14 @@ class CpuBackend(Backend):
         # The table holds bare addresses, so the function keeps what they point to alive.
         pointed_to = (ops, parts, [t.buffer.memory for op in ops for t in op.reads])
         return lambda _alive=pointed_to: pool.run(table, scratch)  # type: ignore[misc]
+
+    def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
+        if depthwise.suits(op.weights, op.geometry):
+            return depthwise
+        if not winograd.suits(batch, op.weights, op.geometry, self.machine):
+            return direct
+        is_wide = winograd_stages.suits(batch, op.weights, op.geometry, self.machine)
+        return winograd_stages if is_wide else winograd
 
     def _jobs(self, op: ops.Op) -> _Jobs:
         if isinstance(op, Launch):

@@ -86,6 +86,16 @@ class Block:
         values = evaluate(self._kernel.steps, self._arguments, lanes, read)
         return [values[number] for number in self._kernel.outputs]
 
+    def prefetch(self, row: Int, column: Int, lanes: int) -> None:
+        """The next block of rows, in the order of memory while this one is read by columns."""
+        read = column * self.rows + row * lanes
+        for access in self._kernel.accesses[: -len(self._kernel.outputs)]:
+            if access.spacing is Spacing.NEXT and access.element:
+                moves = self._arguments[f"{access.name}_row"].at_most(1)
+                start = self._pointer(access, self._offset(access, self.rows, read * moves))
+                for line in range(0, lanes, 16):
+                    (start + line).prefetch()
+
     def store(self, row: Index, column: Index, vectors: Sequence[Vector]) -> None:
         targets = self._kernel.accesses[-len(vectors) :]
         named = {access.name: vector for access, vector in zip(targets, vectors, strict=True)}

@@ -4,28 +4,32 @@ Axes move the operands "a", "b" and "c", and these counters:
   row, column, depth   where the unit's block starts, so that the last block can be cut short
   round                how many blocks have been added into this block of C before
   pixel                which pixel of the target the block's first row is, for the epilogue
+  ahead                how much of the next block of A the units before this one have prefetched
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from math import prod
+from dataclasses import dataclass, field, replace
+from math import ceil, prod
+from typing import Any
 
 import numpy as np
 
 from ..ops import Epilogue
 from ..tensor import Tensor
 from .epilogues import Finish, finish_of
-from .gemm import Gemm, Product
-from .ir import Function
-from .kernel import Argument, Arguments, Kernel, Launch, round_up
+from .gemm import Gemm, Product, panel_vectors
+from .ir import Function, Int, Pointer
+from .kernel import Argument, Arguments, Kernel, Launch, even_block, round_up
 from .machine import Machine
 from .sparse import is_sparse
 from .walk import Axis, Walk, walking
 
-_OFFSETS = ("a", "b", "c", "row", "column", "depth", "round", "pixel")
+_OFFSETS = ("a", "b", "c", "row", "column", "depth", "round", "pixel", "ahead")
 # Multiply-adds. Less than this is not worth handing to another thread.
 _TASK_WORK = 1 << 18
+_FAR = 1 << 20  # floats that are unlikely to be in any cache
+_TILE_VECTORS = 12  # with 16 registers
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class ContractKernel(Kernel):
     lanes: int
     finish: Finish
     gives_way: bool  # to the sparse kernel
+    packed: tuple[str, ...]
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         with code.when(~is_sparse(arguments)) if self.gives_way else nullcontext():
@@ -45,8 +50,8 @@ class ContractKernel(Kernel):
                 for name in ("row", "column", "depth")
             )
             c = arguments.pointer("c") + at["c"]
-            with code.when(depth > 0):
-                Product(
+            with code.when((depth > 0) & (columns > 0)):
+                product = Product(
                     a=arguments.pointer("a") + at["a"],
                     b=arguments.pointer("b") + at["b"],
                     c=c,
@@ -60,14 +65,62 @@ class ContractKernel(Kernel):
                     accumulate=at["round"],
                     pairs=arguments["pairs"],
                     offsets=arguments.pointer("offsets", "i64"),
-                ).call(arguments.pointer("gemm"))
+                    streams=self._streams(code, arguments, at, rows),
+                    stream_count=arguments["stream_count"],
+                )
+                self._from_scratch(code, arguments, product).call(arguments.pointer("gemm"))
             if self.finish.steps:
                 channels = (at["column"], at["column"] + columns)
-                is_last = at["round"].equals(arguments["last_round"])
+                is_last = at["round"].equals(arguments["last_round"]) & (columns > 0)
                 with code.when(is_last), code.loop(0, rows) as row:
                     start = c + (row * arguments["c_row"] - at["column"])
                     pixel = at["pixel"] + row * arguments["pixel_row"]
                     self.finish.apply_in_place(arguments, start, pixel, channels, self.lanes)
+
+    def _streams(
+        self, code: Function, given: Arguments, at: Mapping[str, Int], rows: Int
+    ) -> Pointer:
+        """What the next unit will copy; or else its rows of A, and what this epilogue will read."""
+        if self.packed:
+            depth, streams = given["depth_block"], []
+            for name in self.packed:
+                step, length = (
+                    given[f"{name}_step"],
+                    given["row_block" if name == "a" else "column_block"],
+                )
+                streams.append(
+                    (given.pointer(name) + at[name] + step * depth, length + 15, step, depth)
+                )
+        else:
+            next_rows = given.pointer("a") + at["a"] + rows * given["a_row"] + at["ahead"]
+            leads = (
+                (next_rows, given["a_lead"]),
+                (given.pointer("twin") + at["c"], given["twin_lead"]),
+            )
+            streams = [(start, lead, lead, code.integer(1 << 30)) for start, lead in leads]
+        table = code.stack("i64", 8)
+        for place, value in enumerate(value for stream in streams for value in stream):
+            table[place] = value
+        return table
+
+    def _from_scratch(self, code: Function, given: Arguments, product: Product) -> Product:
+        """Copies the `packed` blocks, whose rows may lie far apart and evict each other."""
+        if not self.packed:
+            return product
+        depth, changes = code.integer(product.depth), dict[str, Any]()
+        for name in self.packed:
+            copy, step = code.scratch + given[f"{name}_scratch"], given[f"{name}_packed_step"]
+            count = code.integer(product.rows if name == "a" else product.columns)
+            whole = count // self.lanes * self.lanes
+            with code.loop(0, product.pairs) as pair, code.loop(0, depth) as k:
+                offset = given.pointer("offsets", "i64")[pair * 2 + "ab".index(name)]
+                source = getattr(product, name) + offset + k * given[f"{name}_step"]
+                target = copy + (pair * depth + k) * step
+                for start, stop, lanes in ((0, whole, self.lanes), (whole, count, 1)):
+                    with code.loop(start, stop, lanes) as n:
+                        (target + n).store((source + n).load(lanes))
+            changes |= {name: copy, f"{name}_step": step}
+        return replace(product, **changes, depth=depth * product.pairs, pairs=1, offsets=None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +146,9 @@ class Contraction:
     depth: Blocked
     epilogue: Epilogue | None = None
     switch: Mapping[str, Argument] = field(default_factory=dict)  # from `sparse.beside`
+    # The operands that a unit copies first. "a" needs adjacent rows, and with pairs it takes both.
+    packed: tuple[str, ...] = ()
+    streams: bool = False  # whether each unit's rows follow those of the one before, in memory
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
@@ -116,20 +172,56 @@ class Contraction:
             "a": self.a,
             "b": self.b,
             "c": self.c,
+            **self._prefetching(machine),
             "gemm": Gemm(lanes),
             "pairs": len(offsets),
             "offsets": offsets,
             "last_round": sum((axis.extent - 1) * axis["round"] for axis in self.serial),
         }
-        return Launch(
-            ContractKernel(lanes, finish, bool(self.switch)), arguments, walk.tasks, ["c"]
-        )
+        scratch = 0
+        for name in self.packed:
+            step = round_up((self.rows if name == "a" else self.columns).block, 32) + 16
+            arguments |= {f"{name}_scratch": scratch, f"{name}_packed_step": step}
+            scratch += step * len(offsets) * self.depth.block
+        kernel = ContractKernel(lanes, finish, bool(self.switch), self.packed)
+        return Launch(kernel, arguments, walk.tasks, ["c"], scratch)
+
+    def _prefetching(self, machine: Machine) -> dict[str, Argument]:
+        """The tiles take a block by columns, and no processor foresees that."""
+        operands = self.epilogue.operands if self.epilogue else []
+        twins = [x for x in operands if x.strides == self.c.strides][:1]
+        is_far = self.streams and len(self.a.span) + self.c.size > _FAR
+        is_whole = self.columns.block == self.row["c"]
+        tile = _TILE_VECTORS * machine.lanes * machine.registers // 16
+        floats = tile * self.row["a"] / self.columns.block / prod(x.extent for x in self.serial)
+        return {
+            "stream_count": len(self.packed) or is_far * (1 + is_whole * len(twins)),
+            "a_lead": round_up(ceil(floats), 16),
+            "twin_lead": tile,
+            "twin": (*twins, self.c)[0],
+        }
+
+
+def packed_blocks(rows: int, columns: int, machine: Machine) -> tuple[int, int, int]:
+    """Rows, columns and depth: large enough to repay the copies, and yet in the second cache."""
+    return even_block(rows, 192, 12), column_block(columns, 264, machine), 128
 
 
 def column_block(columns: int, wanted: int, machine: Machine) -> int:
     """A width of whole register tiles near `wanted` that leaves the last block a full vector."""
     tile = machine.lanes * (4 if machine.registers == 32 else 6)
-    block = round_up(max(wanted - tile // 2, 1), tile)
+    block = round_up(wanted - tile // 2, tile) if wanted > tile // 2 else tile // 2
+    block = min(
+        block, even_block(columns, block, tile // 2 if block <= 2 * tile else machine.lanes)
+    )
+    return _leaving_a_vector(columns, block, machine)
+
+
+def panel_width(columns: int, machine: Machine) -> int:
+    return _leaving_a_vector(columns, panel_vectors(machine) * machine.lanes, machine)
+
+
+def _leaving_a_vector(columns: int, block: int, machine: Machine) -> int:
     while block < columns and 0 < columns % block < machine.lanes:
         block += machine.lanes
     return min(block, columns)

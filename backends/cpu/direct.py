@@ -9,25 +9,26 @@ from math import gcd, prod
 
 import numpy as np
 
-from ..expr import Constant, Shape, total
+from ..expr import Constant, Shape
 from ..geometry import ConvGeometry, Window
-from ..ops import Convolve, ConvolveGradients, Epilogue, Matmul, Reduce, Reduction
+from ..ops import Convolve, ConvolveGradients, Epilogue, Matmul
 from ..tensor import Tensor, channels_last
-from .contraction import Blocked, Contraction, column_block
+from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
 from .epilogues import finish_apart
 from .kernel import Launch, divide_up, even_block
 from .machine import Machine
 from .maps import assign
-from .reductions import lower_reduce
+from .reductions import sum_partials
 from .walk import ONCE, Axis, merged
 
 # In floats: what stays in a core's second-level cache beside the rest, and in its first.
 _CACHED = 1 << 16
 _CLOSE = 1 << 12
-_ROW_BLOCK = 96
-# A weight gradient is cut into about this many tasks, by parts of it or else by parts of the batch.
-_GRADIENT_TASKS = 16
-_MAX_DEPTHWISE_TAPS = 49
+_ROW_BLOCK, _DEEP = 96, 256
+# What a launch should have. A weight gradient gets them from parts of the batch if need be.
+_TASKS = 16
+_WORTH_PACKING = 64
+_WORTH_SHARING = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,6 @@ class _Patches:
     @property
     def kernel(self) -> Shape:
         return self.view.shape[2 + self.rank :]
-
-    def is_depthwise(self, outputs: int) -> bool:
-        one_each = self.groups == self.view.shape[1] == outputs > 1
-        return one_each and prod(self.kernel) <= _MAX_DEPTHWISE_TAPS
 
     def pixel_axes(self, name: str, y: Tensor) -> list[Axis]:
         """The loops over batch and outputs, which move "a" here and `name` in `y`."""
@@ -108,11 +105,6 @@ def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
     return _correlate(op.target[:, :, None], _Patches(x, 1), weights, op.epilogue, machine)
 
 
-def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
-    """Adds up, in order, the parts of the batch that axis 0 of `partials` counts."""
-    return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
-
-
 def _by_group(weights: Tensor, groups: int) -> Tensor:
     """(groups, outputs, channels, *taps)"""
     outputs = weights.shape[0] // groups
@@ -146,34 +138,40 @@ def _correlate(
 ) -> list[Launch]:
     """`weights` is any view (groups, outputs, channels, *taps)."""
     groups, outputs = weights.shape[:2]
-    if patches.is_depthwise(y.shape[1]):
-        return _correlate_depthwise(y, patches, weights, epilogue)
     if groups > 1 and epilogue is not None:
         return _correlate(y, patches, weights, None, machine) + finish_apart(epilogue, y, y)
 
-    # Large weights go in panels, each of which stays in cache while all images pass by.
+    # Large weights go in blocks, each of which stays in cache while all images pass by. Deep ones
+    # come from the second cache for each tile, and so are cut further, into what a tile reads.
     depth = prod(weights.shape[2:])
-    width = column_block(outputs, _CACHED // depth, machine)
+    block = column_block(outputs, _CACHED // depth, machine)
+    if y.size * depth > _WORTH_SHARING:
+        block = min(block, column_block(outputs, y.size // (_ROW_BLOCK * _TASKS), machine))
+    width = min(block, panel_width(outputs, machine)) if depth > _DEEP else block
     packed, packing = _packed(weights, width)
     *pixels, row = patches.pixel_axes("c", y)
     *taps, step = patches.filter_axes("b", width)
-    height = even_block(row.extent, _ROW_BLOCK, 12)
+    height = even_block(row.extent, _ROW_BLOCK // (1 if taps else 2), 12)
+    panels = Axis(packed.shape[1], {"b": packed.strides[1], "c": width, "column": width})
+    together = even_block(panels.extent, divide_up(block, width))
     contraction = Contraction(
         a=patches.view,
         b=packed,
         c=y,
         parallel=[
             Axis(groups, {"a": patches.channels, "b": packed.strides[0], "c": outputs}),
-            Axis(packed.shape[1], {"b": packed.strides[1], "c": width, "column": width}),
+            panels.blocks(together),
             *pixels,
             row.blocks(height, row=height),
         ],
+        serial=[Axis(together, {**panels.strides, "ahead": height * row["a"] // together})],
         pairs=taps,
         row=row,
         step=step,
         rows=Blocked(row.extent, height),
         columns=Blocked(outputs, width),
         depth=Blocked(step.extent, step.extent),
+        streams=not taps,
         epilogue=epilogue,
     )
     return [*packing, contraction.launch(machine)]
@@ -191,19 +189,6 @@ def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
     whole, rest = divmod(outputs, width)
     parts = [np.s_[:, :whole], np.s_[:, whole:, :rest]]
     return packed, [assign(packed[part], panels[part]) for part in parts if packed[part].size]
-
-
-def _correlate_depthwise(
-    y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None
-) -> list[Launch]:
-    """With one channel to a group, the vectors run across groups, and the sum is a map."""
-    packed = Tensor.dense((weights.shape[0], *patches.kernel), order=(*range(1, y.rank - 1), 0))
-    everywhere = (slice(None),) * y.rank
-    terms = [
-        patches.view[(*everywhere, *tap)] * packed[(slice(None), *tap, *[None] * len(tap))]
-        for tap in np.ndindex(patches.kernel)
-    ]
-    return [assign(packed, weights[:, 0, 0]), *finish_apart(epilogue, total(terms), y)]
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:
@@ -249,12 +234,13 @@ def _first_output(window: Window, axis: int, position: int) -> tuple[int, int] |
 
 def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
     groups, outputs = patches.groups, dy.shape[1] // patches.groups
-    if patches.is_depthwise(dy.shape[1]):
-        return _weight_gradient_depthwise(dw, patches, dy)
-
     *taps, row = patches.filter_axes("c", outputs)
-    height = even_block(row.extent, _ROW_BLOCK, 12)
-    width = column_block(outputs, _CLOSE * 2 // height, machine)
+    if packs := min(row.extent, outputs) >= _WORTH_PACKING and row["a"] == 1:
+        height, width, chunk = packed_blocks(row.extent, outputs, machine)
+    else:
+        height = even_block(row.extent, _ROW_BLOCK, 12)
+        width = column_block(outputs, _CLOSE * 2 // height, machine)
+        chunk = max(_CLOSE // width, 64)
     parts = [
         Axis(groups, {"a": patches.channels, "b": outputs, "c": dw.size // groups}),
         Axis(outputs, {"b": 1, "c": 1, "column": 1}).blocks(width),
@@ -264,10 +250,9 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
 
     # The pixels come in chunks small enough to be read again for each tile.
     *outer, step = patches.pixel_axes("b", dy)
-    chunk = max(_CLOSE // width, 64)
     depth = step.extent if outer else even_block(step.extent, chunk)
     lines = ONCE
-    if len(outer) > 1:
+    if outer:
         count = outer[-1].extent
         fitting = [n for n in range(1, count + 1) if count % n == 0 and (n - 1) * depth < chunk]
         lines, outer[-1] = Axis(fitting[-1], outer[-1].strides), outer[-1].blocks(fitting[-1])
@@ -277,7 +262,7 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
     # A small gradient is computed whole from each chunk; a large one part by part.
     is_small = dw.size <= _CLOSE * 4
     tasks = 1 if is_small else prod(axis.extent for axis in parts)
-    share = divide_up(first.extent, divide_up(_GRADIENT_TASKS, tasks))
+    share = divide_up(first.extent, divide_up(_TASKS, tasks))
     slots = first.blocks(share, c=dw.size)
     rounds = [
         Axis(axis.extent, {**axis.strides, "round": 1})
@@ -297,14 +282,6 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
         rows=Blocked(row.extent, height),
         columns=Blocked(outputs, width),
         depth=Blocked(first.extent * depth if outer else step.extent, depth),
+        packed=("a", "b") if packs else (),
     )
     return [contraction.launch(machine), *sum_partials(_by_group(dw, groups), partials)]
-
-
-def _weight_gradient_depthwise(dw: Tensor, patches: _Patches, dy: Tensor) -> list[Launch]:
-    rank = patches.rank
-    shape = (1, dy.shape[1], *[1] * rank, *patches.kernel)
-    sums = Tensor.dense(shape, order=channels_last(len(shape)))
-    products = patches.view * dy[(*[slice(None)] * dy.rank, *[None] * rank)]
-    reduce = Reduce(sums, Reduction.SUM, products, (0, *range(2, 2 + rank)))
-    return [*lower_reduce(reduce), assign(dw[:, 0], sums[(0, slice(None), *[0] * rank)])]

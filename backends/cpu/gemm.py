@@ -15,6 +15,7 @@ from .machine import Machine
 
 # More rows would run out of address registers.
 _MAX_ROWS = 8
+_LINE = 16  # floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,10 @@ class Product:
     accumulate: Index = 0
     pairs: Index = 1
     offsets: Pointer | None = None  # (A, B) for each pair
+    # Each is an address, a length, a step and a count of steps. Every tile prefetches that length
+    # and takes a step, while any are left. If there are streams, it prefetches its part of C too.
+    streams: Pointer | None = None
+    stream_count: Index = 0
 
     def call(self, gemm: Pointer) -> None:
         code = gemm.code
@@ -95,6 +100,15 @@ class Gemm(Kernel):
             row.value += height * count
             again.value = row.value < rows
 
+    def _prefetch(self, code: Function, given: Arguments) -> None:
+        with code.loop(0, given["stream_count"]) as number:
+            stream = given.pointer("streams", "i64") + number * 4
+            with code.when(stream[3] > 0):
+                start = stream[0].as_pointer()
+                stream[0], stream[3] = start + stream[2], stream[3] - 1
+                with code.loop(0, stream[1], _LINE) as offset:
+                    (start + offset).prefetch()
+
     def _tile(self, caller: Function, height: int, vectors: int) -> Function:
         """A function that computes `task` tiles, one below the other, in registers."""
         code = caller.module.add_function()
@@ -106,6 +120,10 @@ class Gemm(Kernel):
             places = [
                 corner + given["c_row"] * m + start for m in range(height) for start in starts
             ]
+            with code.when(given["stream_count"] > 0):
+                self._prefetch(code, given)
+                for place in places:
+                    place.prefetch()
             sums = [Variable(code.constant(0, self.lanes)) for _ in places]
             with code.when(given["accumulate"] > 0):
                 for total, place in zip(sums, places, strict=True):

@@ -221,6 +221,11 @@ class Pointer(Value):
     def store(self, vector: Vector) -> None:
         self.code.emit(f"store {vector.typed}, {self.typed}, align 1")
 
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address will do, even one outside all memory."""
+        self.code.module.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.code.emit(f"call void @llvm.prefetch.p0({self.typed}, i32 0, i32 2, i32 1)")
+
     def broadcast(self, lanes: int) -> Vector:
         return _splat(self.code, self._scalar(), self.element, lanes)
 

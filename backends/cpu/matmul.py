@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..ops import Epilogue, Matmul
 from ..tensor import Tensor
 from . import sparse
-from .contraction import Blocked, Contraction, column_block
+from .contraction import Blocked, Contraction, column_block, packed_blocks
 from .direct import lower_rows
 from .epilogues import finish_apart
 from .kernel import Launch, even_block, round_up
@@ -14,13 +14,17 @@ from .maps import assign
 from .walk import Axis
 
 _DEPTH_BLOCK = 256
-_ROW_BLOCK = 96
+_ROW_BLOCK, _TALL = 96, 1024
 # Floats of the right-hand side that a unit reads again for each of its tiles of rows.
 _PANEL = 1 << 14
+# A right-hand side of more floats, columns and rows than these is copied block by block.
+_CACHED, _WIDE, _DEEP = 1 << 19, 128, 128
 
 
 def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
-    if op.right.buffer.is_constant and op.left.is_dense():  # then packing it is paid for once
+    is_tall = op.left.shape[0] >= _TALL
+    repays_packing = op.right.buffer.is_constant or op.is_repeated or is_tall
+    if repays_packing and op.left.strides[1] == 1:
         return lower_rows(op, machine)
     if op.right.strides[1] == 1:
         operands = op.target, op.left, op.right, op.epilogue, machine
@@ -44,9 +48,15 @@ def _product(
     row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})
     step = Axis(a.shape[1], {"a": a.strides[1], "b": b.strides[0], "depth": 1})
     column = Axis(b.shape[1], {"b": 1, "c": 1, "column": 1})
-    depth = even_block(step.extent, _DEPTH_BLOCK)
-    width = column_block(column.extent, _PANEL // depth, machine)
-    height = even_block(row.extent, _ROW_BLOCK if width < column.extent else _ROW_BLOCK // 4, 12)
+    packed: tuple[str, ...] = ()
+    if b.size > _CACHED and column.extent >= _WIDE and step.extent >= _DEEP:
+        packed = ("a", "b") if a.strides[0] == 1 else ("b",)
+        height, width, depth = packed_blocks(row.extent, column.extent, machine)
+        depth = even_block(step.extent, depth)
+    else:
+        depth = even_block(step.extent, _DEPTH_BLOCK)
+        width = column_block(column.extent, _PANEL // depth, machine)
+        height = even_block(row.extent, _ROW_BLOCK // (1 if width < column.extent else 4), 12)
     return Contraction(
         a=a,
         b=b,
@@ -59,4 +69,5 @@ def _product(
         columns=Blocked(column.extent, width),
         depth=Blocked(step.extent, depth),
         epilogue=epilogue,
+        packed=packed,
     )

@@ -7,6 +7,7 @@ round. That tree follows from the shape alone, and keeps long sums accurate.
 from dataclasses import dataclass
 from math import inf, prod
 
+from ..formula import Formula
 from ..ops import Reduce, Reduction
 from ..tensor import POSITIONS, Tensor
 from .blocks import Block, BlockKernel, Spacing, Tiling, accesses_of, launch_blocks, named_operands
@@ -31,28 +32,37 @@ class ReduceKernel(BlockKernel):
             reduce(code, block, machine.lanes)
 
     def _reduce_rows(self, code: Function, block: Block, width: int) -> None:
-        # Four vectors at once use whole cache lines, and hide the latency of each sum.
-        is_strided = any(access.spacing is Spacing.STRIDED for access in self.accesses[:-1])
-        for start, stop, lanes in block.spans(*([width] if is_strided else [4 * width, width])):
+        # Several vectors at once use whole cache lines, and hide the latency of each sum.
+        count = len(self.outputs)
+        is_strided = any(access.spacing is Spacing.STRIDED for access in self.accesses[:-count])
+        widths = [width] if is_strided else [(4 if count <= 2 else 2) * width, width]
+        for start, stop, lanes in block.spans(*widths):
             with code.loop(start, stop, lanes) as column:
-                total = Variable(self._nothing(code, lanes))
+                totals = [Variable(self._nothing(code, lanes)) for _ in self.outputs]
                 best_row = Variable(code.constant(0, lanes, "i32"))
                 with code.loop(0, block.rows) as row:
-                    (value,) = block.evaluate(row, column, lanes)
-                    best_row.value = row.splat(lanes).where(value > total.value, best_row.value)
-                    total.value = self._combine(total.value, value)
-                result = best_row if self.reduction is Reduction.ARGMAX else total
-                block.store(0, column, [result.value])
+                    if count > 1:  # Single sums keep up without.
+                        block.prefetch(row, column, lanes)
+                    for total, value in zip(
+                        totals, block.evaluate(row, column, lanes), strict=True
+                    ):
+                        best_row.value = row.splat(lanes).where(value > total.value, best_row.value)
+                        total.value = self._combine(total.value, value)
+                results = [best_row] if self.reduction is Reduction.ARGMAX else totals
+                block.store(0, column, [result.value for result in results])
 
     def _reduce_columns(self, code: Function, block: Block, width: int) -> None:
         with code.loop(0, block.rows) as row:
-            result = self._nothing(code, width)
+            results = [self._nothing(code, width) for _ in self.outputs]
             for start, stop, lanes in block.spans(width):
-                total = Variable(self._folded(result, lanes))
+                totals = [Variable(self._folded(result, lanes)) for result in results]
                 with code.loop(start, stop, lanes) as column:
-                    total.value = self._combine(total.value, *block.evaluate(row, column, lanes))
-                result = total.value
-            block.store(row, 0, [result])
+                    for total, value in zip(
+                        totals, block.evaluate(row, column, lanes), strict=True
+                    ):
+                        total.value = self._combine(total.value, value)
+                results = [total.value for total in totals]
+            block.store(row, 0, results)
 
     def _nothing(self, code: Function, lanes: int) -> Vector:
         return code.constant(0 if self.reduction is Reduction.SUM else -inf, lanes)
@@ -68,10 +78,17 @@ class ReduceKernel(BlockKernel):
         return vector
 
 
-def lower_reduce(op: Reduce) -> list[Launch]:
-    """`op.target` must be dense, in any order."""
+def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
+    """Adds up, in order, the parts of the batch that axis 0 of `partials` counts."""
+    return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
+
+
+def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
+    """`op.target` must be dense, in any order. `others` differ from `op` in their values alone."""
+    parts = op, *others
+    formula = Formula.of([part.value for part in parts], op.shape)
     spread = [0 if axis in op.axes else stride for axis, stride in enumerate(op.target.strides)]
-    tensors = named_operands(op.formula, [op.target.view(op.shape, spread)])
+    tensors = named_operands(formula, [part.target.view(op.shape, spread) for part in parts])
     axes = axes_of(tensors, _leading_operand(op).order)
     kept = [axis for axis in axes if axis[_TARGET]] or [ONCE]
     reduced = [axis for axis in axes if not axis[_TARGET]] or [ONCE]
@@ -92,20 +109,21 @@ def lower_reduce(op: Reduce) -> list[Launch]:
         limit = min(max(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MOST_ROWS)
         whole = op.reduction is Reduction.ARGMAX
         row_block = rows.extent if whole else even_block(rows.extent, limit)
-        column_block = even_block(columns.extent, max(64, 2 * _BLOCK // row_block), 64)
+        column_block = even_block(columns.extent, max(64, 2 * _BLOCK * len(parts) // row_block), 64)
         kept.append(columns.blocks(column_block, column=column_block))
         reduced.append(rows.blocks(row_block, row=row_block))
 
     later: list[Launch] = []
     if (count := prod(axis.extent for axis in reduced)) > 1:
-        tensors[_TARGET], later = _next_round(op, count)
-        reduced = _numbering_partials(reduced, op.target.size)
+        names = [f"target{number}" for number in range(len(parts))]
+        for name, part in zip(names, parts, strict=True):
+            tensors[name], launches = _next_round(part, count)
+            later += launches
+        reduced = _numbering_partials(reduced, op.target.size, names)
     accesses = accesses_of(tensors, columns)
-    kernel = ReduceKernel(
-        op.formula.steps, op.formula.outputs, accesses, op.reduction, along_columns
-    )
+    kernel = ReduceKernel(formula.steps, formula.outputs, accesses, op.reduction, along_columns)
     tiling = Tiling([*reduced, *kept], rows, columns, row_block, column_block)
-    return [launch_blocks(kernel, op.formula, tensors, tiling), *later]
+    return [launch_blocks(kernel, formula, tensors, tiling), *later]
 
 
 def _leading_operand(op: Reduce) -> Tensor:
@@ -120,10 +138,10 @@ def _next_round(op: Reduce, count: int) -> tuple[Tensor, list[Launch]]:
     return partials, lower_reduce(Reduce(target, op.reduction, partials, (0,)))
 
 
-def _numbering_partials(reduced: list[Axis], size: int) -> list[Axis]:
+def _numbering_partials(reduced: list[Axis], size: int, targets: list[str]) -> list[Axis]:
     """The same loops, each turn of them writing a new row of `size` partial results."""
     numbered = []
     for axis in reversed(reduced):
-        numbered.append(Axis(axis.extent, {**axis.strides, _TARGET: size}))
+        numbered.append(Axis(axis.extent, {**axis.strides, **dict.fromkeys(targets, size)}))
         size *= axis.extent
     return numbered[::-1]

@@ -10,12 +10,12 @@ from ..expr import Constant
 from ..geometry import ConvGeometry, Window
 from ..ops import Convolve, ConvolveGradients
 from ..tensor import Tensor
-from .direct import sum_partials
 from .epilogues import finish_apart, finish_of
 from .gemm import Gemm
 from .kernel import Argument, Launch, divide_up, even_block, round_up
 from .machine import Machine
 from .maps import assign
+from .reductions import sum_partials
 from .transforms import TILES
 from .winograd_kernels import WinogradBackward, WinogradForward, WinogradWeights
 
@@ -24,7 +24,7 @@ _MIN_CHANNELS = 8
 # Points whose distance is a multiple of 4 KB would fight over one set of the cache.
 _SKEW = 16
 _GROUP = 24
-_MAX_SLOTS = 8
+_MAX_SLOTS = 16
 # Beyond so many floats, fetching the weights at the points costs more than a few tiles save.
 _CACHED = 1 << 18
 # Floats of a large kernel at the points. Each thread needs as much again for the gradient.
@@ -35,7 +35,7 @@ def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine)
     window = geometry.window
     if geometry.direct or not window.stride == window.dilation == (1, 1):
         return False
-    problem = _Problem.of(batch, weights, geometry, machine)
+    problem = Problem.of(batch, weights, geometry, machine)
     side = window.kernel[0]
     if not 3 <= side == window.kernel[1] or min(problem.inputs, problem.outputs) < _MIN_CHANNELS:
         return False
@@ -43,10 +43,8 @@ def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine)
         batch * problem.image_tiles,
         problem.points * problem.depth * problem.outputs,
     )
-    if side in (
-        3,
-        5,
-    ):  # Small weights take it at any size, so that a new one needs no other kernel.
+    # Small weights take it at any size, so that a new one needs no other kernel.
+    if side in (3, 5):
         return 2 * tiles >= _GROUP or transformed <= _CACHED
     # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
     products = problem.image_tiles * problem.points * problem.cuts**2
@@ -58,7 +56,7 @@ def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine)
 
 
 @dataclass(frozen=True)
-class _Problem:
+class Problem:
     """The sizes of one group of a convolution."""
 
     window: Window
@@ -69,10 +67,10 @@ class _Problem:
     lanes: int
 
     @staticmethod
-    def of(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> "_Problem":
+    def of(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> "Problem":
         inputs, outputs = weights.shape[1], weights.shape[0] // geometry.groups
         lanes = machine.lanes_for(min(inputs, outputs))
-        return _Problem(geometry.window, geometry.groups, batch, inputs, outputs, lanes)
+        return Problem(geometry.window, geometry.groups, batch, inputs, outputs, lanes)
 
     @property
     def cuts(self) -> int:
@@ -126,7 +124,7 @@ class _Problem:
             ("y", self.outputs, 1, self.window.output, (0, 0)),
         ):
             row = self.row(channels * cuts**2)
-            point = _skewed(group * row)
+            point = skewed(group * row)
             arguments |= {
                 f"{name}_cuts": cuts,
                 f"{name}_channels": channels,
@@ -163,8 +161,8 @@ class _Problem:
         stacked = taps.transpose(1, 0, 2, 3) if turn else taps
         launches += [assign(place, part) for part, place in self.kernel_parts(weights, stacked)]
         result: dict[str, Argument] = {
-            "weights": Tensor.dense((self.points, _skewed(size))),
-            "weights_point": _skewed(size),
+            "weights": Tensor.dense((self.points, skewed(size))),
+            "weights_point": skewed(size),
         }
         per_task = 32
         arguments: dict[str, Argument] = {
@@ -185,12 +183,12 @@ class _Problem:
         return sum_partials(sums, partials) + copies
 
 
-def _skewed(size: int) -> int:
+def skewed(size: int) -> int:
     return round_up(size, 2 * _SKEW) + _SKEW
 
 
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
-    problem = _Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
+    problem = Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
     tiles = problem.batch * problem.image_tiles
     per_task = even_block(tiles, min(_GROUP, divide_up(tiles, 2)))
     tiling, scratch = problem.tiling(per_task)
@@ -210,14 +208,14 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
 
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
-    problem = _Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
+    problem = Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
     # Each slot pays for transforming its sums back, so it should have a few groups of tiles.
     worthwhile = problem.batch * problem.image_tiles // (4 * _GROUP)
     slots = min(_MAX_SLOTS, 1 << max(worthwhile, 2).bit_length() - 1)
     images = divide_up(problem.batch, slots)
     slots = divide_up(problem.batch, images)
     tiling, scratch = problem.tiling(images * problem.image_tiles)
-    sums_point = _skewed(problem.depth * problem.row(problem.outputs))
+    sums_point = skewed(problem.depth * problem.row(problem.outputs))
     tiling |= {"sums_scratch": scratch, "sums_point": sums_point}
     if op.x is not None:
         scratch += problem.points * sums_point

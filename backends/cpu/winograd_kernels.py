@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from .epilogues import Finish, channel_vectors
 from .gemm import Product
-from .ir import Bit, Function, Int, Pointer, Vector
+from .ir import Bit, Function, Index, Int, Pointer, Vector
 from .kernel import Arguments, Kernel
 from .machine import Machine
 from .transforms import TILES, TileCode, Transform, winograd
@@ -33,15 +33,17 @@ class _Tile:
     columns: tuple[Int, Int]  # the range that is inside
 
 
-class _Side:
+class Side:
     """The input or the output: its images, and the scratch that holds its tiles at the points."""
 
-    def __init__(self, given: Arguments, name: str, tile: TileCode, kernel: int) -> None:
+    def __init__(
+        self, given: Arguments, name: str, tile: TileCode, kernel: int, start: Pointer
+    ) -> None:
         self._code, self._given, self._name, self._tile = tile.code, given, name, tile
         self._kernel, self._cuts = kernel, given[f"{name}_cuts"]
         self.channels, self.pixel = given[f"{name}_channels"], given[f"{name}_pixel"]
         self.row, self.point = given[f"{name}_row"], given[f"{name}_point"]
-        self.scratch = tile.code.scratch + given[f"{name}_scratch"]
+        self.scratch = start + given[f"{name}_scratch"]
         self.parts = self._cuts * self._cuts
         self.width = self.parts * self.channels  # of the matrix at a point
 
@@ -88,9 +90,57 @@ class _Side:
         start = self.scratch + slot * self.row + column
         self._tile.from_points(start, self.point, tile.columns, write)
 
+    def store_tile(self, images: Pointer, index: Int, slot: Int, finish: Finish) -> None:
+        tile = self.locate(index, self._code.integer(0))
+        with channel_vectors(self.channels, self._tile.lanes) as channel:
+
+            def store(pixel: Int, value: Vector) -> None:
+                place = images + pixel * self.pixel + channel
+                place.store(finish.apply(self._given, value, pixel, channel))
+
+            self.from_points(tile, slot, channel, store)
+
+    def add_tile(
+        self,
+        images: Pointer,
+        index: Int,
+        slot: Int,
+        finish: Finish,
+        channels: tuple[Index, Int] | None = None,
+    ) -> None:
+        """Neighbouring tiles overlap in dx, so an image is cleared first and finished last."""
+        code, given, lanes = self._code, self._given, self._tile.lanes
+        first, stop = channels = channels or (0, self.channels)
+        tile, area = self.locate(index, code.integer(0)), given["x_height"] * given["x_width"]
+        pixels = tile.image * area, (tile.image + 1) * area
+        with (
+            code.when(tile.number.equals(0)),
+            code.loop(*pixels) as pixel,
+            code.loop(first, stop, lanes) as nominal,
+        ):
+            place = images + pixel * self.pixel + nominal.at_most(stop - lanes)
+            place.store(code.constant(0, lanes))
+
+        with code.loop(0, self.parts) as part:
+            shifted = self.locate(index, part)
+            with code.loop(first, stop, lanes) as nominal:
+                channel = nominal.at_most(stop - lanes)
+                is_new = code.iota(lanes) >= (nominal - channel).splat(lanes)
+
+                def add(pixel: Int, value: Vector) -> None:
+                    place = images + pixel * self.pixel + channel
+                    place.store(place.load(lanes) + value.where(is_new, 0))
+
+                self.from_points(shifted, slot, part * self.channels + channel, add)
+
+        if finish.steps:
+            is_last = tile.number.equals(given["image_tiles"] - 1)
+            with code.when(is_last), code.loop(*pixels) as pixel:
+                finish.apply_in_place(given, images + pixel * self.pixel, pixel, channels, lanes)
+
 
 @dataclass(frozen=True)
-class _TiledKernel(Kernel):
+class TiledKernel(Kernel):
     kernel: int
     lanes: int
 
@@ -98,12 +148,13 @@ class _TiledKernel(Kernel):
     def points(self) -> int:
         return (TILES[self.kernel] + self.kernel - 1) ** 2
 
-    def sides(self, code: Function, given: Arguments) -> tuple[_Side, _Side]:
+    def side(self, code: Function, given: Arguments, name: str, start: Pointer) -> Side:
         matrices = winograd(self.kernel)
-        return (
-            _Side(given, "x", self.tile_code(code, matrices.inputs), self.kernel),
-            _Side(given, "y", self.tile_code(code, matrices.outputs), self.kernel),
-        )
+        tile = self.tile_code(code, matrices.inputs if name == "x" else matrices.outputs)
+        return Side(given, name, tile, self.kernel, start)
+
+    def sides(self, code: Function, given: Arguments) -> tuple[Side, Side]:
+        return self.side(code, given, "x", code.scratch), self.side(code, given, "y", code.scratch)
 
     def tile_code(self, code: Function, transform: Transform) -> TileCode:
         return TileCode(code, transform, self.lanes)
@@ -116,8 +167,19 @@ class _TiledKernel(Kernel):
         with code.loop(start, stop, given["group"]) as first:
             yield first, (stop - first).at_most(given["group"])
 
+    def store_taps(self, sums: Pointer, point: Int, taps: Pointer, size: Int) -> None:
+        """Takes a vector of a weight gradient from the points to the taps, `size` apart."""
+        code, side = sums.code, self.kernel
+
+        def write(j: Int, column: Sequence[Vector]) -> None:
+            for i, value in enumerate(column):
+                (taps + (j + i * side) * size).store(value)
+
+        columns = code.integer(0), code.integer(side)
+        self.tile_code(code, winograd(side).weights).from_points(sums, point, columns, write)
+
     def multiply(
-        self, given: Arguments, source: _Side, target: _Side, point: Int, tiles: Int
+        self, given: Arguments, source: Side, target: Side, point: Int, tiles: Int
     ) -> None:
         Product(
             a=source.at(point),
@@ -134,7 +196,7 @@ class _TiledKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class WinogradWeights(_TiledKernel):
+class WinogradWeights(TiledKernel):
     """Takes `size` weights at each tap to the points."""
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
@@ -150,7 +212,7 @@ class WinogradWeights(_TiledKernel):
 
 
 @dataclass(frozen=True)
-class WinogradForward(_TiledKernel):
+class WinogradForward(TiledKernel):
     finish: Finish
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
@@ -160,18 +222,11 @@ class WinogradForward(_TiledKernel):
             with code.loop(0, self.points) as point:
                 self.multiply(arguments, x, y, point, count)
             with code.loop(0, count) as slot:
-                tile = y.locate(first + slot, code.integer(0))
-                with channel_vectors(y.channels, self.lanes) as channel:
-
-                    def store(pixel: Int, value: Vector) -> None:
-                        place = arguments.pointer("y") + pixel * y.pixel + channel
-                        place.store(self.finish.apply(arguments, value, pixel, channel))
-
-                    y.from_points(tile, slot, channel, store)
+                y.store_tile(arguments.pointer("y"), first + slot, slot, self.finish)
 
 
 @dataclass(frozen=True)
-class WinogradBackward(_TiledKernel):
+class WinogradBackward(TiledKernel):
     """Both gradients from one transform of dy. A task has whole images, and its own sum for dw."""
 
     finish: Finish
@@ -204,51 +259,9 @@ class WinogradBackward(_TiledKernel):
                     self.multiply(arguments, y, x, point, count)
             if self.wants_dx:
                 with code.loop(0, count) as slot:
-                    self._add_tile(code, arguments, x, first + slot, slot)
+                    x.add_tile(arguments.pointer("dx"), first + slot, slot, self.finish)
         if self.wants_dw:
-            self._store_sums(code, arguments, sums, x.width * y.row)
-
-    def _add_tile(self, code: Function, given: Arguments, x: _Side, index: Int, slot: Int) -> None:
-        """Neighbouring tiles overlap in dx, so an image is cleared first and finished last."""
-        dx, area = given.pointer("dx"), given["x_height"] * given["x_width"]
-        tile = x.locate(index, code.integer(0))
-        pixels = tile.image * area, (tile.image + 1) * area
-        with (
-            code.when(tile.number.equals(0)),
-            code.loop(*pixels) as pixel,
-            channel_vectors(x.channels, self.lanes) as channel,
-        ):
-            (dx + pixel * x.pixel + channel).store(code.constant(0, self.lanes))
-
-        with code.loop(0, x.parts) as part:
-            shifted = x.locate(index, part)
-            with code.loop(0, x.channels, self.lanes) as nominal:
-                channel = nominal.at_most(x.channels - self.lanes)
-                is_new = code.iota(self.lanes) >= (nominal - channel).splat(self.lanes)
-
-                def add(pixel: Int, value: Vector) -> None:
-                    place = dx + pixel * x.pixel + channel
-                    place.store(place.load(self.lanes) + value.where(is_new, 0))
-
-                x.from_points(shifted, slot, part * x.channels + channel, add)
-
-        if self.finish.steps:
-            with (
-                code.when(tile.number.equals(given["image_tiles"] - 1)),
-                code.loop(*pixels) as pixel,
-            ):
-                start = dx + pixel * x.pixel
-                self.finish.apply_in_place(given, start, pixel, (0, x.channels), self.lanes)
-
-    def _store_sums(self, code: Function, given: Arguments, sums: Pointer, size: Int) -> None:
-        side = self.kernel
-        with code.loop(0, size, self.lanes) as offset:
-            taps = given.pointer("partials") + code.task * size * side**2 + offset
-
-            def write(j: Int, column: Sequence[Vector]) -> None:
-                for i, value in enumerate(column):
-                    (taps + (j + i * side) * size).store(value)
-
-            self.tile_code(code, winograd(side).weights).from_points(
-                sums + offset, given["sums_point"], (code.integer(0), code.integer(side)), write
-            )
+            size = x.width * y.row
+            with code.loop(0, size, self.lanes) as offset:
+                taps = arguments.pointer("partials") + code.task * size * self.kernel**2
+                self.store_taps(sums + offset, arguments["sums_point"], taps + offset, size)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cupresso.backends.expr import maximum, where
-from cupresso.backends.fusion import fuse, prune
+from cupresso.backends.fusion import fuse, join_sums, prune
 from cupresso.backends.geometry import ConvGeometry, Window
 from cupresso.backends.program import Program
 from cupresso.backends.tensor import Tensor, gather, positions_along
@@ -138,9 +138,34 @@ def broadcast_then_summed(ops, a, b, c):
     return [ops.sum(wide, 0)]
 
 
+def scaled_for_two_readers_and_then_overwritten(ops, a, b, c):
+    total, scaled = ops.sum(a, 0), ops.map(a * b[:1])
+    early = ops.sum(scaled, 1)
+    ops.assign(b, c)
+    return [total, early, scaled + 1]
+
+
+def summed_before_and_after_a_change(ops, a, b, c):
+    sums = [ops.sum(a, 0), ops.sum(a * b, 0)]
+    ops.assign(b, c)
+    sums += [ops.sum(a * b, 0), ops.sum(a * a, 1)]
+    return [*sums, ops.sum(a - sums[2], 0), ops.sum(a * c, 1)]
+
+
+def test_a_standardised_tensor_is_never_stored_and_its_sums_share_a_pass():
+    ops = Program()
+    x, dy = (Tensor.dense((4, 4), persistent=True) for _ in range(2))
+    plain = ops.map((x - ops.sum(x, 0)) * 0.5)
+    sums = ops.sum(dy, 0), ops.sum(dy * plain, 0)
+    ops.keep(dy - sums[0] - plain * sums[1])
+    assert [type(op).__name__ for op in join_sums(fused(ops))] == ["Reduce", "Sums", "Map"]
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        scaled_for_two_readers_and_then_overwritten,
+        summed_before_and_after_a_change,
         read_then_overwritten,
         overwritten_by_its_reader_in_another_order,
         swapped,

@@ -55,6 +55,11 @@ CONVOLUTIONS = {
     "1x1": (3, 70, 130, ConvGeometry(window((5, 3), 1))),
     "1x1 strided": (2, 20, 12, ConvGeometry(window((7, 8), 1, stride=2))),
     "depthwise": (2, 19, 19, ConvGeometry(window((9, 8), 3, stride=(2, 1), pad=1), groups=19)),
+    "depthwise 3-D": (2, 3, 3, ConvGeometry(window((5, 6, 4), (2, 3, 1), 2, 1, 2), groups=3)),
+    "depthwise 1-D": (3, 40, 40, ConvGeometry(window((300,), 7, pad=4), groups=40)),
+    "3x3 wide": (2, 131, 70, ConvGeometry(window((9, 10), 3, pad=1))),
+    "6x6 wide, grouped": (4, 70, 134, ConvGeometry(window((12, 9), 6, pad=2), groups=2)),
+    "3x3 wide, strided": (3, 67, 65, ConvGeometry(window((7, 6), 3, stride=2, pad=1))),
     "kernel past the input": (2, 3, 4, ConvGeometry(window((2, 2), 3, stride=2, overhang=1))),
     **{f"random {seed}": random_convolution(seed) for seed in range(10)},
 }
@@ -116,7 +121,16 @@ def test_convolution_and_both_gradients(backend, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["5x5 ragged", "3x3 grouped", "8x8 in parts", "1x1 strided", "depthwise", "random 3"]
+    "name",
+    [
+        "3x3 wide",
+        "5x5 ragged",
+        "3x3 grouped",
+        "8x8 in parts",
+        "1x1 strided",
+        "depthwise",
+        "random 3",
+    ],
 )
 def test_convolution_with_epilogues_and_each_gradient_alone(backend, name):
     geometry = CONVOLUTIONS[name][-1]

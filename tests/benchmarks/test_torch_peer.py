@@ -26,7 +26,7 @@ def module(monkeypatch):
 @pytest.mark.parametrize("shape", [(3, 12), (2, 12, 4, 5)])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_every_way_to_write_maxout_takes_adjacent_channels(module, shape, channels_last):
-    torch, maxouts = module("torch"), module("torch_maxout")
+    torch, maxouts = module("torch"), module("torch_choices")
     x = torch.randn(shape)
     expected = x.numpy().reshape(shape[0], 4, 3, *shape[2:]).max(2)
     if channels_last and x.ndim == 4:

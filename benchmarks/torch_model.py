@@ -1,0 +1,146 @@
+"""A net as a PyTorch module of PyTorch's own layers, with the same first weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch_choices import fastest_lrn, fastest_maxout
+
+from cupresso.engine.graph import Node
+from cupresso.engine.net import Net
+from cupresso.layers.blob import Blob
+from cupresso.layers.windows import per_axis
+from cupresso.protos import caffe_pb2 as pb
+
+
+class Model(nn.Module):
+    """From the top of the first layer to the bottom of the last. A Scale joins its BatchNorm."""
+
+    def __init__(self, net: Net, device: str, layout: torch.memory_format) -> None:
+        super().__init__()
+        nodes = net.nodes[1:-1]
+        numbers = {top: n for n, top in enumerate(x for node in net.nodes for x in node.tops)}
+        self._result = numbers[net.nodes[-1].bottoms[0]]
+        self._ports = [[[numbers[x] for x in xs] for xs in (n.bottoms, n.tops)] for n in nodes]
+        self._steps = [_step(node, device, layout) for node in nodes]
+        self._parts = nn.ModuleList(x for x in self._steps if isinstance(x, nn.Module))
+        self.to(device).to(memory_format=layout)
+
+        owned = list(self.parameters())
+        pairs = [(layer, blob) for layer in net.layers for blob in layer.blobs]
+        blobs = [(x.spec.type, blob) for x, blob in pairs if x.spec.type != "BatchNorm"]
+        self.learned: dict[Blob, nn.Parameter] = {}
+        net.fill()
+        for (kind, blob), parameter in zip(blobs, owned, strict=True):
+            values = net.backend.read(blob.data)
+            if kind == "LSTM":  # PyTorch has the output gate last.
+                values = np.concatenate([np.split(values, 4)[n] for n in (0, 1, 3, 2)])
+            parameter.data.copy_(torch.from_numpy(values).reshape(parameter.shape))
+            blob.data.buffer.memory = None
+            self.learned[blob] = parameter
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        values = {0: x}
+        for step, (bottoms, tops) in zip(self._steps, self._ports, strict=True):
+            results = step(*map(values.pop, bottoms))  # Each has one reader, thanks to the Splits.
+            values.update(zip(tops, results if len(tops) > 1 else [results], strict=True))
+        return values[self._result]
+
+
+class _Bias(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.empty(1, *shape))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.add_(self.bias)
+
+
+class _Lstm(nn.Module):
+    """For sequences that start with the batch. PyTorch's second bias stays 0."""
+
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        shapes = (4 * units, inputs), (4 * units,), (4 * units, units)
+        self.weights = nn.ParameterList(map(torch.empty, shapes))
+
+    def forward(self, x: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        given, bias, recalled = self.weights
+        start = x.new_zeros(1, x.shape[1], recalled.shape[1])
+        weights = [given, recalled, bias, torch.zeros_like(bias)]
+        options = True, 1, 0.0, True, False, False  # as nn.LSTM calls it, for one layer in training
+        return torch.lstm(x.flatten(2).contiguous(), (start, start), weights, *options)[0]
+
+
+def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[..., Any]:
+    layer, spec = node.layer, node.layer.spec
+    shape = node.bottoms[0].shape if node.bottoms else ()
+
+    def example() -> torch.Tensor:
+        x = torch.randn(shape, device=device)
+        return x.contiguous(memory_format=layout) if x.ndim == 4 else x
+
+    match spec.type:
+        case "Convolution":
+            param = spec.convolution_param
+            window = _window(node, "convolution_param")
+            return nn.Conv2d(shape[1], param.num_output, *window, 1, param.group, param.bias_term)
+        case "Pooling" if spec.pooling_param.pool == pb.PoolingParameter.MAX:
+            return nn.MaxPool2d(*_window(node, "pooling_param"), ceil_mode=True)
+        case "Pooling" if spec.pooling_param.global_pooling:
+            return nn.AdaptiveAvgPool2d(1)
+        case "Pooling":
+            return nn.AvgPool2d(*_window(node, "pooling_param"), ceil_mode=True)
+        case "InnerProduct":
+            return nn.Sequential(nn.Flatten(), nn.Linear(*layer.blobs[0].shape[::-1]))
+        case "ReLU":
+            return nn.ReLU(inplace=True)
+        case "Dropout":
+            return nn.Dropout(spec.dropout_param.dropout_ratio)
+        case "BatchNorm":
+            return nn.BatchNorm2d(shape[1], spec.batch_norm_param.eps)
+        case "Scale" if spec.scale_param.bias_term:
+            return lambda x: x
+        case "Bias" if layer.blobs[0].shape == shape[1:]:
+            return _Bias(shape[1:])
+        case "Power" if spec.power_param.power == 1 and not spec.power_param.shift:
+            factor = spec.power_param.scale
+            return lambda x: x.mul_(factor)
+        case "Maxout":
+            return fastest_maxout(example(), shape[1] // node.tops[0].shape[1])
+        case "LRN":
+            return fastest_lrn(example(), spec.lrn_param)
+        case "LSTM":
+            return _Lstm(*(blob.shape[1] for blob in layer.blobs[::2]))
+        case "Split":
+            count = len(node.tops)
+            return lambda x: [x] * count
+        case "Eltwise" if not spec.HasField("eltwise_param"):
+            return lambda skip, x: x.add_(skip)
+        case "Concat":
+            axis = spec.concat_param.axis
+            return lambda *pieces: torch.cat(pieces, axis)
+        case "Slice":
+            points, axis = list(spec.slice_param.slice_point), spec.slice_param.axis
+            return lambda x: x.tensor_split(points, axis)
+        case "Permute":
+            order = list(spec.permute_param.order)
+            return lambda x: x.permute(order)
+        case "Reshape":
+            sizes = node.tops[0].shape
+            return lambda x: x.reshape(sizes)
+        case "DummyData":
+            value = spec.dummy_data_param.data_filler[0].value
+            constant = torch.full(node.tops[0].shape, value, device=device)
+            return lambda: constant
+    raise ValueError(f"the PyTorch peer has no {spec.type} layer")
+
+
+def _window(node: Node, block: str) -> tuple[Any, Any, Any]:
+    return (
+        per_axis(node.layer, block, "kernel_size", 2, None),
+        per_axis(node.layer, block, "stride", 2, 1),
+        per_axis(node.layer, block, "pad", 2, 0),
+    )
