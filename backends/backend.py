@@ -19,6 +19,7 @@ class Backend(ABC):
     real: type[np.floating[Any]] = np.float32
     fuses = True
     joins_sums = False
+    keeps_data = False  # whether it is far enough from the host to hold small data sets itself
 
     @abstractmethod
     def describe(self) -> str:
@@ -35,6 +36,10 @@ class Backend(ABC):
     def lower(self, op: Op) -> Sequence[Op]:
         """`op` as the operations that this back end has kernels for, with any new temporaries."""
         return [op]
+
+    def tune(self, ops: Sequence[Op]) -> list[Op]:
+        """Lowered operations in a faster form that suits their shapes, and gives the same bits."""
+        return list(ops)
 
     def download(self, memory: Any) -> NDArray[Any]:
         """The contents of `memory` once all work is done; not necessarily a copy."""

@@ -48,10 +48,16 @@ class Plan:
     """With `split`, each of the program's marks starts a segment.
 
     With `hoists`, what follows from constant buffers alone is computed now, and never again.
+    With `tunes` it will run many times at these very shapes, which is worth some preparation.
     """
 
     def __init__(
-        self, program: Program, workspace: Workspace, split: bool = False, hoists: bool = False
+        self,
+        program: Program,
+        workspace: Workspace,
+        split: bool = False,
+        hoists: bool = False,
+        tunes: bool = False,
     ) -> None:
         self._workspace = workspace
         self._backend = backend = workspace.backend
@@ -61,6 +67,8 @@ class Plan:
         if backend.joins_sums:
             ops = join_sums(ops)
         self.ops = _lowered(backend, ops)
+        if tunes:
+            self.ops = backend.tune(self.ops)
         self._segments: list[Segment] | None = None
         self.constant_bytes = self._compute_constants(program.kept) if hoists else 0
         self._placement = place(self.ops, program.kept, backend.size_of)

@@ -4,6 +4,7 @@ Usage: contender.py NAME SOLVER. For each number on standard input, it runs that
 steps and prints the mean milliseconds of one. For 0 it prints its peak memory in megabytes.
 """
 
+import os
 import resource
 import sys
 import time
@@ -18,7 +19,8 @@ def training_step(name: str, path: str) -> Callable[[], Any]:
         from cupresso.backends.cpu import CpuBackend
         from cupresso.engine.solver import Solver
 
-        return Solver(read_solver(path), CpuBackend()).step
+        lanes = 8 if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else None
+        return Solver(read_solver(path), CpuBackend(lanes=lanes)).step
 
     import torch
     from torch_peer import TorchTrainer

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the tests, two nets beside the cpu back end, and step times beside PyTorch.
+"""`make gpu-check`: the tests, two nets beside the cpu back end, and three beside PyTorch.
 
 It takes under 8 minutes, generates its data and needs no network. It exits 1 if a check fails.
 """
@@ -22,9 +22,16 @@ from workloads import RECIPES, ROOT, prepare, without_tests
 from cupresso.errors import CupressoError
 from cupresso.formats.atomic import write_file
 
-# Seconds. The checks run side by side and the timings one by one, which adds up to 450.
-_MACHINE_LIMIT, _CHECK_LIMIT, _OUR_LIMIT, _TORCH_LIMIT = 40, 250, 30, 50
-_NETS, _RECORDS = ["lenet", "cifar10_quick"], 2000
+# Seconds. The checks run side by side and the timings one by one, which adds up to 470.
+_MACHINE_LIMIT, _CHECK_LIMIT, _OUR_LIMIT, _TORCH_LIMIT = 30, 200, 40, 40
+_RECORDS = 2000
+# The least speed-ups over PyTorch.
+_NETS: dict[str, dict[str, float]] = {
+    "lenet": {"eager": 3, "graphed": 1.2},
+    "cifar10_quick": {"eager": 3, "graphed": 1.2},
+    "resnet50": {"eager": 1, "graphed": 1},
+}
+_LARGE = ("resnet50",)  # They are only timed, and with a tenth of the steps.
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,8 @@ def main() -> int:
                     report.add(*future.result())
             for stage in _timings(solvers, options):
                 report.add(*run(stage))
+            for net in solvers:
+                report.add(f"{net} over PyTorch", _speed_ups(net, report.stages))
     has_failed = any(stage["status"] == "failed" for stage in report.stages.values())
     report.save("failed" if has_failed else "passed")
     print(f"{'FAILED' if has_failed else 'Passed'}. The results are in {report.path}")
@@ -115,21 +124,38 @@ def _checks(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage]
     return tests + [
         Stage(f"{name} beside cpu", "gpu_agreement:compare", [path, options.steps], _CHECK_LIMIT)
         for name, path in solvers.items()
+        if name not in _LARGE
     ]
 
 
 def _timings(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage]:
     stages = []
     for name, path in solvers.items():
-        ours = [path, options.timed_steps, options.rounds]
+        steps = -(-options.timed_steps // (10 if name in _LARGE else 1))
+        ours = [path, steps, options.rounds, options.tf32]
         theirs = [*ours, options.torch_device]
         stages.append(Stage(f"{name} times", "gpu_times:measure", ours, _OUR_LIMIT))
         stages.append(Stage(f"{name} in PyTorch", "gpu_torch:measure", theirs, _TORCH_LIMIT))
     return stages
 
 
+def _speed_ups(net: str, stages: dict[str, Findings]) -> Findings:
+    """Over PyTorch's better layout. A target that is missed fails no check."""
+    ours, theirs = (stages[f"{net} {x}"].get("milliseconds", {}) for x in ("times", "in PyTorch"))
+    ratios, verdicts = {}, []
+    for mode, target in _NETS[net].items():
+        if ours and (times := [x for name, x in theirs.items() if name.startswith(mode)]):
+            ratios[mode] = ratio = min(times) / ours["whole step"]
+            verdicts.append(
+                f"{mode} {ratio:.2f}x, {'meets' if ratio >= target else 'MISSES'} {target}x"
+            )
+    status = "passed" if ratios else "skipped"
+    return {"status": status, "seconds": 0, "ratios": ratios, "summary": "; ".join(verdicts)}
+
+
 def _write_solver(name: str, batch: int | None, folder: Path) -> str:
-    solver = without_tests(prepare(replace(RECIPES[name], records=_RECORDS), folder, noise=True))
+    records = min(RECIPES[name].records, _RECORDS)
+    solver = without_tests(prepare(replace(RECIPES[name], records=records), folder, noise=True))
     for layer in solver.net_param.layer:
         if batch and layer.type == "Data":
             layer.data_param.batch_size = batch
@@ -151,8 +177,9 @@ def _parse_options() -> argparse.Namespace:
     default = Path(os.environ.get("OUT") or ROOT / "build", "gpu-check.json")
     parser.add_argument("path", nargs="?", type=Path, default=default, help="of the results")
     add = parser.add_argument
-    add("--recipes", nargs="+", choices=_NETS, default=_NETS, help="the nets")
+    add("--recipes", nargs="+", choices=[*_NETS], default=[*_NETS], help="the nets")
     add("--tests", default="", help="runs only the tests that match, as pytest's -k does")
+    add("--tf32", action="store_true", help="times both sides with TF32")
     add("--batch", type=_count, help="in place of each recipe's batch size")
     add("--steps", type=_count, default=20, help="that are compared with the cpu back end")
     add("--timed-steps", type=_count, default=100, help="in each timed round")

@@ -36,8 +36,8 @@ class Stopwatch:
         return statistics.median(laps[1:])
 
 
-def measure(note: Note, path: str, steps: int, rounds: int) -> None:
-    backend = CudaBackend()
+def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool) -> None:
+    backend = CudaBackend(uses_tf32=tf32)
     solver = Solver(read_solver(path), backend)
     solver.step()
     note(first_loss=solver.window.mean())
@@ -69,6 +69,6 @@ def _time_alone(backend: CudaBackend, op: Op, copies: int, rounds: int) -> Findi
     return {
         "microseconds": round(1000 * milliseconds, 2),
         "kernels": [f"{each.name}<<<{each.blocks}, {each.threads}>>>" for each in launches],
-        "reads": [str(tensor.shape) for tensor in op.reads],
-        "writes": [str(tensor.shape) for tensor in op.writes],
+        "reads": [tensor.size for tensor in op.reads],
+        "writes": [tensor.size for tensor in op.writes],
     }

@@ -1,4 +1,4 @@
-"""The stage that times the same training step in PyTorch, in true float32."""
+"""The stage that times the same training step in PyTorch, at the same precision."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch_peer import TorchTrainer
 
 
-def measure(note: Note, path: str, steps: int, rounds: int, device: str) -> None:
+def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool, device: str) -> None:
     if find_spec("torch") is None:
         note(status="skipped", summary="PyTorch is not installed")
         return
@@ -24,7 +24,7 @@ def measure(note: Note, path: str, steps: int, rounds: int, device: str) -> None
     if is_gpu and not torch.cuda.is_available():
         note(status="skipped", summary=f"PyTorch {torch.__version__} sees no GPU")
         return
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = True
     note(device=device, cuda=torch.version.cuda, cudnn=torch.backends.cudnn.version())
 

@@ -34,7 +34,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=", ".join(RECIPES))
     parser.add_argument("--compile", action="store_true", help="also try torch.compile (slow)")
+    parser.add_argument("--avx2", action="store_true", help="keep both sides from AVX-512")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # which contender.py follows too
     names = ["cupresso", "pytorch, channels_last", "pytorch, contiguous"]
     names += ["pytorch, compiled"] * arguments.compile
     if os.environ.get("CAFFE_REFERENCE"):

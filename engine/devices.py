@@ -16,17 +16,17 @@ def cpu_backend() -> Backend:
     return backend
 
 
-def gpu_backend(device: int) -> Backend:
-    backend = CudaBackend(device)
+def gpu_backend(device: int, uses_tf32: bool = False) -> Backend:
+    backend = CudaBackend(device, uses_tf32)
     log.info("Using GPUs %d", device)
     log.info("GPU %d: %s", device, backend.describe())
     return backend
 
 
-def gpu_or_cpu_backend(device: int) -> Backend:
+def gpu_or_cpu_backend(device: int, uses_tf32: bool = False) -> Backend:
     """For `solver_mode: GPU`, which shared solver files say whatever the machine has."""
     try:
-        return gpu_backend(device)
+        return gpu_backend(device, uses_tf32)
     except GpuUnavailable as reason:
         log.warning("solver_mode is GPU, but training runs on the CPU: %s", reason)
         return cpu_backend()

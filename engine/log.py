@@ -83,10 +83,15 @@ def set_min_level(level: int) -> None:
     _LOGGER.setLevel(_LEVELS[min(max(level, 0), len(_LEVELS) - 1)])
 
 
+def silence() -> None:
+    """For good, and but for errors."""
+    logging.disable(logging.WARNING)
+
+
 @contextlib.contextmanager
 def progress_bar(total: int, initial: int = 0, unit: str = "it") -> Iterator[Progress]:
     """A bar with the time left if stderr is a terminal, and otherwise nothing."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or logging.root.manager.disable:
         yield _NoProgress()
         return
     from tqdm import tqdm

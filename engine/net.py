@@ -11,7 +11,7 @@ from ..backends.tensor import Tensor
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob, from_proto, to_proto
 from ..layers.blob import Blob
-from ..layers.context import Context, Run
+from ..layers.context import Context, Run, Share
 from ..layers.host import HostLayer
 from ..layers.layer import Flow, Layer
 from ..layers.source import Source
@@ -36,9 +36,15 @@ class Trace:
 class Net:
     """Building one draws no weights: load what there is, and then call `fill` for the rest."""
 
-    def __init__(self, source: Parsed[pb.NetParameter], state: pb.NetState, run: Run) -> None:
+    def __init__(
+        self,
+        source: Parsed[pb.NetParameter],
+        state: pb.NetState,
+        run: Run,
+        share: Share | None = None,
+    ) -> None:
         self.name, self.place = source.message.name, source.place
-        self.context = Context(run)
+        self.context = Context(run, share or Share())
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         warn_of_precision(

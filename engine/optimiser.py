@@ -13,14 +13,15 @@ from .arena import Arena
 from .max_norm import NormLimits
 from .net import Net
 from .schedules import Schedule
+from .team import Team
 from .update_rules import SETTINGS, rule_class
 
 log = logging.getLogger(__name__)
 
 
 class Optimiser:
-    def __init__(self, solver: Parsed[pb.SolverParameter], net: Net) -> None:
-        self._spec = solver.message
+    def __init__(self, solver: Parsed[pb.SolverParameter], net: Net, team: Team) -> None:
+        self._spec, self.team = solver.message, team
         if (kind := self._spec.regularization_type) not in ("L1", "L2"):
             place = solver.place.child("regularization_type")
             raise CupressoError(f'{place}: unknown regularization_type "{kind}". Use L1 or L2.')
@@ -55,6 +56,10 @@ class Optimiser:
         ]
         return (backend, *settings, *places)
 
+    def pool_gradients(self) -> None:
+        """Sums them over the ranks. The update then takes the mean."""
+        self.team.sum(self._run.backend, self.arena.gradients)
+
     def record_clearing(self, ops: Program) -> None:
         for gradients in [self.arena.gradients, *(diff for diff, _ in self.arena.strays()[1::2])]:
             ops.assign(gradients, 0)
@@ -71,6 +76,8 @@ class Optimiser:
     def _record_update(self, ops: Program) -> None:
         spec, arena = self._spec, self.arena
         gradient: Expr = arena.gradients
+        if self.team.size > 1:
+            gradient = gradient * (1 / self.team.size)
         if spec.clip_gradients >= 0:
             # Caffe clips the sum over iter_size, before it divides and before decay.
             ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))

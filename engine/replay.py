@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,9 +63,10 @@ class Replayer:
         workspace: Workspace,
         then: Callable[[Program, Trace], object] = lambda ops, trace: None,
         split: bool = False,
+        tunes: bool = False,
     ) -> None:
         self.net = net
-        self._workspace, self._then, self._split = workspace, then, split
+        self._then, self._plan = then, partial(Plan, workspace=workspace, split=split, tunes=tunes)
         self._passes: OrderedDict[Hashable, Pass] = OrderedDict()
 
     def run(self) -> Pass:
@@ -88,4 +90,4 @@ class Replayer:
         outputs = [ops.keep(trace.tensors[value]) for value in self.net.outputs]
         loss = ops.keep(trace.loss)
         self._then(ops, trace)
-        return Pass(self.net, Plan(ops, self._workspace, self._split), loss, outputs)
+        return Pass(self.net, self._plan(ops), loss, outputs)

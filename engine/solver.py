@@ -1,10 +1,11 @@
 """The training loop, in Caffe's order and with its log."""
 
 import logging
+import secrets
 import time
 
 from ..backends.backend import Backend
-from ..layers.context import Run
+from ..layers.context import Run, Share
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
 from .evaluation import Scores, describe
@@ -19,6 +20,7 @@ from .snapshots import Snapshot, SnapshotWriter
 from .solver_nets import build_test_nets, build_train_net
 from .solver_settings import check_settings
 from .solver_state import SolverState
+from .team import Team
 from .trainers import FusedTrainer, LiveTrainer
 from .watch import Watch
 from .weights import load_weights, share_weights
@@ -26,6 +28,7 @@ from .weights import load_weights, share_weights
 log = logging.getLogger(__name__)
 
 # With no display to wait for, a run that has gone wrong still ends this many iterations later.
+# A GPU would have to be waited for, so there the next display does it, if there are any.
 _FAULT_INTERVAL = 50
 
 
@@ -36,17 +39,21 @@ class Solver:
         backend: Backend,
         path: str | None = None,
         keeps_blobs: bool = False,
+        team: Team | None = None,
     ) -> None:
         self.spec = spec = source.message
         check_settings(source)
-        self.run = Run(backend, spec.random_seed if spec.random_seed >= 0 else None)
-        self.net = build_train_net(source, self.run)
+        self.team = team = team or Team()
+        seed = team.from_root(spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32))
+        self.run = Run(backend, seed, team.rank)
+        self.net = build_train_net(source, self.run, Share(team.rank, team.size))
         self.test_nets = build_test_nets(source, self.run)
         for net in self.test_nets:
             share_weights(net, self.net)
-        self.optimiser = Optimiser(source, self.net)
+        self.optimiser = Optimiser(source, self.net, team)
         self.iteration = 0
         self.requests = Requests()
+        self._is_stopping = False  # as all ranks have agreed
         self.metrics: Metrics | None = None
         self.scores: list[Scores] = []  # of the latest test, for each test net
         self.window = LossWindow(self.run, spec.average_loss)
@@ -61,6 +68,11 @@ class Solver:
         if paths := ",".join(spec.weights):
             log.info("Finetuning from %s", paths)
             load_weights(self._nets, paths)
+        team.connect(backend)
+        for blob in self.net.parameters if team.size > 1 and self.net.has_host_layers else ():
+            blob.send(backend)  # A Python layer may have drawn its own.
+            backend.write(blob.data, team.from_root(backend.read(blob.data)))
+            blob.data_written(backend)
         kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
         self.trainer = kind(self._nets, self.optimiser, self.window)
         self._lap = (time.perf_counter(), 0)
@@ -73,8 +85,9 @@ class Solver:
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", spec.lr_policy)
         self._lap = (time.perf_counter(), self.iteration)
+        self._is_stopping = self.team.agree(self.requests).stop
         with progress_bar(spec.max_iter, min(self.iteration, spec.max_iter)) as bar:
-            while self.iteration < spec.max_iter and not self.requests.stop:
+            while self.iteration < spec.max_iter and not self._is_stopping:
                 if not self._test_if_due(may_finish=True):
                     break
                 self._iterate()
@@ -82,7 +95,7 @@ class Solver:
         self.run.faults.check()
         if spec.snapshot_after_train and self._saved_at != self.iteration:
             self.snapshot()
-        if self.requests.stop:
+        if self.team.agree(self.requests).stop:
             log.info("Optimization stopped early.")
             return
         if self.iteration >= spec.max_iter:
@@ -99,12 +112,16 @@ class Solver:
     def prepare_snapshots(self) -> None:
         """Makes their folder, and raises if they could not be written."""
         names = [layer.name for layer in self.net.layers if layer.blobs]
-        self._snapshots.try_out(names, self.spec.max_iter)
+        if self.team.rank == 0:
+            self._snapshots.try_out(names, self.spec.max_iter)
 
     def snapshot(self) -> str:
-        """Returns the path of the solver state."""
+        """Returns the path of the solver state, on rank 0."""
         self.run.faults.check()
-        path = self._snapshots.write(self.net.name, self._capture(self._state.bookmark()))
+        bookmark = self._state.bookmark()  # This waits until no rank has found a fault.
+        path = (
+            "" if self.team.rank else self._snapshots.write(self.net.name, self._capture(bookmark))
+        )
         self._saved_at = self.iteration
         return path
 
@@ -112,8 +129,8 @@ class Solver:
         self.iteration = self._state.restore(path)
         # Saving this state again would only push the one that was just read aside.
         is_saved = self._snapshots.would_write(self.iteration, path)
-        self._saved_at = self.iteration if is_saved else None
-        if self.watch:
+        self._saved_at = self.iteration if self.team.from_root(is_saved) else None
+        if self.watch and self.team.rank == 0:
             self._take_over_best(self.watch)
 
     @property
@@ -129,11 +146,13 @@ class Solver:
         finished = self.trainer.iterate(self.iteration)
         if self._is_due(spec.display):
             self._display(finished)
-        elif self._is_due(_FAULT_INTERVAL):
+        elif self._is_due(_FAULT_INTERVAL) and not (spec.display and self.run.backend.keeps_data):
             self.run.faults.check()
         self.optimiser.log_update(self.iteration, self._is_due(spec.display))
         self.iteration += 1
-        if self._is_due(spec.snapshot) or self.requests.snapshot:
+        asked = self.team.agree(self.requests)
+        self._is_stopping = asked.stop
+        if self._is_due(spec.snapshot) or asked.snapshot:
             self.requests.snapshot = False
             self.snapshot()
         return finished
@@ -143,11 +162,14 @@ class Solver:
         spec = self.spec
         if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
             return True
+        self.run.faults.check()
         bookmark = self._state.bookmark()
-        if self._test(bookmark):
-            if not (may_finish and self.watch and self.watch.stop_reason):
-                return True
+        goes_on = self.team.rank == 0 and self._test(bookmark)
+        if goes_on and may_finish and self.watch and self.watch.stop_reason:
             log.info("Stopping: %s.", self.watch.stop_reason)
+            goes_on = False
+        if self.team.from_root(goes_on):
+            return True
         # A resumed run repeats this test, and must find the same batches.
         self._state.rewind_tests(bookmark)
         return False
@@ -161,7 +183,7 @@ class Solver:
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
             if self.metrics:
                 self.metrics.write("train", self.iteration, (), loss=self.window.mean())
-        if self._is_due(self.spec.test_interval):
+        if self._is_due(self.spec.test_interval) and self.team.rank == 0:
             self._test(bookmark)
 
     def _test(self, bookmark: pb.ResumeState) -> bool:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from ..errors import CupressoError
-from ..layers.context import Run
+from ..layers.context import Run, Share
 from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.fields import given_fields
@@ -20,8 +20,10 @@ _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 NetSource = tuple[Parsed[pb.NetParameter], pb.NetState]
 
 
-def build_train_net(solver: Parsed[pb.SolverParameter], run: Run) -> Net:
-    return Net(*train_source(solver), run)
+def build_train_net(
+    solver: Parsed[pb.SolverParameter], run: Run, share: Share | None = None
+) -> Net:
+    return Net(*train_source(solver), run, share)
 
 
 def build_test_nets(solver: Parsed[pb.SolverParameter], run: Run) -> list[Net]:

@@ -29,12 +29,14 @@ class SolverState:
     watch: Watch | None
 
     def bookmark(self) -> pb.ResumeState:
-        """The part that forward passes change."""
+        """The part that forward passes change. All ranks must ask together."""
+        own = self.nets[0].progress().SerializeToString()
         return pb.ResumeState(
             solver_type=self.optimiser.rule.name,
             seed=self.nets[0].context.run.seed,
             losses=self.window.losses(),
             nets=[net.progress() for net in self.nets],
+            other_ranks=map(pb.NetProgress.FromString, self.optimiser.team.gather(own)[1:]),
         )
 
     def rewind_tests(self, bookmark: pb.ResumeState) -> None:
@@ -73,6 +75,9 @@ class SolverState:
         self.window.restore(state.resume.losses)
         for each, progress in zip(self.nets, state.resume.nets, strict=False):
             each.seek(progress)
+        rank, others = self.optimiser.team.rank, state.resume.other_ranks
+        if 0 < rank <= len(others):
+            net.seek(others[rank - 1])
         return state.iteration
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..backends import ops as primitives
+from ..backends.costs import flops
 from ..backends.expr import Shape
-from ..backends.loop import Loop
 from ..backends.program import Program
 from ..backends.reference import ReferenceBackend
 from ..backends.tensor import Tensor
@@ -27,7 +26,6 @@ from .rules import Declaration, select_layers
 log = logging.getLogger(__name__)
 
 _USUAL_IMAGES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "": (3, 224, 224)}
-_FREE_STEPS = ("load", "constant", "position", "gather")
 
 
 @dataclass(frozen=True)
@@ -114,23 +112,4 @@ def _costs(each: Declaration, node: Node) -> Surveyed:
     in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
     parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
     top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
-    return Surveyed(each, node, parameters, sum(map(_flops, ops.ops)), top_bytes)
-
-
-def _flops(op: primitives.Op) -> int:
-    """By the definition: a multiply-add is 2, and any other function or comparison 1."""
-    match op:
-        case primitives.Convolve():
-            return 2 * op.target.size * prod(op.weights.shape[1:])
-        case primitives.ConvolveGradients():
-            return 2 * op.dy.size * prod(op.weights.shape[1:])
-        case primitives.Matmul():
-            return 2 * op.target.size * op.left.shape[1]
-        case primitives.Pool():
-            return op.target.size * op.window.taps
-        case primitives.Map() | primitives.Reduce():
-            steps = sum(step.function not in (*_FREE_STEPS, "where") for step in op.formula.steps)
-            return prod(op.shape) * (steps + isinstance(op, primitives.Reduce))
-        case Loop():
-            return op.turns * sum(map(_flops, op.body))
-    return 0
+    return Surveyed(each, node, parameters, sum(map(flops, ops.ops)), top_bytes)

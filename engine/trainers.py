@@ -24,22 +24,35 @@ def runner_for(net: Net, workspace: Workspace) -> Runner:
 
 
 class FusedTrainer:
-    """An iteration is one plan for each of its `iter_size` batches, the update included."""
+    """An iteration is one plan for each of its `iter_size` batches, the update included.
+
+    With several ranks the update is a plan of its own, after the gradients have been pooled.
+    """
 
     def __init__(self, nets: Sequence[Net], optimiser: Optimiser, window: LossWindow) -> None:
         self._net, self._optimiser, self._window = nets[0], optimiser, window
         self._workspace = workspace = Workspace(self._net.backend)
         self.testers = [runner_for(net, workspace) for net in nets[1:]]
         self._passes = {
-            (first, last): Replayer(self._net, workspace, partial(self._record, first, last))
+            (first, last): Replayer(
+                self._net, workspace, partial(self._record, first, last), tunes=True
+            )
             for first in (False, True)
             for last in (False, True)
         }
+        self._update: Plan | None = None
+        if optimiser.team.size > 1:
+            optimiser.record(ops := Program())
+            self._update = Plan(ops, Workspace(self._net.backend), tunes=True)
 
     def iterate(self, iteration: int) -> Finished:
         self._optimiser.begin(iteration)
         last = self._optimiser.iter_size - 1
-        return [self._passes[part == 0, part == last].run() for part in range(last + 1)][-1]
+        passes = [self._passes[part == 0, part == last].run() for part in range(last + 1)]
+        if self._update:
+            self._optimiser.pool_gradients()
+            self._update.run()
+        return passes[-1]
 
     def measure(self) -> None:
         """A forward pass alone, whose loss enters the window."""
@@ -51,7 +64,7 @@ class FusedTrainer:
     def _record(self, is_first: bool, is_last: bool, ops: Program, trace: Trace) -> None:
         self._window.record(ops, trace.loss, 1 / self._optimiser.iter_size, is_first)
         self._net.record_backward(ops, trace, accumulate=not is_first)
-        if is_last:
+        if is_last and not self._update:
             self._optimiser.record(ops)
 
 
@@ -89,6 +102,7 @@ class LiveTrainer:
         self._optimiser.begin(iteration)
         for blob in parameters:
             blob.send(backend)
+        self._optimiser.pool_gradients()
         self._replay("update", self._optimiser.record)
         for blob in parameters:
             blob.data_written(backend)

@@ -1,12 +1,24 @@
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.expr import Expr
+from ..backends.program import Program
+from ..backends.tensor import DType, Tensor
 from ..formats.database import open_database
 from ..formats.datum import decode_batch
 from ..formats.images import Channels
 from ..formats.key_index import KeyIndex
 from ..formats.lists import fingerprint
+from .blob import Blob
 from .image_stream import ImageStream, Labelled
 from .layer import Count
 from .registry import register
+from .resident import Resident
 from .stream import Position
+from .transform import Cut
 
 
 @register("Data")
@@ -31,27 +43,73 @@ class Data(ImageStream):
             backend = param.backend if param.HasField("backend") else None
             self._database = open_database(self.source, backend)
         self.fingerprint = self._database.fingerprint
-        self._index = None
-        if any(choice := (param.shuffle, param.first_record, param.num_records)):
-            self._index = self._index_range()
+        choice = param.shuffle, param.first_record, param.num_records
+        self._index = self._index_range() if any(choice) or self.context.share.count > 1 else None
+        if self._index and any(choice):
             self.fingerprint = fingerprint([self.fingerprint, *choice], len(self._index))
         with self.blaming_source():
             start = self._index.at([0])[0] if self._index else None
             images, _ = decode_batch(self._database.read(start, 1)[0], self._channels)
         self.shape_like(images[0])
+        self._first_shape = images[0].shape
+        self._resident: Resident | None = None
+        self._may_move_in = self.backend.keeps_data
+
+    def load(self) -> None:
+        if self._may_move_in:  # Not before, since a net may be built and never run.
+            self._may_move_in = False
+            self._move_in()
+        super().load()
 
     def read(self, position: Position) -> tuple[Labelled, bytes | None]:
-        with self.blaming_source():
-            records, key = self._records(position)
-            images, labels = decode_batch(records, self._channels)
-        return (self.transform.cut(images, position.batches), labels), key
-
-    def _records(self, position: Position) -> tuple[list[bytes], bytes | None]:
         if self._index is None:
-            return self._database.read(position.key, self.batch_size)
-        is_shuffled = self.spec.data_param.shuffle
-        numbers = self.record_numbers(position.records, len(self._index), is_shuffled)
-        return self._database.fetch(self._index.at(numbers)), None
+            with self.blaming_source():
+                records, key = self._database.read(position.key, self.batch_size)
+            return self._decoded(records, position), key
+        total, share = len(self._index), self.context.share
+        numbers = self.record_numbers(position.records, total, self.spec.data_param.shuffle)
+        # A run that goes by keys may resume from here.
+        following = position.records + (share.count - share.rank) * self.batch_size
+        (key,) = self._index.at([following % total])
+        if self._resident:
+            origins = self.transform.origins(self._resident.shape, len(numbers), position.batches)
+            return (Cut(np.array(numbers, np.int32), origins), np.empty(0, np.float32)), key
+        with self.blaming_source():
+            records = self._database.fetch(self._index.at(numbers))
+        return self._decoded(records, position), key
+
+    def stage(self, batch: Labelled) -> None:
+        if self._resident:
+            self.transform.load(batch[0], self.inputs[0], is_cut=False)
+        else:
+            super().stage(batch)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        if not self._resident:
+            return super().forward(ops, bottoms)
+        numbers, shape = self.inputs[0].data, self._resident.shape
+        pixels = self._resident.pixels(numbers, self.transform.places(shape, self.batch_size))
+        tops = self.transform.apply(pixels, is_cut=False), self._resident.labels(numbers)
+        return tops[: len(self.spec.top)]
+
+    def _decoded(self, records: list[bytes], position: Position) -> Labelled:
+        with self.blaming_source():
+            images, labels = decode_batch(records, self._channels)
+        return self.transform.cut(images, position.batches), labels
+
+    def _move_in(self) -> None:
+        count = len(self._index or self._database)
+
+        def batches() -> Iterator[tuple[Any, NDArray[Any]]]:
+            index = self._index = self._index or self._index_range()
+            for start in range(0, count, 1024):
+                keys = index.at(range(count)[start : start + 1024])
+                yield decode_batch(self._database.fetch(keys), self._channels)
+
+        with self.blaming_source():
+            self._resident = Resident.of(self.backend, count, self._first_shape, batches())
+        if self._resident:
+            self.inputs = [Blob((self.batch_size,), dtype=DType.INT)]
 
     def _index_range(self) -> KeyIndex:
         first, count = self.spec.data_param.first_record, self.spec.data_param.num_records

@@ -44,7 +44,9 @@ class DummyData(Source):
     def load(self) -> None:
         drawn = [(b, b.filler) for b in self.inputs if b.filler and not b.filler.is_constant]
         if drawn:
-            generator = Generator([self.context.run.seed, self.stream, self._batches])
+            generator = Generator(
+                [self.context.run.seed, self.stream, self.context.share.number(self._batches)]
+            )
             for blob, filler in drawn:
                 self.backend.write(blob.data, filler.values(blob.shape, generator))
         self._batches += 1

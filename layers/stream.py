@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -110,5 +110,8 @@ class Stream(Source, Generic[BatchT]):
         return order
 
     def _read_on(self, position: Position) -> tuple[BatchT, Position]:
-        batch, key = self.read(position)
-        return batch, Position(position.batches + 1, position.records + self.batch_size, key)
+        share, (batches, records, key) = self.context.share, astuple(position)
+        batch, key = self.read(
+            Position(share.number(batches), records + share.rank * self.batch_size, key)
+        )
+        return batch, Position(batches + 1, records + share.count * self.batch_size, key)

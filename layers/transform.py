@@ -1,7 +1,8 @@
 """transform_param: (pixel - mean) * scale, padded with zeros, cropped and mirrored.
 
 The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic
-is part of the plan, so a batch travels as bytes.
+is part of the plan, so a batch travels as bytes. Of images that are on the device already, the
+host only chooses the `origins`, and the plan reads the pixels at the `places` that those give.
 """
 
 from collections.abc import Sequence
@@ -86,12 +87,30 @@ class Transform:
 
         sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
         shape = self._output_shape(shapes[0])
+        corners, steps = self._choose(sizes, shape, number)
+        return Cut(
+            _cut_at(images, sizes, corners, steps, shape), _origins(sizes, corners, steps, shape)
+        )
+
+    def origins(self, whole: Shape, count: int, number: int) -> NDArray[np.int32]:
+        """As `cut` would choose them for `count` images of the shape `whole`."""
+        sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
+        return _origins(sizes, *self._choose(sizes, shape, number), shape)
+
+    def places(self, whole: Shape, count: int) -> Expr:
+        """Where in its image's plane each pixel of the batch comes from."""
+        shape = (count, *self._output_shape(whole))
+        first, step, *_ = self._origin_columns()
+        return first + positions_along(shape, 2) * whole[2] + positions_along(shape, 3) * step
+
+    def _choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
+        """The corner of each crop, and its step along x."""
+        param, layer = self._param, self._layer
         room = sizes + 2 * param.pad - shape[1:]
         generator = np.random.default_rng([layer.context.run.seed, layer.stream, number])
         corners = (generator.integers(room + 1) if layer.is_training else room // 2) - param.pad
         # Caffe mirrors at random in TEST too.
-        steps = 1 - 2 * generator.integers(2 if param.mirror else 1, size=count)
-        return _cut_at(images, sizes, corners, steps, shape)
+        return corners, 1 - 2 * generator.integers(2 if param.mirror else 1, size=len(sizes))
 
     def staging(self, cut: Cut, blob: Blob | None) -> Blob:
         """`blob` with the shape and type of `cut`, or else a new one."""
@@ -102,20 +121,20 @@ class Transform:
         self._origins.reshape(cut.origins.shape)
         return blob
 
-    def load(self, cut: Cut, blob: Blob) -> None:
+    def load(self, cut: Cut, blob: Blob, is_cut: bool = True) -> None:
         backend = self._layer.backend
         backend.write(blob.data, cut.pixels)
-        if self._moves_mean or self._masks_padding:
+        if self._moves_mean or self._masks_padding or not is_cut:
             backend.write(self._origins.data, cut.origins)
         if self._mean is not None and not self._mean_blob.is_filled:
             backend.write(self._mean_blob.data, self._mean)
             self._mean_blob.is_filled = True
 
-    def apply(self, pixels: Tensor) -> Expr:
+    def apply(self, pixels: Expr, is_cut: bool = True) -> Expr:
         value = to_real(pixels)
         if self._mean is not None:
             value = value - self._mean_under(pixels.shape)
-        if self._masks_padding:
+        if self._masks_padding or (self._param.pad and not is_cut):
             _, _, top, bottom, left, right = self._origin_columns()
             y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
             value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
@@ -130,8 +149,7 @@ class Transform:
         if not self._moves_mean:
             return mean
         channels, height, width = mean.shape
-        first, step, *_ = self._origin_columns()
-        index = first + positions_along(shape, 2) * width + positions_along(shape, 3) * step
+        index = self.places(mean.shape, shape[0])
         return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -152,19 +170,28 @@ class Transform:
         return (channels, param.crop_size, param.crop_size) if param.crop_size else padded
 
 
-def _cut_at(images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> Cut:
+def _inside(sizes: Whole, corners: Whole, shape: Shape) -> list[Whole]:
+    """Where the part of each crop that is not padding starts and stops, before any mirroring."""
+    return [np.clip(edges - corners, 0, shape[1:]) for edges in (0, sizes)]
+
+
+def _cut_at(
+    images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape
+) -> NDArray[Any]:
     """Crops of `shape`, whose `corners` may lie outside their images."""
-    _, height, width = shape
-    starts, stops = (np.clip(edges - corners, 0, (height, width)) for edges in (0, sizes))
     crops = np.zeros((len(images), *shape), np.result_type(*{image.dtype for image in images}))
-    places = np.column_stack([corners, starts, stops, steps]).tolist()
+    places = np.column_stack([corners, *_inside(sizes, corners, shape), steps]).tolist()
     for crop, image, place in zip(crops, images, places, strict=True):
         y, x, top, left, bottom, right, step = place
         inside = image[:, y + top : y + bottom, x + left : x + right]
         crop[:, :, ::step][:, top:bottom, left:right] = inside
-    is_mirrored = steps < 0
+    return crops
+
+
+def _origins(sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> NDArray[np.int32]:
+    (starts, stops), width, is_mirrored = _inside(sizes, corners, shape), shape[2], steps < 0
     firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + is_mirrored * (width - 1)
     lefts = np.where(is_mirrored, width - stops[:, 1], starts[:, 1])
     rights = lefts + stops[:, 1] - starts[:, 1]
     origins = np.column_stack([firsts, steps, starts[:, 0], stops[:, 0], lefts, rights])
-    return Cut(crops, origins.astype(np.int32))
+    return origins.astype(np.int32)

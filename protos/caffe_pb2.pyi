@@ -3871,6 +3871,7 @@ class ResumeState(_message.Message):
     STATE_CRC_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
+    OTHER_RANKS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     solver_type: _builtins.str
     seed: _builtins.int
@@ -3888,6 +3889,10 @@ class ResumeState(_message.Message):
     def own(self) -> Global___WatchedValue:
         """Of these very weights, in a best snapshot."""
 
+    @_builtins.property
+    def other_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetProgress]:
+        """Their training nets, from rank 1 on."""
+
     def __init__(
         self,
         *,
@@ -3900,10 +3905,11 @@ class ResumeState(_message.Message):
         state_crc: _builtins.int | None = ...,
         best: Global___WatchedValue | None = ...,
         own: Global___WatchedValue | None = ...,
+        other_ranks: _abc.Iterable[Global___NetProgress] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "own", b"own", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "losses", b"losses", "nets", b"nets", "own", b"own", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "losses", b"losses", "nets", b"nets", "other_ranks", b"other_ranks", "own", b"own", "seed", b"seed", "solver_type", b"solver_type", "state_crc", b"state_crc", "version", b"version", "weights_crc", b"weights_crc"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

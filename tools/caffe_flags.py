@@ -1,5 +1,7 @@
 """The flags of the `caffe` command. As in Caffe, every action accepts all of them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
 from ..backends.backend import Backend
@@ -21,8 +23,9 @@ class CaffeFlags:
     weights: str = flag("", "Weights to start from; several are separated by commas.")
     snapshot: str = flag("", "A solver state to resume from (train).")
     metrics: str = flag("", "A file for the displays and tests as JSON Lines (train).")
-    gpu: str = flag("", "The number of the GPU to run on, or 'all'.")
+    gpu: str = flag("", "A GPU's number. train also takes several, such as 0,1, or 'all'.")
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
+    tf32: bool = flag(False, "On a GPU, multiply on the tensor cores, with 10 bits of mantissa.")
     iterations: int = flag(50, "How many batches to run (test, time).")
     phase: str = flag("", "TRAIN or TEST (time).")
     level: int | None = flag(None, "The net's level.")
@@ -61,12 +64,19 @@ class CaffeFlags:
             raise CupressoError(f'--gpu is "{self.gpu}", but takes numbers such as 0, or "all".')
         return list(map(int, numbers))
 
-    def backend(self) -> Backend:
-        """The CPU, unless --gpu is given; then the first GPU that it names."""
-        if self.cpu and self.gpu:
+    def backend(self, turn: int = 0) -> Backend:
+        """The CPU, unless --gpu is given; then the GPU whose turn it is."""
+        if not (gpus := self.gpus()):
+            return cpu_backend()
+        with self.asking_for_gpu():
+            return gpu_backend(gpus[turn % len(gpus)], self.tf32)
+
+    @contextmanager
+    def asking_for_gpu(self) -> Iterator[None]:
+        if self.cpu:
             raise CupressoError("Give either --cpu or --gpu, not both.")
         try:
-            return gpu_backend(self.gpus()[0]) if self.gpu else cpu_backend()
+            yield
         except GpuUnavailable as reason:
             raise CupressoError(
                 f"--gpu={self.gpu}: {reason} For the CPU, use --cpu instead."

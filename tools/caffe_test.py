@@ -12,7 +12,7 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("model", "weights", "gpu", "cpu", "iterations", "level", "stage")
+FLAGS = ("model", "weights", "gpu", "cpu", "tf32", "iterations", "level", "stage")
 
 
 def run(flags: CaffeFlags) -> None:

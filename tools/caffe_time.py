@@ -6,7 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from ..backends.costs import Peaks, flops, traffic
+from ..backends.fusion import fuse, prune
+from ..backends.ops import Mark
 from ..backends.plan import Workspace
+from ..backends.program import Program
 from ..engine.live import LiveNet
 from ..engine.net import Net
 from ..engine.replay import Replayer
@@ -16,7 +20,7 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("model", "gpu", "cpu", "iterations", "phase", "level", "stage")
+FLAGS = ("model", "gpu", "cpu", "tf32", "iterations", "phase", "level", "stage")
 
 _DIRECTIONS = ("forward", "backward")
 
@@ -44,7 +48,7 @@ def run(flags: CaffeFlags) -> None:
             milliseconds[label] += lap / batches
         total = sum(lap for _, lap in laps)
         log.info("Iteration: %d forward-backward time: %g ms.", batch + 1, total)
-    _report(net, milliseconds, batches)
+    _report(net, milliseconds, _floors(net), batches)
 
 
 class _FusedClock:
@@ -92,13 +96,32 @@ def _laps(net: Net, pieces: Iterator[str]) -> list[tuple[str, float]]:
     return laps
 
 
-def _report(net: Net, milliseconds: defaultdict[str, float], batches: int) -> None:
+def _floors(net: Net) -> dict[str, float]:
+    """Milliseconds for each label: for each operation, its arithmetic or its traffic at the peak."""
+    if net.has_host_layers:
+        return {}
+    peaks, ops, label = Peaks.measure(net.backend), Program(), ""
+    log.info("Measured peaks: %.4g GFLOP/s and %.4g GB/s.", peaks.flops / 1e9, peaks.bytes / 1e9)
+    trace = net.record_forward(ops)
+    for tensor in (trace.loss, *(trace.tensors[value] for value in net.outputs)):
+        ops.keep(tensor)
+    net.record_backward(ops, trace, accumulate=False)
+    floors = defaultdict[str, float](float)
+    for op in fuse(prune(ops.ops, ops.kept), ops.kept):
+        label = op.label if isinstance(op, Mark) else label
+        floors[label] += 1000 * max(flops(op) / peaks.flops, traffic(op, net.backend) / peaks.bytes)
+    return floors
+
+
+def _report(
+    net: Net, milliseconds: defaultdict[str, float], floors: dict[str, float], batches: int
+) -> None:
     log.info("Average time per layer: ")
     for number, layer in enumerate(net.layers):
         for direction in _DIRECTIONS:
-            log.info(
-                "%10s\t%s: %g ms.", layer.name, direction, milliseconds[f"{direction} {number}"]
-            )
+            label = f"{direction} {number}"
+            floor = f" Floor: {floors[label]:.3g} ms." if floors else ""
+            log.info("%10s\t%s: %g ms.%s", layer.name, direction, milliseconds[label], floor)
     forward, backward = (
         sum(lap for label, lap in milliseconds.items() if label.startswith(direction))
         for direction in _DIRECTIONS

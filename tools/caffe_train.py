@@ -5,25 +5,39 @@ import signal
 from contextlib import ExitStack
 
 from ..backends.backend import Backend
+from ..backends.cuda.device import cupy_for, device_count
 from ..engine.devices import gpu_or_cpu_backend
 from ..engine.metrics import Metrics
+from ..engine.mpi import launched_ranks
 from ..engine.signals import Effect, listening
 from ..engine.solver import Solver
+from ..engine.team import Team
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_solver
 from .caffe_flags import CaffeFlags
 from .flags import refuse_overwriting
+from .ranks import joined_team, relaunch
 
 log = logging.getLogger(__name__)
 
 FLAGS = (
-    *("solver", "weights", "snapshot", "gpu", "cpu", "level", "stage"),
+    *("solver", "weights", "snapshot", "gpu", "cpu", "tf32", "level", "stage"),
     *("sigint_effect", "sighup_effect", "metrics"),
 )
 
 
 def run(flags: CaffeFlags) -> Solver:
+    if len(gpus := flags.gpus()) > 1 and launched_ranks() == 1:
+        with flags.asking_for_gpu():  # Here a mistake is reported once, and not by each rank.
+            cupy_for(max(gpus))
+        read_solver(flags.require("solver", "the solver to train with"))
+        relaunch(len(gpus))
+    with joined_team() as team:
+        return _train(flags, team)
+
+
+def _train(flags: CaffeFlags, team: Team) -> Solver:
     path = flags.require("solver", "the solver to train with")
     if flags.snapshot and flags.weights:
         raise CupressoError("Give --snapshot to resume or --weights to fine-tune, not both.")
@@ -36,13 +50,15 @@ def run(flags: CaffeFlags) -> Solver:
     if flags.snapshot or flags.weights:
         spec.weights[:] = filter(None, [flags.weights])
 
-    solver = Solver(source, _backend(flags, spec), path)
+    if team.size > 1:
+        log.info("Training on %d ranks, each with a batch of its own", team.size)
+    solver = Solver(source, _backend(flags, spec, team.local_rank), path, team=team)
     if flags.snapshot:
         log.info("Resuming from %s", flags.snapshot)
         solver.restore(flags.snapshot)
     log.info("Starting Optimization")
     with listening(solver.requests, effects), ExitStack() as files:
-        if flags.metrics:
+        if flags.metrics and team.rank == 0:
             refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
             mode = "a" if flags.snapshot else "w"
             solver.metrics = Metrics(
@@ -61,11 +77,13 @@ def _effect(flags: CaffeFlags, name: str) -> Effect:
         raise CupressoError(message) from None
 
 
-def _backend(flags: CaffeFlags, spec: pb.SolverParameter) -> Backend:
-    if len(flags.gpus()) > 1:
-        raise CupressoError("Training runs on one GPU. Give --gpu a single number.")
+def _backend(flags: CaffeFlags, spec: pb.SolverParameter, local_rank: int) -> Backend:
+    """The ranks on one machine take its GPUs in turn."""
     # The schema's default is GPU, but Caffe uses the CPU unless the file says so.
     asks_for_gpu = spec.HasField("solver_mode") and spec.solver_mode == spec.GPU
     if asks_for_gpu and not flags.gpu and not flags.cpu:
-        return gpu_or_cpu_backend(spec.device_id)
-    return flags.backend()
+        device = spec.device_id + local_rank
+        return gpu_or_cpu_backend(
+            device % max(device_count(), 1) if local_rank else device, flags.tf32
+        )
+    return flags.backend(local_rank)

@@ -1,9 +1,7 @@
 """Compiles kernels to object files, keeps those on disk, and loads them into this process."""
 
 import hashlib
-import logging
 import os
-import tempfile
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -12,19 +10,10 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+from ..cache import read_entry, write_entry
 from .ir import Module
 from .kernel import Arguments, Kernel
 from .machine import Machine
-
-log = logging.getLogger(__name__)
-
-_DIGEST_SIZE = hashlib.sha256().digest_size
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("CUPRESSO_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cupresso"
 
 
 class Compiler:
@@ -58,11 +47,10 @@ class Compiler:
                 digest = self._salt.copy()
                 digest.update(repr(key).encode())
                 symbol = f"{type(kernel).__name__}_{digest.hexdigest()[:32]}"
-                path = cache_folder() / f"{symbol}.bin"
-                binary = _read_entry(path)
+                binary = read_entry(symbol)
                 if binary is None:
                     binary = self._target.emit_object(self.optimised(kernel, names, symbol))
-                    _write_entry(path, binary)
+                    write_entry(symbol, binary)
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
                 self._engine.finalize_object()
                 self._addresses[key] = self._engine.get_function_address(symbol)
@@ -91,33 +79,3 @@ class Compiler:
 @cache
 def compiler_for(machine: Machine) -> Compiler:
     return Compiler(machine)
-
-
-def _read_entry(path: Path) -> bytes | None:
-    """None if missing or damaged: LLVM would abort on a broken object file, or run it."""
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    digest, binary = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
-    return binary if hashlib.sha256(binary).digest() == digest else None
-
-
-def _write_entry(path: Path, binary: bytes) -> None:
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(binary).digest() + binary)
-        os.replace(file.name, path)
-    except OSError as error:
-        _warn_once(path.parent, error.strerror)
-
-
-@cache
-def _warn_once(folder: Path, reason: str) -> None:
-    log.warning(
-        "Cannot keep compiled kernels in %s (%s), so each start compiles them again. "
-        "Set CUPRESSO_CACHE_DIR to a folder that you can write to.",
-        folder,
-        reason,
-    )

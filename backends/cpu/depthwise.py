@@ -98,8 +98,8 @@ class DepthwiseWeightsKernel(_Gathering):
             for tap, total in zip(taps, sums, strict=True):
                 total.store((tap + channel).load(lanes).multiply_add(dy, total.load(lanes)))
         with vectors() as (channel, sums):
-            for tap, total in enumerate(sums):
-                place = arguments.pointer("partials") + (code.task * count + tap) * channels
+            for number, total in enumerate(sums):
+                place = arguments.pointer("partials") + (code.task * count + number) * channels
                 (place + channel).store(total.load(lanes))
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -12,12 +14,15 @@ from numpy.typing import NDArray
 from ...errors import CupressoError
 from ..backend import Backend
 from ..expr import Constant
-from ..loop import unrolled
-from ..ops import Map, Op
+from ..loop import Loop, unrolled
+from ..ops import Host, Map, Mark, Op
 from ..tensor import Tensor
 from . import primitives
-from .device import INSTALL_HINT, GpuUnavailable, cupy_for, device_summary, first_line
+from .bundles import bundled
+from .device import INSTALL_HINT, GpuUnavailable, cupy_for, device_summary, first_line, import_nccl
 from .kernel import Launch, Region
+from .products import Product
+from .tuning import with_best_tile
 from .uploads import Uploader
 
 # Entry points fill their structs by name, which C++ allows from this version on.
@@ -41,9 +46,10 @@ class CudaBackend(Backend):
 
     name = "cuda"
     eager = False
+    keeps_data = True
 
-    def __init__(self, device: int = 0) -> None:
-        self.device = device
+    def __init__(self, device: int = 0, uses_tf32: bool = False) -> None:
+        self.device, self.uses_tf32 = device, uses_tf32
         self._cupy = cupy = cupy_for(device)
         self._functions: dict[str, Any] = {}
         # Without it, one thread's launch could end up in the graph that another is capturing.
@@ -52,13 +58,13 @@ class CudaBackend(Backend):
             self._summary = device_summary(device)
             with cupy.cuda.Device(device):
                 self._stream = cupy.cuda.Stream(non_blocking=True)
+                self._uploader = Uploader(cupy, self._stream)
         except RuntimeError as error:
             raise GpuUnavailable(f"GPU {device} does not open ({first_line(error)}).") from error
-        self._uploader = Uploader(cupy, self._stream)
         self._try_a_kernel()
 
     def describe(self) -> str:
-        return self._summary
+        return self._summary + ", TF32" * self.uses_tf32
 
     def allocate(self, size: int) -> Any:
         with self._current():
@@ -76,7 +82,20 @@ class CudaBackend(Backend):
             return memory[:size]
 
     def lower(self, op: Op) -> Sequence[Op]:
-        return primitives.lower(op)
+        return [
+            replace(part, uses_tf32=self.uses_tf32) if isinstance(part, Product) else part
+            for part in primitives.lower(op)
+        ]
+
+    def tune(self, ops: Sequence[Op]) -> list[Op]:
+        result: list[Op] = []
+        for is_apart, group in groupby(ops, lambda op: isinstance(op, Host | Loop | Mark)):
+            if is_apart:
+                result += group
+                continue
+            best = (with_best_tile(op, self) if isinstance(op, Product) else op for op in group)
+            result += bundled([x for op in best for x in primitives.launches(op) if x.blocks])
+        return result
 
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
         launches_of = cache(primitives.launches)  # for the turns of a loop
@@ -108,6 +127,18 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         with self._current():
             self._stream.synchronize()
+
+    def communicator(self, size: int, name: bytes, rank: int) -> Any:
+        with self._current():
+            return import_nccl().NcclCommunicator(size, name, rank)
+
+    def all_reduce(self, communicator: Any, memory: Any) -> None:
+        """In the stream's order, and without waiting."""
+        nccl, address = import_nccl(), memory.data.ptr
+        with self._current():
+            communicator.allReduce(
+                address, address, memory.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr
+            )
 
     @contextmanager
     def _current(self) -> Iterator[None]:

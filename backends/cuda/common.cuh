@@ -2,8 +2,9 @@
 
 #define INLINE __device__ __forceinline__
 
-INLINE int thread_number() {
-  return blockIdx.x * blockDim.x + threadIdx.x;
+// `block` counts within a kernel, which may be only one part of a launch.
+INLINE int thread_number(int block) {
+  return block * blockDim.x + threadIdx.x;
 }
 
 // A GPU has no instruction for integer division, so the host works out a multiplier for it.

@@ -79,6 +79,20 @@ def device_properties(device: int) -> list[tuple[str, str]]:
     ]
 
 
+def bus_id(device: int) -> str:
+    """Tells cards apart even where each process sees only its own, as GPU 0."""
+    return str(cupy_for(device).cuda.runtime.deviceGetPCIBusId(device))
+
+
+def import_nccl() -> Any:
+    """None if CuPy does not find the library."""
+    try:
+        from cupy.cuda import nccl
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return nccl if nccl.available else None
+
+
 def first_line(error: BaseException) -> str:
     """The gist of one of CuPy's errors, some of which run to a page."""
     lines = (line.strip() for line in str(error).splitlines())

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...errors import CupressoError
+from ..ops import Op
 from ..tensor import Buffer, DType, Tensor
 
 THREADS = 256
@@ -23,7 +24,7 @@ THREADS = 256
 
 # Kernels index with 32 bits. The margin is for the threads of a last block that have no element.
 _MAX_ELEMENTS = 2**31 - 2**20
-_MAX_PARAMETER_BYTES = 4096
+MAX_PARAMETER_BYTES = 4096
 _ELEMENT_TYPES = {DType.REAL: "float", DType.INT: "int", DType.BYTE: "unsigned char"}
 
 
@@ -53,25 +54,62 @@ class Region(NamedTuple):
     buffer: Buffer
     start: int
     stop: int
+    writable: bool
+
+    def conflicts(self, other: Region) -> bool:
+        overlaps = (
+            self.buffer is other.buffer and self.start < other.stop and other.start < self.stop
+        )
+        return overlaps and (self.writable or other.writable)
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, eq=False)
+class Launch(Op):
     """With no `blocks` the kernel is compiled but not run: another input size may need it."""
 
     name: str
-    source: str
     blocks: int
     threads: int
     arguments: tuple[Region | np.generic, ...]
+    parameters: tuple[str, ...]  # their declarations
+    body: tuple[str, ...]  # It sees its number as `block`.
+    headers: tuple[str, ...]
+    functions: tuple[str, ...] = ()  # lines that go before it
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        return [value for value in self.arguments if isinstance(value, Region)]
+
+    @property
+    def parameter_bytes(self) -> int:
+        """A pointer takes 8, and up to 4 more to align it."""
+        return 4 * len(self.arguments) + 8 * len(self.regions)
+
+    @cached_property
+    def source(self) -> str:
+        lines = [
+            # Joined here because CuPy's cache would not notice a change in an included file.
+            *map(_read_header, self.headers),
+            *self.functions,
+            f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}(',
+            ",\n".join(f"    {parameter}" for parameter in self.parameters) + ") {",
+            "  [[maybe_unused]] const int block = blockIdx.x;",
+            *(f"  {line}" for line in self.body),
+            "}\n",
+        ]
+        return "\n".join(lines)
+
+    def _tensors(self, written: bool) -> list[Tensor]:
+        regions = [region for region in self.regions if region.writable == written]
+        return [Tensor(x.buffer, (x.stop - x.start,), (1,), x.start) for x in regions]
 
 
 class Kernel:
-    """An entry point in the making, which calls into the .cuh file `header`."""
+    """An entry point in the making, which calls into the .cuh files `headers`."""
 
-    def __init__(self, name: str, header: str | None = None, threads: int = THREADS) -> None:
+    def __init__(self, name: str, *headers: str, threads: int = THREADS) -> None:
         self._name = name
-        self._headers = ["common.cuh"] if header is None else ["common.cuh", header]
+        self._headers = ("common.cuh", *headers)
         self._threads = threads
         self._parameters: list[str] = []
         self._arguments: list[Region | np.generic] = []
@@ -90,23 +128,14 @@ class Kernel:
         self.write(f"const auto {name} = [&]({parameters}) {{", *(f"  {x}" for x in lines), "};")
 
     def launch(self, blocks: int) -> Launch:
-        # A pointer takes 8 bytes, and up to 4 more to align it.
-        size = sum(12 if isinstance(value, Region) else 4 for value in self._arguments)
-        if size > _MAX_PARAMETER_BYTES:
+        code = tuple(self._parameters), tuple(self._body), self._headers
+        launch = Launch(self._name, indexable(blocks), self._threads, (*self._arguments,), *code)
+        if launch.parameter_bytes > MAX_PARAMETER_BYTES:
             raise CupressoError(
-                f"one operation needs {size} bytes of arguments, but a GPU kernel takes "
-                f"{_MAX_PARAMETER_BYTES}. Spread the layer's bottoms over several layers."
+                f"one operation needs {launch.parameter_bytes} bytes of arguments, but a GPU "
+                f"kernel takes {MAX_PARAMETER_BYTES}. Spread the layer's bottoms over several layers."
             )
-        lines = [
-            # Joined here because CuPy's cache would not notice a change in an included file.
-            *map(_read_header, self._headers),
-            f'extern "C" __global__ void __launch_bounds__({self._threads}) {self._name}(',
-            ",\n".join(f"    {parameter}" for parameter in self._parameters) + ") {",
-            *(f"  {line}" for line in self._body),
-            "}\n",
-        ]
-        arguments = tuple(self._arguments)
-        return Launch(self._name, "\n".join(lines), indexable(blocks), self._threads, arguments)
+        return launch
 
     def launch_for_each(self, count: int) -> Launch:
         """A thread for each of `count` elements."""
@@ -147,7 +176,7 @@ class Kernel:
             span = range(tensor.buffer.size)
         indexable(len(span))
         constness = "" if pointer.writable else "const "
-        region = Region(tensor.buffer, span.start, span.stop)
+        region = Region(tensor.buffer, span.start, span.stop, pointer.writable)
         start = self._parameter(f"{constness}{_ELEMENT_TYPES[tensor.buffer.dtype]}*", path, region)
         # With a negative stride, the first element is not the lowest.
         return f"{start} + {self._expression(f'{path}origin_', tensor.offset - span.start)}"

@@ -21,6 +21,8 @@ def launch(op: Map) -> Launch:
         statements.append(f"{name}[{locate(name, target)}] = {output};")
     kernel.define("compute", f"{space.place_type} place", statements)
     kernel.write(
-        "if (thread_number() < space.count) {", "  compute(space.place(thread_number()));", "}"
+        "if (thread_number(block) < space.count) {",
+        "  compute(space.place(thread_number(block)));",
+        "}",
     )
     return kernel.launch_for_each(space.count)

@@ -27,10 +27,9 @@ struct Pooling {
   int kernel[RANK];
   int pad[RANK];
 
-  // This thread's element of images that are `size` large.
-  INLINE Element<RANK> element(const Divisor (&size)[RANK]) const {
+  // An element of images that are `size` large.
+  INLINE Element<RANK> element(int index, const Divisor (&size)[RANK]) const {
     Element<RANK> result;
-    int index = thread_number();
     result.channel = channels.peel(index);
     result.pixel = index;
 #pragma unroll
@@ -102,11 +101,12 @@ INLINE void sweep(const Box<RANK>& box, const Divisor (&size)[RANK], int pixel, 
 }
 
 template <int RANK, class Store>
-INLINE void max_pool(const Pooling<RANK>& pooling, const float* x, int* winners, Store store) {
-  if (thread_number() >= pooling.count) {
+INLINE void max_pool(int index, const Pooling<RANK>& pooling,
+                     const float* x, int* winners, Store store) {
+  if (index >= pooling.count) {
     return;
   }
-  const Element<RANK> y = pooling.element(pooling.output);
+  const Element<RANK> y = pooling.element(index, pooling.output);
   const int first_pixel = y.image * pixels_in(pooling.input);
   float largest = __uint_as_float(0xff7fffffu);  // the lowest finite float
   int winner = -1;
@@ -119,16 +119,17 @@ INLINE void max_pool(const Pooling<RANK>& pooling, const float* x, int* winners,
   });
   store(y.pixel, y.channel, largest);
   if (winners != nullptr) {
-    winners[thread_number()] = winner;
+    winners[index] = winner;
   }
 }
 
 template <int RANK, class Store>
-INLINE void average_pool(const Pooling<RANK>& pooling, const float* x, Store store) {
-  if (thread_number() >= pooling.count) {
+INLINE void average_pool(int index, const Pooling<RANK>& pooling,
+                         const float* x, Store store) {
+  if (index >= pooling.count) {
     return;
   }
-  const Element<RANK> y = pooling.element(pooling.output);
+  const Element<RANK> y = pooling.element(index, pooling.output);
   float sum = 0.0f;
   sweep(pooling.inputs_of(y), pooling.input, y.image, [&](int pixel, const int (&)[RANK]) {
     sum += x[pixel * pooling.channels.value + y.channel];
@@ -137,12 +138,12 @@ INLINE void average_pool(const Pooling<RANK>& pooling, const float* x, Store sto
 }
 
 template <int RANK, class Store>
-INLINE void max_pool_gradient(const Pooling<RANK>& pooling, const float* dy, const int* winners,
-                              Store store) {
-  if (thread_number() >= pooling.count) {
+INLINE void max_pool_gradient(int index, const Pooling<RANK>& pooling,
+                              const float* dy, const int* winners, Store store) {
+  if (index >= pooling.count) {
     return;
   }
-  const Element<RANK> x = pooling.element(pooling.input);
+  const Element<RANK> x = pooling.element(index, pooling.input);
   const int own = x.pixel - x.image * pixels_in(pooling.input);
   float sum = 0.0f;
   sweep(pooling.outputs_of(x), pooling.output, x.image, [&](int pixel, const int (&)[RANK]) {
@@ -155,11 +156,12 @@ INLINE void max_pool_gradient(const Pooling<RANK>& pooling, const float* dy, con
 }
 
 template <int RANK, class Store>
-INLINE void average_pool_gradient(const Pooling<RANK>& pooling, const float* dy, Store store) {
-  if (thread_number() >= pooling.count) {
+INLINE void average_pool_gradient(int index, const Pooling<RANK>& pooling,
+                                  const float* dy, Store store) {
+  if (index >= pooling.count) {
     return;
   }
-  const Element<RANK> x = pooling.element(pooling.input);
+  const Element<RANK> x = pooling.element(index, pooling.input);
   float sum = 0.0f;
   sweep(pooling.outputs_of(x), pooling.output, x.image, [&](int pixel, const int (&at)[RANK]) {
     sum += dy[pixel * pooling.channels.value + x.channel] / pooling.area(at);

@@ -11,12 +11,12 @@ def launch_forward(op: Pool) -> Launch:
     kernel = _start("pool", op)
     kernel.declare("x", op.x)
     if op.method is Pooling.AVERAGE:
-        kernel.write("average_pool(pooling, x, store);")
+        kernel.write("average_pool(thread_number(block), pooling, x, store);")
     elif op.winners is None:
-        kernel.write("max_pool(pooling, x, nullptr, store);")
+        kernel.write("max_pool(thread_number(block), pooling, x, nullptr, store);")
     else:
         kernel.declare("winners", Pointer(op.winners, writable=True))
-        kernel.write("max_pool(pooling, x, winners, store);")
+        kernel.write("max_pool(thread_number(block), pooling, x, winners, store);")
     return kernel.launch_for_each(op.target.size)
 
 
@@ -24,10 +24,10 @@ def launch_gradient(op: PoolGradient) -> Launch:
     kernel = _start("pool_gradient", op)
     kernel.declare("dy", op.dy)
     if op.winners is None:
-        kernel.write("average_pool_gradient(pooling, dy, store);")
+        kernel.write("average_pool_gradient(thread_number(block), pooling, dy, store);")
     else:
         kernel.declare("winners", op.winners)
-        kernel.write("max_pool_gradient(pooling, dy, winners, store);")
+        kernel.write("max_pool_gradient(thread_number(block), pooling, dy, winners, store);")
     return kernel.launch_for_each(op.target.size)
 
 
@@ -51,6 +51,6 @@ def _start(name: str, op: Pool | PoolGradient) -> Kernel:
     kernel.define(
         "store",
         "int pixel, int channel, float result",
-        ["target[thread_number()] = epilogue(result, pixel, channel);"],
+        ["target[thread_number(block)] = epilogue(result, pixel, channel);"],
     )
     return kernel

@@ -32,6 +32,8 @@ def lower(op: Op) -> Sequence[Op]:
 
 def launches(op: Op) -> Sequence[Launch]:
     match op:
+        case Launch():
+            return [op]
         case Map():
             return [maps.launch(op)]
         case reductions.StagedReduce():

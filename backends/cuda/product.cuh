@@ -103,8 +103,8 @@ INLINE void deliver(const Sizes& sizes, float* partials, Store store, int split,
 }
 
 template <class Store>
-INLINE void add_partials(const Sizes& sizes, const float* partials, Store store) {
-  const int index = thread_number();
+INLINE void add_partials(int block, const Sizes& sizes, const float* partials, Store store) {
+  const int index = thread_number(block);
   const int count = sizes.rows * sizes.channels();
   if (index < count) {
     float sum = 0.0f;
@@ -258,7 +258,7 @@ struct Sums {
   }
 };
 
-template <class T, class Left, class Store>
+template <class T, template <class> class Accumulators, class Left, class Store>
 INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Matrix& right,
                            float* partials, Store store) {
   __shared__ TileMemory<T> memory;
@@ -276,7 +276,7 @@ INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Matrix& r
   Loader<Left, T::STEP, T::ROWS, T::THREADS> rows(left, group, first_row, sizes.rows);
   Loader<Matrix, T::STEP, T::COLUMNS, T::THREADS> columns(right, group, first_column,
                                                           sizes.columns);
-  Sums<T> sums;
+  Accumulators<T> sums;
 
   // The loads of the next step are under way while this step multiplies.
   const int end = sizes.end(split);

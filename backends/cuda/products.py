@@ -1,7 +1,8 @@
 """Matrix products, whose left side may be the patches of an image. See product.cuh.
 
-The tile follows from the count of columns, which is a count of channels, so a new batch or image
-size needs no new kernel. Where that leaves too few blocks the depth is split, by the shapes alone.
+Unless it is tuned, the tile follows from the count of columns, which is a count of channels, so a
+new batch or image size needs no new kernel. Where that tile leaves too few blocks the depth is split,
+by the shapes alone.
 """
 
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,14 @@ class Tile(NamedTuple):
 _NARROW = Tile(64, 32, 4, 4, 16)
 _MEDIUM = Tile(64, 64, 8, 4, 16)
 _WIDE = Tile(64, 128, 8, 8, 8)
+TILES = (
+    _NARROW,
+    _MEDIUM,
+    _WIDE,
+    Tile(32, 32, 4, 4, 16),
+    Tile(128, 32, 8, 4, 16),
+    Tile(128, 128, 8, 8, 8),
+)
 
 
 @dataclass(frozen=True)
@@ -64,16 +73,8 @@ class Product(Fusable):
     right: Tensor
     patches: Patches | None = None
     partials: Tensor | None = field(default=None, metadata=WRITTEN)
-
-    @property
-    def tile(self) -> Tile | None:
-        """None where groups are so thin, as in a depthwise layer, that a tile would be idle."""
-        groups, _, columns = self.right.shape
-        if groups > 1 and columns <= _MAX_THIN_COLUMNS:
-            return None
-        if columns <= _NARROW.columns:
-            return _NARROW
-        return _MEDIUM if ceil_divide(columns, _MEDIUM.columns) % 2 else _WIDE
+    tile: Tile | None = None
+    uses_tf32: bool = False
 
     @property
     def blocks(self) -> int:
@@ -90,8 +91,9 @@ def lower_matmul(op: Matmul) -> Product:
 
 
 def split(op: Product) -> Product:
-    """`op`, with room for partial sums if it has too few blocks to fill a card."""
-    depth = op.right.shape[1]
+    """`op` with its usual tile, and with room for partial sums if it has too few blocks to fill a card."""
+    groups, depth, columns = op.right.shape
+    op = replace(op, tile=_usual_tile(groups, columns))
     splits = min(_WANTED_BLOCKS // op.blocks, depth // _MIN_SPLIT_DEPTH)
     if splits <= 1:
         return op
@@ -103,13 +105,23 @@ def launches(op: Product) -> list[Launch]:
     return [_launch_multiply(op), _launch_finish(op)]
 
 
+def _usual_tile(groups: int, columns: int) -> Tile | None:
+    """None where groups are so thin, as in a depthwise layer, that a tile would be idle."""
+    if groups > 1 and columns <= _MAX_THIN_COLUMNS:
+        return None
+    if columns <= _NARROW.columns:
+        return _NARROW
+    return _MEDIUM if ceil_divide(columns, _MEDIUM.columns) % 2 else _WIDE
+
+
 def _split_depth(depth: int, splits: int) -> int:
     return ceil_divide(depth, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
 
 
 def _launch_multiply(op: Product) -> Launch:
     tile = op.tile
-    kernel = Kernel("product", "product.cuh", THREADS if tile is None else tile.threads)
+    headers = "product.cuh", *["tensor_cores.cuh"] * op.uses_tf32
+    kernel = Kernel("product", *headers, threads=THREADS if tile is None else tile.threads)
     splits = _declare_outputs(kernel, op)
     kernel.declare("left", _matrix(op.left) if op.patches is None else _patches(op, op.patches))
     kernel.declare("right", _matrix(op.right.transpose(0, 2, 1)))
@@ -117,14 +129,15 @@ def _launch_multiply(op: Product) -> Launch:
     if tile is None:
         kernel.write(f"multiply_thin{arguments}")
     else:
-        kernel.write(f"multiply_tiled<Tile<{', '.join(map(str, tile))}>>{arguments}")
+        sums = "TensorSums" if op.uses_tf32 else "Sums"
+        kernel.write(f"multiply_tiled<Tile<{', '.join(map(str, tile))}>, {sums}>{arguments}")
     return kernel.launch(op.blocks * splits)
 
 
 def _launch_finish(op: Product) -> Launch:
     kernel = Kernel("finish_product", "product.cuh")
     _declare_outputs(kernel, op)
-    kernel.write("add_partials(sizes, partials, store);")
+    kernel.write("add_partials(block, sizes, partials, store);")
     return kernel.launch_for_each(0 if op.partials is None else op.partials[0].size)
 
 

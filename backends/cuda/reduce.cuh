@@ -46,16 +46,16 @@ struct Sharing {
 };
 
 template <class Accumulator, int THREADS, class Kept, class Reduced, class Load, class Store>
-INLINE void reduce(const Kept& kept, const Reduced& reduced, Sharing sharing, Load load,
-                   Store store) {
+INLINE void reduce(int block, const Kept& kept, const Reduced& reduced, Sharing sharing,
+                   Load load, Store store) {
   __shared__ Accumulator shares[THREADS];
 
   const int thread = threadIdx.x;
   const int slots = THREADS / sharing.lanes;
   const int lane = sharing.adjacent ? thread % sharing.lanes : thread / slots;
   const int slot = sharing.adjacent ? thread / sharing.lanes : thread % slots;
-  const int split = blockIdx.x % sharing.splits;
-  const int output = blockIdx.x / sharing.splits * slots + slot;
+  const int split = block % sharing.splits;
+  const int output = block / sharing.splits * slots + slot;
   const bool has_output = output < kept.count;
   const auto outer = kept.place(output);
 

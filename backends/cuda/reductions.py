@@ -104,7 +104,7 @@ def _launch(op: Reduce, outputs: Tensor, needed: bool = True) -> Launch:
         ["target[split * split_stride + target_strides.offset(outer)] = result;"],
     )
     accumulator = _ACCUMULATORS[op.reduction]
-    kernel.write(f"reduce<{accumulator}, {THREADS}>(kept, reduced, sharing, load, store);")
+    kernel.write(f"reduce<{accumulator}, {THREADS}>(block, kept, reduced, sharing, load, store);")
     return kernel.launch(layout.blocks * splits if needed else 0)
 
 

@@ -7,7 +7,7 @@ _THREADS = 128
 
 
 def launch(op: ScatterAdd) -> Launch:
-    kernel = Kernel("scatter", "scatter.cuh", _THREADS)
+    kernel = Kernel("scatter", "scatter.cuh", threads=_THREADS)
     count, width = op.rows.shape
     kernel.declare("target", Pointer(op.target, writable=True))
     kernel.declare("rows", op.rows)

@@ -6,23 +6,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Together these bound the pinned memory in use, and how far ahead the host can get.
 _CHUNK_BYTES = 2**23
-_MAX_IN_FLIGHT = 16
+# The pinned memory is a ring of so many chunks. When it is full, the host waits for the oldest copy.
+_CHUNKS = 8
+_MOST_COPIES = 256
+_ALIGNMENT = 512
 
 
 class _Copy(NamedTuple):
     finished: Any  # an event
-    source: NDArray[Any]  # held so that CuPy's pool does not hand it out while the GPU reads it
+    start: int  # in the ring, counted on through all its turns
 
 
 class Uploader:
     """Stages each array in pinned memory, which frees the caller's array at once."""
 
     def __init__(self, cupy: Any, stream: Any) -> None:
-        self._cupy = cupy
-        self._stream = stream
+        self._stream, self._size = stream, _CHUNKS * _CHUNK_BYTES
+        self._pinned = cupy.cuda.alloc_pinned_memory(self._size)
         self._in_flight: deque[_Copy] = deque()
+        self._end = 0
 
     def upload(self, memory: Any, array: NDArray[Any]) -> None:
         """The stream's device must be current."""
@@ -32,17 +35,22 @@ class Uploader:
                 f"but got {array.dtype} of shape {array.shape}"
             )
         step = _CHUNK_BYTES // array.itemsize
-        for start in range(0, array.size, step):
-            self._retire()
-            chunk = array[start : start + step]
-            pinned = self._cupy.cuda.alloc_pinned_memory(chunk.nbytes)
-            staged = np.frombuffer(pinned, chunk.dtype, chunk.size)
+        for first in range(0, array.size, step):
+            chunk = array[first : first + step]
+            start = self._reserve(chunk.nbytes)
+            staged = np.frombuffer(self._pinned, chunk.dtype, chunk.size, start % self._size)
             staged[...] = chunk
-            memory[start : start + chunk.size].set(staged, stream=self._stream)
-            self._in_flight.append(_Copy(self._stream.record(), staged))
+            memory[first : first + chunk.size].set(staged, stream=self._stream)
+            self._in_flight.append(_Copy(self._stream.record(), start))
 
-    def _retire(self) -> None:
-        if len(self._in_flight) >= _MAX_IN_FLIGHT:
-            self._in_flight[0].finished.synchronize()
-        while self._in_flight and self._in_flight[0].finished.done:
-            self._in_flight.popleft()
+    def _reserve(self, size: int) -> int:
+        start = self._end + -self._end % _ALIGNMENT
+        if start % self._size + size > self._size:
+            start += -start % self._size
+        self._end, waiting = start + size, self._in_flight
+        while waiting and (
+            waiting[0].start < self._end - self._size or len(waiting) >= _MOST_COPIES
+        ):
+            if not (oldest := waiting.popleft()).finished.done:
+                oldest.finished.synchronize()
+        return start

@@ -82,6 +82,7 @@ def test_every_stage_passes_on_the_emulator(folder):
     result = check(
         "results.json",
         *options.split(),
+        *("--recipes", "lenet", "cifar10_quick"),
         "--tests=test_plan.py or test_relu.py or test_update_rules.py",
         environment=emulated_environment(checked=False),
     )
@@ -101,6 +102,7 @@ def test_every_stage_passes_on_the_emulator(folder):
         assert ours["slowest"][0]["microseconds"] > ours["slowest"][-1]["microseconds"]
         if find_spec("torch"):
             assert theirs["first_loss"] == pytest.approx(ours["first_loss"], rel=1e-5)
-            assert theirs["milliseconds"]["eager, channels_last"] > 0
+            ratio = min(theirs["milliseconds"].values()) / ours["milliseconds"]["whole step"]
+            assert stages[f"{name} over PyTorch"]["ratios"] == {"eager": ratio}
         else:
             assert theirs["status"] == "skipped"

@@ -11,7 +11,7 @@ from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
 from support.nets import assert_close
-from support.training import ROOT, weights_of
+from support.training import ROOT
 
 pytestmark = pytest.mark.slow  # for PyTorch, which `make test` does not install
 
@@ -35,14 +35,19 @@ def test_every_way_to_write_maxout_takes_adjacent_channels(module, shape, channe
         np.testing.assert_array_equal(maxouts.Maxout(3, way)(x), expected)
 
 
-@pytest.mark.parametrize("name", ["lenet", "cifar10_quick", "paper_mlp", "paper_conv"])
+NETS = ["lenet", "cifar10_quick", "paper_mlp", "paper_conv", "cifar10_full", "resnet20", "lstm"]
+
+
+@pytest.mark.parametrize("name", [*NETS, "googlenet", "mobilenet"])
 def test_a_step_moves_the_weights_as_ours_does(module, name, folder):
-    workloads = module("workloads")
-    recipe = replace(workloads.RECIPES[name], records=8)
+    workloads, batch = module("workloads"), 32 if name == "lstm" else 8
+    recipe = replace(workloads.RECIPES[name], records=batch)
+    recipe = recipe if name in NETS else replace(recipe, image=(3, 96, 96))
     spec = workloads.without_tests(workloads.prepare(recipe, folder, noise=True))
+    spec.base_lr = 0.01
     for layer in spec.net_param.layer:
         if layer.type == "Data":
-            layer.data_param.batch_size, layer.data_param.num_records = 8, 8
+            layer.data_param.batch_size = layer.data_param.num_records = batch
         if layer.type == "Dropout":
             layer.dropout_param.dropout_ratio = 0
         if layer.param and layer.param[0].max_norm:
@@ -50,10 +55,16 @@ def test_a_step_moves_the_weights_as_ours_does(module, name, folder):
     source = parse_solver(str(spec), "solver")
     ours = Solver(source, backend_named("cpu"))
     theirs = module("torch_peer").TorchTrainer(source, "cpu", channels_last=True)
-    before = weights_of(ours.net)
-    ours.step()
-    theirs.step()
-    pairs = zip(weights_of(ours.net).items(), theirs.model.parameters(), strict=True)
-    for (key, after), parameter in pairs:
-        expected = parameter.detach().numpy().reshape(after.shape)
-        assert_close(after - before[key], expected - before[key], 1e-2)
+    blobs = [blob for x in ours.net.layers if x.spec.type != "BatchNorm" for blob in x.blobs]
+
+    def weights():
+        pairs = zip(blobs, theirs.model.parameters(), strict=True)
+        return [(ours.run.backend.read(a.data), b.detach().numpy().copy()) for a, b in pairs]
+
+    before = weights()
+    assert ours.step().loss() == pytest.approx(float(theirs.step()), rel=1e-4)
+    for (our_start, their_start), (our_end, their_end) in zip(before, weights(), strict=True):
+        step, expected = our_end - our_start, (their_end - their_start).reshape(our_end.shape)
+        if name == "lstm" and len(step) == 1024:  # PyTorch has the output gate last.
+            step = np.concatenate([np.split(step, 4)[n] for n in (0, 1, 3, 2)])
+        assert_close(step, expected, 1e-1 if name in ("resnet20", "mobilenet") else 1e-2)

@@ -62,3 +62,28 @@ __forceinline__ unsigned __umulhi(unsigned a, unsigned b) {
 __forceinline__ float __uint_as_float(unsigned bits) {
   return __builtin_bit_cast(float, bits);
 }
+
+// Twins of the two PTX instructions in tensor_cores.cuh. A warp's lanes meet at barriers of the whole
+// block here, so a race between two such instructions goes unseen.
+__forceinline__ unsigned to_tf32(float value) {
+  const unsigned bits = __builtin_bit_cast(unsigned, value);
+  return value != value ? bits : (bits + 0x1000) & ~0x1fffu;
+}
+
+__forceinline__ void multiply_in_warp(const unsigned (&a)[4], const unsigned (&b)[2], float (&c)[4]) {
+  static float left[8][16][8], right[8][8][8];
+  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
+  left[warp][group][place] = __uint_as_float(a[0]);
+  left[warp][group + 8][place] = __uint_as_float(a[1]);
+  left[warp][group][place + 4] = __uint_as_float(a[2]);
+  left[warp][group + 8][place + 4] = __uint_as_float(a[3]);
+  right[warp][place][group] = __uint_as_float(b[0]);
+  right[warp][place + 4][group] = __uint_as_float(b[1]);
+  __syncthreads();
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      c[i] += left[warp][group + (i < 2 ? 0 : 8)][k] * right[warp][k][2 * place + (i & 1)];
+    }
+  }
+  __syncthreads();
+}

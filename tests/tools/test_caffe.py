@@ -222,6 +222,10 @@ def test_time_reports_each_layer_and_totals_that_add_up(caffe, flags, layers):
 
     assert len(times("\tforward")) == len(times("\tbackward")) == layers
     assert min(times("      conv\t(?:forward|backward)")) > 0
+    flops, bytes_ = map(float, re.search(r"peaks: (\S+) GFLOP/s and (\S+) GB/s", log).groups())
+    x, y, weights = 4 * 2 * 8 * 8, 4 * 4 * 6 * 6, 4 * 2 * 3 * 3
+    least = max(2 * y * 18 / flops, 4 * (x + y + weights) / bytes_) / 1e6
+    assert least <= 1.01 * times(r"conv\tforward: .* Floor")[0] < 3 * least
     assert times("Average Forward pass") == pytest.approx([sum(times("\tforward"))], rel=1e-4)
     assert times("Average Backward pass") == pytest.approx([sum(times("\tbackward"))], rel=1e-4)
     assert times("Total Time") == pytest.approx([sum(times("forward-backward time"))], rel=1e-4)

@@ -15,7 +15,7 @@ from cupresso.backends.program import Program
 from cupresso.backends.tensor import Tensor
 
 from support.backends import backend_named
-from support.gpu import emulated_cupy
+from support.gpu import cuda_backend, emulated_cupy
 from support.programs import relative_error, run, variable
 
 
@@ -107,9 +107,9 @@ def test_uploads_are_ordered_with_kernels_and_leave_the_array_free(gpu):
     assert gpu.read(total).tolist() == [sum(range(50))] * 5
 
 
-def test_a_large_upload_goes_in_chunks(gpu, monkeypatch):
-    monkeypatch.setattr(uploads, "_CHUNK_BYTES", 64)
-    array = np.arange(1001, dtype=np.float32)
+def test_a_large_upload_goes_round_the_ring_in_chunks(monkeypatch):
+    monkeypatch.setattr(uploads, "_CHUNK_BYTES", 640)
+    gpu, array = cuda_backend(), np.arange(10001, dtype=np.float32)
     np.testing.assert_array_equal(gpu.read(variable(gpu, array)), array)
 
 

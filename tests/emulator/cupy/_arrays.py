@@ -22,6 +22,7 @@ class _Allocation:
 
     def __init__(self, size):
         forbid_under_capture("allocation")
+        machine.allocations += 1
         current_stream()  # CuPy's pool is safe only for memory that stays on its stream
         self.device = current.devices[-1]
         self.size = 0
@@ -97,9 +98,10 @@ class ndarray:
         if type(arr) is not np.ndarray or (arr.dtype, arr.shape) != (self.dtype, self.shape):
             raise Fault("set() needs a NumPy array of the same dtype and shape")
         owner = arr.base.obj if isinstance(arr.base, memoryview) else arr.base
-        # Queued work does not keep pinned memory from going back to the pool.
-        source = owner._bytes.view(arr.dtype) if hasattr(owner, "_bytes") else arr
-        target = self._host
+        source, target = arr, self._host
+        if hasattr(owner, "_bytes"):  # Queued work does not keep pinned memory out of the pool.
+            start = arr.ctypes.data - owner._bytes.ctypes.data
+            source = owner._bytes[start : start + arr.nbytes].view(arr.dtype)
         self._copy_stream(stream)._enqueue(lambda: np.copyto(target, source))
 
     def _copy_stream(self, stream):
@@ -118,8 +120,9 @@ def empty(shape, dtype=float):
 def alloc_pinned_memory(size):
     """An object with the buffer protocol. Once dropped it is overwritten, as by its next user."""
     forbid_under_capture("allocation")
-    block = np.full(size, 0xFF, np.uint8)
+    machine.allocations += 1
+    block = np.zeros(size, np.uint8)
     pinned = (ctypes.c_ubyte * size).from_buffer(block)
     pinned._bytes = block
-    weakref.finalize(pinned, block.fill, 0xFF)
+    weakref.finalize(pinned, block[: 1 << 20].fill, 0xFF)
     return pinned

@@ -27,6 +27,8 @@ class Machine:
     sources: list = field(default_factory=list)  # of each module that was compiled
     kernel_launches: int = 0  # outside graphs
     graph_launches: int = 0
+    allocations: int = 0
+    waits: int = 0
 
 
 class _Current(threading.local):

@@ -94,5 +94,6 @@ class Stream:
     def _run_until(self, finished):
         if self._captured is not None:
             raise Fault("synchronisation under capture")
+        machine.waits += 1
         while not finished():
             self._queue.popleft()()

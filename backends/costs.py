@@ -1,0 +1,84 @@
+"""What operations must do, and how fast a device can do it at best."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from . import ops
+from .backend import Backend
+from .loop import Loop
+from .plan import Plan, Workspace
+from .program import Program
+from .tensor import Tensor
+
+_FREE_STEPS = ("load", "constant", "position", "gather", "where")
+_LONG_ENOUGH = 0.01  # seconds
+_MOST_FLOATS = 1 << 26
+
+
+def flops(op: ops.Op) -> int:
+    """By the definition: a multiply-add is 2, and any other function or comparison 1."""
+    match op:
+        case ops.Convolve():
+            return 2 * op.target.size * prod(op.weights.shape[1:])
+        case ops.ConvolveGradients():
+            return 2 * op.dy.size * prod(op.weights.shape[1:]) * len(op.writes)
+        case ops.Matmul():
+            return 2 * op.target.size * op.left.shape[1]
+        case ops.Pool():
+            return op.target.size * op.window.taps
+        case ops.Map() | ops.Reduce():
+            steps = sum(step.function not in _FREE_STEPS for step in op.formula.steps)
+            return prod(op.shape) * (steps + isinstance(op, ops.Reduce))
+        case Loop():
+            return op.turns * sum(map(flops, op.body))
+    return 0
+
+
+def traffic(op: ops.Op, backend: Backend) -> int:
+    """Bytes, if each tensor is read or written once."""
+    return sum(
+        min(x.size, len(x.span)) * backend.dtype(x.buffer).itemsize
+        for x in (*set(op.reads), *set(op.writes))
+    )
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """For each second."""
+
+    flops: float
+    bytes: float
+
+    @staticmethod
+    def measure(backend: Backend) -> "Peaks":
+        def product(program: Program, size: int) -> float:
+            rows, side = max(size >> 10, 1), 384
+            left, right = (Tensor.dense((n, side), persistent=True) for n in (rows, side))
+            right.buffer.is_constant = True
+            program.keep(program.matmul(left, right))
+            return 2 * rows * side**2
+
+        def copy(program: Program, size: int) -> float:
+            values = Tensor.dense((size,), persistent=True)
+            program.assign(values, values + 1)
+            return 8 * size
+
+        return Peaks(_rate(backend, product), _rate(backend, copy))
+
+
+def _rate(backend: Backend, record: Callable[[Program, int], float]) -> float:
+    """At the first size that takes a while, and so is past the caches and the cost of a launch."""
+    size = 1 << 14
+    while True:
+        program, laps = Program(), []
+        work, plan = record(program, size), Plan(program, Workspace(backend), hoists=True)
+        for _ in range(4):
+            start = time.perf_counter()
+            plan.run()
+            backend.synchronize()
+            laps.append(time.perf_counter() - start)
+        if min(laps) > _LONG_ENOUGH or size >= _MOST_FLOATS:
+            return work / min(laps)
+        size *= 4

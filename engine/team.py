@@ -1,0 +1,33 @@
+"""The processes of a data-parallel training. Each has the whole net, and a batch of its own."""
+
+from typing import TypeVar
+
+from ..backends.backend import Backend
+from ..backends.tensor import Tensor
+from .signals import Requests
+
+T = TypeVar("T")
+
+
+class Team:
+    """This is a team of one. In a larger one, all ranks must call each method at the same point."""
+
+    rank = local_rank = 0  # among all, and among those on this machine
+    size = 1
+
+    def connect(self, backend: Backend) -> None:
+        """Before the first sum."""
+
+    def sum(self, backend: Backend, tensor: Tensor) -> None:
+        """Adds up a whole buffer, in place."""
+
+    def from_root(self, value: T) -> T:
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        """By rank. All ranks get the list."""
+        return [value]
+
+    def agree(self, requests: Requests) -> Requests:
+        """What any rank has been asked to do."""
+        return Requests(requests.stop, requests.snapshot)

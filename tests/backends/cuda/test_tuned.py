@@ -1,0 +1,156 @@
+"""What a training step gets beyond other plans: timed tiles, bundles, resident data; and TF32."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cupresso.backends.cuda import CudaBackend, tuning
+from cupresso.backends.cuda.products import TILES, Product
+from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.program import Program
+from cupresso.backends.tensor import Tensor
+from cupresso.engine.solver import Solver
+from cupresso.formats.blobs import write_mean
+from cupresso.layers import resident
+from cupresso.protos.prototxt import parse_solver
+
+from support.backends import backend_named
+from support.gpu import cuda_backend, emulated_cupy
+from support.nets import normal
+from support.programs import relative_error, run
+from support.training import (
+    ROOT,
+    assert_identical,
+    build_solver,
+    data_layer,
+    small_net,
+    solver_text,
+    weights_of,
+    write_noise,
+)
+
+GEOMETRY = ConvGeometry(Window((9, 8), (9, 8), (3, 3), (1, 1), (1, 1), (1, 1)))
+IMAGES = normal(2, 17, 9, 8), normal(35, 17, 3, 3)
+
+
+def convolved(tile, monkeypatch, uses_tf32=False, arrays=IMAGES):
+    gpu = backend_named("cuda")
+    monkeypatch.setattr(gpu, "uses_tf32", uses_tf32)
+
+    def lower(op):
+        parts = type(gpu).lower(gpu, op)
+        return [replace(x, tile=tile) if isinstance(x, Product) else x for x in parts]
+
+    monkeypatch.setattr(gpu, "lower", lower)
+    return run(gpu, lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *arrays)
+
+
+@pytest.mark.parametrize("uses_tf32", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_tile_gives_the_same_bits(uses_tf32, monkeypatch):
+    first, *others = (convolved(tile, monkeypatch, uses_tf32) for tile in TILES)
+    assert [each.tobytes() == first.tobytes() for each in others] == [True] * 5
+
+
+def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(monkeypatch):
+    def exact(*arrays):
+        return run(
+            backend_named("float64"), lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *arrays
+        )
+
+    def rounded(x):
+        fraction, exponent = np.frexp(x)
+        return np.ldexp(np.trunc(fraction * 2**11 + np.sign(x) / 2), exponent - 11)
+
+    found = convolved(TILES[0], monkeypatch, uses_tf32=True)
+    assert relative_error(found, exact(*map(rounded, IMAGES))) < 2e-6
+    assert 1e-4 < relative_error(found, exact(*IMAGES)) < 1e-3
+
+
+def test_the_fastest_tile_wins_and_is_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_LEAST_FLOPS", 0)
+    gpu, timed, seconds = backend_named("cuda"), [], tuning._seconds
+
+    def clock(op, backend, copies, rounds):
+        timed.append(op.tile)
+        is_real = len(timed) == 1
+        return 0 * seconds(op, backend, 1, 1) if is_real else 1 + (op.tile != TILES[4])
+
+    monkeypatch.setattr(tuning, "_seconds", clock)
+    for rows, trials in ((9, 7), (9, 7), (10, 8)):  # A product that takes seconds keeps its tile.
+        ops = Program()
+        ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 3)))
+        chosen = tuning.with_best_tile(*gpu.lower(ops.ops[0]), gpu).tile
+        assert (chosen, len(timed)) == (TILES[4 if rows == 9 else 0], trials)
+
+
+def test_bundles_and_resident_data_change_no_bit(folder, monkeypatch):
+    write_noise("db")
+    results = []
+    for is_tuned in (True, False):
+        if not is_tuned:
+            monkeypatch.setattr(CudaBackend, "tune", lambda self, ops: list(ops))
+            monkeypatch.setattr(resident, "MAX_BYTES", 0)
+        solver = build_solver(small_net(random=True), "cuda", max_iter=8, clip_gradients=1)
+        solver.solve()
+        results.append(weights_of(solver.net))
+        assert solver.net.sources[0].inputs[0].shape == ((4,) if is_tuned else (4, 2, 6, 6))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize(
+    "transform", ["", "pad: 2 crop_size: 9 mirror: true", 'mean_file: "mean" pad: 1 crop_size: 7']
+)
+@pytest.mark.parametrize("choice", ["", "shuffle: true first_record: 3"])
+def test_resident_data_give_the_batches_that_the_host_would_cut(
+    transform, choice, folder, monkeypatch
+):
+    write_noise("db")
+    write_mean("mean", normal(2, 8, 8))
+    net = data_layer(transform=transform).replace("batch_size", f"{choice} batch_size")
+    batches = []
+    for keeps_data in (True, False):
+        monkeypatch.setattr(backend_named("reference"), "keeps_data", keeps_data)
+        solver = build_solver(net)
+        batches.append([x.values for _ in range(7) for x in solver.step().outputs()])
+        assert len(solver.net.sources[0].inputs[0].shape) == (1 if keeps_data else 4)
+    for ours, expected in zip(*batches, strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_state_of_resident_data_resumes_on_streamed_data(folder, monkeypatch):
+    write_noise("db")
+    (whole := build_solver(small_net(random=True), max_iter=9)).solve()
+    with monkeypatch.context() as patch:
+        patch.setattr(backend_named("reference"), "keeps_data", True)
+        build_solver(max_iter=4).solve()
+    (resumed := build_solver(max_iter=9)).restore("run_iter_4.solverstate")
+    resumed.solve()
+    assert_identical(weights_of(resumed.net), weights_of(whole.net))
+
+
+def test_between_displays_a_step_is_one_graph_with_no_allocation_and_no_wait(folder):
+    write_noise("db")
+    Path("net.prototxt").write_text(small_net(random=True))
+    with emulated_cupy() as cupy:
+        solver = Solver(parse_solver(solver_text(display=1000)), CudaBackend())
+    solver.step()
+    machine = cupy._machine
+    machine.graph_launches = machine.kernel_launches = machine.allocations = machine.waits = 0
+    for _ in range(55):
+        solver.step()
+    counts = machine.graph_launches, machine.kernel_launches, machine.allocations, machine.waits
+    assert counts == (55, 0, 0, 0)
+
+
+def test_cifar10_quick_takes_at_most_30_launches(folder, monkeypatch):
+    monkeypatch.setattr(tuning, "_LEAST_FLOPS", np.inf)
+    Path("examples/cifar10").mkdir(parents=True)
+    write_noise("examples/cifar10/cifar10_train_lmdb", shape=(3, 32, 32))
+    write_mean("examples/cifar10/mean.binaryproto", normal(3, 32, 32))
+    text = solver_text(net=str(ROOT / "examples/cifar10/cifar10_quick_train_test.prototxt"))
+    solver = Solver(parse_solver(text), cuda_backend())
+    launches = solver.trainer._passes[True, True].next_pass().plan.ops
+    assert len(launches) <= 30
