@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, NDArray
 
+from ..errors import CupressoError
+from .capacity import host_capacity
 from .ops import Op
 from .tensor import Buffer, DType, Tensor
 
@@ -32,6 +35,19 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
         """A function that runs lowered operations. Their buffers have memory by now."""
+
+    @cached_property
+    def capacity(self) -> float:
+        """The most bytes that it could ever allocate."""
+        return host_capacity()
+
+    def check_room(self, size: int, what: str) -> None:
+        if size > self.capacity:
+            raise CupressoError(
+                f"{what} needs at least {size / 1e6:,.0f} MB of memory, but there are only "
+                f"{self.capacity / 1e6:,.0f} MB. `caffe check` shows each layer's share. If the "
+                "batch is the cause, lower batch_size and raise iter_size to match."
+            )
 
     def lower(self, op: Op) -> Sequence[Op]:
         """`op` as the operations that this back end has kernels for, with any new temporaries."""

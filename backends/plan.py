@@ -102,6 +102,8 @@ class Plan:
 
     def _bind(self, ops: Sequence[Op], placement: Placement) -> None:
         backend = self._backend
+        held = {x.buffer for op in ops for x in op.reads + op.writes if x.buffer.persistent}
+        backend.check_room(placement.size + sum(map(backend.size_of, held)), "A pass of the net")
         self._workspace.reserve(placement.size)
         for buffer, offset in placement.offsets.items():
             memory = self._workspace.memory[offset : offset + backend.size_of(buffer)]

@@ -6,6 +6,7 @@ This is how pycaffe runs any net, and how the command line runs one with layers 
 import threading
 from collections.abc import Callable, Sequence
 
+from ..backends.expr import Shape
 from ..backends.plan import Plan, Workspace
 from ..backends.program import Program
 from ..backends.tensor import Tensor
@@ -32,6 +33,7 @@ class LiveNet:
         self.before_backward: list[Callback] = []
         self.after_backward: list[Callback] = []
         self._lock = threading.RLock()
+        self._checked_shapes: list[Shape] = []
         self._storage = {top: Blob(top.shape) for node in net.nodes for top in node.tops}
         self._newest = {value.name: value for value in self._storage}
         self._loss_tensors: dict[Value, Tensor] = {}
@@ -60,6 +62,7 @@ class LiveNet:
         with self._lock:
             self._follow_backend()
             self._loss_tensors = {}
+            self._check_room()
             for number in range(start, len(self.net.nodes) if end is None else end + 1):
                 _call(self.before_forward, number)
                 self._forward(self.net.nodes[number])
@@ -107,6 +110,15 @@ class LiveNet:
             Output(value.name, value.loss_weight, self.blobs[value.name].data.flatten())
             for value in self.net.outputs
         ]
+
+    def _check_room(self) -> None:
+        """Each layer's plan would fit alone, and yet all blobs are kept."""
+        if (shapes := [blob.shape for blob in self.blobs.values()]) != self._checked_shapes:
+            own = [node for node in self.net.nodes if not node.layer.shares_bottom]
+            floats = sum(blob.count for node in own for blob in self._named(node.tops))
+            floats += sum(blob.size for blob in self.net.parameters)
+            self.net.backend.check_room(4 * floats, f"{self.net.place}: the net")
+            self._checked_shapes = shapes
 
     def _forward(self, node: Node) -> None:
         layer, backend = node.layer, self.net.backend

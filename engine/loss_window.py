@@ -21,6 +21,7 @@ _DIVERGED = Complaint(
 class LossWindow:
     def __init__(self, run: Run, size: int) -> None:
         self._run = run
+        run.backend.check_room(4 * size, "average_loss")
         self._ring = Tensor.dense((size,), persistent=True)
         self._place = Tensor.dense((2,), DType.INT, persistent=True)  # slot, iteration
         self._count = 0

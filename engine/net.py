@@ -81,7 +81,16 @@ class Net:
         """In the order of a solver's history. One that is shared counts once."""
         return list(dict.fromkeys(blob.owner for layer in self.layers for blob in layer.blobs))
 
+    def check_room(self, copies: int = 1) -> None:
+        """Before memory is used, for `copies` of the weights. A plan works out the rest."""
+        size = 4 * copies * sum(blob.size for blob in self.parameters)
+        size += sum(
+            self.backend.size_of(x.data.buffer) for each in self.sources for x in each.inputs
+        )
+        self.backend.check_room(size, f"{self.place}: the net")
+
     def fill(self) -> None:
+        self.check_room()
         for layer in self.layers:
             layer.fill()
 

@@ -29,6 +29,7 @@ class Optimiser:
         self.iter_size = self._spec.iter_size
         self.schedule = Schedule(solver)
         self.rule = rule_class(solver)(solver)
+        net.check_room(copies=2 + self.rule.histories)
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
         self._limits = NormLimits(net)

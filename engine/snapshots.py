@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 RESUME_VERSION = 1
 _ASIDE = "previous"
 _PENDING = ".new"
+
+
+class LaterVersion(CupressoError):
+    """A snapshot that is whole, and that this version cannot read."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,25 @@ class SnapshotWriter:
         self._written.add(state_path)
         log.info("Saved the best weights as %s", weights_path)
 
+    def newest_state(self) -> str | None:
+        """The whole one that was written last. An earlier run may have left later iterations."""
+        folder, stem = os.path.split(self._prefix)
+        name = re.compile(rf"{re.escape(stem)}_iter_(\d+)\.solverstate(\.h5)?")
+        found = []
+        for path in Path(folder).glob("*"):
+            if match := name.fullmatch(path.name):
+                found.append((path.lstat().st_mtime_ns, int(match[1]), str(path)))
+        for *_, state_path in sorted(found, reverse=True):
+            try:
+                read_snapshot(state_path)
+            except LaterVersion:
+                raise
+            except CupressoError as error:
+                log.warning("Passing over a snapshot: %s", error)
+            else:
+                return state_path
+        return None
+
     def read_best(self) -> pb.ResumeState | None:
         """Of the best pair that is on disk, unless that is missing or damaged."""
         self._settle_best()
@@ -114,7 +138,13 @@ class SnapshotWriter:
                     os.replace(weights_path + _PENDING, weights_path)
 
     def _make_room(self, weights_path: str, state_path: str) -> None:
-        Path(state_path).parent.mkdir(parents=True, exist_ok=True)
+        if not (folder := Path(state_path).parent).is_dir() and self._written:
+            log.warning("The folder %s has vanished, with its snapshots. It is made anew.", folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            message = f'cannot write snapshots to "{folder}": {error.strerror}.'
+            raise CupressoError(f"{self._place}: {message}") from error
         if state_path not in self._written:
             self._move_aside(Path(state_path), Path(weights_path))
 
@@ -131,7 +161,7 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
     """Also returns where the weights were found."""
     state = read_state(path)
     if state.resume is not None and state.resume.version > RESUME_VERSION:
-        raise CupressoError(f"{path}: a later version of Cupresso wrote this state. Upgrade.")
+        raise LaterVersion(f"{path}: a later version of Cupresso wrote this state. Upgrade.")
     if state.resume is not None and state.resume.state_crc != _state_checksum(state):
         raise CupressoError(f"{path}: this state is damaged. Resume from an earlier snapshot.")
     if not state.learned_net:

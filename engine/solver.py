@@ -125,6 +125,9 @@ class Solver:
         self._saved_at = self.iteration
         return path
 
+    def newest_state(self) -> str | None:
+        return self.team.from_root(None if self.team.rank else self._snapshots.newest_state())
+
     def restore(self, path: str) -> None:
         self.iteration = self._state.restore(path)
         # Saving this state again would only push the one that was just read aside.

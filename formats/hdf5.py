@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # h5py reports a damaged or oddly arranged file as any of these.
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
+# gzip reaches about 1000. A file can also declare any amount of data that it does not hold.
+_MOST_COMPRESSION = 2000
 
 
 @contextlib.contextmanager
@@ -91,7 +94,7 @@ def _refuse_outside_data(path: StrPath, file: h5py.File, whole: bool) -> None:
             "Save the arrays in the file itself."
         )
 
-    names = links(file)
+    names, room = links(file), _MOST_COMPRESSION * os.path.getsize(path)
     # All links come first: opening an object may follow a soft link to an external one.
     for name in names:
         if isinstance(file.get(name, getlink=True), h5py.ExternalLink):
@@ -100,5 +103,6 @@ def _refuse_outside_data(path: StrPath, file: h5py.File, whole: bool) -> None:
         if isinstance(item := file[name], h5py.Dataset):
             if item.external or item.is_virtual:
                 raise refusal(name)
-            if whole and (item.size or 0) > MAX_COUNT:
+            room -= (item.size or 0) * item.dtype.itemsize
+            if whole and ((item.size or 0) > MAX_COUNT or room < 0):
                 raise CupressoError(f"{path}: /{name} has the impossible shape {item.shape}.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
 COMMENT = r"#[^\n]*+"
 
-# The schema has no recursion and is six messages deep, so the parser refuses text long before this.
+# The schema has no recursion, and is six messages deep.
 MAX_DEPTH = 32
 
 _TOKEN = re.compile(rf"{COMMENT}|{STRING}|[\w.+-]++|\S")

@@ -17,11 +17,10 @@ from . import caffe_pb2 as pb
 from .diagnosis import Fault
 from .files import StrPath, read_file
 from .foreign import cut_foreign_fields
+from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import Place
 from .upgrades import upgrade_net, upgrade_solver
-
-MAX_BYTES = 32 << 20
 
 MessageT = TypeVar("MessageT", bound=Message)
 
@@ -85,7 +84,7 @@ def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter
 
 def is_solver(path: StrPath) -> bool:
     """Whether more of the file's fields are a solver's than a net's."""
-    names = {entry.name for entry in outline(_read_text(path)).children}
+    names = {entry.name for entry in outline(_normalised(_read_text(path), str(path))).children}
     kinds = pb.SolverParameter, pb.NetParameter
     of_solver, of_net = (len(names.intersection(x.DESCRIPTOR.fields_by_name)) for x in kinds)
     return of_solver > of_net
@@ -104,14 +103,13 @@ def _read_text(path: StrPath) -> str:
 
 
 def _normalised(text: str, name: str) -> str:
-    if len(text) > MAX_BYTES:
-        raise CupressoError(f"{name}: the text is larger than the limit of {MAX_BYTES >> 20} MiB.")
     if _BINARY.search(text):
         raise CupressoError(
             f"{name}: expected a prototxt, but this is a binary or UTF-16 file. "
             "Check the order of the arguments, or save the text as UTF-8."
         )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    check_limits(text, name)
     return _DIALECT.sub(lambda match: _translate(match, name), text)
 
 

@@ -7,6 +7,11 @@ import pytest
 # Before any back end starts, and inherited by child processes: the user's cache is left alone.
 os.environ["CUPRESSO_CACHE_DIR"] = str(Path(__file__).resolve().parent.parent / ".cache" / "cpu")
 
+if side := os.environ.get("CUPRESSO_TEST_GUARD"):
+    from support.guards import install
+
+    install(side, setattr)
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

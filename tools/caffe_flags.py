@@ -21,7 +21,7 @@ class CaffeFlags:
     solver: str = flag("", "The solver's prototxt (train).")
     model: str = flag("", "The net's prototxt (test, time).")
     weights: str = flag("", "Weights to start from; several are separated by commas.")
-    snapshot: str = flag("", "A solver state to resume from (train).")
+    snapshot: str = flag("", "A solver state to resume from, or 'auto' for the newest (train).")
     metrics: str = flag("", "A file for the displays and tests as JSON Lines (train).")
     gpu: str = flag("", "A GPU's number. train also takes several, such as 0,1, or 'all'.")
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")

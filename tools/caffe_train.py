@@ -39,7 +39,8 @@ def run(flags: CaffeFlags) -> Solver:
 
 def _train(flags: CaffeFlags, team: Team) -> Solver:
     path = flags.require("solver", "the solver to train with")
-    if flags.snapshot and flags.weights:
+    is_named = flags.snapshot not in ("", "auto")
+    if is_named and flags.weights:
         raise CupressoError("Give --snapshot to resume or --weights to fine-tune, not both.")
     effects = {signal.SIGINT: _effect(flags, "sigint_effect"), signal.SIGTERM: Effect.STOP}
     if hasattr(signal, "SIGHUP"):
@@ -47,20 +48,22 @@ def _train(flags: CaffeFlags, team: Team) -> Solver:
     source = read_solver(path)
     spec = source.message
     flags.apply_state(spec.train_state)
-    if flags.snapshot or flags.weights:
+    if is_named or flags.weights:
         spec.weights[:] = filter(None, [flags.weights])
 
     if team.size > 1:
         log.info("Training on %d ranks, each with a batch of its own", team.size)
     solver = Solver(source, _backend(flags, spec, team.local_rank), path, team=team)
-    if flags.snapshot:
-        log.info("Resuming from %s", flags.snapshot)
-        solver.restore(flags.snapshot)
+    if state := solver.newest_state() if flags.snapshot == "auto" else flags.snapshot:
+        log.info("Resuming from %s", state)
+        solver.restore(state)
+    elif flags.snapshot:
+        log.info("There is no snapshot to resume from, so training starts afresh")
     log.info("Starting Optimization")
     with listening(solver.requests, effects), ExitStack() as files:
         if flags.metrics and team.rank == 0:
             refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
-            mode = "a" if flags.snapshot else "w"
+            mode = "a" if state else "w"
             solver.metrics = Metrics(
                 files.enter_context(open(flags.metrics, mode, encoding="utf-8"))
             )

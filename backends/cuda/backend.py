@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from threading import RLock
 from typing import Any, NamedTuple
@@ -65,6 +65,10 @@ class CudaBackend(Backend):
 
     def describe(self) -> str:
         return self._summary + ", TF32" * self.uses_tf32
+
+    @cached_property
+    def capacity(self) -> float:
+        return float(self._cupy.cuda.runtime.getDeviceProperties(self.device)["totalGlobalMem"])
 
     def allocate(self, size: int) -> Any:
         with self._current():

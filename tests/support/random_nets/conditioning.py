@@ -32,6 +32,14 @@ def rounded(versions, random, keep_zeros=False):
     return versions + NOISE * size * np.concatenate([0 * draws[:1], draws, -draws])
 
 
+def rounded_gradient(versions, random):
+    """One that has cancelled within its layer has the rounding of the terms, in no pattern."""
+    if is_well_conditioned(versions):
+        return rounded(versions, random)
+    terms = least_norm(versions) * GREATEST_GAIN / np.sqrt(versions[0].size)
+    return rounded(versions + terms, random) - terms
+
+
 def least_norm(versions):
     """The norm below which an array with this much noise is what a cancellation has left."""
     spread = max(np.linalg.norm(version - versions[0]) for version in versions[1:])

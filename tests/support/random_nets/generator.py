@@ -8,7 +8,7 @@ import numpy as np
 
 from cupresso.protos import caffe_pb2 as pb
 
-from support.random_nets.conditioning import exact, least_norm, rounded
+from support.random_nets.conditioning import exact, least_norm, rounded, rounded_gradient
 from support.random_nets.draft import Draft
 from support.random_nets.recipes import LEGACY_RANKS, RECIPES, UNFORCED, add_loss
 
@@ -145,7 +145,7 @@ def _least_norms(net, weights, dys):
         outcome = step.probe.run([gradient(y, spec.name, n) for n, y in enumerate(step.tops)])
         for index, dx in reversed(list(enumerate(outcome.gradients))):
             is_on = net.force_backward or not spec.propagate_down or spec.propagate_down[index]
-            parts[step.bottoms[index]].append(rounded(dx * is_on, net.random))
+            parts[step.bottoms[index]].append(rounded_gradient(dx * is_on, net.random))
         for index, dw in enumerate(outcome.parameter_gradients):
             # Users of a shared parameter come after its owner, so the owner sees the whole sum.
             key = spec.param[index].name if spec.param else (spec.name, index)
