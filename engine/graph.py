@@ -30,7 +30,7 @@ def mark_backward(nodes: Sequence[Node], force: bool) -> None:
     trainable_below: set[Value] = set()
     for node in nodes:
         wanted = [bottom in trainable_below for bottom in node.bottoms]
-        node.runs_backward = any(wanted) or any(blob.lr_mult for blob in node.layer.blobs)
+        node.runs_backward = any(wanted) or node.layer.starts_backward
         node.propagates = list(node.layer.spec.propagate_down) or wanted
         if node.runs_backward:
             trainable_below.update(node.tops)

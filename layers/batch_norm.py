@@ -72,6 +72,11 @@ class BatchNorm(Layer):
         unlearned = [None] * (len(flow.bottoms) + 2)
         return [dx * self._gain * learned[0], *unlearned, *(ops.reshape(x, shape) for x in sums)]
 
+    @property
+    def starts_backward(self) -> bool:
+        """Caffe decides that from the prototxt, before it freezes the statistics."""
+        return not self._is_frozen or super().starts_backward
+
     def affine(self, ops: Program) -> Affine | None:
         if not self._uses_stored or len(self.spec.bottom) > 1:
             return None
@@ -85,6 +90,7 @@ class BatchNorm(Layer):
         entries = self.spec.param
         if any(entry.HasField("lr_mult") and entry.lr_mult for entry in entries[:3]):
             self.warn("lr_mult has no effect, since the statistics are not learned.", "param")
+        self._is_frozen = len(entries) >= 3 and not any(entry.lr_mult for entry in entries[:3])
         while len(entries) < len(self.blobs):
             entries.add()
         for entry in entries[:3]:

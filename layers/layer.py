@@ -111,6 +111,11 @@ class Layer:
         """
         return []
 
+    @property
+    def starts_backward(self) -> bool:
+        """Whether the layers above it get gradients for its sake."""
+        return any(blob.lr_mult for blob in self.blobs)
+
     def affine(self, ops: Program) -> Affine | None:
         """What it does, if that can be folded into the convolution before it."""
         return None

@@ -42,7 +42,10 @@ def test_random_nets_agree_with_caffe(folder, caplog):
             if len(seeds) == 1:
                 print(net.phase, prototxt(net, net.layers))
         seconds = time.monotonic() - start
-        print(f"{at + len(nets)} nets, {len(tally.mismatches)} mismatches, {seconds:.0f} s")
+        print(
+            f"{at + len(nets)} nets, {len(tally.mismatches)} mismatches, {seconds:.0f} s",
+            flush=True,
+        )
 
     counted = {case: cases[case] for case in coverage.required_cases()}
     for name, count in (counted | tally.counts).items():

@@ -158,11 +158,14 @@ class Draft:
             raise IllConditionedError
         if not copies and not all(1e-2 < np.abs(y[0]).max() < 1e4 for y in outcome.tops):
             raise IllConditionedError
+        # Standardising two values leaves next to no slope, and the noise in dy cancels with it.
+        if kind in ("BatchNorm", "MVN") and 0 < np.abs(outcome.gradients[0][0]).max() < 1e-2:
+            raise IllConditionedError
 
         if not spec.param:
             self._restrict_backward(spec, len(probe.parameters))
         rates = [entry.lr_mult for entry in spec.param] or [1] * len(probe.parameters)
-        learns = (any(rates) and kind != "BatchNorm") or any(x.is_trainable for x in bottoms)
+        learns = any(rates) or any(x.is_trainable for x in bottoms)
         blobs = [
             Blob(top, y if copies else rounded(y, self.random), is_trainable=learns)
             for top, y in zip(spec.top, outcome.tops, strict=True)

@@ -153,7 +153,7 @@ def _least_norms(net, weights, dys):
             found[f"gradient {spec.name} {index}"] = shared[key]
             found[f"parameter {spec.name} {index}"] = outcome.parameters[index]
         for y in step.tops:
-            loss = loss + weights[y] * y.versions.reshape(len(loss), -1).sum(1)
+            loss = loss + weights[y] * rounded(y.versions, net.random).reshape(len(loss), -1).sum(1)
     for blob in net.inputs:
         gradient(blob, blob.name, 0)
     for spec in (step.spec for step in net.steps):
