@@ -93,7 +93,8 @@ class Backend(ABC):
         out = np.empty(tensor.shape, self.dtype(tensor.buffer)) if out is None else out
         if span := tensor.span:
             flat = self.download(self.memory(tensor.buffer)[span.start : span.stop])
-            out[...] = strided(flat, tensor, span.start)
+            is_plain = tensor.is_row_major
+            out[...] = flat.reshape(tensor.shape) if is_plain else strided(flat, tensor, span.start)
         return out
 
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
@@ -102,7 +103,7 @@ class Backend(ABC):
         span = tensor.span
         memory = self.memory(tensor.buffer)[span.start : span.stop]
         array = np.asarray(values, memory.dtype)
-        if array.shape == tensor.shape and tensor.is_dense():
+        if array.shape == tensor.shape and tensor.is_row_major:
             flat = array.reshape(-1)
         else:
             has_gaps = not tensor.is_dense(tensor.order)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -76,7 +77,11 @@ class Tensor(Expr):
         """The axes from slowest to fastest."""
         return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
 
-    @property
+    @cached_property
+    def is_row_major(self) -> bool:
+        return self.is_dense()
+
+    @cached_property
     def span(self) -> range:
         """The part of the buffer from the lowest element of this view to the highest."""
         if self.size == 0:

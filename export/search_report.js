@@ -87,7 +87,7 @@ function colourOf(family) {
 }
 
 function plot(id, traces, xaxis, yaxis) {
-  const axis = ({ title, ...rest }) => ({ title: { text: inert(title) }, automargin: true, ...rest });
+  const axis = ({ title, ...rest }) => ({ title: { text: inert(title), standoff: 12 }, automargin: true, ...rest });
   const layout = {
     xaxis: axis(xaxis), yaxis: axis(yaxis), showlegend: false, hovermode: "closest",
     margin: { l: 50, r: 10, t: 24, b: 44 },

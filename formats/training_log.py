@@ -89,7 +89,7 @@ def _messages(path: str) -> Iterator[tuple[datetime, str]]:
         with open(path, encoding="utf-8", errors="replace") as file:
             # The year matters only for the length of February.
             year, last_month = datetime.fromtimestamp(Path(path).stat().st_mtime).year, 0
-            for found in filter(None, map(_PREFIX.search, file)):
+            for found in filter(None, (_PREFIX.search(line.replace("\xa0", " ")) for line in file)):
                 month, day, hours, minutes = map(int, found.groups()[:4])
                 year, last_month = year + (month < last_month), month
                 clock = timedelta(day - 1, float(found[5]), hours=hours, minutes=minutes)

@@ -37,7 +37,13 @@ CURVES = {
 
 
 @pytest.mark.parametrize(
-    "text", [LOG, "\ufeff" + LOG.replace("\n", "\r\n"), "My run\n\n" + LOG.replace("\n", " \n\n")]
+    "text",
+    [
+        LOG,
+        LOG.replace(" ", "\xa0"),
+        "\ufeff" + LOG.replace("\n", "\r\n"),
+        "My run\n\n" + LOG.replace("\n", " \n\n"),
+    ],
 )
 def test_curves_are_read_however_the_log_was_saved(text):
     Path("a.log").write_bytes(text.encode())
