@@ -55,3 +55,7 @@ class ConvGeometry:
     window: Window
     groups: int = 1
     direct: bool = False
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)

@@ -74,7 +74,7 @@ class Transform:
 
     def cut(self, images: Images, number: int) -> Cut:
         """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
-        param, layer, count = self._param, self._layer, len(images)
+        layer, count = self._layer, len(images)
         shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
         if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
             first, second = sorted(set(shapes))[:2]

@@ -16,7 +16,8 @@ from ..formats.atomic import atomic_path, write_file
 from ..formats.weights import read_weights, write_weights
 from ..protos import caffe_pb2 as pb
 from ..protos.files import StrPath, read_file
-from ..protos.prototxt import MAX_BYTES, read_net
+from ..protos.limits import MAX_BYTES
+from ..protos.prototxt import read_net
 from .design import Design, Recipe, solver_for
 from .examples import Examples
 from .series import Layout

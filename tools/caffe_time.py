@@ -97,7 +97,7 @@ def _laps(net: Net, pieces: Iterator[str]) -> list[tuple[str, float]]:
 
 
 def _floors(net: Net) -> dict[str, float]:
-    """Milliseconds for each label: for each operation, its arithmetic or its traffic at the peak."""
+    """Milliseconds by label. Each operation counts with its arithmetic or its traffic."""
     if net.has_host_layers:
         return {}
     peaks, ops, label = Peaks.measure(net.backend), Program(), ""

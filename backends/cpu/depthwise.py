@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..expr import Shape
-from ..geometry import ConvGeometry, Window
+from ..geometry import ConvGeometry, Window, divide_up
 from ..ops import Convolve, ConvolveGradients, Epilogue
 from ..tensor import Tensor
 from .epilogues import Finish, channel_vectors, finish_of
 from .ir import Bit, Function, Int, Pointer
-from .kernel import Argument, Arguments, Kernel, Launch, divide_up, round_up
+from .kernel import Argument, Arguments, Kernel, Launch, round_up
 from .machine import Machine
 from .maps import assign
 from .reductions import sum_partials

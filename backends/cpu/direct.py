@@ -10,12 +10,12 @@ from math import gcd, prod
 import numpy as np
 
 from ..expr import Constant, Shape
-from ..geometry import ConvGeometry, Window
+from ..geometry import ConvGeometry, Window, divide_up
 from ..ops import Convolve, ConvolveGradients, Epilogue, Matmul
 from ..tensor import Tensor, channels_last
 from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
 from .epilogues import finish_apart
-from .kernel import Launch, divide_up, even_block
+from .kernel import Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .reductions import sum_partials

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from ..geometry import divide_up
 from ..ops import Op
 from ..tensor import Tensor
 from .ir import Function, Int, Pointer
@@ -64,10 +65,6 @@ class Launch(Op):
             [self.arguments.get(x) for x in self.results] if written else self.arguments.values()
         )
         return [argument for argument in given if isinstance(argument, Tensor)]
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def round_up(count: int, multiple: int) -> int:

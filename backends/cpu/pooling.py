@@ -11,12 +11,12 @@ from math import prod
 
 import numpy as np
 
-from ..geometry import Window
+from ..geometry import Window, divide_up
 from ..ops import Pool, PoolGradient, Pooling
 from ..tensor import Tensor
 from .epilogues import Finish, finish_of
 from .ir import Function, Int, Variable, Vector
-from .kernel import Argument, Arguments, Kernel, Launch, divide_up, even_block
+from .kernel import Argument, Arguments, Kernel, Launch, even_block
 from .machine import Machine
 from .walk import Axis, Walk, walking
 

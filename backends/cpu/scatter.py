@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from ..expr import Constant
+from ..geometry import divide_up
 from ..ops import ScatterAdd
 from .ir import Function
-from .kernel import Argument, Arguments, Kernel, Launch, divide_up
+from .kernel import Argument, Arguments, Kernel, Launch
 from .machine import Machine
 from .maps import assign
 

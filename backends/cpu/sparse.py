@@ -7,11 +7,12 @@ returns at once. It adds the same terms in the same order, less the zeros, so th
 from dataclasses import dataclass, replace
 
 from ..expr import equal, to_real
+from ..geometry import divide_up
 from ..ops import Epilogue, Reduce, Reduction
 from ..tensor import Tensor
 from .epilogues import Finish, finish_of
 from .ir import Bit, Function, Variable
-from .kernel import Argument, Arguments, Kernel, Launch, divide_up
+from .kernel import Argument, Arguments, Kernel, Launch
 from .machine import Machine
 from .reductions import lower_reduce
 from .walk import task_range

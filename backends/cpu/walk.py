@@ -13,9 +13,10 @@ from math import prod
 
 import numpy as np
 
+from ..geometry import divide_up
 from ..tensor import Tensor
 from .ir import Function, Int, Variable
-from .kernel import Argument, Arguments, divide_up
+from .kernel import Argument, Arguments
 
 
 @dataclass(frozen=True)

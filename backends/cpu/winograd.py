@@ -7,12 +7,12 @@ from math import prod
 import numpy as np
 
 from ..expr import Constant
-from ..geometry import ConvGeometry, Window
+from ..geometry import ConvGeometry, Window, divide_up
 from ..ops import Convolve, ConvolveGradients
 from ..tensor import Tensor
 from .epilogues import finish_apart, finish_of
 from .gemm import Gemm
-from .kernel import Argument, Launch, divide_up, even_block, round_up
+from .kernel import Argument, Launch, even_block, round_up
 from .machine import Machine
 from .maps import assign
 from .reductions import sum_partials

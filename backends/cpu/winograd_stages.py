@@ -6,13 +6,13 @@ So the weights are read once, and even a single small image makes a task for eac
 
 from dataclasses import dataclass
 
-from ..geometry import ConvGeometry
+from ..geometry import ConvGeometry, divide_up
 from ..ops import Convolve, ConvolveGradients, Epilogue
 from ..tensor import Tensor
 from .contraction import Blocked, Contraction, packed_blocks
 from .epilogues import Finish, finish_apart, finish_of
 from .ir import Function
-from .kernel import Argument, Arguments, Launch, divide_up, even_block
+from .kernel import Argument, Arguments, Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .walk import Axis, task_range

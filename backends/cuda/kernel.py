@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ...errors import CupressoError
+from ..geometry import divide_up
 from ..ops import Op
 from ..tensor import Buffer, DType, Tensor
 
@@ -133,13 +134,13 @@ class Kernel:
         if launch.parameter_bytes > MAX_PARAMETER_BYTES:
             raise CupressoError(
                 f"one operation needs {launch.parameter_bytes} bytes of arguments, but a GPU "
-                f"kernel takes {MAX_PARAMETER_BYTES}. Spread the layer's bottoms over several layers."
+                f"kernel takes {MAX_PARAMETER_BYTES}. Give the layer fewer bottoms."
             )
         return launch
 
     def launch_for_each(self, count: int) -> Launch:
         """A thread for each of `count` elements."""
-        return self.launch(ceil_divide(indexable(count), self._threads))
+        return self.launch(divide_up(indexable(count), self._threads))
 
     def _expression(self, path: str, value: Value) -> str:
         match value:
@@ -185,10 +186,6 @@ class Kernel:
         self._parameters.append(f"{type_name} {name}")
         self._arguments.append(argument)
         return name
-
-
-def ceil_divide(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 def indexable(count: int) -> int:

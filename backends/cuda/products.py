@@ -1,19 +1,19 @@
 """Matrix products, whose left side may be the patches of an image. See product.cuh.
 
 Unless it is tuned, the tile follows from the count of columns, which is a count of channels, so a
-new batch or image size needs no new kernel. Where that tile leaves too few blocks the depth is split,
-by the shapes alone.
+new batch or image size needs no new kernel. Where that tile leaves too few blocks the depth is
+split, by the shapes alone.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..expr import Shape
-from ..geometry import Window
+from ..geometry import Window, divide_up
 from ..ops import WRITTEN, Fusable, Matmul
 from ..tensor import Tensor, positions
 from .formulas import define_epilogue
-from .kernel import THREADS, Kernel, Launch, Pointer, Struct, ceil_divide, indexable
+from .kernel import THREADS, Kernel, Launch, Pointer, Struct, indexable
 from .spaces import Space, divisor
 from .windows import at_least_planar
 
@@ -81,8 +81,8 @@ class Product(Fusable):
         """For each split."""
         (groups, _, columns), rows, tile = self.right.shape, self.lines.size, self.tile
         if tile is None:
-            return ceil_divide(rows * groups * columns, THREADS)
-        return groups * ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
+            return divide_up(rows * groups * columns, THREADS)
+        return groups * divide_up(rows, tile.rows) * divide_up(columns, tile.columns)
 
 
 def lower_matmul(op: Matmul) -> Product:
@@ -91,13 +91,13 @@ def lower_matmul(op: Matmul) -> Product:
 
 
 def split(op: Product) -> Product:
-    """`op` with its usual tile, and with room for partial sums if it has too few blocks to fill a card."""
+    """`op` with its usual tile, and with room for partial sums if it could not fill a card."""
     groups, depth, columns = op.right.shape
     op = replace(op, tile=_usual_tile(groups, columns))
     splits = min(_WANTED_BLOCKS // op.blocks, depth // _MIN_SPLIT_DEPTH)
     if splits <= 1:
         return op
-    splits = ceil_divide(depth, _split_depth(depth, splits))
+    splits = divide_up(depth, _split_depth(depth, splits))
     return replace(op, partials=Tensor.dense((splits, op.lines.size, op.target.shape[1])))
 
 
@@ -111,11 +111,11 @@ def _usual_tile(groups: int, columns: int) -> Tile | None:
         return None
     if columns <= _NARROW.columns:
         return _NARROW
-    return _MEDIUM if ceil_divide(columns, _MEDIUM.columns) % 2 else _WIDE
+    return _MEDIUM if divide_up(columns, _MEDIUM.columns) % 2 else _WIDE
 
 
 def _split_depth(depth: int, splits: int) -> int:
-    return ceil_divide(depth, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
+    return divide_up(depth, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
 
 
 def _launch_multiply(op: Product) -> Launch:

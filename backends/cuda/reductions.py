@@ -5,10 +5,11 @@ The sharing follows from the shapes alone, so a sum has the same order on every 
 
 from dataclasses import dataclass, field
 
+from ..geometry import divide_up
 from ..ops import WRITTEN, Reduce, Reduction
 from ..tensor import POSITIONS, Tensor
 from .formulas import print_formula
-from .kernel import THREADS, Kernel, Launch, Pointer, Struct, ceil_divide
+from .kernel import THREADS, Kernel, Launch, Pointer, Struct
 from .spaces import Space
 
 _WARP = 32
@@ -33,7 +34,7 @@ class _Layout:
 
     @property
     def blocks(self) -> int:
-        return ceil_divide(self.kept.count, THREADS // self.lanes)
+        return divide_up(self.kept.count, THREADS // self.lanes)
 
 
 def staged(op: Reduce) -> StagedReduce:
@@ -70,7 +71,7 @@ def _layout(op: Reduce) -> _Layout:
     adjacent = not order or order[-1] in op.axes
     # Where memory runs along the outputs, a warp takes neighbouring outputs.
     most = THREADS if adjacent else THREADS // min(_power_of_two(kept.count), _WARP)
-    lanes = min(_power_of_two(ceil_divide(reduced.count, 4)), most)
+    lanes = min(_power_of_two(divide_up(reduced.count, 4)), most)
     return _Layout(kept, reduced, lanes, adjacent)
 
 

@@ -1,7 +1,8 @@
 """ScatterAdd, as a gather: each row of the target looks for its own. See scatter.cuh."""
 
+from ..geometry import divide_up
 from ..ops import ScatterAdd
-from .kernel import Kernel, Launch, Pointer, ceil_divide
+from .kernel import Kernel, Launch, Pointer
 
 _THREADS = 128
 
@@ -15,4 +16,4 @@ def launch(op: ScatterAdd) -> Launch:
     kernel.declare("count", count)
     kernel.declare("width", width)
     kernel.write(f"scatter_add<{_THREADS}>(target, rows, indices, count, width);")
-    return kernel.launch(op.target.shape[0] * ceil_divide(width, _THREADS))
+    return kernel.launch(op.target.shape[0] * divide_up(width, _THREADS))

@@ -1,4 +1,4 @@
-"""Chooses a product's tile by timing. Every tile adds in the same order, so no bit depends on it."""
+"""Chooses a product's tile by timing. All add in the same order, so no bit depends on it."""
 
 import hashlib
 import time

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CHUNK_BYTES = 2**23
-# The pinned memory is a ring of so many chunks. When it is full, the host waits for the oldest copy.
+# The pinned memory is a ring of so many chunks. If it is full, the host waits for the oldest copy.
 _CHUNKS = 8
 _MOST_COPIES = 256
 _ALIGNMENT = 512

@@ -1,6 +1,6 @@
 """Damaged copies of the files that users give us, and what a user would do with each.
 
-Each function takes a seed, and works in the current folder. It may raise our own error and no other.
+Each function takes a seed and works in the current folder. It may raise our own error and no other.
 """
 
 import contextlib
