@@ -176,7 +176,17 @@ def test_a_graph_that_outlives_its_memory_is_caught(cupy, monkeypatch):
         replay()
 
 
-def test_pinned_memory_that_is_dropped_too_soon_spoils_the_copy(cupy, monkeypatch):
-    backend, copy = CudaBackend(), uploads._Copy
-    monkeypatch.setattr(uploads, "_Copy", lambda finished, source: copy(finished, None))
-    assert np.isnan(backend.read(variable(backend, ones(3)))).all()
+@pytest.mark.parametrize("waits", [True, False])
+def test_pinned_memory_that_is_reused_too_soon_spoils_the_copy(cupy, monkeypatch, waits):
+    monkeypatch.setattr(uploads, "_CHUNK_BYTES", 512)
+    backend, copy, values = CudaBackend(), uploads._Copy, np.arange(3000, dtype=np.float32)
+    if not waits:
+        monkeypatch.setattr(uploads, "_Copy", lambda finished, start: copy(finished, np.inf))
+    assert np.array_equal(backend.read(variable(backend, values)), values) == waits
+
+
+def test_pinned_memory_that_is_dropped_too_soon_spoils_the_copy(cupy):
+    backend = CudaBackend()
+    tensor = variable(backend, ones(3))
+    backend._uploader._pinned = None
+    assert np.isnan(backend.read(tensor)).all()
