@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,6 @@ class ContractKernel(Kernel):
     lanes: int
     finish: Finish
     gives_way: bool  # to the sparse kernel
-    packed: tuple[str, ...]
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         with code.when(~is_sparse(arguments)) if self.gives_way else nullcontext():
@@ -81,46 +79,52 @@ class ContractKernel(Kernel):
         self, code: Function, given: Arguments, at: Mapping[str, Int], rows: Int
     ) -> Pointer:
         """What the next unit will copy; or else its rows of A, and what this epilogue will read."""
-        if self.packed:
-            depth, streams = given["depth_block"], []
-            for name in self.packed:
-                step, length = (
-                    given[f"{name}_step"],
-                    given["row_block" if name == "a" else "column_block"],
-                )
-                streams.append(
-                    (given.pointer(name) + at[name] + step * depth, length + 15, step, depth)
-                )
-        else:
-            next_rows = given.pointer("a") + at["a"] + rows * given["a_row"] + at["ahead"]
-            leads = (
-                (next_rows, given["a_lead"]),
-                (given.pointer("twin") + at["c"], given["twin_lead"]),
-            )
-            streams = [(start, lead, lead, code.integer(1 << 30)) for start, lead in leads]
-        table = code.stack("i64", 8)
-        for place, value in enumerate(value for stream in streams for value in stream):
-            table[place] = value
+        next_rows = given.pointer("a") + at["a"] + rows * given["a_row"] + at["ahead"]
+        twin, depth = given.pointer("twin") + at["c"], given["depth_block"]
+        table, is_packed = code.stack("i64", 8), given["copies"] > 0
+        for place, (name, block, start, lead) in enumerate(
+            [("b", "column_block", next_rows, "a_lead"), ("a", "row_block", twin, "twin_lead")]
+        ):
+            step = given[f"{name}_step"]
+            next_block = given.pointer(name) + at[name] + step * depth
+            table[4 * place] = is_packed.select(next_block, start)
+            table[4 * place + 1] = is_packed.select(given[block] + 15, given[lead])
+            table[4 * place + 2] = is_packed.select(step, given[lead])
+            table[4 * place + 3] = is_packed.select(depth, code.integer(1 << 30))
         return table
 
     def _from_scratch(self, code: Function, given: Arguments, product: Product) -> Product:
-        """Copies the `packed` blocks, whose rows may lie far apart and evict each other."""
-        if not self.packed:
-            return product
-        depth, changes = code.integer(product.depth), dict[str, Any]()
-        for name in self.packed:
-            copy, step = code.scratch + given[f"{name}_scratch"], given[f"{name}_packed_step"]
-            count = code.integer(product.rows if name == "a" else product.columns)
+        """Copies none, B's block or both, whose rows may lie far apart and evict each other.
+
+        The count is an argument, so that a size at which copying starts to pay compiles nothing.
+        """
+        depth, offsets = code.integer(product.depth), given.pointer("offsets", "i64")
+        a, b = (code.scratch + given[f"{name}_scratch"] for name in "ab")
+        with code.loop(0, given["copies"]) as turn:
+            is_a = turn > 0
+            source, target = is_a.select(product.a, product.b), is_a.select(a, b)
+            count = is_a.select(code.integer(product.rows), code.integer(product.columns))
+            step, packed_step = (
+                is_a.select(given[f"a_{name}"], given[f"b_{name}"])
+                for name in ("step", "packed_step")
+            )
             whole = count // self.lanes * self.lanes
             with code.loop(0, product.pairs) as pair, code.loop(0, depth) as k:
-                offset = given.pointer("offsets", "i64")[pair * 2 + "ab".index(name)]
-                source = getattr(product, name) + offset + k * given[f"{name}_step"]
-                target = copy + (pair * depth + k) * step
+                row = source + offsets[pair * 2 + 1 - turn] + k * step
+                copy = target + (pair * depth + k) * packed_step
                 for start, stop, lanes in ((0, whole, self.lanes), (whole, count, 1)):
                     with code.loop(start, stop, lanes) as n:
-                        (target + n).store((source + n).load(lanes))
-            changes |= {name: copy, f"{name}_step": step}
-        return replace(product, **changes, depth=depth * product.pairs, pairs=1, offsets=None)
+                        (copy + n).store((row + n).load(lanes))
+        has_a, has_b = given["copies"] > 1, given["copies"] > 0
+        return replace(
+            product,
+            a=has_a.select(a, product.a),
+            b=has_b.select(b, product.b),
+            a_step=given["a_packed_step"],
+            b_step=given["b_packed_step"],
+            depth=has_b.select(depth * product.pairs, depth),
+            pairs=has_b.select(code.integer(1), given["pairs"]),
+        )
 
 
 @dataclass(frozen=True)
@@ -146,8 +150,8 @@ class Contraction:
     depth: Blocked
     epilogue: Epilogue | None = None
     switch: Mapping[str, Argument] = field(default_factory=dict)  # from `sparse.beside`
-    # The operands that a unit copies first. "a" needs adjacent rows, and with pairs it takes both.
-    packed: tuple[str, ...] = ()
+    # What a unit copies first: "b" or "ab". A needs adjacent rows, and with pairs it takes both.
+    packed: str = ""
     streams: bool = False  # whether each unit's rows follow those of the one before, in memory
 
     def launch(self, machine: Machine) -> Launch:
@@ -174,16 +178,17 @@ class Contraction:
             "c": self.c,
             **self._prefetching(machine),
             "gemm": Gemm(lanes),
+            "copies": len(self.packed),
             "pairs": len(offsets),
             "offsets": offsets,
             "last_round": sum((axis.extent - 1) * axis["round"] for axis in self.serial),
         }
         scratch = 0
-        for name in self.packed:
-            step = round_up((self.rows if name == "a" else self.columns).block, 32) + 16
+        for name, size in (("a", self.rows), ("b", self.columns)):
+            step = round_up(size.block, 32) + 16 if name in self.packed else self.step[name]
             arguments |= {f"{name}_scratch": scratch, f"{name}_packed_step": step}
-            scratch += step * len(offsets) * self.depth.block
-        kernel = ContractKernel(lanes, finish, bool(self.switch), self.packed)
+            scratch += (name in self.packed) * step * len(offsets) * self.depth.block
+        kernel = ContractKernel(lanes, finish, bool(self.switch))
         return Launch(kernel, arguments, walk.tasks, ["c"], scratch)
 
     def _prefetching(self, machine: Machine) -> dict[str, Argument]:

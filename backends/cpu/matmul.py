@@ -48,9 +48,9 @@ def _product(
     row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})
     step = Axis(a.shape[1], {"a": a.strides[1], "b": b.strides[0], "depth": 1})
     column = Axis(b.shape[1], {"b": 1, "c": 1, "column": 1})
-    packed: tuple[str, ...] = ()
+    packed = ""
     if b.size > _CACHED and column.extent >= _WIDE and step.extent >= _DEEP:
-        packed = ("a", "b") if a.strides[0] == 1 else ("b",)
+        packed = "ab" if a.strides[0] == 1 else "b"
         height, width, depth = packed_blocks(row.extent, column.extent, machine)
         depth = even_block(step.extent, depth)
     else:

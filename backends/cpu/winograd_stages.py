@@ -159,7 +159,7 @@ class _Stages:
             rows=Blocked(row.extent, height),
             columns=Blocked(column.extent, width),
             depth=Blocked(step.extent, depth),
-            packed=("b",),
+            packed="b",
         )
         self.launches.append(contraction.launch(self._machine))
         return c
