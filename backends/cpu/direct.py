@@ -5,6 +5,7 @@ Nothing here is a kernel. It only describes the loops, as strided views, to the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from math import gcd, prod
 
 import numpy as np
@@ -196,19 +197,18 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
     window, groups = op.geometry.window, op.geometry.groups
     spatial = range(window.rank)
     last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
-    firsts = [[_first_output(window, a, p) for p in range(window.stride[a])] for a in spatial]
-    before = [max([0, *(-first[1] for first in axis if first)]) for axis in firsts]
+    firsts = [_first_outputs(window, a) for a in spatial]
+    before = [max([0, *(-output for _, output in axis.values())]) for axis in firsts]
     dy, launches = _padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
     weights = _by_group(op.weights, groups).transpose(0, 2, 1, *range(3, 3 + window.rank))
     common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
     fused = op.epilogue if prod(window.stride) == 1 else None
 
-    for residue in np.ndindex(tuple(map(min, window.stride, window.input))):
+    if any(len(firsts[a]) < min(window.stride[a], window.input[a]) for a in spatial):
+        launches.append(assign(dx, Constant(0.0)))
+    for residue in product(*firsts):
         part = dx[:, :, *(slice(residue[a], None, window.stride[a]) for a in spatial)]
-        starts = [start for a in spatial if (start := firsts[a][residue[a]])]
-        if len(starts) < window.rank:
-            launches.append(assign(part, Constant(0.0)))
-            continue
+        starts = [firsts[a][residue[a]] for a in spatial]
         taps = [slice(starts[a][0], None, -window.stride[a] // common[a]) for a in spatial]
         flipped = weights[:, :, :, *taps]
         dense = replace(
@@ -223,13 +223,14 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
     return launches + ([] if fused else finish_apart(op.epilogue, dx, dx))
 
 
-def _first_output(window: Window, axis: int, position: int) -> tuple[int, int] | None:
-    """The last tap that can meet input `position`, and the output for which it does."""
-    for tap in reversed(range(window.kernel[axis])):
-        distance = position + window.pad[axis] - tap * window.dilation[axis]
-        if distance % window.stride[axis] == 0:
-            return tap, distance // window.stride[axis]
-    return None
+def _first_outputs(window: Window, axis: int) -> dict[int, tuple[int, int]]:
+    """For each residue of the stride that some tap meets: the last such tap, and its output."""
+    firsts = {}
+    for tap in range(window.kernel[axis]):
+        turns, residue = divmod(tap * window.dilation[axis] - window.pad[axis], window.stride[axis])
+        if residue < window.input[axis]:
+            firsts[residue] = tap, -turns
+    return firsts
 
 
 def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
@@ -282,6 +283,6 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
         rows=Blocked(row.extent, height),
         columns=Blocked(outputs, width),
         depth=Blocked(first.extent * depth if outer else step.extent, depth),
-        packed=("a", "b") if packs else (),
+        packed="ab" if packs else "",
     )
     return [contraction.launch(machine), *sum_partials(_by_group(dw, groups), partials)]

@@ -60,6 +60,12 @@ CONVOLUTIONS = {
     "3x3 wide": (2, 131, 70, ConvGeometry(window((9, 10), 3, pad=1))),
     "6x6 wide, grouped": (4, 70, 134, ConvGeometry(window((12, 9), 6, pad=2), groups=2)),
     "3x3 wide, strided": (3, 67, 65, ConvGeometry(window((7, 6), 3, stride=2, pad=1))),
+    "a stride far past the kernel": (
+        1,
+        2,
+        3,
+        ConvGeometry(window((30, 40), 2, stride=29, pad=1)),
+    ),
     "kernel past the input": (2, 3, 4, ConvGeometry(window((2, 2), 3, stride=2, overhang=1))),
     **{f"random {seed}": random_convolution(seed) for seed in range(10)},
 }
