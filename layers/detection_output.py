@@ -40,7 +40,8 @@ class DetectionOutput(HostLayer):
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:
         (offsets, scores, priors), param = bottoms[:3], self._param
         rows = (1, 2) if param.variance_encoded_in_target else (2,)
-        if len(priors.shape) < 3 or priors.shape[1] not in rows or not offsets.shape:
+        has_shape = len(priors.shape) >= 3 and priors.shape[1] in rows and priors.shape[2] % 4 == 0
+        if not (has_shape and priors.count and offsets.shape):
             raise self.error(f"the third bottom must be (1, 2, 4 * boxes), not {priors.shape}.")
         count = offsets.shape[0] * (priors.shape[2] // 4)
         sets = 1 if param.share_location else param.num_classes

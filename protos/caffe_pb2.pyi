@@ -935,7 +935,9 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def window_data_param(self) -> Global___WindowDataParameter: ...
     @_builtins.property
-    def maxout_param(self) -> Global___MaxoutParameter: ...
+    def maxout_param(self) -> Global___MaxoutParameter:
+        """Weight files hold these too, and R-FCN and OpenCV read 10000 to 10002 as fields of theirs."""
+
     @_builtins.property
     def permute_param(self) -> Global___PermuteParameter: ...
     @_builtins.property

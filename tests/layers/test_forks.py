@@ -43,6 +43,22 @@ def test_opencv_agrees(case, folder):
     np.testing.assert_allclose(*tops, rtol=1e-4, atol=1e-5, strict=True)
 
 
+def test_opencv_reads_weights_that_hold_a_forks_settings(folder):
+    case = next(case for case in CASES if case.kind == "PriorBox")
+    prototxt, weights = save_model(case.text, case.inputs)
+    caffe.Net(prototxt, caffe.TEST).save(weights)
+    assert not cv2.dnn.readNetFromCaffe(prototxt, weights).empty()
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 8), (1, 2, 0), (1, 2, 9)])
+def test_priors_that_are_no_whole_boxes_are_refused(shape):
+    boxes = shape[2] // 4
+    inputs = {"offsets": normal(1, 4 * boxes), "scores": normal(1, boxes), "priors": normal(*shape)}
+    text = layer("DetectionOutput", "detection_output_param { num_classes: 1 }", " ".join(inputs))
+    with pytest.raises(CupressoError, match="the third bottom must be"):
+        run_layers(text, inputs)
+
+
 @each(DIFFERENTIABLE)
 def test_gradients(case):
     check_gradients(case.text, case.inputs, case.skip)
