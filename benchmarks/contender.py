@@ -5,10 +5,10 @@ steps and prints the mean milliseconds of one. For 0 it prints its peak memory i
 """
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cupresso.protos.prototxt import read_solver
@@ -32,8 +32,10 @@ def training_step(name: str, path: str) -> Callable[[], Any]:
     return trainer.step
 
 
-def megabytes(usage: resource.struct_rusage) -> float:
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+def peak_megabytes() -> float:
+    """getrusage would not do: its figure starts from the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def main() -> None:
@@ -41,7 +43,8 @@ def main() -> None:
     step()
     for count in map(int, sys.stdin):
         if count == 0:
-            print(megabytes(resource.getrusage(resource.RUSAGE_SELF)), flush=True)
+            step()  # PyTorch makes its momentum only at the end of the first.
+            print(peak_megabytes(), flush=True)
             continue
         for _ in range(min(3, count // 3)):  # to fill the caches, which a long step does itself
             step()

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from contender import megabytes
 from step_times import environment
 from workloads import Recipe
 
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.plan import Workspace
+from cupresso.engine.log import quiet
 from cupresso.engine.net import Net
 from cupresso.engine.replay import Replayer
 from cupresso.layers.context import Run
@@ -71,7 +71,7 @@ def peak_megabytes(solver: pb.SolverParameter, recipe: Recipe, folder: Path) -> 
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(log)
-    return megabytes(usage)
+    return usage.ru_maxrss * 1024 / 1e6
 
 
 def kernels_for_new_sizes(solver: pb.SolverParameter, recipe: Recipe) -> int:
@@ -85,7 +85,8 @@ def kernels_for_new_sizes(solver: pb.SolverParameter, recipe: Recipe) -> int:
         )
         others = [layer for layer in solver.net_param.layer if layer.type != "Data"]
         spec = Parsed(pb.NetParameter(layer=[source, *others]), Place.unknown("net"))
-        _train_once(Net(spec, pb.NetState(phase=pb.TRAIN), Run(backend)))
+        with quiet():
+            _train_once(Net(spec, pb.NetState(phase=pb.TRAIN), Run(backend)))
         counts.append(backend.compiler.kernel_count)
     return counts[-1] - counts[4]
 

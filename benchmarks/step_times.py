@@ -50,7 +50,7 @@ def measure(
 
 
 def peak_megabytes(solver: pb.SolverParameter, name: str, folder: Path) -> float:
-    """Of a first step, with the allocator's own settings."""
+    """Over two steps, with the allocator's own settings."""
     path = folder / "timed.prototxt"
     path.write_text(str(without_tests(solver)))
     with _start(name, path, {}) as process:
