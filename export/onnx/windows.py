@@ -50,6 +50,8 @@ def _pooling(g: Graph, site: Site) -> Sequence[str]:
     is_safe = all(
         p + s <= k for p, s, k in zip(window.pad, window.stride, window.kernel, strict=True)
     )
+    # ONNX Runtime up to 1.23 at least miscounts a padded average that rounds up.
+    is_safe &= param.pool == _MAX or not any(window.pad)
     is_free = (is_safe or not rounds_up) and not param.global_pooling
     return _pool(g, site, param.pool, window, rounds_up if is_free else None)
 
