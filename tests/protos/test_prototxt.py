@@ -138,7 +138,7 @@ def test_unknown_field_names_line_layer_and_likely_spelling():
         ('layer { data_param { source: "data\\"\n} }', "forward slashes"),
         (r'name: "\377"', "do not spell UTF-8"),
         ('net: "a" base_lr: 1', "n: expected a net, but this is a solver"),
-        ("layer {" * 10_000, "unknown field"),
+        ("layer {" * 10_000, "nested deeper than the limit"),
     ],
     ids=lambda value: value[:30],
 )
