@@ -92,7 +92,8 @@ def _pool(g: Graph, site: Site, method: int, window: Window, rounds_up: bool | N
     def average(x: str) -> str:
         if any(pads):  # which count in the divisor, where an overhang does not
             x = g.add("Pad", x, [0, 0, *window.pad, 0, 0, *ends])
-        return g.add("AveragePool", x, **settings)
+        # A runtime may move the padding into the pooling, and must then count it.
+        return g.add("AveragePool", x, count_include_pad=int(any(pads)), **settings)
 
     if method != _AVE:  # stochastic, as in TEST
         means = average(site.x)
