@@ -47,7 +47,7 @@ def _batches(solver: pb.SolverParameter, folder: Path) -> None:
     times = []
     for batch in (1000, 100):
         solver.net_param.layer[0].data_param.batch_size = batch
-        times += step_times.measure(solver, 2000 // batch, ["cupresso"], folder).values()
+        times += step_times.measure(solver, 6000 // batch, ["cupresso"], folder).values()
     report("time for the batch", times[0] / times[1], "x", 10, times[0] <= 10 * times[1])
 
 
