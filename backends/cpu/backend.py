@@ -1,6 +1,7 @@
 """Turns primitives into launches of generated kernels, and lists of those into one native call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None = None, lanes: int | None = None) -> None:
         self.threads = threads or default_threads()
-        self.machine = host_machine(lanes)
+        self.machine = replace(host_machine(lanes), threads=self.threads)
         self.compiler = compiler_for(self.machine)
 
     def describe(self) -> str:

@@ -51,7 +51,7 @@ class Arguments:
 
 @dataclass(frozen=True, eq=False)
 class Launch(Op):
-    """Tasks run in any order on any thread, so their number must follow from shapes alone."""
+    """Tasks run in any order on any thread, so each sum must be cut by shapes alone."""
 
     kernel: Kernel
     arguments: Mapping[str, Argument]

@@ -1,7 +1,7 @@
 """What the kernels need to know about the processor."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +17,8 @@ class Machine:
     features: str
     lanes: int  # floats in a vector
     registers: int  # vector registers
+    # It may decide how work is shared out, but no kernel's code and no bit of a result.
+    threads: int = field(default=1, compare=False, repr=False)
 
     @property
     def is_x86(self) -> bool:

@@ -160,11 +160,10 @@ class TiledKernel(Kernel):
         return TileCode(code, transform, self.lanes)
 
     @contextmanager
-    def groups(self, code: Function, given: Arguments) -> Iterator[tuple[Int, Int]]:
-        """Yields the first tile and the number of tiles of each group of this task."""
-        start = code.task * given["per_task"]
+    def groups(self, start: Int, given: Arguments) -> Iterator[tuple[Int, Int]]:
+        """Yields the first tile and the number of tiles of each group of a task."""
         stop = (start + given["per_task"]).at_most(given["tiles"])
-        with code.loop(start, stop, given["group"]) as first:
+        with start.code.loop(start, stop, given["group"]) as first:
             yield first, (stop - first).at_most(given["group"])
 
     def store_taps(self, sums: Pointer, point: Int, taps: Pointer, size: Int) -> None:
@@ -217,7 +216,7 @@ class WinogradForward(TiledKernel):
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x, y = self.sides(code, arguments)
-        with self.groups(code, arguments) as (first, count):
+        with self.groups(code.task * arguments["per_task"], arguments) as (first, count):
             x.to_points(arguments.pointer("x"), first, count)
             with code.loop(0, self.points) as point:
                 self.multiply(arguments, x, y, point, count)
@@ -227,7 +226,11 @@ class WinogradForward(TiledKernel):
 
 @dataclass(frozen=True)
 class WinogradBackward(TiledKernel):
-    """Both gradients from one transform of dy. A task has whole images, and its own sum for dw."""
+    """Both gradients from one transform of dy.
+
+    A slot has whole images, and its own sum for dw. Each row of "shares" gives a task its slot and
+    its first channels of x and y. A launch may leave out a gradient that the kernel has code for.
+    """
 
     finish: Finish
     wants_dx: bool
@@ -235,33 +238,43 @@ class WinogradBackward(TiledKernel):
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x, y = self.sides(code, arguments)
-        sums = code.scratch + arguments["sums_scratch"]
-        with self.groups(code, arguments) as (first, count):
-            y.to_points(arguments.pointer("dy"), first, count)
+        share = arguments.pointer("shares", "i64") + code.task * 3
+        slot, x_first, y_first = share[0], share[1], share[2]
+        start, sums = slot * arguments["per_task"], code.scratch + arguments["sums_scratch"]
+        with_dx, with_dw = arguments["with_dx"] > 0, arguments["with_dw"] > 0
+        with self.groups(start, arguments) as (first, count):
+            y.to_points(arguments.pointer("dy") + y_first, first, count)
             if self.wants_dw:  # transforming x again is cheaper than fetching it from memory
-                x.to_points(arguments.pointer("x"), first, count)
+                with code.when(with_dw):
+                    x.to_points(arguments.pointer("x") + x_first, first, count)
             with code.loop(0, self.points) as point:
                 if self.wants_dw:
-                    Product(
-                        a=x.at(point),
-                        b=y.at(point),
-                        c=sums + point * arguments["sums_point"],
-                        rows=x.width,
-                        columns=y.channels,
-                        depth=count,
-                        a_row=1,
-                        a_step=x.row,
-                        b_step=y.row,
-                        c_row=y.row,
-                        accumulate=first - code.task * arguments["per_task"],
-                    ).call(arguments.pointer("gemm"))
+                    with code.when(with_dw):
+                        Product(
+                            a=x.at(point),
+                            b=y.at(point),
+                            c=sums + point * arguments["sums_point"],
+                            rows=x.width,
+                            columns=y.channels,
+                            depth=count,
+                            a_row=1,
+                            a_step=x.row,
+                            b_step=y.row,
+                            c_row=y.row,
+                            accumulate=first - start,
+                        ).call(arguments.pointer("gemm"))
                 if self.wants_dx:
-                    self.multiply(arguments, y, x, point, count)
+                    with code.when(with_dx):
+                        self.multiply(arguments, y, x, point, count)
             if self.wants_dx:
-                with code.loop(0, count) as slot:
-                    x.add_tile(arguments.pointer("dx"), first + slot, slot, self.finish)
+                with code.when(with_dx), code.loop(0, count) as tile:
+                    x.add_tile(arguments.pointer("dx"), first + tile, tile, self.finish)
         if self.wants_dw:
-            size = x.width * y.row
-            with code.loop(0, size, self.lanes) as offset:
-                taps = arguments.pointer("partials") + code.task * size * self.kernel**2
-                self.store_taps(sums + offset, arguments["sums_point"], taps + offset, size)
+            inputs, step = arguments["all_inputs"], arguments["partials_row"]
+            size = x.parts * inputs * step
+            taps = arguments.pointer("partials") + slot * size * self.kernel**2 + y_first
+            with code.when(with_dw), code.loop(0, x.width) as row:
+                place = taps + (row // x.channels * inputs + row % x.channels + x_first) * step
+                with code.loop(0, y.row, self.lanes) as column:
+                    source = sums + row * y.row + column
+                    self.store_taps(source, arguments["sums_point"], place + column, size)

@@ -16,8 +16,8 @@ from .kernel import Argument, Arguments, Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .walk import Axis, task_range
-from .winograd import Problem, skewed
 from .winograd_kernels import TiledKernel
+from .winograd_problem import Problem, skewed
 
 # Floats of the weights at the points: from so many on with few tiles, and with any number.
 _LARGE, _HUGE, _FEW_TILES = 1 << 18, 1 << 21, 512

@@ -14,6 +14,7 @@ from cupresso.backends.cpu.compiler import Compiler
 from cupresso.backends.cpu.gemm import Gemm
 from cupresso.backends.cpu.scatter import ScatterKernel
 from cupresso.backends.cpu.threads import Help, Lead
+from cupresso.backends.cpu.winograd_kernels import WinogradBackward
 from cupresso.backends.plan import Workspace
 from cupresso.engine.net import Net
 from cupresso.engine.replay import Replayer
@@ -34,14 +35,16 @@ def convolution(bottom, top, settings):
     return layer("Convolution", settings, bottom, top, top)
 
 
-def gradients(backend, batch, height, width):
+def gradients(
+    backend, batch, height, width, channels=20, wide="num_output: 16 kernel_size: 3 pad: 1"
+):
     """Of a net with direct, Winograd and strided convolutions, both poolings and a product."""
     text = (
         input_layers({"data": (batch, 3, height, width), "label": (batch,)})
-        + convolution("data", "a", "num_output: 20 kernel_size: 5 pad: 2")
+        + convolution("data", "a", f"num_output: {channels} kernel_size: 5 pad: 2")
         + layer("ReLU", "", "a", "a", "relu")
         + layer("Pooling", "pooling_param { kernel_size: 3 stride: 2 }", "a", "b", "b")
-        + convolution("b", "c", "num_output: 16 kernel_size: 3 pad: 1")
+        + convolution("b", "c", wide)
         + convolution("c", "d", "num_output: 9 kernel_size: 3 pad: 1 stride: 2")
         + layer("Pooling", "pooling_param { pool: AVE kernel_size: 2 }", "d", "e", "e")
         + dense("scores", "e", 10)
@@ -63,8 +66,35 @@ def test_the_thread_count_changes_no_bit():
             assert gradients(CpuBackend(threads), 37, 33, 30).tobytes() == expected.tobytes()
 
 
-def test_after_five_input_sizes_fifty_more_compile_nothing(monkeypatch):
-    backend, needed = CpuBackend(), []
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize(
+    "wide",
+    [
+        "num_output: 50 kernel_size: 5",
+        "num_output: 42 kernel_size: 3 pad: 1 group: 2",
+        "num_output: 19 kernel_size: 8 pad: 3",
+    ],
+)
+def test_many_threads_share_a_small_winograd_layer_and_change_no_bit(wide, lanes, monkeypatch):
+    def on(threads):
+        backend, tasks = CpuBackend(threads, lanes), []
+        prepare = backend.prepare
+
+        def note(ops):
+            tasks.extend(op.tasks for op in ops if isinstance(op.kernel, WinogradBackward))
+            return prepare(ops)
+
+        monkeypatch.setattr(backend, "prepare", note)
+        return gradients(backend, 13, 23, 23, 38, wide).tobytes(), min(tasks)
+
+    (expected, few), (found, many) = on(2), on(16)
+    assert found == expected
+    assert few == 2 and many >= 8
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_after_five_input_sizes_fifty_more_compile_nothing(threads, monkeypatch):
+    backend, needed = CpuBackend(threads), []
     address = backend.compiler.address
 
     def note(kernel, names=()):
