@@ -10,9 +10,10 @@ from enum import Enum
 from ..formula import Formula, Step
 from ..tensor import POSITIONS, DType, Tensor
 from .functions import constant_arguments, evaluate
-from .ir import Function, Index, Int, Pointer, Vector, interleaved
+from .ir import Function, Index, Int, Pointer, Vector
 from .kernel import Argument, Arguments, Kernel, Launch
 from .walk import Axis, Walk, walking
+from .weaving import unwoven, woven
 
 # Steps times elements. Less than this is not worth handing to another thread.
 _TASK_WORK = 1 << 16
@@ -75,8 +76,9 @@ class Block:
             if distance is not None:
                 vector = start.gather([distance.index(i) + stride * i for i in range(lanes)])
             elif count := len(access.woven):
-                run = self._run(access, row, column).load(count * lanes)
-                vector = run.pick(range(access.woven.index(access.name), count * lanes, count))
+                run = self._run(access, row, column)
+                views = unwoven([(run + n * lanes).load(lanes) for n in range(count)])
+                vector = views[access.woven.index(access.name)]
             elif access.spacing is Spacing.STRIDED:
                 vector = start.gather([stride * lane for lane in range(lanes)])
             else:
@@ -103,7 +105,8 @@ class Block:
             start = self._pointer(access, self._offset(access, row, column))
             if access.woven:
                 if access.name == access.woven[0]:
-                    start.store(interleaved([named[name] for name in access.woven]))
+                    for n, part in enumerate(woven([named[name] for name in access.woven])):
+                        (start + n * part.lanes).store(part)
             elif access.spacing is Spacing.STRIDED:
                 start.scatter([self._stride(access) * i for i in range(vector.lanes)], vector)
             else:

@@ -377,15 +377,6 @@ class Module:
         return "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
 
 
-def interleaved(vectors: Sequence[Vector]) -> Vector:
-    """Lane 0 of each vector, then lane 1 of each, and so on."""
-    lanes, parts = vectors[0].lanes, list(vectors)
-    while len(parts) > 1:
-        pairs = zip(parts[::2], [*parts[1::2], None], strict=False)
-        parts = [first.pick(range(2 * first.lanes), second) for first, second in pairs]
-    return parts[0].pick([n * lanes + lane for lane in range(lanes) for n in range(len(vectors))])
-
-
 def _splat(code: Function, scalar: str, element: str, lanes: int) -> Vector:
     single = code.assign(f"insertelement <1 x {element}> poison, {element} {scalar}, i64 0")
     return Vector(code, single, element, 1).pick([0] * lanes)

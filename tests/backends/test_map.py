@@ -95,7 +95,7 @@ def test_slices_can_be_read_and_written(backend):
     np.testing.assert_array_equal(run(backend, build, x), np.hstack([x[::-1], x[:, ::-2]]))
 
 
-@pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.parametrize("count", range(2, 10))
 def test_views_that_take_turns_in_memory(backend, count):
     x = normal(np.random.default_rng(0), (37, count))
 
