@@ -19,7 +19,7 @@ def cpu_backend() -> Backend:
 def gpu_backend(device: int, uses_tf32: bool = False) -> Backend:
     backend = CudaBackend(device, uses_tf32)
     log.info("Using GPUs %d", device)
-    log.info("GPU %d: %s", device, backend.describe())
+    log.info("%s", backend.describe())
     return backend
 
 

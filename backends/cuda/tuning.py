@@ -23,7 +23,7 @@ def with_best_tile(op: Product, backend: Backend) -> Product:
         target=_stand_in(op.target),
         left=_stand_in(op.left),
         right=_stand_in(op.right),
-        partials=op.partials and _stand_in(op.partials),
+        partials=None if op.partials is None else _stand_in(op.partials),
         epilogue=None,
     )
     launch = launches(trial)[0]

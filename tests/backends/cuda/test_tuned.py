@@ -9,6 +9,7 @@ import pytest
 from cupresso.backends.cuda import CudaBackend, tuning
 from cupresso.backends.cuda.products import TILES, Product
 from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.plan import Plan, Workspace
 from cupresso.backends.program import Program
 from cupresso.backends.tensor import Tensor
 from cupresso.engine.solver import Solver
@@ -19,7 +20,7 @@ from cupresso.protos.prototxt import parse_solver
 from support.backends import backend_named
 from support.gpu import cuda_backend, emulated_cupy
 from support.nets import normal
-from support.programs import relative_error, run
+from support.programs import relative_error, run, variable
 from support.training import (
     ROOT,
     assert_identical,
@@ -84,6 +85,28 @@ def test_the_fastest_tile_wins_and_is_remembered(monkeypatch, tmp_path):
         ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 3)))
         chosen = tuning.with_best_tile(*gpu.lower(ops.ops[0]), gpu).tile
         assert (chosen, len(timed)) == (TILES[4 if rows == 9 else 0], trials)
+
+
+def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
+    for name, value in (("_LEAST_FLOPS", 0), ("_LONGEST", np.inf), ("_COPIES", 1), ("_ROUNDS", 1)):
+        monkeypatch.setattr(tuning, name, value)
+    monkeypatch.setattr(tuning, "TILES", TILES[:2])
+    gpu, results = backend_named("cuda"), []
+    strided = ConvGeometry(Window((9, 8), (5, 4), (3, 3), (2, 2), (1, 1), (1, 1)))
+    x, w = (variable(gpu, array) for array in IMAGES)
+    left, right = variable(gpu, normal(9, 2100)), variable(gpu, normal(2100, 17))
+    for tunes in (True, False):
+        ops = Program()
+        y = ops.convolve(x, w, strided)
+        kept = [y, *ops.convolve_gradients(x, w, y, strided), ops.matmul(left, right)]
+        kept = [ops.keep(tensor) for tensor in kept]
+        plan = Plan(ops, Workspace(gpu), tunes=tunes)
+        plan.run()
+        results.append([gpu.read(tensor).tobytes() for tensor in kept])
+    assert any(isinstance(op, Product) and op.partials is not None for op in plan.ops)
+    assert len([*tmp_path.rglob("tile_*")]) >= 4
+    assert results[0] == results[1]
 
 
 def test_bundles_and_resident_data_change_no_bit(folder, monkeypatch):
