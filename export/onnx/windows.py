@@ -16,22 +16,25 @@ _MAX, _AVE = pb.PoolingParameter.MAX, pb.PoolingParameter.AVE
 
 @converts("Convolution", "Deconvolution", "DepthwiseConvolution", "ConvolutionDepthwise", "Im2col")
 def _convolution(g: Graph, site: Site) -> Sequence[str]:
-    sliding, shape = Sliding.of(site.layer, site.shapes[0]), site.shapes[0]
+    sliding = Sliding.of(site.layer, site.shapes[0])
     axis, groups, weights = sliding.axis, site.spec.convolution_param.group, list(site.weights)
     if not sliding.kernel:
         raise Inconvertible("it has no spatial axis")
-    if site.spec.type == "Im2col":  # Each filter picks one tap.
-        groups, taps = shape[axis], int(np.prod(sliding.kernel))
-        weights = [np.tile(np.eye(taps), (groups, 1)).reshape(-1, 1, *sliding.kernel)]
+    if is_im2col := site.spec.type == "Im2col":  # Each filter picks one tap of a single channel.
+        groups, weights = 1, [np.eye(np.prod(sliding.kernel)).reshape(-1, 1, *sliding.kernel)]
     kind = "ConvTranspose" if site.spec.type == "Deconvolution" else "Conv"
     settings = {"strides": sliding.stride, "dilations": sliding.dilation, "group": groups}
     settings |= {"kernel_shape": sliding.kernel, "pads": sliding.pad + sliding.pad_end}
     tops, operands = [], list(map(g.value, weights))
     for x in site.bottoms:
-        y = g.add(
-            kind, x if axis == 1 else g.reshape(x, [-1], g.sizes(x, axis)), *operands, **settings
-        )
-        tops.append(y if axis == 1 else g.reshape(y, g.sizes(x, 0, axis), g.sizes(y, 1)))
+        if is_im2col:
+            y = g.add(kind, g.reshape(x, [-1, 1], g.sizes(x, axis + 1)), *operands, **settings)
+            tops.append(g.reshape(y, g.sizes(x, 0, axis), [-1], g.sizes(y, 2)))
+        elif axis == 1:
+            tops.append(g.add(kind, x, *operands, **settings))
+        else:
+            y = g.add(kind, g.reshape(x, [-1], g.sizes(x, axis)), *operands, **settings)
+            tops.append(g.reshape(y, g.sizes(x, 0, axis), g.sizes(y, 1)))
     return tops
 
 

@@ -96,6 +96,8 @@ def test_random_nets_convert(folder, caplog):
     for seed in range(int(os.environ.get("RANDOM_NETS", 120))):
         net, layers = random_net(seed, folder), []
         known = set(net.inputs)
+        if any(array.ndim == 0 for array in net.inputs.values()):
+            continue  # In a deploy net, an Input with no axes still waits for its shape.
         for spec in net.layers:
             if can_convert(spec.type) and known.issuperset(spec.bottom):
                 spec.phase = caffe.TEST
