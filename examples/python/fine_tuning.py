@@ -22,7 +22,8 @@ def main(folder):
     images, labels = digits.load()
     is_low = labels < 5
     solver = digits.make_solver(classifier("low"), folder)
-    solver.net.set_input_arrays(images[is_low], labels[is_low])
+    low = images[is_low], labels[is_low]  # Caffe does not keep the arrays alive, so a name must.
+    solver.net.set_input_arrays(*low)
     solver.step(200)
     weights = str(folder / "low.caffemodel")
     solver.net.save(weights)

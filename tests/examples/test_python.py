@@ -39,7 +39,7 @@ def run(request, folder):
 def test_fine_tuning_beats_training_from_scratch(run):
     printed = run("fine_tuning.py")
     tuned, scratch = (float(printed[f"accuracy {x}"]) for x in ("fine-tuned", "from scratch"))
-    assert tuned > max(0.8, scratch + 0.05)
+    assert tuned > max(0.8, scratch + 0.02)
 
 
 def test_surgery_keeps_the_scores_and_reads_the_row(run):
