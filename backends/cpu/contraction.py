@@ -209,7 +209,7 @@ class Contraction:
 
 def packed_blocks(rows: int, columns: int, machine: Machine) -> tuple[int, int, int]:
     """Rows, columns and depth: large enough to repay the copies, and yet in the second cache."""
-    return even_block(rows, 192, 12), column_block(columns, 264, machine), 128
+    return even_block(rows, 192, 12), column_block(columns, 264, machine), 96
 
 
 def column_block(columns: int, wanted: int, machine: Machine) -> int:
