@@ -15,8 +15,7 @@ from .kernel import Argument, Arguments, Kernel, Launch
 from .walk import Axis, Walk, walking
 from .weaving import unwoven, woven
 
-# Steps times elements. Less than this is not worth handing to another thread.
-_TASK_WORK = 1 << 16
+_TASK_WORK = 1 << 16  # steps times elements
 _MAX_WOVEN = 8
 _ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
 
@@ -175,12 +174,17 @@ class Tiling:
     column_block: int
 
 
+def least_task(formula: Formula) -> int:
+    """The fewest elements that are worth handing to another thread."""
+    return _TASK_WORK // (len(formula.steps) + 2)
+
+
 def launch_blocks(
     kernel: BlockKernel, formula: Formula, tensors: Mapping[str, Tensor], tiling: Tiling
 ) -> Launch:
     rows, columns = tiling.rows, tiling.columns
     elements = min(rows.extent, tiling.row_block) * min(columns.extent, tiling.column_block)
-    walk = Walk(tiling.outer, max(1, _TASK_WORK // (elements * (len(formula.steps) + 2))))
+    walk = Walk(tiling.outer, max(1, least_task(formula) // elements))
     arguments: dict[str, Argument] = {
         **walk.arguments([*tensors, "row", "column"]),
         **constant_arguments(formula.constants),

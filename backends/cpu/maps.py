@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from ..expr import Expr
 from ..ops import Map
 from ..tensor import Tensor
-from .blocks import BlockKernel, Spacing, Tiling, accesses_of, launch_blocks, named_operands
+from .blocks import (
+    BlockKernel,
+    Spacing,
+    Tiling,
+    accesses_of,
+    launch_blocks,
+    least_task,
+    named_operands,
+)
 from .ir import Function
 from .kernel import Arguments, Launch, even_block
 from .machine import Machine
 from .walk import ONCE, axes_of
 
-_BLOCK = 8192
+_BLOCK, _TASKS = 8192, 16
 # A transposing copy keeps a cache line open for each column.
 _STRIDED_COLUMNS = 64
 
@@ -44,8 +52,10 @@ def lower_map(op: Map) -> Launch:
     rows = axes.pop() if axes else ONCE
 
     transposes = any(abs(columns[name]) >= 16 for name in strided)
-    column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else _BLOCK, 16)
-    row_block = even_block(rows.extent, max(4, _BLOCK // min(columns.extent, column_block)))
+    # A long formula is worth sharing out even over a small tensor, as in one step of an LSTM.
+    block = min(_BLOCK, max(op.targets[0].size // _TASKS, least_task(op.formula), 16))
+    column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else block, 16)
+    row_block = even_block(rows.extent, max(4, block // min(columns.extent, column_block)))
     outer = [
         *axes,
         rows.blocks(row_block, row=row_block),
