@@ -17,7 +17,7 @@ import numpy as np
 from ..ops import Epilogue
 from ..tensor import Tensor
 from .epilogues import Finish, finish_of
-from .gemm import Gemm, Product, panel_vectors
+from .gemm import STREAM_WORDS, Gemm, Product, panel_vectors
 from .ir import Function, Int, Pointer
 from .kernel import Argument, Arguments, Kernel, Launch, even_block, round_up
 from .machine import Machine
@@ -78,19 +78,21 @@ class ContractKernel(Kernel):
     def _streams(
         self, code: Function, given: Arguments, at: Mapping[str, Int], rows: Int
     ) -> Pointer:
-        """What the next unit will copy; or else its rows of A, and what this epilogue will read."""
+        """The next blocks in depth; or else the next rows of A, and what the epilogue will read."""
         next_rows = given.pointer("a") + at["a"] + rows * given["a_row"] + at["ahead"]
         twin, depth = given.pointer("twin") + at["c"], given["depth_block"]
-        table, is_packed = code.stack("i64", 8), given["copies"] > 0
-        for place, (name, block, start, lead) in enumerate(
-            [("b", "column_block", next_rows, "a_lead"), ("a", "row_block", twin, "twin_lead")]
-        ):
+        lead, width, one = given["a_lead"], given["column_block"] + 15, code.integer(1)
+        onwards = {
+            "b": (next_rows, lead, lead, code.integer(1 << 30), one),
+            "a": (twin, width, given["c_row"], rows, given["twin_pace"]),
+        }
+        table, goes_deeper = code.stack("i64", 2 * STREAM_WORDS), given["depth_pace"] > 0
+        for place, (name, block) in enumerate([("b", "column_block"), ("a", "row_block")]):
             step = given[f"{name}_step"]
             next_block = given.pointer(name) + at[name] + step * depth
-            table[4 * place] = is_packed.select(next_block, start)
-            table[4 * place + 1] = is_packed.select(given[block] + 15, given[lead])
-            table[4 * place + 2] = is_packed.select(step, given[lead])
-            table[4 * place + 3] = is_packed.select(depth, code.integer(1 << 30))
+            deeper = (next_block, given[block] + 15, step, depth, given["depth_pace"])
+            for word, choices in enumerate(zip(deeper, onwards[name], strict=True)):
+                table[STREAM_WORDS * place + word] = goes_deeper.select(*choices)
         return table
 
     def _from_scratch(self, code: Function, given: Arguments, product: Product) -> Product:
@@ -153,6 +155,7 @@ class Contraction:
     # What a unit copies first: "b" or "ab". A needs adjacent rows, and with pairs it takes both.
     packed: str = ""
     streams: bool = False  # whether each unit's rows follow those of the one before, in memory
+    deepens: bool = False  # whether the next unit takes the next steps of depth, as in packing
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
@@ -195,14 +198,16 @@ class Contraction:
         """The tiles take a block by columns, and no processor foresees that."""
         operands = self.epilogue.operands if self.epilogue else []
         twins = [x for x in operands if x.strides == self.c.strides][:1]
-        is_far = self.streams and len(self.a.span) + self.c.size > _FAR
-        is_whole = self.columns.block == self.row["c"]
+        is_far = len(self.a.span) + self.c.size > _FAR
+        deeper = len(self.packed) or 2 * (is_far and self.deepens)
         tile = _TILE_VECTORS * machine.lanes * machine.registers // 16
+        tiles = self.rows.block * self.columns.block / tile
         floats = tile * self.row["a"] / self.columns.block / prod(x.extent for x in self.serial)
         return {
-            "stream_count": len(self.packed) or is_far * (1 + is_whole * len(twins)),
+            "stream_count": deeper or (is_far and self.streams) * (1 + len(twins)),
+            "depth_pace": ceil(self.depth.block / tiles) if deeper else 0,
             "a_lead": round_up(ceil(floats), 16),
-            "twin_lead": tile,
+            "twin_pace": ceil(tile / self.columns.block),
             "twin": (*twins, self.c)[0],
         }
 

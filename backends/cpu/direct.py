@@ -284,5 +284,6 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
         columns=Blocked(outputs, width),
         depth=Blocked(first.extent * depth if outer else step.extent, depth),
         packed="ab" if packs else "",
+        deepens=not outer and not taps and row["a"] == 1,
     )
     return [contraction.launch(machine), *sum_partials(_by_group(dw, groups), partials)]

@@ -16,6 +16,7 @@ from .machine import Machine
 # More rows would run out of address registers.
 _MAX_ROWS = 8
 _LINE = 16  # floats
+STREAM_WORDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +36,8 @@ class Product:
     accumulate: Index = 0
     pairs: Index = 1
     offsets: Pointer | None = None  # (A, B) for each pair
-    # Each is an address, a length, a step and a count of steps. Every tile prefetches that length
-    # and takes a step, while any are left. If there are streams, it prefetches its part of C too.
+    # Each is an address, a length, a step, a count of steps and a pace. Every tile takes that many
+    # steps, while any are left, and prefetches the length at each. It prefetches its part of C too.
     streams: Pointer | None = None
     stream_count: Index = 0
 
@@ -102,8 +103,8 @@ class Gemm(Kernel):
 
     def _prefetch(self, code: Function, given: Arguments) -> None:
         with code.loop(0, given["stream_count"]) as number:
-            stream = given.pointer("streams", "i64") + number * 4
-            with code.when(stream[3] > 0):
+            stream = given.pointer("streams", "i64") + number * STREAM_WORDS
+            with code.loop(0, stream[4].at_most(stream[3])):
                 start = stream[0].as_pointer()
                 stream[0], stream[3] = start + stream[2], stream[3] - 1
                 with code.loop(0, stream[1], _LINE) as offset:
