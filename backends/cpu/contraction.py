@@ -30,6 +30,8 @@ _TASK_WORK = 1 << 18
 _FAR = 1 << 20  # floats that are unlikely to be in any cache
 _TILE_VECTORS = 12  # with 16 registers
 
+_Stream = Sequence[Int | Pointer]  # as in a Product
+
 
 @dataclass(frozen=True)
 class ContractKernel(Kernel):
@@ -82,7 +84,7 @@ class ContractKernel(Kernel):
         next_rows = given.pointer("a") + at["a"] + rows * given["a_row"] + at["ahead"]
         twin, depth = given.pointer("twin") + at["c"], given["depth_block"]
         lead, width, one = given["a_lead"], given["column_block"] + 15, code.integer(1)
-        onwards = {
+        onwards: dict[str, _Stream] = {
             "b": (next_rows, lead, lead, code.integer(1 << 30), one),
             "a": (twin, width, given["c_row"], rows, given["twin_pace"]),
         }
@@ -90,7 +92,7 @@ class ContractKernel(Kernel):
         for place, (name, block) in enumerate([("b", "column_block"), ("a", "row_block")]):
             step = given[f"{name}_step"]
             next_block = given.pointer(name) + at[name] + step * depth
-            deeper = (next_block, given[block] + 15, step, depth, given["depth_pace"])
+            deeper: _Stream = (next_block, given[block] + 15, step, depth, given["depth_pace"])
             for word, choices in enumerate(zip(deeper, onwards[name], strict=True)):
                 table[STREAM_WORDS * place + word] = goes_deeper.select(*choices)
         return table

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from math import prod
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def _convolution(g: Graph, site: Site) -> Sequence[str]:
     if not sliding.kernel:
         raise Inconvertible("it has no spatial axis")
     if is_im2col := site.spec.type == "Im2col":  # Each filter picks one tap of a single channel.
-        groups, weights = 1, [np.eye(np.prod(sliding.kernel)).reshape(-1, 1, *sliding.kernel)]
+        groups, weights = 1, [np.eye(prod(sliding.kernel)).reshape(-1, 1, *sliding.kernel)]
     kind = "ConvTranspose" if site.spec.type == "Deconvolution" else "Conv"
     settings = {"strides": sliding.stride, "dilations": sliding.dilation, "group": groups}
     settings |= {"kernel_shape": sliding.kernel, "pads": sliding.pad + sliding.pad_end}
