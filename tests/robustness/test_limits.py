@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import h5py
@@ -14,6 +15,7 @@ import caffe
 from cupresso.backends.backend import Backend
 from cupresso.errors import CupressoError
 from cupresso.formats.weights import read_weights
+from cupresso.layers import read_ahead
 from cupresso.protos.limits import MAX_BYTES, MAX_LAYERS, check_limits
 from cupresso.tools.caffe import main
 
@@ -100,13 +102,29 @@ def test_only_a_python_layer_that_runs_is_imported(folder, monkeypatch):
     assert run_main(main, "time", "--model=net.prototxt") == 7
 
 
+def finish_reading():
+    """A dropped net's database stays open until the batch that it was reading ahead is done."""
+    readers = read_ahead._readers(os.getpid())
+    count = readers._max_workers
+    list(readers.map(threading.Barrier(count).wait, [60] * count))
+
+
 def footprint():
+    finish_reading()
     gc.collect()
     status = Path("/proc/self/status").read_text()
     megabytes, threads = (
         int(re.search(rf"{x}:\s*(\d+)", status)[1]) for x in ("RssAnon", "Threads")
     )
     return megabytes / 1000, len(os.listdir("/proc/self/fd")), threads
+
+
+@pytest.fixture
+def quiet():
+    """pytest would keep every line of the log in memory."""
+    caffe.init_log(1)
+    yield
+    caffe.init_log(0)
 
 
 def assert_flat(work, count):
@@ -116,22 +134,18 @@ def assert_flat(work, count):
     for _ in range(count):
         work()
     growth = [new - old for new, old in zip(footprint(), before, strict=True)]
-    assert growth[0] < 3 and growth[1] <= 0 and growth[2] <= 4, growth  # 4 may read ahead
+    assert growth[0] < 3 and growth[1] <= 0 and growth[2] <= 0, growth
 
 
 @pytest.mark.slow
-def test_a_hundred_thousand_iterations_leave_memory_and_files_flat():
+def test_a_hundred_thousand_iterations_leave_memory_and_files_flat(quiet):
     write_noise("db")
     settings = {"base_lr": 1e-4, "test_iter": 1, "test_interval": 100, "snapshot": 5000}
     assert_flat(build_solver(small_net(random=True), "cpu", **settings).step, 100_000)
 
 
 @pytest.mark.slow
-def test_a_thousand_nets_leave_memory_and_files_flat():
+def test_a_thousand_nets_leave_memory_and_files_flat(quiet):
     write_noise("db")
     Path("net.prototxt").write_text(small_net(random=True))
-    caffe.init_log(1)
-    try:
-        assert_flat(lambda: caffe.Net("net.prototxt", caffe.TRAIN).forward(), 1000)
-    finally:
-        caffe.init_log(0)
+    assert_flat(lambda: caffe.Net("net.prototxt", caffe.TRAIN).forward(), 1000)
