@@ -16,7 +16,7 @@ from ..ops import Convolve, ConvolveGradients, Epilogue, Matmul
 from ..tensor import Tensor, channels_last
 from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
 from .epilogues import finish_apart
-from .kernel import Launch, even_block
+from .kernel import TASKS, Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .reductions import sum_partials
@@ -26,8 +26,6 @@ from .walk import ONCE, Axis, merged
 _CACHED = 1 << 16
 _CLOSE = 1 << 12
 _ROW_BLOCK, _DEEP = 96, 256
-# What a launch should have. A weight gradient gets them from parts of the batch if need be.
-_TASKS = 16
 _WORTH_PACKING = 64
 _WORTH_SHARING = 1 << 17
 
@@ -147,7 +145,7 @@ def _correlate(
     depth = prod(weights.shape[2:])
     block = column_block(outputs, _CACHED // depth, machine)
     if y.size * depth > _WORTH_SHARING:
-        block = min(block, column_block(outputs, y.size // (_ROW_BLOCK * _TASKS), machine))
+        block = min(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
     width = min(block, panel_width(outputs, machine)) if depth > _DEEP else block
     packed, packing = _packed(weights, width)
     *pixels, row = patches.pixel_axes("c", y)
@@ -261,9 +259,10 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
     first = Axis(first.extent, {**first.strides, "depth": depth})
 
     # A small gradient is computed whole from each chunk; a large one part by part.
+    # If that makes too few tasks, parts of the batch supply more.
     is_small = dw.size <= _CLOSE * 4
     tasks = 1 if is_small else prod(axis.extent for axis in parts)
-    share = divide_up(first.extent, divide_up(_TASKS, tasks))
+    share = divide_up(first.extent, divide_up(TASKS, tasks))
     slots = first.blocks(share, c=dw.size)
     rounds = [
         Axis(axis.extent, {**axis.strides, "round": 1})

@@ -15,6 +15,8 @@ from ..tensor import Tensor
 from .ir import Function, Int, Pointer
 from .machine import Machine
 
+TASKS = 16  # what a launch should have
+
 
 class Kernel(ABC):
     """A frozen dataclass of all that the code depends on: its repr is the key in the cache.

@@ -15,11 +15,11 @@ from .blocks import (
     named_operands,
 )
 from .ir import Function
-from .kernel import Arguments, Launch, even_block
+from .kernel import TASKS, Arguments, Launch, even_block
 from .machine import Machine
 from .walk import ONCE, axes_of
 
-_BLOCK, _TASKS = 8192, 16
+_BLOCK = 8192
 # A transposing copy keeps a cache line open for each column.
 _STRIDED_COLUMNS = 64
 
@@ -53,7 +53,7 @@ def lower_map(op: Map) -> Launch:
 
     transposes = any(abs(columns[name]) >= 16 for name in strided)
     # A long formula is worth sharing out even over a small tensor, as in one step of an LSTM.
-    block = min(_BLOCK, max(op.targets[0].size // _TASKS, least_task(op.formula), 16))
+    block = min(_BLOCK, max(op.targets[0].size // TASKS, least_task(op.formula), 16))
     column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else block, 16)
     row_block = even_block(rows.extent, max(4, block // min(columns.extent, column_block)))
     outer = [
