@@ -15,6 +15,9 @@ from .ir import Module
 from .kernel import Arguments, Kernel
 from .machine import Machine
 
+# Kernels take their formulas and geometry from the rest of `backends`, and from nowhere else.
+_SOURCES = Path(__file__).parent.parent
+
 
 class Compiler:
     def __init__(self, machine: Machine) -> None:
@@ -31,7 +34,7 @@ class Compiler:
             )
         self._addresses: dict[tuple[Kernel, tuple[str, ...]], int] = {}
         self._salt = hashlib.sha256(f"{machine}{llvmlite.__version__}".encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):
+        for source in sorted(_SOURCES.rglob("*.py")):
             self._salt.update(source.read_bytes())
 
     @property

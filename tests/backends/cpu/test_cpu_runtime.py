@@ -1,6 +1,7 @@
 """The cpu back end's threads and kernel cache."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from cupresso.backends.cpu import CpuBackend, machine
+from cupresso.backends.cpu import CpuBackend, compiler, machine
 from cupresso.backends.cpu.compiler import Compiler
 from cupresso.backends.cpu.gemm import Gemm
 from cupresso.backends.cpu.scatter import ScatterKernel
@@ -133,6 +134,22 @@ def test_the_cache_saves_compiling_and_survives_damage(monkeypatch, tmp_path):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["formula.py", "cpu/ir.py", "cpu/new/folder.py"])
+def test_a_change_to_any_source_of_the_back_ends_compiles_anew(name, monkeypatch, tmp_path):
+    sources = shutil.copytree(compiler._SOURCES, tmp_path / "backends")
+    monkeypatch.setattr(compiler, "_SOURCES", sources)
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path / "cache"))
+
+    def entries():
+        Compiler(machine.host_machine()).address(ScatterKernel(), SCATTER_ARGUMENTS)
+        return len(os.listdir(tmp_path / "cache"))
+
+    assert [entries(), entries()] == [1, 1]
+    (sources / name).parent.mkdir(exist_ok=True)
+    (sources / name).write_text("changed = True")
+    assert entries() == 2
 
 
 def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, tmp_path, caplog):
