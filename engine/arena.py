@@ -1,5 +1,6 @@
 """All of a solver's weights, gradients and history, each in one run of memory."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,6 +49,9 @@ class Arena:
             whole.view(shape, dense_strides(shape), start)
             for shape, start in zip(self._shapes, self._starts, strict=True)
         ]
+
+    def parameter_at(self, row: int) -> Blob:
+        return self._parameters[bisect_right(self._starts, row * _ROW) - 1]
 
     def strays(self) -> list[tuple[Tensor, Tensor]]:
         """The data and diffs that are now shared with another net, each with its part here.

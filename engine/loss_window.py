@@ -1,5 +1,6 @@
 """The losses of the last `average_loss` iterations, kept on the device until a display."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,15 +8,9 @@ import numpy as np
 from ..backends.expr import equal, is_finite, where
 from ..backends.program import Program
 from ..backends.tensor import DType, Tensor, positions
-from ..errors import Diverged
 from ..layers.context import Run
-from ..layers.faults import Complaint
 
-_DIVERGED = Complaint(
-    "The loss is NaN or infinite at iteration ",
-    ", so training has stopped. Lower base_lr, set clip_gradients, or check the scale of the data.",
-    Diverged,
-)
+log = logging.getLogger(__name__)
 
 
 class LossWindow:
@@ -25,6 +20,9 @@ class LossWindow:
         self._ring = Tensor.dense((size,), persistent=True)
         self._place = Tensor.dense((2,), DType.INT, persistent=True)  # slot, iteration
         self._count = 0
+        # The first iteration whose loss was not finite, plus 1.
+        self._not_finite = Tensor.dense((), DType.INT, persistent=True)
+        self._has_warned = False
 
     def begin(self, iteration: int) -> None:
         self._run.backend.write(self._place, (self._count % self._ring.size, iteration))
@@ -35,7 +33,18 @@ class LossWindow:
         ring = self._ring
         total = loss * share if is_first else ring + loss * share
         ops.assign(ring, where(equal(positions(ring.shape), self._place[0]), total, ring))
-        self._run.faults.watch(ops, ~is_finite(loss), self._place[1], _DIVERGED)
+        is_news = ~is_finite(loss) & equal(self._not_finite, 0)
+        ops.assign(self._not_finite, where(is_news, self._place[1] + 1, self._not_finite))
+
+    def warn_if_not_finite(self) -> None:
+        """Warn once of a loss of NaN or infinity. Only such a gradient stops the training."""
+        if not self._has_warned and (found := int(self._run.backend.read(self._not_finite))):
+            self._has_warned = True
+            log.warning(
+                "The loss was NaN or infinite at iteration %d. Training goes on for as long as "
+                "the gradients are finite, and this warning is not repeated.",
+                found - 1,
+            )
 
     def losses(self) -> list[float]:
         """Oldest first."""

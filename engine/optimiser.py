@@ -10,6 +10,7 @@ from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
 from .arena import Arena
+from .divergence import GradientGuard
 from .max_norm import NormLimits
 from .net import Net
 from .schedules import Schedule
@@ -33,8 +34,9 @@ class Optimiser:
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
         self._limits = NormLimits(net)
+        self._guard = GradientGuard(net, self.arena)
         # One tensor, since each write is a transfer to the GPU.
-        self._scheduled = Tensor.dense((3,), persistent=True)
+        self._scheduled = Tensor.dense((4,), persistent=True)
         self._norm = Tensor.dense((), persistent=True)
         if self._spec.decoupled_weight_decay and not self._spec.weight_decay:
             place = solver.place.child("decoupled_weight_decay")
@@ -45,7 +47,7 @@ class Optimiser:
         self.rate = self.schedule.rate(iteration)
         momentum = self.schedule.momentum(iteration)
         corrected = self.rate * self.rule.correction(iteration, momentum)
-        self._run.backend.write(self._scheduled, (corrected, self.rate, momentum))
+        self._run.backend.write(self._scheduled, (corrected, self.rate, momentum, iteration))
 
     def plan_key(self) -> Hashable:
         """What `record` depends on, of all that Python can change."""
@@ -69,6 +71,7 @@ class Optimiser:
         strays = self.arena.strays()
         for stray, part in strays:
             ops.assign(part, stray)
+        self._guard.record(ops, iteration=self._scheduled[3])
         self._record_update(ops)
         for stray, part in strays:
             ops.assign(stray, part)

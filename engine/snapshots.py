@@ -18,6 +18,7 @@ from ..formats.states import StoredState, read_state, write_state
 from ..formats.weights import StoredLayer, check_hdf5_names, read_weights, write_weights
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
+from .divergence import all_finite
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class SnapshotWriter:
         log.info("Saved the best weights as %s", weights_path)
 
     def newest_state(self) -> str | None:
-        """The whole one that was written last. An earlier run may have left later iterations."""
+        """The sound one that was written last. An earlier run may have left later iterations."""
         folder, stem = os.path.split(self._prefix)
         name = re.compile(rf"{re.escape(stem)}_iter_(\d+)\.solverstate(\.h5)?")
         found = []
@@ -101,7 +102,7 @@ class SnapshotWriter:
                 found.append((path.lstat().st_mtime_ns, int(match[1]), str(path)))
         for *_, state_path in sorted(found, reverse=True):
             try:
-                read_snapshot(state_path)
+                _refuse_diverged(*read_snapshot(state_path))
             except LaterVersion:
                 raise
             except CupressoError as error:
@@ -185,6 +186,13 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
         f"{found[0]}: these weights are damaged, or are not those saved with {path}. Resume from "
         "an earlier snapshot, or start from weights that you have changed with --weights."
     )
+
+
+def _refuse_diverged(snapshot: Snapshot, weights_path: str) -> None:
+    for layer in snapshot.layers:
+        if not all(all_finite(blob.data) for blob in layer.blobs.values()):
+            message = f'the parameters of layer "{layer.name}" are NaN or infinite.'
+            raise CupressoError(f"{weights_path}: {message}")
 
 
 def _sealed(snapshot: Snapshot, weights_path: str) -> StoredState:

@@ -8,6 +8,7 @@ from ..backends.backend import Backend
 from ..layers.context import Run, Share
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
+from .divergence import check_weights
 from .evaluation import Scores, describe
 from .log import progress_bar
 from .loss_window import LossWindow
@@ -82,6 +83,7 @@ class Solver:
         spec = self.spec
         if spec.snapshot or spec.snapshot_after_train or self.watch:
             self.prepare_snapshots()
+            check_weights(self.net, self.iteration)
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", spec.lr_policy)
         self._lap = (time.perf_counter(), self.iteration)
@@ -92,7 +94,8 @@ class Solver:
                     break
                 self._iterate()
                 bar.update(1)
-        self.run.faults.check()
+        self.check()
+        check_weights(self.net, self.iteration)
         if spec.snapshot_after_train and self._saved_at != self.iteration:
             self.snapshot()
         if self.team.agree(self.requests).stop:
@@ -109,6 +112,11 @@ class Solver:
         """
         return self._iterate() if self._test_if_due(may_finish=False) else None
 
+    def check(self) -> None:
+        """Raise or log what the kernels have found since the last call. This waits for a GPU."""
+        self.run.faults.check()
+        self.window.warn_if_not_finite()
+
     def prepare_snapshots(self) -> None:
         """Makes their folder, and raises if they could not be written."""
         names = [layer.name for layer in self.net.layers if layer.blobs]
@@ -117,7 +125,7 @@ class Solver:
 
     def snapshot(self) -> str:
         """Returns the path of the solver state, on rank 0."""
-        self.run.faults.check()
+        self.check()
         bookmark = self._state.bookmark()  # This waits until no rank has found a fault.
         path = (
             "" if self.team.rank else self._snapshots.write(self.net.name, self._capture(bookmark))
@@ -150,7 +158,7 @@ class Solver:
         if self._is_due(spec.display):
             self._display(finished)
         elif self._is_due(_FAULT_INTERVAL) and not (spec.display and self.run.backend.keeps_data):
-            self.run.faults.check()
+            self.check()
         self.optimiser.log_update(self.iteration, self._is_due(spec.display))
         self.iteration += 1
         asked = self.team.agree(self.requests)
@@ -165,7 +173,7 @@ class Solver:
         spec = self.spec
         if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
             return True
-        self.run.faults.check()
+        self.check()
         bookmark = self._state.bookmark()
         goes_on = self.team.rank == 0 and self._test(bookmark)
         if goes_on and may_finish and self.watch and self.watch.stop_reason:
@@ -182,7 +190,7 @@ class Solver:
         if self._is_due(self.spec.display):
             self.window.begin(self.iteration)
             self.trainer.measure()
-            self.run.faults.check()
+            self.check()
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
             if self.metrics:
                 self.metrics.write("train", self.iteration, (), loss=self.window.mean())
@@ -194,7 +202,8 @@ class Solver:
 
         A best snapshot resumes from `bookmark`, the start of this iteration.
         """
-        self.run.faults.check()
+        self.check()
+        check_weights(self.net, self.iteration)
         self.scores = []
         for number, tester in enumerate(self.trainer.testers):
             log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
@@ -235,10 +244,11 @@ class Solver:
             )
 
     def _capture(self, bookmark: pb.ResumeState) -> Snapshot:
+        check_weights(self.net, self.iteration)
         return self._state.capture(self.iteration, bookmark, self.spec.snapshot_diff)
 
     def _display(self, finished: Finished) -> None:
-        self.run.faults.check()
+        self.check()
         (then, since), now = self._lap, time.perf_counter()
         self._lap = (now, self.iteration)
         log.info(

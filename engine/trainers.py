@@ -107,11 +107,11 @@ class LiveTrainer:
         for blob in parameters:
             blob.data_written(backend)
             blob.diff_written(backend)
+        self._run.faults.check()
 
     def _note(self, loss: float) -> None:
         self._run.backend.write(self._loss, loss)
         self._replay("note", lambda ops: self._window.record(ops, self._loss, 1.0, True))
-        self._run.faults.check()
 
     def _replay(self, name: str, record: Callable[[Program], None]) -> None:
         key = self._optimiser.plan_key()

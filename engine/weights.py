@@ -1,8 +1,13 @@
 """Moves parameters between a net and weight files, and between nets. Layers match by name."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.backend import Backend
+from ..backends.tensor import Tensor
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob
 from ..formats.weights import StoredLayer, read_weights
@@ -12,6 +17,8 @@ from .net import Net
 from .parameters import check_blob, load_blob
 
 log = logging.getLogger(__name__)
+
+_CHUNK = 1 << 18  # values
 
 
 def load_weights(nets: Sequence[Net], paths: str) -> None:
@@ -73,6 +80,14 @@ def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
             seen.add(blob.owner)
         layers.append(StoredLayer(layer.name, blobs, layer.spec, frozenset(borrowed)))
     return layers
+
+
+def read_in_chunks(backend: Backend, tensor: Tensor) -> Iterator[NDArray[np.float32]]:
+    """The values of a row-major tensor, a megabyte at a time. On a CPU nothing is copied."""
+    span = tensor.span
+    for start in span[::_CHUNK]:
+        memory = backend.memory(tensor.buffer)[start : min(start + _CHUNK, span.stop)]
+        yield np.asarray(backend.download(memory), "<f4")
 
 
 def share_weights(net: Net, lender: Net) -> None:

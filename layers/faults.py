@@ -1,5 +1,6 @@
 """The sticky error flag: kernels raise it, updates obey it, and the host reads it when it likes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf, nan
 
@@ -16,7 +17,7 @@ class Complaint:
 
     before: str
     after: str
-    error: type[CupressoError] = CupressoError
+    error: Callable[[str], CupressoError] = CupressoError
 
 
 class Faults:

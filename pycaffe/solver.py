@@ -93,6 +93,7 @@ class Solver:
         solver.window.restore([])  # Caffe averages the loss within one call
         for _ in range(iterations):
             solver.step()
+        solver.check()
 
     def solve(self, state: Path | None = None) -> None:
         """Trains up to `max_iter`, after restoring `state` if it is given."""

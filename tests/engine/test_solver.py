@@ -195,7 +195,7 @@ def test_a_bad_label_blocks_every_later_update(backend):
 
 def test_a_diverged_run_ends_soon_even_with_no_display():
     solver = build_solver(LINEAR, "cpu", base_lr=1e30, weight_decay=1, max_iter=10**6)
-    with pytest.raises(CupressoError, match="NaN or infinite at iteration 2,"):
+    with pytest.raises(CupressoError, match=r"gradient is NaN or infinite at iteration [12],"):
         solver.solve()
     assert solver.iteration <= 50
 

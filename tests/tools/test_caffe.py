@@ -98,7 +98,7 @@ def test_every_spelling_of_the_flags_trains_the_same(caffe, line):
             *("net", "num_output: 3", "num_output: 2"),
             'net.prototxt:8: layer "loss": label 2 is out of range for 2 classes.',
         ),
-        ("net", "scale: 0.01", "scale: 1e38", "The loss is NaN or infinite at iteration "),
+        ("net", "scale: 0.01", "scale: 1e38", 'net.prototxt:3: layer "conv": its gradient is '),
         ("solver", "0.05", "nan", "solver.prototxt:2: base_lr is nan"),
     ],
 )

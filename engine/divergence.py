@@ -1,0 +1,68 @@
+"""Stops a training whose gradients or weights are NaN or infinite, and names the layer."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.expr import Expr, is_finite, where
+from ..backends.program import Program
+from ..backends.tensor import Tensor, positions
+from ..errors import Diverged
+from ..layers.blob import Blob
+from ..layers.faults import Complaint
+from ..layers.layer import Layer
+from .arena import Arena
+from .net import Net
+from .weights import read_in_chunks
+
+_REMEDY = "Lower base_lr, set clip_gradients, or check the data for NaN and for their scale."
+
+
+class GradientGuard:
+    """Raises the run's error flag, which blocks the update, if a gradient is not finite."""
+
+    def __init__(self, net: Net, arena: Arena) -> None:
+        self._net, self._arena = net, arena
+        # Later passes overwrite the gradients before the host looks, so the row is kept.
+        self._row = Tensor.dense((), persistent=True)
+        self._complaint = Complaint(
+            "its gradient is NaN or infinite at iteration ",
+            f", so training has stopped. {_REMEDY}",
+            self._blame_layer,
+        )
+
+    def record(self, ops: Program, iteration: Expr) -> None:
+        """Find the last row at fault. It is nearest to the loss, where a backward pass starts."""
+        gradients, faults = self._arena.gradients, self._net.context.run.faults
+        rows = positions(gradients.shape[:1])[:, None]
+        row = ops.max(where(is_finite(gradients), -1, rows))
+        ops.assign(self._row, where(faults.none, row, self._row))
+        faults.watch(ops, row >= 0, iteration, self._complaint)
+
+    def _blame_layer(self, message: str) -> Diverged:
+        blob = self._arena.parameter_at(int(self._net.backend.read(self._row)))
+        return Diverged(str(_first_user(self._net, blob).error(message)))
+
+
+def check_weights(net: Net, iteration: int) -> None:
+    """Raise if a parameter is not finite.
+
+    Finite gradients do not rule that out: an update can overflow, and BatchNorm's statistics
+    change in the forward pass.
+    """
+    for blob in net.parameters:
+        blob.send(net.backend)
+        if not all(map(all_finite, read_in_chunks(net.backend, blob.data))):
+            message = f"its parameters are NaN or infinite at iteration {iteration}, so training "
+            message += f"has stopped and they are not saved. {_REMEDY}"
+            raise Diverged(str(_first_user(net, blob).error(message)))
+
+
+def all_finite(array: NDArray[np.float32]) -> bool:
+    """Whether no value is NaN or infinite. Unlike `np.isfinite`, this allocates nothing."""
+    return bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
+
+
+def _first_user(net: Net, parameter: Blob) -> Layer:
+    return next(
+        layer for layer in net.layers if any(b.owner is parameter.owner for b in layer.blobs)
+    )
