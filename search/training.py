@@ -67,6 +67,7 @@ class Training:
         finished = self._solver.step()
         assert finished is not None
         self._solver.run.faults.check()
+        _finite(np.array(finished.loss(), np.float32))  # A solver alone would train on.
         return _finite(output_of(finished, len(batch))), batch.targets
 
     def predict(self, series: Series) -> Floats:
