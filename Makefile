@@ -49,6 +49,7 @@ docs: .venv/installed
 
 bench: all .venv/installed-bench
 	.venv/bin/python benchmarks/run.py $(BENCH_FLAGS)
+	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/training.py)
 	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/inference.py)
 	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/maxout.py)
 	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/scaling.py)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from caffe import layers, params
+from caffe import NetSpec, layers, params
 from caffe.net_spec import Top
+from cupresso.protos import caffe_pb2 as pb
 
 _FILLED: dict[str, Any] = {"weight_filler": {"type": "msra"}}
 
@@ -95,6 +96,17 @@ def resnet20(x: Top) -> Top:
     return _dense(_averaged(x), 10)
 
 
+def small_fcn(x: Top) -> Top:
+    """Five convolutions that give a score to each patch of an image."""
+    for width, stride in ((8, 2), (16, 2), (16, 1), (16, 1)):
+        x = _rectified(x, width, 3, stride)
+    return _convolution(x, 2)
+
+
+def small_mlp(x: Top) -> Top:
+    return _dense(layers.ReLU(_dense(x, 40), in_place=True), 2)
+
+
 def _classifier(x: Top) -> Top:
     for _ in range(2):
         x = layers.Dropout(layers.ReLU(_dense(x, 4096), in_place=True), in_place=True)
@@ -131,12 +143,14 @@ def lstm(x: Top, steps: int = 100, batch: int = 32) -> Top:
     return _dense(layers.Reshape(last, shape={"dim": [batch, -1]}), 10)
 
 
-def _mobilenet_features(x: Top) -> list[Top]:
-    features, channels = [_normalised(x, 32, 3, 2)], 32
+def _mobilenet_features(x: Top, thinning: int = 1) -> list[Top]:
+    """`thinning` divides the number of channels of every layer."""
+    features, channels = [_normalised(x, 32 // thinning, 3, 2)], 32
     for outputs in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
         stride = 2 if outputs > max(channels, 64) else 1
-        y = _normalised(features[-1], channels, 3, stride, group=channels)
-        features.append(_normalised(y, channels := outputs))
+        y = _normalised(features[-1], channels // thinning, 3, stride, group=channels // thinning)
+        features.append(_normalised(y, outputs // thinning))
+        channels = outputs
     return features
 
 
@@ -144,9 +158,9 @@ def mobilenet(x: Top) -> Top:
     return _dense(_averaged(_mobilenet_features(x)[-1]), 1000)
 
 
-def mobilenet_ssd(x: Top, classes: int = 21) -> Top:
-    features = _mobilenet_features(x)[11::2]
-    for width in (256, 128, 128, 64):
+def mobilenet_ssd(x: Top, classes: int = 21, thinning: int = 1) -> Top:
+    features = _mobilenet_features(x, thinning)[11::2]
+    for width in (full // thinning for full in (256, 128, 128, 64)):
         features.append(_normalised(_normalised(features[-1], width), 2 * width, 3, 2))
 
     def head(each: int) -> Top:
@@ -168,6 +182,25 @@ def mobilenet_ssd(x: Top, classes: int = 21) -> Top:
     settings["nms_param"] = {"nms_threshold": 0.45, "top_k": 100}
     bottoms = head(4), layers.Flatten(scores), layers.Concat(*priors, axis=2)
     return layers.DetectionOutput(*bottoms, detection_output_param=settings)
+
+
+def deep_resnet(images: tuple[int, ...], blocks: int) -> pb.NetParameter:
+    """Return a training net on noise, of narrow bottleneck blocks of 13 layers each."""
+    spec = NetSpec()
+    spec["block0"], spec["label"] = layers.DummyData(
+        shape=[{"dim": images}, {"dim": images[:1]}],
+        data_filler=[{"type": "gaussian"}, {"type": "constant"}],
+        ntop=2,
+    )
+    for block in range(blocks):
+        x = y = spec[f"block{block}"]
+        for width, kernel in ((8, 1), (8, 3), (images[1], 1)):
+            y = layers.Scale(layers.BatchNorm(y), bias_term=True, in_place=True)
+            y = _convolution(layers.ReLU(y, in_place=True), width, kernel, bias_term=False)
+        spec[f"block{block + 1}"] = layers.Eltwise(x, y)
+    scores = _dense(_averaged(spec[f"block{blocks}"]), 10)
+    spec["loss"] = layers.SoftmaxWithLoss(scores, spec["label"])
+    return spec.to_proto()
 
 
 # With the side of their images.

@@ -1,85 +1,144 @@
-"""`make bench`: each recipe's training step beside PyTorch and Caffe, and its other costs.
+"""`make bench`: runs the CPU benchmarks, and stores their results as JSON.
 
-Caffe takes part if CAFFE_REFERENCE names the prefix that it is installed under.
+Name a part to run only that, and after it any of its cases: `run.py training lenet resnet20`.
+Real Caffe takes part if CAFFE_REFERENCE names the prefix that it is installed under.
 """
 
 import argparse
-import os
+import importlib
+import re
+import sys
 import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-import footprint
-import step_times
-from verdicts import report
-from workloads import RECIPES, Recipe, prepare
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # `python -P` leaves it out.
 
-from cupresso.backends.cpu import CpuBackend
-from cupresso.protos import caffe_pb2 as pb
+import results
+from driver import Driver, Settings, caffe_programs
+from processes import ContenderError
+from workloads import ROOT
 
-# The least speed-ups.
-_SPEED_UPS = {
-    "lenet": {"pytorch": 2.5, "caffe": 4},
-    "cifar10_quick": {"pytorch": 2.5, "caffe": 8},
-    "paper_mlp": {"pytorch": 1.3},
-    "paper_conv": {"pytorch": 1.3},
-    **{name: {"pytorch": 1.5} for name in ("cifar10_full", "resnet20", "vgg16")},
-    **{name: {"pytorch": 1.2} for name in ("alexnet", "googlenet", "mobilenet")},
-    **{name: {"pytorch": 1.0} for name in ("resnet50", "lstm")},
-}
-_MEGABYTES = {"lenet": 300, "cifar10_quick": 500}
-_COLD_START, _WARM_START = 6, 1.5
+# Each is a module with CASES, measure(case, driver) and tables(rows).
+PARTS = {name: importlib.import_module(name) for name in ("overheads",)}
+PAGE = ROOT / "docs" / "performance.md"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=", ".join(RECIPES))
-    parser.add_argument("--compile", action="store_true", help="also try torch.compile (slow)")
-    parser.add_argument("--avx2", action="store_true", help="keep both sides from AVX-512")
-    arguments = parser.parse_args()
-    if arguments.avx2:
-        os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # which contender.py follows too
-    names = ["cupresso", "pytorch, channels_last", "pytorch, contiguous"]
-    names += ["pytorch, compiled"] * arguments.compile
-    if os.environ.get("CAFFE_REFERENCE"):
-        names += ["caffe, 2 threads", "caffe, 1 thread"]
+    arguments = _parser().parse_args()
+    chosen = choose(arguments.names)
+    if not arguments.no_run:
+        if not caffe_programs():
+            print("CAFFE_REFERENCE is not set, so Caffe is left out.")
+        rounds = 2 if arguments.quick else Settings.rounds
+        options = {name: getattr(arguments, name) for name in ("cpu_time", "compile", "avx2")}
+        settings = Settings(threads=arguments.threads, rounds=rounds, **options)
+        failed = run(chosen, settings, arguments.results)
     else:
-        print("CAFFE_REFERENCE is not set, so Caffe is left out.")
-    print(f"Processor: {CpuBackend(step_times.THREADS).describe()}")
+        failed = []
+    if arguments.publish:
+        publish(list(chosen), arguments.results, PAGE)
+    if failed:
+        raise SystemExit(f"These cases failed: {', '.join(failed)}.")
+
+
+def choose(names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the cases to run, by part. "step" stands for all cases that start with "step/"."""
+    chosen: dict[str, list[str]] = {}
+    part = None
+    for name in names or PARTS:
+        if name in PARTS:
+            part, chosen[name] = name, []
+            continue
+        if part is None:
+            raise SystemExit(f'"{name}" is not a part. Start with one of {", ".join(PARTS)}.')
+        cases = PARTS[part].CASES
+        matches = [case for case in cases if name in (case, case.partition("/")[0])]
+        if not matches:
+            raise SystemExit(f'{part} has no case "{name}". It has {", ".join(cases)}.')
+        chosen[part] += matches
+    return {part: cases or PARTS[part].CASES for part, cases in chosen.items()}
+
+
+def run(chosen: dict[str, list[str]], settings: Settings, store: Path) -> list[str]:
+    """Measure and store the cases, and return those that failed."""
+    failed = []
     with tempfile.TemporaryDirectory() as folder:
-        for recipe in arguments.recipes:
-            _benchmark(recipe, names, Path(folder))
+        driver = Driver(settings, Path(folder))
+        for part, cases in chosen.items():
+            rows = {}
+            for case in cases:
+                start = time.perf_counter()
+                try:
+                    with driver.processes:
+                        row = PARTS[part].measure(case, driver)
+                except ContenderError as error:
+                    print(f"{part} {case} FAILED. {error}", flush=True)
+                    failed.append(f"{part} {case}")
+                    continue
+                rows[case] = row | {"on": describe(settings)}
+                results.store(store / f"{part}.json", case, rows[case])
+                print(f"{part} {case} ({time.perf_counter() - start:.0f} s)", flush=True)
+                for entry in row.get("checks", ()):
+                    print(f"  {results.verdict(entry)}", flush=True)
+            if rows:
+                print(f"\n{PARTS[part].tables(rows)}\n", flush=True)
+    return failed
 
 
-def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
-    recipe, targets = RECIPES[name], _SPEED_UPS[name]
-    solver = prepare(recipe, folder)
-    print(f"\n{name}")
-    contenders = [each for each in contenders if each.startswith(("cupresso", *targets))]
-    times = step_times.measure(solver, recipe.steps, contenders, folder)
-    for contender, milliseconds in times.items():
-        print(f"  {contender:34}{milliseconds:8.2f} ms a step")
-    fastest = min((each for each in times if each.startswith("pytorch")), key=times.__getitem__)
-    ours, limit = (step_times.peak_megabytes(solver, x, folder) for x in ("cupresso", fastest))
-    report("memory, with pytorch's as target", ours, "MB", round(limit), ours <= limit)
-    for peer, target in targets.items():
-        if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
-            ratio = min(theirs) / times["cupresso"]
-            report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
-    if name in _MEGABYTES:
-        _report_footprint(solver, recipe, _MEGABYTES[name], folder)
+def publish(parts: Sequence[str], store: Path, page: Path) -> None:
+    """Write the stored results of these parts into the page. A part with none keeps its tables."""
+    text = page.read_text("utf-8")
+    for part in parts:
+        stored = results.load(store / f"{part}.json")
+        rows = {case: stored[case] for case in PARTS[part].CASES if case in stored}
+        if missing := [case for case in PARTS[part].CASES if case not in stored]:
+            print(f"{part} has no results for {', '.join(missing)}.")
+        if rows:
+            section = f"{results.conditions(rows)}\n\n{PARTS[part].tables(rows)}"
+            text = results.replace_section(text, part, section)
+    page.write_text(text, "utf-8")
 
 
-def _report_footprint(
-    solver: pb.SolverParameter, recipe: Recipe, megabytes: int, folder: Path
-) -> None:
-    cold, warm = footprint.start_seconds(solver, folder)
-    report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
-    report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)
-    peak = footprint.peak_megabytes(solver, recipe, folder)
-    report("peak memory", peak, "MB", megabytes, peak <= megabytes)
-    kernels = footprint.kernels_for_new_sizes(solver, recipe)
-    report("kernels for fifty more sizes", kernels, "", 0, kernels == 0)
+def describe(settings: Settings) -> str:
+    """Return the machine, and each setting that is not the default, for a table's caption."""
+    info = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    flags = info.get("flags", "").split()
+    facts = [info.get("model name", "an unnamed processor")]
+    if "cpu family" in info:
+        facts[0] += f" (family {info['cpu family']})"
+    if "avx512f" in flags and not settings.avx2:
+        facts.append("AVX-512")
+    elif "avx2" in flags:
+        facts.append("AVX2")
+    if settings.threads != Settings.threads:
+        facts.append(f"OMP_NUM_THREADS={settings.threads}")
+    if settings.rounds != Settings.rounds:
+        facts.append(f"only {settings.rounds} rounds")
+    if settings.cpu_time:
+        facts.append("in processor time")
+    return ", ".join(facts)
+
+
+def _parser() -> argparse.ArgumentParser:
+    cases = "\n".join(f"{part}: {' '.join(module.CASES)}" for part, module in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=cases, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="PART [CASE...]")
+    parser.add_argument("--threads", type=int, default=Settings.threads)
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "bench", metavar="FOLDER")
+    for flag, text in {
+        "--publish": "write the stored results into docs/performance.md",
+        "--no-run": "measure nothing, for --publish",
+        "--quick": "two rounds only",
+        "--cpu-time": "use processor time, which with --threads=1 suits a busy machine",
+        "--compile": "also time torch.compile in training (slow)",
+        "--avx2": "keep us and PyTorch from AVX-512 in training",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=text)
+    return parser
 
 
 if __name__ == "__main__":

@@ -90,17 +90,30 @@ def _solver_of(recipe: Recipe) -> pb.SolverParameter:
     images, labels = layers.Data(
         source=source, batch_size=recipe.batch, transform_param=settings, ntop=2
     )
-    net = to_proto(layers.SoftmaxWithLoss(recipe.solver(images), labels))
-    return pb.SolverParameter(
+    return solver_for(to_proto(layers.SoftmaxWithLoss(recipe.solver(images), labels)))
+
+
+def solver_for(net: pb.NetParameter) -> pb.SolverParameter:
+    """Return SGD with momentum and weight decay, on the CPU and with no snapshots."""
+    solver = pb.SolverParameter(
         net_param=net, max_iter=1, base_lr=1e-4, lr_policy="fixed", momentum=0.9, weight_decay=1e-4
     )
+    return changed(solver, solver_mode=solver.CPU, random_seed=1, snapshot_after_train=False)
 
 
 def without_tests(solver: pb.SolverParameter) -> pb.SolverParameter:
-    copy = pb.SolverParameter()
-    copy.CopyFrom(solver)
+    copy = changed(solver)
     for field in ("test_iter", "test_state", "test_interval", "display"):
         copy.ClearField(field)  # type: ignore[arg-type]
+    return copy
+
+
+def changed(solver: pb.SolverParameter, **fields: object) -> pb.SolverParameter:
+    """Return a copy of the solver with other values in some fields."""
+    copy = pb.SolverParameter()
+    copy.CopyFrom(solver)
+    for name, value in fields.items():
+        setattr(copy, name, value)
     return copy
 
 

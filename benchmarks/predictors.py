@@ -1,0 +1,68 @@
+"""What workers time for inference: `caffe.dnn`, OpenCV and ONNX Runtime.
+
+Each function takes a folder as deploy_models.py writes it, and imports only its own engine. The
+first result is saved there as ENGINE.npz, by the names of the outputs.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from image_sizes import images_of_new_sizes
+
+THREADS = int(os.environ["OMP_NUM_THREADS"])
+
+
+def _read_net(folder: str, engine: str) -> Any:
+    if engine == "opencv":
+        import cv2
+
+        cv2.setNumThreads(THREADS)
+        dnn = cv2.dnn
+    else:
+        from caffe import dnn
+    return dnn.readNetFromCaffe(f"{folder}/deploy.prototxt", f"{folder}/weights.caffemodel")
+
+
+def through_dnn(folder: str, engine: str) -> Callable[[], Any]:
+    net, image = _read_net(folder, engine), np.load(f"{folder}/input.npy")
+    names = net.getUnconnectedOutLayersNames()
+
+    def predict() -> Any:
+        net.setInput(image)
+        return net.forward(names)
+
+    np.savez(f"{folder}/{engine}.npz", **dict(zip(names, predict(), strict=True)))
+    return predict
+
+
+def dnn_at_sizes(
+    folder: str, engine: str, least: Sequence[int], most: Sequence[int], first: int
+) -> Callable[[], Any]:
+    """Each call has a new size. It has seen `first` sizes once the worker has started."""
+    net, images = _read_net(folder, engine), images_of_new_sizes(least, most)
+
+    def predict() -> Any:
+        net.setInput(next(images))
+        return net.forward()
+
+    for _ in range(first - 1):
+        predict()
+    return predict
+
+
+def through_onnx_runtime(folder: str, engine: str, knows_sizes: bool) -> Callable[[], Any]:
+    """With `knows_sizes`, it is told the input's sizes, and can fold all that follows from them."""
+    import onnxruntime
+
+    image, options = np.load(f"{folder}/input.npy"), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    if knows_sizes:
+        for name, size in zip(("batch", "", "height", "width"), image.shape, strict=False):
+            options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    inputs = {session.get_inputs()[0].name: image}
+    names = [output.name for output in session.get_outputs()]
+    np.savez(f"{folder}/{engine}.npz", **dict(zip(names, session.run(names, inputs), strict=True)))
+    return lambda: session.run(names, inputs)
