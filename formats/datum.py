@@ -17,6 +17,14 @@ from .images import Channels, decode_image
 Image = NDArray[Any]  # (C, H, W), uint8 or float32
 
 
+class BadRecord(CupressoError):
+    """`number` counts within the batch."""
+
+    def __init__(self, fact: str, number: int) -> None:
+        super().__init__(fact)
+        self.number = number
+
+
 def decode_datum(raw: bytes) -> tuple[Image, int]:
     """The image, which may be read-only, and its label."""
     (datum,) = _parse([raw])
@@ -28,8 +36,22 @@ def decode_batch(
 ) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
     """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W).
 
-    `channels` applies to encoded images only.
+    `channels` applies to encoded images only. The first record that is not sound raises BadRecord.
     """
+    try:
+        return _decode_batch(raws, channels)
+    except CupressoError:
+        for number, raw in enumerate(raws):
+            try:
+                _decode_batch([raw], channels)
+            except CupressoError as error:
+                raise BadRecord(str(error), number) from error
+        raise
+
+
+def _decode_batch(
+    raws: Sequence[bytes], channels: Channels
+) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
     datums = _parse(raws)
     labels = np.array([datum.label for datum in datums], np.float32)
     pixels = [datum.data for datum in datums]

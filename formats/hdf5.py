@@ -24,6 +24,33 @@ if TYPE_CHECKING:
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
 # gzip reaches about 1000. A file can also declare any amount of data that it does not hold.
 _MOST_COMPRESSION = 2000
+# We take no lock. But libhdf5 opens a file that this process has open only in the same way again.
+_WAYS_TO_OPEN: tuple[dict[str, bool], ...] = (
+    {"locking": False},
+    {},
+    {"locking": True},
+    {"swmr": True},
+)
+
+
+@contextlib.contextmanager
+def opened(path: StrPath, mode: str) -> Iterator[h5py.File]:
+    """An existing file, which the user's script may have open too, or may open at any moment."""
+    import h5py
+    from h5py._objects import phil
+
+    # h5py's own lock makes the script wait, where it would fail while another thread reads.
+    with phil:
+        for options in _WAYS_TO_OPEN:
+            try:
+                file = h5py.File(path, mode, **options)
+                break
+            except OSError as error:
+                is_open = "flag values" in str(error) or "SWMR" in str(error)
+                if not is_open or options is _WAYS_TO_OPEN[-1]:
+                    raise
+        with file:
+            yield file
 
 
 @contextlib.contextmanager
@@ -32,10 +59,8 @@ def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.F
 
     Datasets that are to be read `whole` must each fit into a blob.
     """
-    import h5py
-
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with opened(path, "r") as file:
             _refuse_outside_data(path, file, whole)
             yield file
     except CupressoError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -11,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CupressoError
+from ..protos.files import unreadable
 from ..protos.spelling import did_you_mean
 from . import hdf5
 from .kinds import is_hdf5, wrong_kind
+from .stamps import changed, stamp_of
 
 if TYPE_CHECKING:
     import h5py
@@ -22,29 +26,72 @@ _EXPECTED = "an HDF5 file"
 
 
 @dataclass(frozen=True)
-class Table:
-    """Some datasets of one file. It is open only while it is read, so any process may read it."""
-
-    path: str
-    names: tuple[str, ...]
+class Layout:
     rows: int
     row_shapes: tuple[tuple[int, ...], ...]
     row_bytes: int  # of all the datasets together
     chunk_rows: int  # how many are compressed together, so that reading one costs as much as all
 
+
+class Table:
+    """Some datasets of one file. It is open only while it is read, so any process may read it.
+
+    Reading fails once the file has been written to. Opening it for writing already counts as
+    that, so datasets of up to `checksum_bytes` get a checksum, which tells whether they changed.
+    """
+
+    def __init__(self, path: str, names: Sequence[str], checksum_bytes: int = 0) -> None:
+        if not is_hdf5(path, _EXPECTED):
+            raise wrong_kind(path, _EXPECTED, "it is a file of another kind")
+        self.path, self._names = path, tuple(names)
+        self._location = os.path.realpath(path)
+        with hdf5.reading(path, _EXPECTED, whole=False) as file:
+            self.layout = _describe(path, file, self._names)
+            self._flush(file)
+            self._stamp = stamp_of(path)
+            self.size = self.layout.rows * self.layout.row_bytes
+            self._checksum = self._checksum_of(file) if self.size <= checksum_bytes else None
+
     def read(self, runs: Sequence[range]) -> list[NDArray[Any]]:
         """The rows of `runs` from each dataset, in the type that the file has."""
-        with hdf5.reading(self.path, _EXPECTED, whole=False) as file:
-            if _describe(self.path, file, self.names) != self:
-                raise CupressoError(f"{self.path}: its datasets have changed shape or type.")
-            return [_read_runs(file[name], runs) for name in self.names]
+        if not os.path.exists(self._location):
+            raise unreadable(self._location, FileNotFoundError())
+        try:
+            with hdf5.reading(self._location, _EXPECTED, whole=False) as file:
+                self._flush(file)
+                if (stamp := stamp_of(self._location)) != self._stamp and self._is_as_it_was(file):
+                    self._stamp = stamp
+                arrays = [_read_runs(self.path, file[name], runs) for name in self._names]
+        except CupressoError:
+            self._refuse_changes()
+            raise
+        self._refuse_changes()
+        return arrays
 
+    def _flush(self, file: h5py.File) -> None:
+        """What this process has written to the file but not yet saved must show in its stamp."""
+        if file.mode != "r":
+            for name in self._names:
+                file[name].flush()
 
-def open_table(path: str, names: Sequence[str]) -> Table:
-    if not is_hdf5(path, _EXPECTED):
-        raise wrong_kind(path, _EXPECTED, "it is a file of another kind")
-    with hdf5.reading(path, _EXPECTED, whole=False) as file:
-        return _describe(path, file, tuple(names))
+    def _refuse_changes(self) -> None:
+        if stamp_of(self._location) != self._stamp:
+            is_sure = self._checksum is not None
+            raise changed(self.path if is_sure else f"{self.path} was opened for writing, or")
+
+    def _is_as_it_was(self, file: h5py.File) -> bool:
+        return (
+            self._checksum is not None
+            and _describe(self.path, file, self._names) == self.layout
+            and self._checksum_of(file) == self._checksum
+        )
+
+    def _checksum_of(self, file: h5py.File) -> int:
+        checksum = 0
+        for name in self._names:
+            rows = _read_runs(self.path, file[name], [range(self.layout.rows)])
+            checksum = zlib.crc32(rows.reshape(-1).view(np.uint8).data, checksum)
+        return checksum
 
 
 def start_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -58,10 +105,8 @@ def start_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def append_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-    import h5py
-
     try:
-        with h5py.File(path, "r+", locking=False) as file:
+        with hdf5.opened(path, "r+") as file:
             for name, array in arrays.items():
                 if file[name].shape[1:] != array.shape[1:]:
                     raise CupressoError(
@@ -80,7 +125,7 @@ def append_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
         ) from error
 
 
-def _describe(path: str, file: h5py.File, names: tuple[str, ...]) -> Table:
+def _describe(path: str, file: h5py.File, names: tuple[str, ...]) -> Layout:
     for name in names:
         if name not in file or hdf5.is_group(file[name]):
             present = [link for link in hdf5.links(file) if not hdf5.is_group(file[link])]
@@ -92,9 +137,7 @@ def _describe(path: str, file: h5py.File, names: tuple[str, ...]) -> Table:
     if len({len(dataset) for dataset in datasets}) > 1:
         shapes = ", ".join(f"{dataset.name} is {dataset.shape}" for dataset in datasets)
         raise CupressoError(f"{path}: the datasets must have equally many rows, but {shapes}.")
-    return Table(
-        path,
-        names,
+    return Layout(
         len(datasets[0]),
         tuple(dataset.shape[1:] for dataset in datasets),
         sum(_row_bytes(dataset) for dataset in datasets),
@@ -106,10 +149,14 @@ def _row_bytes(dataset: h5py.Dataset) -> int:
     return int(prod(dataset.shape[1:]) * dataset.dtype.itemsize)
 
 
-def _read_runs(dataset: h5py.Dataset, runs: Sequence[range]) -> NDArray[Any]:
+def _read_runs(path: str, dataset: h5py.Dataset, runs: Sequence[range]) -> NDArray[Any]:
     rows = np.empty((sum(map(len, runs)), *dataset.shape[1:]), dataset.dtype)
     done = 0
     for run in runs if rows.size else ():
-        dataset.read_direct(rows[done : done + len(run)], np.s_[run.start : run.stop])
+        try:
+            dataset.read_direct(rows[done : done + len(run)], np.s_[run.start : run.stop])
+        except OSError as error:
+            place = f"{path}: {dataset.name}, rows {run.start} to {run.stop - 1}"
+            raise CupressoError(f"{place}: cannot be read: {error}.") from error
         done += len(run)
     return rows

@@ -6,6 +6,7 @@ Colour is in BGR order. Pillow is imported at first use, to keep start-up quick.
 from __future__ import annotations
 
 import io
+import struct
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import CupressoError
 from ..protos.files import StrPath, read_file
+from .image_mending import mend
 from .kinds import MAX_PROTO_BYTES
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ Pixels = NDArray[np.uint8]
 
 # Left to itself, Pillow also opens formats that it hands to other programs, such as PostScript.
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "JPEG2000", "SUN")
+
+_ORIENTATION_TAG = 0x0112
 
 # By file extension, with OpenCV's settings.
 ENCODINGS: dict[str, Any] = {
@@ -56,16 +60,15 @@ def read_encoded(path: StrPath) -> bytes:
 
 def decode_image(content: bytes, channels: Channels, name: str = "an encoded record") -> Pixels:
     """`name` is what an error calls the image."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import UnidentifiedImageError
 
     try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            if channels is Channels.GRAY:
-                image.draft("L", None)  # A JPEG's own luma, which has not been through RGB.
-            image.load()
-            if channels is not Channels.STORED:
-                ImageOps.exif_transpose(image, in_place=True)
-            return _pixels(image, channels)
+        try:
+            return _decode(content, channels)
+        except (OSError, ValueError, SyntaxError):
+            if (mended := mend(content)) == content:
+                raise
+            return _decode(mended, channels)
     except UnidentifiedImageError as error:
         fact = "is not a JPEG, PNG, BMP, TIFF or other known image" if content else "is empty"
         raise CupressoError(f"{name} {fact}.") from error
@@ -73,6 +76,35 @@ def decode_image(content: bytes, channels: Channels, name: str = "an encoded rec
         raise
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise CupressoError(f"{name} cannot be decoded: {str(error).rstrip('.')}.") from error
+
+
+def _decode(content: bytes, channels: Channels) -> Pixels:
+    from PIL import Image
+
+    with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        if channels is Channels.GRAY:
+            image.draft("L", None)  # A JPEG's own luma, which has not been through RGB.
+        image.load()
+        pixels = _pixels(image, channels)
+        return pixels if channels is Channels.STORED else _upright(pixels, _orientation(image))
+
+
+def _orientation(image: Image.Image) -> object:
+    """Only this tag is read. Pillow's exif_transpose fails if any other is of the wrong type."""
+    try:
+        return image.getexif().get(_ORIENTATION_TAG)
+    except (SyntaxError, ValueError, struct.error):  # OpenCV passes over EXIF that it cannot read.
+        return None
+
+
+def _upright(pixels: Pixels, orientation: object) -> Pixels:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.transpose(0, 2, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, :, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[:, ::-1]
+    return np.ascontiguousarray(pixels)
 
 
 def encode_image(pixels: Pixels, extension: str) -> bytes:

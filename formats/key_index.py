@@ -1,14 +1,17 @@
-"""Reaches a database's records by number, which neither LMDB nor LevelDB can do."""
+"""Reaches a database's records by number, through a list of their keys."""
 
 import itertools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+
+from .store import Index
 
 
-class KeyIndex:
+class KeyIndex(Index):
     """Keys end to end in one buffer. A list would spend some 50 bytes more on each."""
 
-    def __init__(self, keys: Iterable[bytes]) -> None:
+    def __init__(self, keys: Iterable[bytes], fetch: Callable[[list[bytes]], list[bytes]]) -> None:
+        self._fetch = fetch
         self._text = bytearray()
         self._bounds = array("Q", [0])
         remaining = iter(keys)
@@ -19,6 +22,9 @@ class KeyIndex:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def at(self, numbers: Iterable[int]) -> list[bytes]:
+    def keys(self, numbers: Sequence[int]) -> list[bytes]:
         text, bounds = self._text, self._bounds
         return [bytes(text[bounds[number] : bounds[number + 1]]) for number in numbers]
+
+    def values(self, numbers: Sequence[int]) -> list[bytes]:
+        return self._fetch(self.keys(numbers))

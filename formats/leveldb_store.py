@@ -22,13 +22,16 @@ from typing import Any
 from ..errors import CupressoError
 from ..protos.files import StrPath
 from .key_index import KeyIndex
-from .store import Commit, Database, Record, all_found, empty
+from .stamps import changed, stamp_of
+from .store import Commit, Database, Record, empty, record_name
 
 
 class LevelDb(Database):
     def __init__(self, path: str) -> None:
         self._plyvel = import_plyvel(path)
         self._path, self._folder = path, Path(path).resolve()
+        self._folder_stamp = stamp_of(self._folder)
+        self._stamps = {file: stamp_of(file) for file in self._folder.iterdir()}
         self._scratch = tempfile.mkdtemp(prefix="cupresso-leveldb-")
         self._handles: dict[int, Any] = {}
         self._release = weakref.finalize(self, _release, self._handles, self._scratch, os.getpid())
@@ -46,7 +49,7 @@ class LevelDb(Database):
     def read(self, start: bytes | None, count: int) -> tuple[list[bytes], bytes]:
         found: list[Record] = []
         while len(found) <= count:
-            with self._records() as records:
+            with self._records(near=start) as records:
                 if start:
                     records.seek(start)
                 more = list(itertools.islice(records, count + 1 - len(found)))
@@ -58,14 +61,26 @@ class LevelDb(Database):
 
     def index(self, start: int, stop: int | None) -> KeyIndex:
         with self._records(include_value=False) as keys:
-            return KeyIndex(itertools.islice(keys, start, stop))
+            return KeyIndex(itertools.islice(keys, start, stop), self.fetch)
 
     def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
         with self._reading() as handle:
-            return all_found([handle.get(key, verify_checksums=True) for key in keys], self._path)
+            return [self._value(handle, key) for key in keys]
 
     def close(self) -> None:
         self._release()
+
+    def _value(self, handle: Any, key: bytes) -> bytes:
+        try:
+            value: bytes | None = handle.get(key, verify_checksums=True)
+        except self._plyvel.Error as error:
+            raise self._damaged(record_name(self._path, key), error) from error
+        if value is None:
+            raise CupressoError(
+                f"{record_name(self._path, key)}: the record is missing. "
+                "The database is damaged, or has changed."
+            )
+        return value
 
     @cached_property
     def _count(self) -> int:
@@ -74,9 +89,9 @@ class LevelDb(Database):
             return sum(1 for _ in keys)
 
     @contextlib.contextmanager
-    def _records(self, **options: object) -> Iterator[Any]:
+    def _records(self, near: bytes | None = None, **options: object) -> Iterator[Any]:
         with (
-            self._reading() as handle,
+            self._reading(near) as handle,
             handle.iterator(verify_checksums=True, **options) as records,
         ):
             yield records
@@ -85,16 +100,31 @@ class LevelDb(Database):
             next(records, None)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Any]:
+    def _reading(self, near: bytes | None = None) -> Iterator[Any]:
+        """`near` is the key at which reading starts, for an error to name."""
+        # LevelDB opens its tables as it needs them, and would take a new file for the old one.
+        if (stamp := stamp_of(self._folder)) != self._folder_stamp:
+            self._refuse_changes(".ldb", ".sst")
+            self._folder_stamp = stamp
         try:
             yield self._handle()
         except self._plyvel.Error as error:
-            reason = _reason(error).replace(f"{self._scratch}{os.sep}", "")
-            raise CupressoError(f"{self._path}: cannot be read as a LevelDB ({reason}).") from error
+            place = f"{record_name(self._path, near)} or one after it" if near else self._path
+            raise self._damaged(place, error) from error
+
+    def _damaged(self, place: str, error: Exception) -> CupressoError:
+        reason = _reason(error).replace(f"{self._scratch}{os.sep}", "")
+        return CupressoError(f"{place}: cannot be read as a LevelDB ({reason}).")
+
+    def _refuse_changes(self, *suffixes: str) -> None:
+        for file, stamp in self._stamps.items():
+            if file.suffix in suffixes and stamp_of(file) != stamp:
+                raise changed(self._path)
 
     def _handle(self) -> Any:
         """A forked child opens its own, since the parent's thread may have held any lock."""
         if os.getpid() not in self._handles:
+            self._refuse_changes(".ldb", ".sst", ".log")
             os.makedirs(self._scratch, 0o700, exist_ok=True)
             view = tempfile.mkdtemp(dir=self._scratch)
             _link_files(self._folder, Path(view))
@@ -156,4 +186,5 @@ def _release(handles: dict[int, Any], scratch: str, owner: int) -> None:
 
 
 def _reason(error: Exception) -> str:
-    return os.fsdecode(error.args[0])
+    reason = error.args[0]
+    return reason.decode(errors="backslashreplace") if isinstance(reason, bytes) else str(reason)

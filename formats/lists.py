@@ -5,12 +5,14 @@ import hashlib
 import logging
 import os
 import re
+import time
 from dataclasses import dataclass
 
 from ..errors import CupressoError
-from ..protos.files import StrPath, read_file
+from ..protos.files import StrPath, read_file, unreadable
 from .images import read_encoded
 from .kinds import MAX_PROTO_BYTES
+from .stamps import changed
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,12 @@ class ListedImage:
 
 def read_text(path: StrPath, expected: str) -> str:
     """With plain line ends. Decoded as file names are, so that they lead to the same bytes."""
-    text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
+    try:
+        text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
+    except UnicodeDecodeError as error:  # Only Windows limits what bytes a name may hold.
+        raise CupressoError(
+            f"{path}: expected {expected}, but the file is not UTF-8. Save it as UTF-8."
+        ) from error
     if "\0" in text:
         raise CupressoError(
             f"{path}: expected {expected}, but this is a binary or UTF-16 file. "
@@ -76,6 +83,45 @@ def read_listed(root: str, name: str) -> bytes:
             message = f'{root}{name}: no such file. End the root folder with a slash: "{root}/".'
             raise CupressoError(message) from error
         raise
+
+
+class ListedFiles:
+    """The images of a list, as they are now, wherever the working directory moves later.
+
+    A list may name millions, so they are not looked at now. Their times show a later change.
+    """
+
+    def __init__(self, root: str, list_path: str) -> None:
+        self._root, self._directory = root, os.getcwd()
+        # A file server's clock may be ahead of ours, and a list is usually newer than its images.
+        self._opened = max(time.time_ns(), _written_at(list_path))
+
+    def read(self, name: str) -> bytes:
+        root = self._root
+        if not os.path.isabs(root + name) and _working_directory() != self._directory:
+            root = os.path.join(self._directory, root)
+        content = read_listed(root, name)
+        if _written_at(root + name) > self._opened:
+            raise changed(root + name)
+        return content
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _written_at(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if os.name == "nt":  # There st_ctime is the time of creation.
+        return status.st_mtime_ns
+    # An archive can date a file in the future, and chmod moves st_ctime. Only a write moves both.
+    return min(status.st_mtime_ns, status.st_ctime_ns)
 
 
 def fingerprint(*facts: object) -> bytes:

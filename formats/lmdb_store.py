@@ -1,110 +1,147 @@
-"""LMDB. Its module is imported at first use, to keep start-up quick."""
+"""LMDB. py-lmdb writes it, and is imported at first use to keep start-up quick."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
+import mmap
 import os
-import threading
 import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..errors import CupressoError
 from ..protos.files import StrPath
-from .key_index import KeyIndex
-from .store import Commit, Database, Record, all_found, empty
+from .lmdb_tree import Offsets, Tree
+from .stamps import changed, stamp_of
+from .store import Commit, Database, Index, Record, empty
 
 if TYPE_CHECKING:
     import lmdb
 
 
-@dataclass
-class _Mapping:
-    environment: lmdb.Environment
-    users: int = 0
-
-
-# py-lmdb refuses to open a database twice in a process, yet train and test nets often share one.
-# The lock is re-entrant because the garbage collector may close a Database at any moment.
-_mappings: dict[tuple[int, int], _Mapping] = {}
-_mappings_lock = threading.RLock()
-
-
 class Lmdb(Database):
-    def __init__(self, path: str) -> None:
-        import lmdb
+    """It takes no lock, so a writer may reuse the pages that it reads. Each read checks for one."""
 
+    def __init__(self, path: str) -> None:
         self._path = path
-        status = os.stat(os.path.join(path, "data.mdb"))
-        identity = (status.st_dev, status.st_ino)
-        with _mappings_lock:
-            mapping = _mappings.get(identity) or _Mapping(_map(path, status.st_size))
-            mapping.users += 1
-            _mappings[identity] = mapping
-        self._environment = mapping.environment
-        self._release = weakref.finalize(self, _release, identity)
+        self._file = os.open(os.path.join(path, "data.mdb"), os.O_RDONLY)
+        self._close_file = weakref.finalize(self, os.close, self._file)
         # A read-ahead thread may still be reading while the interpreter exits.
-        self._release.atexit = False
-        self._count = int(self._environment.stat()["entries"])
-        try:
+        self._close_file.atexit = False
+        self._stamp = stamp_of(self._file)
+        self._tree = _map(path, self._file)
+        self._meta_pages = self._tree.meta_pages()
+        with self.reading() as tree:
+            self._blocks = tree.blocks()
             self.fingerprint = self._digest()
-        except lmdb.Error as error:
-            self.close()
-            raise _damaged(path, error) from error
+        # Small values lie in the pages of their keys, which finding a block's spans has paged in.
+        self._has_large_values = self._tree.meta.overflow_pages > 0
+        # Reading goes on where it has stopped, so the latest block and key are remembered.
+        self._latest_block: dict[int, Offsets] = {}
+        self._latest_key: dict[bytes, tuple[int, int]] = {}
 
     def __len__(self) -> int:
-        return self._count
+        return self._tree.meta.records
 
     def read(self, start: bytes | None, count: int) -> tuple[list[bytes], bytes]:
         values: list[bytes] = []
-        with self._reading() as transaction:
-            cursor = transaction.cursor()
-            placed = bool(start and cursor.set_range(start))
+        with self.reading() as tree:
+            block, row = (self._latest_key.get(start) or self._find(start)) if start else (0, 0)
             while True:
-                if not placed and not cursor.first():
-                    raise empty(self._path)
-                if len(values) == count:
-                    return values, bytes(cursor.key())
-                following = cursor.iternext(keys=False, values=True)
-                values += itertools.islice(following, count - len(values))
-                placed = len(values) == count and cursor.next()
+                spans = self._spans(block)
+                if len(wanted := spans[row : row + count - len(values)]):
+                    if self._has_large_values:
+                        tree.page_in(wanted)
+                    values += tree.values(wanted)
+                    row += len(wanted)
+                if row < len(spans):
+                    (key,) = tree.keys(spans[row : row + 1])
+                    self._latest_key = {key: (block, row)}
+                    return values, key
+                block, row = (block + 1) % len(self._blocks), 0
 
-    def index(self, start: int, stop: int | None) -> KeyIndex:
-        with self._reading() as transaction:
-            keys = transaction.cursor().iternext(keys=True, values=False)
-            return KeyIndex(itertools.islice(keys, start, stop))
-
-    def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
-        with self._reading() as transaction:
-            return all_found(list(map(transaction.get, keys)), self._path)
+    def index(self, start: int, stop: int | None) -> Index:
+        parts, count = [], 0
+        with self.reading() as tree:
+            for block in self._blocks:
+                parts.append(tree.spans(block))
+                count += len(parts[-1])
+                if stop is not None and count >= stop:
+                    break
+        return _Index(self, np.concatenate(parts)[start:stop].copy())
 
     def close(self) -> None:
-        self._release()
+        self._close_file()
+        # The file is unmapped once no thread is reading it any more.
+        vars(self).pop("_tree", None)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Any]:
-        import lmdb
-
+    def reading(self) -> Iterator[Tree]:
+        """What the block reads from the tree is what the database held when it was opened."""
         try:
-            with self._environment.begin() as transaction:
-                yield transaction
-        except lmdb.Error as error:
-            raise _damaged(self._path, error) from error
+            if (stamp := stamp_of(self._file)) != self._stamp:
+                # Opening a database for writing can touch the file and yet change no record.
+                # The size comes first, since reading past the end would kill the process.
+                is_cut = stamp is None or stamp.size < _size_in_use(self._tree)
+                if is_cut or self._has_commits() or self._digest() != self.fingerprint:
+                    raise changed(self._path)
+                self._stamp = stamp
+            yield self._tree
+        except (ValueError, IndexError) as error:
+            if not self._has_commits():
+                raise _damaged(self._path, error) from error
+        if self._has_commits():
+            raise changed(self._path)
+
+    def _has_commits(self) -> bool:
+        return self._tree.meta_pages() != self._meta_pages
+
+    def _spans(self, block: int) -> Offsets:
+        if (spans := self._latest_block.get(block)) is None:
+            spans = self._tree.spans(self._blocks[block])
+            self._latest_block = {block: spans}
+        return spans
+
+    def _find(self, key: bytes) -> tuple[int, int]:
+        """The block and the row of the first record whose key is not before `key`."""
+        tree, wanted = self._tree, self._tree.sort_key(key)
+
+        def first_key(page: int) -> bytes:
+            return tree.sort_key(tree.keys(tree.spans(page)[:1])[0])
+
+        block = max(bisect_right(self._blocks, wanted, key=first_key) - 1, 0)
+        return block, bisect_left(tree.keys(self._spans(block)), wanted, key=tree.sort_key)
 
     def _digest(self) -> bytes:
-        digest = hashlib.blake2b(str(self._count).encode(), digest_size=16)
-        with self._environment.begin() as transaction:
-            cursor = transaction.cursor()
-            for move in (cursor.first, cursor.last):
-                move()
-                digest.update(cursor.key())
-                digest.update(cursor.value())
+        tree = self._tree
+        digest = hashlib.blake2b(str(len(self)).encode(), digest_size=16)
+        for record in (tree.spans(self._blocks[0])[:1], tree.spans(self._blocks[-1])[-1:]):
+            digest.update(tree.keys(record)[0] + tree.values(record)[0])
         return digest.digest()
+
+
+class _Index(Index):
+    def __init__(self, database: Lmdb, spans: Offsets) -> None:
+        self._database, self._spans = database, spans
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def keys(self, numbers: Sequence[int]) -> list[bytes]:
+        with self._database.reading() as tree:
+            return tree.keys(self._spans.take(numbers, axis=0))
+
+    def values(self, numbers: Sequence[int]) -> list[bytes]:
+        with self._database.reading() as tree:
+            spans = self._spans.take(numbers, axis=0)
+            tree.page_in(spans)
+            return tree.values(spans)
 
 
 @contextlib.contextmanager
@@ -120,35 +157,27 @@ def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
         raise CupressoError(f"{name}: cannot be written: {error}.") from error
 
 
-def _map(path: str, file_size: int) -> lmdb.Environment:
-    import lmdb
-
-    if file_size == 0:
+def _map(path: str, file: int) -> Tree:
+    if (size := os.fstat(file).st_size) == 0:
         raise empty(path)
     try:
-        # With locks, LMDB would create or change lock.mdb even for a reader.
-        environment = lmdb.open(path, readonly=True, lock=False, create=False)
-    except lmdb.Error as error:
+        tree = Tree(mmap.mmap(file, 0, access=mmap.ACCESS_READ))
+    except ValueError as error:
         raise _damaged(path, error) from error
-    statistics = environment.stat()
-    # Touching a mapped page past the end of the file would kill the process with SIGBUS.
-    needed = (environment.info()["last_pgno"] + 1) * statistics["psize"]
-    if file_size >= needed and statistics["entries"] > 0:
-        return environment
-    environment.close()
-    if file_size >= needed:
+    if size < (needed := _size_in_use(tree)):
+        raise CupressoError(
+            f"{path}: data.mdb is truncated: it has {size} of {needed} bytes. "
+            "Copy or create the database again."
+        )
+    if tree.meta.records == 0:
         raise empty(path)
-    raise CupressoError(
-        f"{path}: data.mdb is truncated: it has {file_size} of {needed} bytes. "
-        "Copy or create the database again."
-    )
+    if tree.meta.records > size:
+        raise _damaged(path, ValueError("its count of records is impossible"))
+    return tree
 
 
-def _release(identity: tuple[int, int]) -> None:
-    with _mappings_lock:
-        _mappings[identity].users -= 1
-        if _mappings[identity].users == 0:
-            _mappings.pop(identity).environment.close()
+def _size_in_use(tree: Tree) -> int:
+    return (tree.meta.last_page + 1) * tree.meta.page_size
 
 
 def _commit(environment: lmdb.Environment, batch: list[Record]) -> None:
@@ -167,5 +196,5 @@ def _commit(environment: lmdb.Environment, batch: list[Record]) -> None:
 
 
 def _damaged(path: str, error: Exception) -> CupressoError:
-    reason = str(error).removeprefix(f"{path}: ")
+    reason = "a page lies outside data.mdb" if isinstance(error, IndexError) else error
     return CupressoError(f"{path}: cannot be read as an LMDB ({reason}).")

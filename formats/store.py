@@ -4,10 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from ..errors import CupressoError
-from .key_index import KeyIndex
 
 Record = tuple[bytes, bytes]
 Commit = Callable[[list[Record]], None]
+
+
+class Index(ABC):
+    """Reaches a range of a database's records by number, counted from the start of the range."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def keys(self, numbers: Sequence[int]) -> list[bytes]: ...
+
+    @abstractmethod
+    def values(self, numbers: Sequence[int]) -> list[bytes]: ...
 
 
 class Database(ABC):
@@ -23,24 +35,16 @@ class Database(ABC):
         """`count` values from the key `start` on, wrapping around, and the key after them."""
 
     @abstractmethod
-    def index(self, start: int, stop: int | None) -> KeyIndex:
-        """The keys of the records from number `start` up to `stop`, as far as there are any."""
-
-    @abstractmethod
-    def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
-        """The value of each key from an `index`."""
+    def index(self, start: int, stop: int | None) -> Index:
+        """The records from number `start` up to `stop`, as far as there are any."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-def all_found(values: list[bytes | None], path: str) -> list[bytes]:
-    found = [value for value in values if value is not None]
-    if len(found) < len(values):
-        raise CupressoError(
-            f"{path}: a record is missing. The database is damaged, or has changed."
-        )
-    return found
+def record_name(path: str, key: bytes) -> str:
+    """What an error calls a record. A key may hold any bytes, so those are escaped."""
+    return f'{path}, key "{repr(key[:200])[2:-1]}"'
 
 
 def empty(path: str) -> CupressoError:

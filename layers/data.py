@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,19 @@ from numpy.typing import NDArray
 from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import DType, Tensor
+from ..errors import CupressoError
 from ..formats.database import open_database
-from ..formats.datum import decode_batch
+from ..formats.datum import BadRecord, decode_batch
 from ..formats.images import Channels
-from ..formats.key_index import KeyIndex
 from ..formats.lists import fingerprint
+from ..formats.store import Index, record_name
 from .blob import Blob
-from .image_stream import ImageStream, Labelled
+from .image_stream import ImageStream, Labelled, Namer
 from .layer import Count
 from .registry import register
 from .resident import Resident
 from .stream import Position
-from .transform import Cut
+from .transform import Cut, Images
 
 
 @register("Data")
@@ -48,10 +50,10 @@ class Data(ImageStream):
         if self._index and any(choice):
             self.fingerprint = fingerprint([self.fingerprint, *choice], len(self._index))
         with self.blaming_source():
-            start = self._index.at([0])[0] if self._index else None
-            images, _ = decode_batch(self._database.read(start, 1)[0], self._channels)
+            start = self._index.keys([0])[0] if self._index else None
+            records, _ = self._database.read(start, 1)
+            images, _ = self._decode(records, partial(self._name_after, start))
         self.shape_like(images[0])
-        self._first_shape = images[0].shape
         self._resident: Resident | None = None
         self._may_move_in = self.backend.keeps_data
 
@@ -61,22 +63,27 @@ class Data(ImageStream):
             self._move_in()
         super().load()
 
+    def close(self) -> None:
+        self._reader.wait()
+        self._database.close()
+
     def read(self, position: Position) -> tuple[Labelled, bytes | None]:
         if self._index is None:
             with self.blaming_source():
                 records, key = self._database.read(position.key, self.batch_size)
-            return self._decoded(records, position), key
+            return self._batch(records, position, partial(self._name_after, position.key)), key
         total, share = len(self._index), self.context.share
         numbers = self.record_numbers(position.records, total, self.spec.data_param.shuffle)
         # A run that goes by keys may resume from here.
         following = position.records + (share.count - share.rank) * self.batch_size
-        (key,) = self._index.at([following % total])
+        with self.blaming_source():
+            (key,) = self._index.keys([following % total])
         if self._resident:
             origins = self.transform.origins(self._resident.shape, len(numbers), position.batches)
             return (Cut(np.array(numbers, np.int32), origins), np.empty(0, np.float32)), key
         with self.blaming_source():
-            records = self._database.fetch(self._index.at(numbers))
-        return self._decoded(records, position), key
+            records = self._index.values(numbers)
+        return self._batch(records, position, partial(self._name_among, self._index, numbers)), key
 
     def stage(self, batch: Labelled) -> None:
         if self._resident:
@@ -92,10 +99,22 @@ class Data(ImageStream):
         tops = self.transform.apply(pixels, is_cut=False), self._resident.labels(numbers)
         return tops[: len(self.spec.top)]
 
-    def _decoded(self, records: list[bytes], position: Position) -> Labelled:
+    def _batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
         with self.blaming_source():
-            images, labels = decode_batch(records, self._channels)
-        return self.transform.cut(images, position.batches), labels
+            images, labels = self._decode(records, name)
+        return self.cut(images, position, name), labels
+
+    def _decode(self, records: list[bytes], name: Namer) -> tuple[Images, NDArray[np.float32]]:
+        try:
+            return decode_batch(records, self._channels)
+        except BadRecord as error:
+            raise CupressoError(f"{name(error.number)}: {error}") from error
+
+    def _name_after(self, start: bytes | None, number: int) -> str:
+        return record_name(self.source, self._database.read(start, number)[1])
+
+    def _name_among(self, index: Index, numbers: Sequence[int], number: int) -> str:
+        return record_name(self.source, index.keys([numbers[number]])[0])
 
     def _move_in(self) -> None:
         count = len(self._index or self._database)
@@ -103,15 +122,15 @@ class Data(ImageStream):
         def batches() -> Iterator[tuple[Any, NDArray[Any]]]:
             index = self._index = self._index or self._index_range()
             for start in range(0, count, 1024):
-                keys = index.at(range(count)[start : start + 1024])
-                yield decode_batch(self._database.fetch(keys), self._channels)
+                numbers = range(count)[start : start + 1024]
+                yield self._decode(index.values(numbers), partial(self._name_among, index, numbers))
 
         with self.blaming_source():
-            self._resident = Resident.of(self.backend, count, self._first_shape, batches())
+            self._resident = Resident.of(self.backend, count, self.first_shape, batches())
         if self._resident:
             self.inputs = [Blob((self.batch_size,), dtype=DType.INT)]
 
-    def _index_range(self) -> KeyIndex:
+    def _index_range(self) -> Index:
         first, count = self.spec.data_param.first_record, self.spec.data_param.num_records
         with self.blaming_source():
             index = self._database.index(first, first + count if count else None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.hdf5_rows import Table, open_table
+from ..formats.hdf5_rows import Table
 from ..formats.lists import fingerprint, read_paths
 from .blob import Blob
 from .registry import register
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 RUN_BYTES = 256 << 10
 LOAD_BYTES = 16 << 20
 SHUFFLED_LOAD_BYTES = 256 << 20
+# So much of the data is read for a checksum as the net is built.
+CHECKSUM_BYTES = 64 << 20
 
 Arrays = list[NDArray[Any]]
 
@@ -54,23 +56,27 @@ class HDF5Data(Stream[Arrays]):
             paths = read_paths(self.source, "a list of HDF5 files, one on each line")
         log.info("Number of HDF5 files: %d", len(paths))
         self._tables: list[Table] = []
+        checksum_bytes = CHECKSUM_BYTES
         for line, path in paths:
             with self.blaming_source(line):
-                self._tables.append(open_table(path, self.spec.top))
-        first = self._tables[0]
+                self._tables.append(Table(path, self.spec.top, checksum_bytes))
+            checksum_bytes -= self._tables[-1].size
+        first, shapes = self._tables[0], self._tables[0].layout.row_shapes
         for table in self._tables:
-            if table.row_shapes != first.row_shapes:
+            if table.layout.row_shapes != shapes:
                 raise self.error(
                     f"rows must have the same shapes in every file, but they are "
-                    f"{first.row_shapes} in {first.path} and {table.row_shapes} in {table.path}."
+                    f"{shapes} in {first.path} and {table.layout.row_shapes} in {table.path}."
                 )
-        self._rows = np.array([table.rows for table in self._tables])
+        self._rows = np.array([table.layout.rows for table in self._tables])
         if not self._rows.any():
             raise self.error(f"the files in {self.source} hold no rows.", self.block, "source")
-        self.fingerprint = fingerprint([(table.path, table.rows) for table in self._tables])
-        self.inputs = [Blob(self.checked_shape((self.batch_size, *s))) for s in first.row_shapes]
+        self.fingerprint = fingerprint([(table.path, table.layout.rows) for table in self._tables])
+        self.inputs = [Blob(self.checked_shape((self.batch_size, *shape))) for shape in shapes]
         self._shuffles = self.spec.hdf5_data_param.shuffle
         self._load: _Load | None = None
+        # As in Caffe, a lone file that fits into one load may be rewritten or removed from now on.
+        self._load_with(0)
 
     def read(self, position: Position) -> tuple[Arrays, None]:
         batch = [np.empty(blob.shape, np.float32) for blob in self.inputs]
@@ -101,7 +107,7 @@ class HDF5Data(Stream[Arrays]):
         ends = self._rows[files].cumsum()
         turn = int(ends.searchsorted(row, "right"))
         table, first = self._tables[files[turn]], position - row + int(ends[turn])
-        first -= table.rows
+        first -= table.layout.rows
         for runs in self._loads_of(table, epoch, turn):
             count = sum(map(len, runs))
             if position < first + count:
@@ -118,20 +124,20 @@ class HDF5Data(Stream[Arrays]):
         return load
 
     def _loads_of(self, table: Table, *occasion: int) -> Iterator[list[range]]:
-        row_bytes = max(1, table.row_bytes)
+        row_bytes = max(1, table.layout.row_bytes)
         load_rows = max(1, (SHUFFLED_LOAD_BYTES if self._shuffles else LOAD_BYTES) // row_bytes)
-        if table.rows <= load_rows:
-            yield [range(table.rows)]
+        if table.layout.rows <= load_rows:
+            yield [range(table.layout.rows)]
             return
         # Whole chunks, so that none is unpacked twice; unless they are too large to hold or mix.
         wanted = RUN_BYTES // row_bytes if self._shuffles else load_rows
-        run_rows = max(1, wanted // table.chunk_rows) * table.chunk_rows
+        run_rows = max(1, wanted // table.layout.chunk_rows) * table.layout.chunk_rows
         most = SHUFFLED_LOAD_BYTES // row_bytes // (16 if self._shuffles else 1)
         run_rows = max(1, min(run_rows, most))
-        starts = self._shuffled(-(-table.rows // run_rows), *occasion) * run_rows
+        starts = self._shuffled(-(-table.layout.rows // run_rows), *occasion) * run_rows
         # Loads of equal size, since a small last one would hardly be mixed.
         for group in np.array_split(starts, -(-len(starts) // max(1, load_rows // run_rows))):
-            yield [range(n, min(n + run_rows, table.rows)) for n in sorted(group.tolist())]
+            yield [range(n, min(n + run_rows, table.layout.rows)) for n in sorted(group.tolist())]
 
     def _shuffled(self, count: int, *occasion: int) -> NDArray[np.intp]:
         return self.generator(*occasion).permutation(count) if self._shuffles else np.arange(count)

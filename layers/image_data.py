@@ -4,7 +4,7 @@ import numpy as np
 
 from ..formats.decoders import decode_all
 from ..formats.images import Channels, Pixels, decode_image, resize
-from ..formats.lists import ListedImage, fingerprint, read_image_list, read_listed
+from ..formats.lists import ListedFiles, ListedImage, fingerprint, read_image_list
 from .image_stream import ImageStream, Labelled
 from .layer import exactly
 from .registry import register
@@ -36,6 +36,7 @@ class ImageData(ImageStream):
                 self.warn(message, "transform_param", name)
         with self.blaming_source():
             self._images = read_image_list(self.source)
+        self._files = ListedFiles(param.root_folder, self.source)
         log.info("A total of %d images.", len(self._images))
         self.fingerprint = fingerprint([image.name for image in self._images])
         self.own_draws = param.shuffle + bool(param.rand_skip)
@@ -45,12 +46,16 @@ class ImageData(ImageStream):
         skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
         taken, total = skip + position.records, len(self._images)
         chosen = [self._images[n] for n in self.record_numbers(taken, total, self._param.shuffle)]
-        cut = self.transform.cut(decode_all(self._decode, chosen), position.batches)
+        cut = self.cut(
+            decode_all(self._decode, chosen),
+            position,
+            lambda number: f"{self.source}:{chosen[number].line}: {chosen[number].name}",
+        )
         return (cut, np.array([image.label for image in chosen], np.float32)), None
 
     def _decode(self, image: ListedImage) -> Pixels:
         param = self._param
         channels = Channels.COLOR if param.is_color else Channels.GRAY
         with self.blaming_source(image.line):
-            pixels = decode_image(read_listed(param.root_folder, image.name), channels, image.name)
+            pixels = decode_image(self._files.read(image.name), channels, image.name)
         return resize(pixels, param.new_height, param.new_width) if param.new_height else pixels

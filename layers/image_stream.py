@@ -1,6 +1,6 @@
 """What Data and ImageData share: labelled images that go through transform_param."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
+from ..errors import CupressoError
 from ..protos.fields import given_fields
 from .blob import Blob
-from .stream import Stream
-from .transform import Cut, Transform
+from .stream import Position, Stream
+from .transform import Cut, Images, Transform
 
 Labelled = tuple[Cut, NDArray[np.float32]]
+Namer = Callable[[int], str]  # What an error calls the image with this number in a batch.
 
 
 def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
@@ -31,9 +33,22 @@ class ImageStream(Stream[Labelled]):
     def shape_like(self, first: NDArray[Any]) -> None:
         """Makes `inputs` for a batch of images like the first."""
         warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
+        self.first_shape = first.shape
         self.transform = Transform(self)
         cut = self.transform.cut([first], 0).repeated(self.batch_size)
         self.inputs = [self.transform.staging(cut, None), Blob((self.batch_size,))]
+
+    def cut(self, images: Images, position: Position, name: Namer) -> Cut:
+        """If the batch's shapes do not suit the transform, the error names the image to blame."""
+        try:
+            return self.transform.cut(images, position.batches)
+        except CupressoError as error:
+            odd = [n for n, image in enumerate(images) if image.shape != self.first_shape]
+            if not odd:
+                raise
+            number = min(odd, key=lambda n: min(images[n].shape[1:]))
+            fact = f"has shape {images[number].shape}, and the first image {self.first_shape}"
+            raise CupressoError(f"{error} {name(number)} {fact}.") from error
 
     def fill(self) -> None:
         # Caffe seeds its reader from the generator that then fills the weights.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -37,3 +37,8 @@ class ReadAhead(Generic[PositionT, BatchT]):
 
     def start_next(self) -> None:
         self._pending = {os.getpid(): _readers(os.getpid()).submit(self._read, self.position)}
+
+    def wait(self) -> None:
+        """Returns once no thread is reading, so that the source can be closed."""
+        if future := self._pending.pop(os.getpid(), None):
+            wait([future])

@@ -27,6 +27,9 @@ class Source(Layer):
     def load(self) -> None:
         """Takes the next batch."""
 
+    def close(self) -> None:
+        """Lets go of any files that it holds open. No batch may be taken afterwards."""
+
     def progress(self) -> pb.SourceProgress:
         """How far `load` has come. What has only been read ahead does not count."""
         return pb.SourceProgress(layer=self.name)

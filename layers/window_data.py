@@ -1,7 +1,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..errors import CupressoError
 from ..formats.decoders import decode_all
 from ..formats.images import Channels, Pixels, decode_image, resize
-from ..formats.lists import fingerprint, read_listed
+from ..formats.lists import ListedFiles, fingerprint
 from ..formats.windows import read_windows
 from .blob import Blob
 from .image_stream import warn_of_old_transform
@@ -56,7 +56,7 @@ class WindowData(Stream[tuple[Floats, Floats]]):
         log.info("Number of images: %d", len(windows.names))
         self.fingerprint = fingerprint(windows.names, len(windows.labels))
         self._divide_windows()
-        content = partial(read_listed, param.root_folder)
+        content = ListedFiles(param.root_folder, self.source).read
         self._content = cache(content) if param.cache_images else content
 
     def fill(self) -> None:

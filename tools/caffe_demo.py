@@ -6,9 +6,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from ..engine.solver import Solver
 from ..formats.database import write_database
 from ..formats.datum import encode_datum
 from ..formats.sample import mnist_sample
+from ..layers.source import Source
 from . import caffe_train
 from .caffe_flags import CaffeFlags
 
@@ -24,13 +26,24 @@ def run(flags: CaffeFlags) -> None:
         (b"%08d" % index, encode_datum(image, int(label)))
         for index, (image, label) in enumerate(zip(images, labels, strict=True))
     ]
-    with tempfile.TemporaryDirectory(prefix="cupresso-demo-") as folder, contextlib.chdir(folder):
+    scratch = tempfile.TemporaryDirectory(prefix="cupresso-demo-", ignore_cleanup_errors=True)
+    with scratch as folder, contextlib.chdir(folder):
         for prototxt in _EXAMPLES.glob("demo_*.prototxt"):
             shutil.copy(prototxt, folder)
         write_database("demo_train_lmdb", records[:-_TEST_DIGITS])
         write_database("demo_test_lmdb", records[-_TEST_DIGITS:])
         first = CaffeFlags(solver="demo_solver.prototxt", gpu=flags.gpu, cpu=flags.cpu)
-        state = f"demo_iter_{caffe_train.run(first).iteration}.solverstate"
-        solver = caffe_train.run(replace(first, solver="demo_solver_lr1.prototxt", snapshot=state))
+        state = f"demo_iter_{_train(first).iteration}.solverstate"
+        solver = _train(replace(first, solver="demo_solver_lr1.prototxt", snapshot=state))
     scores = {output.name: output.values[0] for output in solver.scores[0].means}
     print(f"test accuracy = {scores['accuracy']:.4f}")
+
+
+def _train(flags: CaffeFlags) -> Solver:
+    """Closes the databases afterwards, since Windows cannot remove a file that is open."""
+    solver = caffe_train.run(flags)
+    for net in (solver.net, *solver.test_nets):
+        for layer in net.layers:
+            if isinstance(layer, Source):
+                layer.close()
+    return solver

@@ -13,7 +13,7 @@ from ..errors import CupressoError
 from ..formats.blobs import write_mean
 from ..formats.database import open_database
 from ..formats.datum import Image, decode_datum
-from ..formats.store import Database
+from ..formats.store import Database, record_name
 from .conversion import backend_named
 from .entry import run_tool
 from .flags import flag, parse_flags
@@ -56,8 +56,9 @@ def _mean(database: Database, path: str) -> NDArray[np.float64]:
     with progress_bar(len(database), initial=1, unit=" images") as bar:
         for index, image in enumerate(images, start=1):
             if image.shape != total.shape:
+                name = record_name(path, database.index(index, index + 1).keys([0])[0])
                 raise CupressoError(
-                    f"{path}: record {index} has shape {image.shape}, but the first has "
+                    f"{name}: record {index} has shape {image.shape}, but the first has "
                     f"{total.shape}. Resize the images, or use mean_value in place of mean_file."
                 )
             total += image
@@ -68,9 +69,11 @@ def _mean(database: Database, path: str) -> NDArray[np.float64]:
 def _images(database: Database, path: str) -> Iterator[Image]:
     key = None
     for start in range(0, len(database), _RECORDS_PER_READ):
-        raws, key = database.read(key, min(_RECORDS_PER_READ, len(database) - start))
-        for index, raw in enumerate(raws, start):
+        raws, following = database.read(key, min(_RECORDS_PER_READ, len(database) - start))
+        for number, raw in enumerate(raws):
             try:
                 yield decode_datum(raw)[0]
             except CupressoError as error:
-                raise CupressoError(f"{path}: record {index}: {error}") from error
+                name = record_name(path, database.read(key, number)[1])
+                raise CupressoError(f"{name}: {error}") from error
+        key = following

@@ -3,11 +3,10 @@
 import os
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
-_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+from ..cores import usable_cores
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,4 @@ def default_threads() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if setting.isdecimal() and int(setting) > 0:
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _quota() or cores or 1)
-
-
-def _quota() -> int | None:
-    """A container sees all of its host's cores, but may have the time of only a few."""
-    try:
-        allowed, period = map(int, _CPU_LIMIT.read_text().split())
-    except (OSError, ValueError):  # no such file, or "max"
-        return None
-    return -(-allowed // period)
+    return usable_cores()

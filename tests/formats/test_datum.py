@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cupresso.errors import CupressoError
+from cupresso.formats import decoders
 from cupresso.formats.datum import decode_batch, decode_datum, encode_datum
 from cupresso.protos import caffe_pb2 as pb
 
@@ -55,3 +56,10 @@ def test_a_bad_record_is_refused_wherever_it_stands(raw, expected):
     for raws in ([raw], [encode_datum(PIXELS, 0), raw]):
         with pytest.raises(CupressoError, match=expected):
             decode_batch(raws)
+
+
+def test_the_decoders_keep_to_a_containers_quota(monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text("300000 100000")
+    monkeypatch.setattr("cupresso.backends.cores._CPU_LIMIT", tmp_path / "cpu.max")
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
+    assert decoders._thread_count.__wrapped__() == 3

@@ -1,8 +1,9 @@
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from cupresso.errors import CupressoError
 from cupresso.formats.images import (
@@ -118,3 +119,41 @@ def test_pixels_are_those_of_the_opencv_in_caffe(folder):
             if error > name.endswith(".jpg"):  # libjpeg 9 and libjpeg-turbo round differently.
                 wrong[name, channels.value] = int(error)
     assert not wrong
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_every_orientation_is_turned_as_pillow_turns_it(kind):
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        content = saved(noise(8, 16, 3), kind, exif=exif)
+        expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+        pixels = decode_image(content, Channels.COLOR)
+        np.testing.assert_array_equal(pixels[::-1].transpose(1, 2, 0), expected)
+
+
+def test_flaws_that_spoil_no_pixel_are_overlooked():
+    rgb, text, long_text = noise(24, 40, 3), PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
+    text.add_text("note", "sound")
+    long_text.add_text("note", "x" * (2 << 20), zip=True)
+    # An orientation of 3, and an XResolution that is text where a fraction belongs.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 3) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    png, jpeg = (decode_image(saved(rgb, kind), Channels.COLOR) for kind in ("PNG", "JPEG"))
+    for content, expected in [
+        (saved(rgb, pnginfo=text).replace(b"sound", b"wrong"), png),
+        (saved(rgb, pnginfo=long_text), png),
+        (saved(rgb, "JPEG")[:-2], jpeg),
+        (saved(rgb, "JPEG")[:-1], jpeg),
+        (saved(rgb, "JPEG", progressive=True)[:-2], jpeg),
+        (saved(rgb, "JPEG", exif=exif), jpeg[:, ::-1, ::-1]),
+    ]:
+        np.testing.assert_array_equal(decode_image(content, Channels.COLOR), expected)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_pixels_stays_an_error(progressive):
+    content = saved(noise(24, 40, 3), "JPEG", progressive=progressive)
+    for length in range(20, len(content) - 8):
+        with pytest.raises(CupressoError):
+            decode_image(content[:length], Channels.COLOR)

@@ -52,3 +52,9 @@ def test_a_root_without_its_slash_is_pointed_out():
     assert read_listed("root/", "a") == b"content"
     with pytest.raises(CupressoError, match="with a slash"):
         read_listed("root", "a")
+
+
+def test_a_list_that_windows_cannot_decode_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr("os.fsdecode", lambda name: name.decode("utf-8", "surrogatepass"))
+    with pytest.raises(CupressoError, match=r"list: .*Save it as UTF-8"):
+        listed("épagneul.png 1".encode("cp1252"))

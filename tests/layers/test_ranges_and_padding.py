@@ -112,16 +112,15 @@ def test_a_range_outside_the_database_is_refused(kind, settings, message):
         net_of(settings)
 
 
-@each_kind
-def test_a_record_that_has_gone_is_an_error(kind):
-    write_numbers(kind)
-    with pytest.raises(CupressoError, match="db: a record is missing"):
-        open_database("db", kind).fetch([b"00", b"01"])
+def test_a_record_that_has_gone_is_an_error():
+    write_numbers(LEVELDB)
+    with pytest.raises(CupressoError, match='db, key "01": the record is missing'):
+        open_database("db", LEVELDB).fetch([b"00", b"01"])
 
 
 def test_an_index_gives_back_thousands_of_keys():
     keys = [str(number**2).encode() for number in range(10000)]
-    assert KeyIndex(keys).at(range(9999, -1, -1)) == keys[::-1]
+    assert KeyIndex(keys, list).keys(range(9999, -1, -1)) == keys[::-1]
 
 
 def padded(images, pad):

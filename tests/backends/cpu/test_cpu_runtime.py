@@ -110,7 +110,7 @@ def test_after_five_input_sizes_fifty_more_compile_nothing(threads, monkeypatch)
 
 
 def test_threads_follow_the_setting_and_else_the_containers_quota(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "_CPU_LIMIT", limit := tmp_path / "cpu.max")
+    monkeypatch.setattr("cupresso.backends.cores._CPU_LIMIT", limit := tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for text, threads in (("max 100000", 64), ("250000 100000", 3)):

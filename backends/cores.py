@@ -1,0 +1,20 @@
+"""How many cores this process may keep busy."""
+
+import os
+from pathlib import Path
+
+_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _quota() or cores or 1)
+
+
+def _quota() -> int | None:
+    """A container sees all of its host's cores, but may have the time of only a few."""
+    try:
+        allowed, period = map(int, _CPU_LIMIT.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return None
+    return -(-allowed // period)

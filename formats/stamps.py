@@ -1,0 +1,28 @@
+"""Notice that a file has been written to since a net was built on it."""
+
+import os
+from typing import NamedTuple
+
+from ..errors import CupressoError
+from ..protos.files import StrPath
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def stamp_of(file: StrPath | int) -> Stamp | None:
+    """`file` is a path or a descriptor. None if there is no such file."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def changed(name: StrPath) -> CupressoError:
+    return CupressoError(
+        f"{name} has changed since the net was built. Build the net again to read the new data."
+    )
