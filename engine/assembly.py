@@ -77,7 +77,7 @@ def _set_up(
     shared.configure(layer)
     _load_inline_blobs(layer)
     if isinstance(layer, HostLayer):
-        return [Tensor.dense(top.shape) for top in ports[1]]
+        return [Tensor.dense(top.plain_shape) for top in ports[1]]
     return layer.forward(ops, bottoms)
 
 

@@ -89,7 +89,7 @@ class LiveNet:
                     node.layer.reshape(bottoms, tops)
                 elif not _is_fed(node):
                     results = node.layer.forward(
-                        Program(), [Tensor.dense(b.shape) for b in bottoms]
+                        Program(), [Tensor.dense(b.plain_shape) for b in bottoms]
                     )
                     for top, result in zip(tops, results, strict=True):
                         top.reshape(*node.layer.checked_shape(result.shape))
@@ -113,7 +113,7 @@ class LiveNet:
 
     def _check_room(self) -> None:
         """Each layer's plan would fit alone, and yet all blobs are kept."""
-        if (shapes := [blob.shape for blob in self.blobs.values()]) != self._checked_shapes:
+        if (shapes := [blob.plain_shape for blob in self.blobs.values()]) != self._checked_shapes:
             own = [node for node in self.net.nodes if not node.layer.shares_bottom]
             floats = sum(blob.count for node in own for blob in self._named(node.tops))
             floats += sum(blob.size for blob in self.net.parameters)
@@ -122,7 +122,7 @@ class LiveNet:
 
     def _forward(self, node: Node) -> None:
         layer, backend = node.layer, self.net.backend
-        shapes = [blob.shape for blob in self._named(node.tops)]
+        shapes = [blob.plain_shape for blob in self._named(node.tops)]
         if isinstance(layer, HostLayer):
             layer.reshape(self._named(node.bottoms), self._named(node.tops))
             layer.compute(self._named(node.bottoms), self._named(node.tops))
@@ -134,7 +134,7 @@ class LiveNet:
             self._newest[top.name] = top
             if top.loss_weight:
                 self._loss_tensors[top] = self._slots[top].data
-                if self.blobs[top.name].shape != old_shape or self._slots[top].data.size > 1:
+                if self.blobs[top.name].plain_shape != old_shape or self._slots[top].data.size > 1:
                     backend.write(self._slots[top].diff, top.loss_weight)
                     self.blobs[top.name].diff_mirror.written(backend, self._slots[top].diff)
 
@@ -155,7 +155,7 @@ class LiveNet:
         source = self.blobs[node.bottoms[0].name].data_mirror if layer.shares_bottom else None
         for top, slot in zip(node.tops, step.tops, strict=True):
             blob, self._slots[top] = self.blobs[top.name], slot
-            if blob.shape != slot.data.shape:
+            if blob.plain_shape != slot.data.shape:
                 blob.reshape(*slot.data.shape)
             if blob.data_mirror is source:
                 blob.data_mirror.copied(slot.data)
@@ -173,7 +173,7 @@ class LiveNet:
         # What an in-place layer has replaced under its name keeps the values that it had.
         for value, slot in zip(node.bottoms + node.tops, bottoms + step.tops, strict=True):
             blob = self.blobs[value.name]
-            if self._newest[value.name] is value and blob.shape == slot.data.shape:
+            if self._newest[value.name] is value and blob.plain_shape == slot.data.shape:
                 blob.data_mirror.send(backend, slot.data)
         for blob, slot in zip(self._named(node.tops), step.tops, strict=True):
             blob.diff_mirror.send(backend, slot.diff)
@@ -191,8 +191,8 @@ class LiveNet:
     def _fetch(self, value: Value) -> Slot:
         """The value's slot, with the shape and contents that its name has now."""
         blob = self.blobs[value.name]
-        if self._slots[value].data.shape != blob.shape:
-            self._slots[value] = Slot.within(self._storage[value], blob.shape)
+        if self._slots[value].data.shape != blob.plain_shape:
+            self._slots[value] = Slot.within(self._storage[value], blob.plain_shape)
         blob.data_mirror.send(self.net.backend, self._slots[value].data)
         return self._slots[value]
 

@@ -2,7 +2,7 @@ import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from ..protos.foreign import fields_of
 from .host import Blobs, HostLayer
@@ -37,11 +37,11 @@ class Python(HostLayer):
 
     def prepare(self, bottoms: Blobs, tops: Blobs) -> None:
         with self._blamed("__init__"):
-            self.instance = self._user_class()(self.spec)
+            self.instance = self._construct(self._user_class())
         self.instance.param_str = self.spec.python_param.param_str
-        self.instance.fields = fields_of(self.spec)
+        if not hasattr(self.instance, "fields"):  # Caffe leaves this name to the user.
+            self.instance.fields = fields_of(self.spec)
         self.instance.phase = self.spec.phase
-        self.instance.blobs = LiveParameters(self)
         self._call("setup", list(bottoms), list(tops))
 
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:
@@ -52,6 +52,17 @@ class Python(HostLayer):
 
     def propagate(self, tops: Blobs, wanted: Sequence[bool], bottoms: Blobs) -> None:
         self._call("backward", list(tops), list(wanted), list(bottoms))
+
+    def _construct(self, factory: Any) -> Any:
+        """As in Caffe, `__init__` may use `blobs`, and a function may stand in for the class."""
+        if not isinstance(factory, type):
+            instance = factory(self.spec)
+            instance.blobs = LiveParameters(self)
+            return instance
+        instance = cast(Any, factory).__new__(factory, self.spec)
+        instance.blobs = LiveParameters(self)
+        instance.__init__(self.spec)
+        return instance
 
     def _user_class(self) -> Any:
         param = self.spec.python_param
@@ -65,7 +76,7 @@ class Python(HostLayer):
             message = f'there is no module "{param.module}". Add its folder to PYTHONPATH.'
             raise self.error(message, _BLOCK, "module") from None
         found = getattr(module, param.layer, None)
-        if not isinstance(found, type):
+        if not callable(found):
             message = f'the module "{param.module}" has no class "{param.layer}".'
             raise self.error(message, _BLOCK, "layer")
         return found

@@ -4,7 +4,8 @@ from cupresso.engine.log import log_to_stderr as _log_to_stderr
 from cupresso.errors import CupressoError
 from cupresso.layers.live_blob import LiveBlob as Blob
 
-from . import _caffe, dnn, io, proto
+from . import _caffe, classifier, detector, dnn, io, net_spec, proto, pycaffe
+from ._caffe import __version__ as __version__
 from .classifier import Classifier
 from .detector import Detector
 from .dnn import dnn_registerLayer, dnn_unregisterLayer
@@ -42,9 +43,6 @@ from .solver import (
     get_solver,
 )
 
-__version__ = "1.0.0"
-"""The version of Caffe whose interface this is. Cupresso's own is `cupresso.__version__`."""
-
 __all__ = [
     "NCCL",
     "TEST",
@@ -65,6 +63,8 @@ __all__ = [
     "Solver",
     "Timer",
     "_caffe",
+    "classifier",
+    "detector",
     "dnn",
     "dnn_registerLayer",
     "dnn_unregisterLayer",
@@ -75,8 +75,10 @@ __all__ = [
     "layer_type_list",
     "layers",
     "log",
+    "net_spec",
     "params",
     "proto",
+    "pycaffe",
     "register_layer",
     "set_device",
     "set_mode_cpu",

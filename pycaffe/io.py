@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image  # Scripts count on `import caffe` to load PIL.Image, as Caffe's does.
 
 from cupresso.formats.blobs import StoredBlob, to_proto
 from cupresso.protos.fields import given_fields
@@ -170,8 +171,6 @@ def load_image(
     filename: str | os.PathLike[str] | IO[bytes], color: bool = True
 ) -> NDArray[np.float32]:
     """An image with values from 0 to 1: RGB, or if not `color` its luminance in one channel."""
-    from PIL import Image
-
     with Image.open(filename) as image:
         if image.mode == "F" or image.mode.startswith("I"):
             pixels = np.asarray(image) / (1 if image.mode == "F" else 65535)

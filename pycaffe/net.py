@@ -30,12 +30,15 @@ from .runtime import current_backend, follow_seed, next_seed
 
 logger = logging.getLogger("cupresso.pycaffe")
 
-Path = str | os.PathLike[str]
+Path = str | bytes | os.PathLike[str]
 Arrays = dict[str, NDArray[np.float32]]
 
 
 class Net:
-    """A net whose blobs and parameters are live NumPy arrays."""
+    """A net whose blobs and parameters are live NumPy arrays.
+
+    Scripts and subclasses keep attributes of their own on a net, so helpers have mangled names.
+    """
 
     @overload
     def __init__(
@@ -58,17 +61,17 @@ class Net:
         stages: Any = None,
         weights: Any = None,
     ) -> None:
-        if isinstance(phase, str | os.PathLike):
+        if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, level, 0
         if phase not in (pb.TRAIN, pb.TEST):
             raise CupressoError(f"The phase must be caffe.TRAIN or caffe.TEST, not {phase!r}.")
-        source = read_net(network_file, layer_types())
+        source = read_net(os.fsdecode(network_file), layer_types())
         state = source.message.state
         state.phase, state.level = phase, level
         state.stage.extend(stages or ())
         net = engine.Net(source, state, Run(current_backend(), next_seed()))
         if weights is not None:
-            load_weight_files([net], [os.fspath(weights)])
+            load_weight_files([net], [os.fsdecode(weights)])
         net.fill()
         self._live = LiveNet(net)
         follow_seed(net)
@@ -132,9 +135,9 @@ class Net:
         Returns the outputs, or the tops of `end`, and `blobs`, as live arrays: copy what must
         outlast the next pass.
         """
-        first, last = self._number(start, 0), self._number(end, len(self._layer_names) - 1)
-        names = self._names(self.outputs if end is None else self.top_names[end], blobs)
-        self._set("data", kwargs, self.inputs)
+        first, last = self.__number(start, 0), self.__number(end, len(self._layer_names) - 1)
+        names = self.__names(self.outputs if end is None else self.top_names[end], blobs)
+        self.__set("data", kwargs, self.inputs)
         self._forward(first, last)
         return {name: self.blobs[name].data for name in names}
 
@@ -149,17 +152,17 @@ class Net:
 
         Returns the diffs of the inputs, or of the bottoms of `end`, and of `diffs`.
         """
-        first, last = self._number(start, len(self._layer_names) - 1), self._number(end, 0)
-        names = self._names(self.inputs if end is None else self.bottom_names[end], diffs)
-        self._set("diff", kwargs, self.outputs)
+        first, last = self.__number(start, len(self._layer_names) - 1), self.__number(end, 0)
+        names = self.__names(self.inputs if end is None else self.bottom_names[end], diffs)
+        self.__set("diff", kwargs, self.outputs)
         self._backward(first, last)
         return {name: self.blobs[name].diff for name in names}
 
     def forward_all(self, blobs: Iterable[str] | None = None, **kwargs: ArrayLike) -> Arrays:
         """Runs any number of items in batches, and returns copies of the outputs and `blobs`."""
-        names = self._names(self.outputs, blobs)
+        names = self.__names(self.outputs, blobs)
         batches = [_copies(self.forward(names, None, None, **b)) for b in self._batch(kwargs)]
-        return self._joined(batches, names, kwargs)
+        return self.__joined(batches, names, kwargs)
 
     def forward_backward_all(
         self,
@@ -168,7 +171,7 @@ class Net:
         **kwargs: ArrayLike,
     ) -> tuple[Arrays, Arrays]:
         """As `forward_all`, with a backward pass too. Keywords give inputs and outputs' diffs."""
-        data_names, diff_names = self._names(self.outputs, blobs), self._names(self.inputs, diffs)
+        data_names, diff_names = self.__names(self.outputs, blobs), self.__names(self.inputs, diffs)
         all_data, all_diffs = [], []
         for batch in self._batch(kwargs):
             tops = {
@@ -176,7 +179,7 @@ class Net:
             }
             all_data.append(_copies(self.forward(data_names, None, None, **batch)))
             all_diffs.append(_copies(self.backward(diff_names, None, None, **tops)))
-        return self._joined(all_data, data_names, kwargs), self._joined(
+        return self.__joined(all_data, data_names, kwargs), self.__joined(
             all_diffs, diff_names, kwargs
         )
 
@@ -189,15 +192,19 @@ class Net:
 
     def copy_from(self, weights: Path) -> None:
         """Loads the layers whose names match, from either format."""
-        load_weight_files([self._live.net], [os.fspath(weights)])
+        load_weight_files([self._live.net], [os.fsdecode(weights)])
 
     load_hdf5 = copy_from
 
     def save(self, path: Path) -> None:
-        write_weights(path, self._live.net.name, stored_layers(self._live.net), hdf5=False)
+        write_weights(
+            os.fsdecode(path), self._live.net.name, stored_layers(self._live.net), hdf5=False
+        )
 
     def save_hdf5(self, path: Path) -> None:
-        write_weights(path, self._live.net.name, stored_layers(self._live.net), hdf5=True)
+        write_weights(
+            os.fsdecode(path), self._live.net.name, stored_layers(self._live.net), hdf5=True
+        )
 
     def share_with(self, other: Net) -> None:
         """From now on, this net's layers use the parameters of their namesakes in `other`."""
@@ -227,7 +234,7 @@ class Net:
 
     # Scripts use Caffe's private names too.
 
-    @cached_property
+    @property
     def _layer_names(self) -> list[str]:
         return [layer.name for layer in self._live.net.layers]
 
@@ -259,11 +266,15 @@ class Net:
 
     def _forward(self, start: int, end: int) -> float:
         """Returns the loss of those layers."""
+        if start > end:
+            return 0.0
         self._enter(start, end)
         self._live.forward(start, end)
         return self._live.loss()
 
     def _backward(self, start: int, end: int) -> None:
+        if start < end:
+            return
         self._enter(start, end)
         if not any(node.runs_backward for node in self._live.net.nodes[end : start + 1]):
             logger.warning(
@@ -279,7 +290,7 @@ class Net:
         counts = {name: len(array) for name, array in arrays.items()}
         if len(set(counts.values())) != 1:
             raise CupressoError(f"Expected inputs with one number of items, but got {counts}.")
-        size = self._batch_size
+        size = self.__batch_size
         for first in range(0, max(counts.values()), size):
             batch = {name: np.zeros((size, *a.shape[1:]), np.float32) for name, a in arrays.items()}
             for name, array in arrays.items():
@@ -287,12 +298,12 @@ class Net:
             yield batch
 
     @property
-    def _batch_size(self) -> int:
+    def __batch_size(self) -> int:
         return self.blobs[self.inputs[0]].shape[0] if self.inputs else self._blobs[0].shape[0]
 
-    def _joined(self, batches: list[Arrays], names: list[str], given: Mapping[str, Any]) -> Arrays:
+    def __joined(self, batches: list[Arrays], names: list[str], given: Mapping[str, Any]) -> Arrays:
         """Drops the items that filled up the last batch. A scalar gives one value a batch."""
-        count, size = len(next(iter(given.values()))), self._batch_size
+        count, size = len(next(iter(given.values()))), self.__batch_size
         joined = {}
         for name in names:
             parts = [np.atleast_1d(batch[name]) for batch in batches]
@@ -305,17 +316,17 @@ class Net:
             raise CupressoError(f"The net has {len(self._layer_names)} layers, not {numbers}.")
         self._live.net.context.run.move_to(current_backend())
 
-    def _number(self, layer: str | None, default: int) -> int:
+    def __number(self, layer: str | None, default: int) -> int:
         if layer is not None and layer not in self._layer_names:
             raise ValueError(
                 f'There is no layer "{layer}".{did_you_mean(layer, self._layer_names)}'
             )
         return default if layer is None else self._layer_names.index(layer)
 
-    def _names(self, usual: Sequence[str], extra: Iterable[str] | None) -> list[str]:
+    def __names(self, usual: Sequence[str], extra: Iterable[str] | None) -> list[str]:
         return list(dict.fromkeys([*usual, *(extra or ())]))
 
-    def _set(self, field: str, arrays: Mapping[str, ArrayLike], names: Sequence[str]) -> None:
+    def __set(self, field: str, arrays: Mapping[str, ArrayLike], names: Sequence[str]) -> None:
         if arrays and set(arrays) != set(names):
             raise CupressoError(f"Give the {field} of all of {names} or none, not of {[*arrays]}.")
         for name, given in arrays.items():

@@ -50,14 +50,18 @@ class Function:
     def __init__(self, type_name: str, inputs: Sequence[Top], params: Mapping[str, Any]) -> None:
         for index, bottom in enumerate(inputs):
             if not isinstance(bottom, Top):
-                kind = type(bottom).__name__
-                raise TypeError(f"Bottom {index} of {type_name} must be a Top, but is a {kind}.")
+                # Programs match this message, so it is worded as in Caffe.
+                raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")
         self.type_name = type_name
         self.inputs = inputs
         self.params = dict(params)
         self.ntop: int = self.params.pop("ntop", 1)
         self.in_place: bool = self.params.pop("in_place", False)
         self.tops = tuple(Top(self, index) for index in range(self.ntop))
+
+
+class MissingTopError(AttributeError, KeyError):
+    """Scripts for Caffe catch a KeyError, while `hasattr` and `copy` need an AttributeError."""
 
 
 class NetSpec:
@@ -71,7 +75,7 @@ class NetSpec:
     def __getattr__(self, name: str) -> Top:
         tops = vars(self).get("tops", {})  # Copying asks for attributes before there are any.
         if name not in tops:
-            raise AttributeError(f'The net has no top "{name}".{did_you_mean(name, tops)}')
+            raise MissingTopError(f'The net has no top "{name}".{did_you_mean(name, tops)}')
         return self[name]
 
     def __setattr__(self, name: str, value: Top | Function) -> None:

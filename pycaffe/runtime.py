@@ -45,6 +45,7 @@ def set_device(device: int) -> None:
 
 def set_random_seed(seed: int) -> None:
     """Seeds the fillers of nets to come, and also the dropout of those that exist."""
+    seed = int(seed)  # NumPy's 32-bit integers would overflow below.
     _shared.seed = seed % 2**32
     for net in list(_nets):
         net.context.run.reseed(seed)

@@ -12,6 +12,7 @@ from cupresso.engine.update_rules import rule_class
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed, read_solver
 
+from .attributes import assignable_property
 from .net import Net, Path
 from .runtime import current_backend, next_seed
 
@@ -24,7 +25,7 @@ class Solver:
     _type: ClassVar[str]
 
     def __init__(self, path: Path) -> None:
-        self._start(read_solver(path), path)
+        self._start(read_solver(os.fsdecode(path)), path)
 
     def _start(self, source: Parsed[pb.SolverParameter], path: Path) -> None:
         spec = source.message
@@ -38,7 +39,7 @@ class Solver:
         spec.type = self._type
         if spec.random_seed < 0 and (seed := next_seed()) is not None:
             spec.random_seed = seed
-        self._solver = engine.Solver(source, current_backend(), os.fspath(path), keeps_blobs=True)
+        self._solver = engine.Solver(source, current_backend(), os.fsdecode(path), keeps_blobs=True)
         assert isinstance(self._solver.trainer, LiveTrainer)
         self._trainer = self._solver.trainer
         self._net = Net._of(self._trainer.net)
@@ -62,25 +63,25 @@ class Solver:
         """A new `base_lr` counts from the next update on."""
         return self._solver.spec
 
-    @property
+    @assignable_property
     def lr(self) -> float:
         """The rate of the next update."""
         schedule = copy.copy(self._solver.optimiser.schedule)
         schedule.advance(self.iter)
         return schedule.rate(self.iter)
 
-    @property
+    @assignable_property
     def momentum(self) -> float:
         """The momentum of the next update."""
         return self._solver.optimiser.schedule.momentum(self.iter)
 
-    @property
+    @assignable_property
     def best(self) -> tuple[int, float] | None:
         """The iteration and the value of the best test so far, if the solver has a `watch`."""
         watch = self._solver.watch
         return (watch.best.iter, watch.best.value) if watch and watch.best else None
 
-    @property
+    @assignable_property
     def stop_reason(self) -> str | None:
         """Why the latest test ends the training, if it does. `solve` obeys it; `step` does not."""
         return self._solver.watch.stop_reason if self._solver.watch else None
@@ -112,7 +113,7 @@ class Solver:
         self._solver.snapshot()
 
     def restore(self, state: Path) -> None:
-        self._solver.restore(os.fspath(state))
+        self._solver.restore(os.fsdecode(state))
 
     def add_callback(
         self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
@@ -134,23 +135,23 @@ class SGDSolver(Solver):
     _type = "SGD"
 
 
-class NesterovSolver(Solver):
+class NesterovSolver(SGDSolver):
     _type = "Nesterov"
 
 
-class AdaGradSolver(Solver):
+class AdaGradSolver(SGDSolver):
     _type = "AdaGrad"
 
 
-class RMSPropSolver(Solver):
+class RMSPropSolver(SGDSolver):
     _type = "RMSProp"
 
 
-class AdaDeltaSolver(Solver):
+class AdaDeltaSolver(SGDSolver):
     _type = "AdaDelta"
 
 
-class AdamSolver(Solver):
+class AdamSolver(SGDSolver):
     _type = "Adam"
 
 
@@ -159,7 +160,7 @@ _CLASSES = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSol
 
 def get_solver(path: Path) -> Solver:
     """A solver of the type that the file names."""
-    source = read_solver(path)
+    source = read_solver(os.fsdecode(path))
     kind = next(each for each in _CLASSES if each._type == rule_class(source).__name__)
     solver = kind.__new__(kind)
     solver._start(source, path)

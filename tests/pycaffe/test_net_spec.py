@@ -69,7 +69,7 @@ def test_editors_are_offered_every_layer_of_caffe():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: layers.ReLU("data"), TypeError, "Bottom 0 of ReLU must be a Top"),
+        (lambda: layers.ReLU("data"), TypeError, "ReLU input 0 is not a Top"),
         (lambda: layers.Pooling(kernal_size=2), AttributeError, '"Pooling1".*mean "kernel_size"'),
         (lambda: layers.Deconvolution(num_output=2), AttributeError, "convolution_param=dict"),
         (lambda: layers.Convolution(pad=1.5), TypeError, 'layer "Convolution1": pad: '),

@@ -52,20 +52,27 @@ def record(target):
         flags = "-model=net.prototxt", "-weights=binary_iter_3.caffemodel", "-iterations=3"
         logs["test"] = comparable_log(run_real_caffe("caffe", "test", *flags, cwd=".").stderr)
 
-    # One array, since each entry of an .npz file costs more than most of these.
+    write_packed(target / "arrays.npz", arrays)
+    (target / "logs.json").write_text(json.dumps(logs, indent=0) + "\n")
+
+
+def write_packed(path, arrays):
+    """Stores them as one array, since each entry of an .npz file costs more than most of these."""
     shapes = json.dumps({name: np.shape(array) for name, array in arrays.items()})
     values = np.concatenate([np.ravel(array) for array in arrays.values()], dtype=np.float32)
-    np.savez_compressed(target / "arrays.npz", shapes=shapes, values=values)
-    (target / "logs.json").write_text(json.dumps(logs, indent=0) + "\n")
+    np.savez_compressed(path, shapes=shapes, values=values)
 
 
 def read_recording(folder):
     """The arrays and the logs."""
-    stored = read_arrays(folder / "arrays.npz")
+    return read_packed(folder / "arrays.npz"), json.loads((folder / "logs.json").read_text())
+
+
+def read_packed(path):
+    stored = read_arrays(path)
     shapes = json.loads(stored["shapes"].item())
     parts = np.split(stored["values"], np.cumsum([np.prod(x, dtype=int) for x in shapes.values()]))
-    arrays = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
-    return arrays, json.loads((folder / "logs.json").read_text())
+    return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
 
 
 def assert_same_log(actual, expected):
