@@ -11,6 +11,7 @@ from ..backends.plan import Plan, Workspace
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..layers.blob import Blob
+from ..layers.dummy_data import DummyData, OverwrittenConstant
 from ..layers.host import HostLayer
 from ..layers.live_blob import NamedBlob
 from ..layers.source import Source
@@ -43,6 +44,13 @@ class LiveNet:
                 self._storage[top] = blob
                 if blob.data.buffer.memory is not None:
                     self.blobs[top.name].data_mirror.written(net.backend, blob.data)
+        self._constants = {
+            top.name: OverwrittenConstant(self.blobs[top.name])
+            for node in net.nodes
+            if isinstance(node.layer, DummyData)
+            for top in node.tops
+            if top.name in node.layer.constant_tops and self._newest[top.name] is not top
+        }
         self._slots = {value: Slot.within(b, value.shape) for value, b in self._storage.items()}
         self._steps = {
             node: Steps(node, [self._storage[top] for top in node.tops], net.force_backward)
@@ -132,6 +140,8 @@ class LiveNet:
             self._run_forward(node)
         for top, old_shape in zip(node.tops, shapes, strict=True):
             self._newest[top.name] = top
+            if node.bottoms and top.name in self._constants:
+                self._constants[top.name].note_result()
             if top.loss_weight:
                 self._loss_tensors[top] = self._slots[top].data
                 if self.blobs[top.name].plain_shape != old_shape or self._slots[top].data.size > 1:
@@ -141,6 +151,8 @@ class LiveNet:
     def _run_forward(self, node: Node) -> None:
         layer, backend = node.layer, self.net.backend
         for top in node.tops if _is_fed(node) else ():
+            if top.name in self._constants:
+                self._constants[top.name].restore()
             self._fetch(top)
         if isinstance(layer, Source):
             layer.load()

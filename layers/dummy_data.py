@@ -1,10 +1,13 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from ..backends.expr import Shape
 from ..protos import caffe_pb2 as pb
 from .blob import Blob
 from .fillers import Generator
+from .live_blob import LiveBlob
 from .registry import register
 from .source import Source
 
@@ -41,6 +44,11 @@ class DummyData(Source):
             if blob.filler and blob.filler.is_constant and blob.filler.spec.value:
                 self.backend.write(blob.data, blob.filler.spec.value)
 
+    @property
+    def constant_tops(self) -> list[str]:
+        tops = zip(self.spec.top, self.inputs, strict=True)
+        return [name for name, blob in tops if blob.filler and blob.filler.is_constant]
+
     def load(self) -> None:
         drawn = [(b, b.filler) for b in self.inputs if b.filler and not b.filler.is_constant]
         if drawn:
@@ -62,3 +70,31 @@ class DummyData(Source):
         if len(values) not in (1, tops):
             raise self.error(f"give {name} once, or once for each of the {tops} tops.", _BLOCK)
         return [values[top % len(values)] for top in range(tops)]
+
+
+class OverwrittenConstant:
+    """Keeps a constant top from wearing down under the in-place layers that write to it.
+
+    To Python the constant and their result are one array. Scripts also use such a top as an
+    input, so any contents other than that result become the new constant.
+    """
+
+    def __init__(self, blob: LiveBlob) -> None:
+        self._blob = blob
+        self._constant = self._result = blob.data.copy()
+
+    def note_result(self) -> None:
+        """Call this after an in-place layer has written to the blob."""
+        self._result = self._blob.data.copy()
+
+    def restore(self) -> None:
+        """Call this before the DummyData layer runs."""
+        data = self._blob.data
+        if (
+            np.array_equal(data, self._result, equal_nan=True)
+            and data.shape == self._constant.shape
+        ):
+            data[...] = self._constant
+        else:
+            self._constant = data.copy()
+        self._result = self._constant
