@@ -1,8 +1,5 @@
 """Stops a training whose gradients or weights are NaN or infinite, and names the layer."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..backends.expr import Expr, is_finite, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor, positions
@@ -12,7 +9,7 @@ from ..layers.faults import Complaint
 from ..layers.layer import Layer
 from .arena import Arena
 from .net import Net
-from .weights import read_in_chunks
+from .streamed_blob import StreamedBlob
 
 _REMEDY = "Lower base_lr, set clip_gradients, or check the data for NaN and for their scale."
 
@@ -51,15 +48,10 @@ def check_weights(net: Net, iteration: int) -> None:
     """
     for blob in net.parameters:
         blob.send(net.backend)
-        if not all(map(all_finite, read_in_chunks(net.backend, blob.data))):
+        if not StreamedBlob(net.backend, blob.data).is_finite():
             message = f"its parameters are NaN or infinite at iteration {iteration}, so training "
             message += f"has stopped and they are not saved. {_REMEDY}"
             raise Diverged(str(_first_user(net, blob).error(message)))
-
-
-def all_finite(array: NDArray[np.float32]) -> bool:
-    """Whether no value is NaN or infinite. Unlike `np.isfinite`, this allocates nothing."""
-    return bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
 
 
 def _first_user(net: Net, parameter: Blob) -> Layer:

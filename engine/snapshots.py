@@ -10,15 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob
 from ..formats.states import StoredState, read_state, write_state
 from ..formats.weights import StoredLayer, check_hdf5_names, read_weights, write_weights
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
-from .divergence import all_finite
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +187,7 @@ def read_snapshot(path: str) -> tuple[Snapshot, str]:
 
 def _refuse_diverged(snapshot: Snapshot, weights_path: str) -> None:
     for layer in snapshot.layers:
-        if not all(all_finite(blob.data) for blob in layer.blobs.values()):
+        if not all(blob.is_finite() for blob in layer.blobs.values()):
             message = f'the parameters of layer "{layer.name}" are NaN or infinite.'
             raise CupressoError(f"{weights_path}: {message}")
 
@@ -207,7 +204,8 @@ def _sealed(snapshot: Snapshot, weights_path: str) -> StoredState:
 
 def _checksum(blobs: Iterable[StoredBlob], checksum: int = 0) -> int:
     for blob in blobs:
-        checksum = zlib.crc32(np.ascontiguousarray(blob.data, "<f4").data, checksum)
+        for chunk in blob.chunks():
+            checksum = zlib.crc32(chunk.data, checksum)
     return checksum
 
 

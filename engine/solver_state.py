@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from ..backends.expr import Shape
 from ..errors import CupressoError
-from ..formats.blobs import StoredBlob
 from ..formats.states import StoredState
 from ..protos import caffe_pb2 as pb
 from .loss_window import LossWindow
 from .net import Net
 from .optimiser import Optimiser
 from .snapshots import Snapshot, read_snapshot
+from .streamed_blob import StreamedBlob
 from .watch import Watch
 from .weights import copy_layers, layers_without_weights, stored_layers
 
@@ -47,7 +47,7 @@ class SolverState:
         net, optimiser = self.nets[0], self.optimiser
         resume = pb.ResumeState(best=self.watch.best if self.watch else None)
         resume.MergeFrom(bookmark)
-        history = [StoredBlob(net.backend.read(part)) for part in optimiser.arena.history_parts]
+        history = [StreamedBlob(net.backend, part) for part in optimiser.arena.history_parts]
         state = StoredState(iteration, "", optimiser.schedule.current_step, history, resume)
         return Snapshot(state, stored_layers(net, with_diffs))
 

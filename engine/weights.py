@@ -1,13 +1,8 @@
 """Moves parameters between a net and weight files, and between nets. Layers match by name."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..backends.backend import Backend
-from ..backends.tensor import Tensor
 from ..errors import CupressoError
 from ..formats.blobs import StoredBlob
 from ..formats.weights import StoredLayer, read_weights
@@ -15,10 +10,9 @@ from ..layers.blob import Blob
 from ..layers.layer import Layer
 from .net import Net
 from .parameters import check_blob, load_blob
+from .streamed_blob import StreamedBlob
 
 log = logging.getLogger(__name__)
-
-_CHUNK = 1 << 18  # values
 
 
 def load_weights(nets: Sequence[Net], paths: str) -> None:
@@ -68,26 +62,18 @@ def layers_without_weights(net: Net, loaded: Collection[Blob]) -> list[str]:
 
 
 def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
+    """The blobs are no copies: they show the net's parameters as they are when they are read."""
     seen, layers = set(), []
     for layer in net.layers:
-        blobs, borrowed = {}, set()
+        blobs, borrowed = dict[int, StoredBlob](), set()
         for index, blob in enumerate(layer.blobs):
             blob.send(net.backend)
-            diff = net.backend.read(blob.diff) if with_diffs else None
-            blobs[index] = StoredBlob(net.backend.read(blob.data), diff)
+            blobs[index] = StreamedBlob(net.backend, blob.data, blob.diff if with_diffs else None)
             if blob.owner in seen:
                 borrowed.add(index)
             seen.add(blob.owner)
         layers.append(StoredLayer(layer.name, blobs, layer.spec, frozenset(borrowed)))
     return layers
-
-
-def read_in_chunks(backend: Backend, tensor: Tensor) -> Iterator[NDArray[np.float32]]:
-    """The values of a row-major tensor, a megabyte at a time. On a CPU nothing is copied."""
-    span = tensor.span
-    for start in span[::_CHUNK]:
-        memory = backend.memory(tensor.buffer)[start : min(start + _CHUNK, span.stop)]
-        yield np.asarray(backend.download(memory), "<f4")
 
 
 def share_weights(net: Net, lender: Net) -> None:

@@ -12,25 +12,53 @@ from ..protos.files import StrPath
 
 @contextlib.contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Yield an unused name beside `path`. What the block creates there then replaces `path`."""
-    target = Path(path)
-    # Hidden, and with an ending of its own, so that no glob for snapshots finds one left by a kill.
-    temporary = target.parent / f".{target.name[:48]}.{os.urandom(4).hex()}.tmp"
+    """Yield a path to write at. What the block creates there then replaces `path`.
+
+    A symbolic link stays, and its target is replaced. A pipe or a device is yielded itself.
+    """
+    target = Path(os.path.realpath(path))
     try:
-        yield temporary
-        for written in (*temporary.glob("*"), temporary):
-            _flush(written)
-        os.replace(temporary, target)
-        _flush(target.parent)
+        # A link in /proc can lead to a file that has no name, and so cannot be replaced.
+        if os.path.exists(path) and not (target.is_file() or target.is_dir()):
+            yield Path(path)
+        else:
+            with _replacing(target) as temporary:
+                yield temporary
     except OSError as error:
         reason = error.strerror or str(error)
         if not os.path.isdir(target.parent):
-            reason = f"there is no folder {target.parent}"
+            reason = f"there is no folder {(target if os.path.islink(path) else Path(path)).parent}"
         raise CupressoError(f"{path}: cannot be written: {reason}.") from error
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    # Hidden, and with an ending of its own, so that no glob for snapshots finds one left by a kill.
+    temporary = target.parent / f".{target.name[:48]}.{os.urandom(4).hex()}.tmp"
+    try:
+        if target.is_file():
+            temporary.touch(0o600)  # A private file's new contents are never open to others.
+        yield temporary
+        for written in (*temporary.glob("*"), temporary):
+            _flush(written)
+        copy_permissions(target, temporary)
+        os.replace(temporary, target)
+        _flush(target.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def copy_permissions(old: StrPath, new: StrPath) -> None:
+    """Give `new` the group, owner and mode of `old`, if that exists and as far as we may."""
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):
+            status = os.stat(old)
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        shutil.copymode(old, new)
 
 
 def write_file(path: StrPath, content: bytes | memoryview) -> None:

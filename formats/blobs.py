@@ -1,7 +1,7 @@
 """Arrays as BlobProto messages, and the mean file, which is one such message."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos import skim_pb2 as skim
 from ..protos.files import StrPath, read_file
+from . import wire
 from .atomic import write_file
 from .kinds import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
 
@@ -20,6 +21,7 @@ MAX_AXES = 32
 MAX_COUNT = (1 << 31) - 1
 
 _MEAN = "a mean file (.binaryproto)"
+_ARRAYS = ("data", "diff", "double_data", "double_diff")
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,38 @@ class StoredBlob:
     diff: NDArray[np.float32] | None = None
     legacy: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def has_diff(self) -> bool:
+        return self.diff is not None
+
+    def chunks(self, of_diff: bool = False) -> Iterator[NDArray[np.float32]]:
+        """The values in order, as flat, contiguous, little-endian arrays. Writers read these."""
+        yield np.ascontiguousarray(self.diff if of_diff else self.data, "<f4").reshape(-1)
+
+    def is_finite(self) -> bool:
+        # The extremes show any NaN or infinity, and need no array of truth values.
+        return all(np.isfinite([x.min(initial=0), x.max(initial=0)]).all() for x in self.chunks())
+
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether Caffe would load this into a blob of `shape`."""
         padding = (1,) * (4 - len(shape)) if self.legacy else ()
-        return self.data.shape == (*padding, *shape)
+        return self.shape == (*padding, *shape)
 
 
 def from_proto(proto: pb.BlobProto) -> StoredBlob:
-    """The error for a malformed blob names no place, which the caller has to add."""
+    return decode_blob(memoryview(proto.SerializeToString()))
+
+
+def decode_blob(content: memoryview) -> StoredBlob:
+    """A BlobProto's arrays, as views of `content` where they can be.
+
+    The error for a malformed blob names no place, which the caller has to add.
+    """
+    proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS)
     legacy = any(proto.HasField(axis) for axis in ("num", "channels", "height", "width"))
     shape = (
         (proto.num, proto.channels, proto.height, proto.width) if legacy else tuple(proto.shape.dim)
@@ -45,28 +71,45 @@ def from_proto(proto: pb.BlobProto) -> StoredBlob:
     sizes = [size for size in shape if size]
     if len(shape) > MAX_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MAX_COUNT:
         raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
-    arrays = skim.BlobArrays.FromString(proto.SerializeToString())
-    data = _array(arrays.data, arrays.double_data, shape)
-    has_diff = arrays.HasField("diff") or arrays.HasField("double_diff")
-    diff = _array(arrays.diff, arrays.double_diff, shape) if has_diff else None
+    rest = skim.BlobArrays.FromString(proto.SerializeToString())
+    packed = {name: _joined([*runs[name], memoryview(getattr(rest, name))]) for name in _ARRAYS}
+    data = _array(packed["data"], packed["double_data"], shape)
+    has_diff = packed["diff"] or packed["double_diff"]
+    diff = _array(packed["diff"], packed["double_diff"], shape) if has_diff else None
     return StoredBlob(data, diff, legacy)
 
 
-def to_proto(blob: StoredBlob) -> pb.BlobProto:
-    arrays = skim.BlobArrays(data=_packed(blob.data))
-    if blob.diff is not None:
-        arrays.diff = _packed(blob.diff)
-    proto = pb.BlobProto.FromString(arrays.SerializeToString())
+def encode_blob(blob: StoredBlob) -> wire.Encoded:
+    """A BlobProto. The arrays are read only as it is written."""
+    proto = pb.BlobProto()
     if blob.legacy:
-        proto.num, proto.channels, proto.height, proto.width = blob.data.shape
+        proto.num, proto.channels, proto.height, proto.width = blob.shape
     else:
-        proto.shape.dim.extend(blob.data.shape)
-    return proto
+        proto.shape.dim.extend(blob.shape)
+    arrays = {proto.DATA_FIELD_NUMBER: blob.chunks()}
+    if blob.has_diff:
+        arrays[proto.DIFF_FIELD_NUMBER] = blob.chunks(of_diff=True)
+    size = 4 * math.prod(blob.shape)
+    fields = [
+        wire.field(number, wire.Encoded(size, (chunk.data for chunk in chunks)))
+        for number, chunks in arrays.items()
+        if size
+    ]
+    return wire.joined(*fields, wire.encoded(proto))
+
+
+def to_proto(blob: StoredBlob) -> pb.BlobProto:
+    return pb.BlobProto.FromString(b"".join(encode_blob(blob).pieces))
+
+
+def stored_size(blobs: Iterable[StoredBlob]) -> int:
+    """The bytes that their arrays take in a file."""
+    return sum(math.prod(blob.shape) * (8 if blob.has_diff else 4) for blob in blobs)
 
 
 def check_proto_size(path: StrPath, blobs: Sequence[StoredBlob]) -> None:
     """Refuse to write a binary proto that nothing could read back."""
-    size = sum(blob.data.size * (4 if blob.diff is None else 8) for blob in blobs)
+    size = stored_size(blobs)
     if size > MAX_PROTO_BYTES - (16 << 20):  # Leaves room for names and layer definitions.
         raise CupressoError(
             f"{path}: {size >> 20} MiB of arrays do not fit in a binary proto, which ends at "
@@ -103,15 +146,18 @@ def write_mean(path: StrPath, array: NDArray[Any]) -> None:
     write_file(path, to_proto(blob).SerializeToString())
 
 
-def _array(singles: bytes, doubles: bytes, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    values = np.frombuffer(doubles, "<f8") if doubles else np.frombuffer(singles, "<f4")
-    if values.size != math.prod(shape):
+def _joined(runs: Sequence[memoryview]) -> memoryview:
+    runs = [run for run in runs if run]
+    return runs[0] if len(runs) == 1 else memoryview(b"".join(runs))
+
+
+def _array(singles: memoryview, doubles: memoryview, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    content, dtype = (doubles, np.dtype("<f8")) if doubles else (singles, np.dtype("<f4"))
+    if len(content) != math.prod(shape) * dtype.itemsize:
         raise CupressoError(
-            f"a blob of shape {shape} needs {math.prod(shape)} values, but has {values.size}."
+            f"a blob of shape {shape} needs {math.prod(shape)} values, "
+            f"but has {len(content) / dtype.itemsize:.12g}."
         )
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(np.float32).reshape(shape)
-
-
-def _packed(array: NDArray[np.float32]) -> bytes:
-    return np.asarray(array, "<f4").tobytes()
+        values = np.frombuffer(content, dtype).astype(np.float32, copy=content.readonly)
+    return values.reshape(shape)

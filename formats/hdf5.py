@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,9 +12,10 @@ from numpy.typing import NDArray
 
 from ..errors import CupressoError
 from ..protos.files import StrPath
-from .atomic import write_file
+from .atomic import atomic_path
 from .blobs import MAX_COUNT
 from .kinds import damaged
+from .sparse_file import SparseFile
 
 if TYPE_CHECKING:
     import h5py
@@ -52,6 +52,9 @@ def opened(path: StrPath, mode: str) -> Iterator[h5py.File]:
         with file:
             yield file
 
+StreamedArray = tuple[tuple[int, ...], Iterable[NDArray[np.float32]]]
+"""A shape, and the values in contiguous, little-endian chunks."""
+
 
 @contextlib.contextmanager
 def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.File]:
@@ -70,15 +73,30 @@ def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.F
 
 
 @contextlib.contextmanager
-def writing(path: StrPath) -> Iterator[h5py.File]:
-    """A new file, which appears whole at the end of the block."""
+def writing(path: StrPath, arrays: Mapping[str, StreamedArray] = {}) -> Iterator[h5py.File]:
+    """A new file, which appears whole at the end of the block, with `arrays` added by name."""
     import h5py
 
-    # Built in memory, because libhdf5 cannot recover from a full disk.
-    image = io.BytesIO()
+    # libhdf5 cannot recover from a full disk, nor write to a pipe, so it works in memory. For
+    # `arrays` it only sets room aside, and they go from their source straight to the disk.
+    image, reserved = SparseFile(), {}
     with h5py.File(image, "w") as file:
         yield file
-    write_file(path, image.getbuffer())
+        for name, (shape, chunks) in arrays.items():
+            if not shape:  # h5py sets no room aside for a scalar.
+                file[name] = next(iter(chunks)).reshape(())
+                continue
+            settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+            dataset = file.create_dataset(name, shape, "<f4", dcpl=settings, fill_time="never")
+            if dataset.size:
+                reserved[dataset.id.get_offset()] = chunks
+    with atomic_path(path) as temporary, temporary.open("wb") as output:
+        position = 0
+        for offset in sorted(reserved):
+            output.writelines(image.parts(position, offset))
+            position = offset + sum(output.write(chunk.data) for chunk in reserved[offset])
+        output.writelines(image.parts(position, image.size))
 
 
 def links(group: h5py.Group) -> list[str]:

@@ -1,6 +1,7 @@
 """Solver states: .solverstate and .solverstate.h5."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +10,11 @@ from google.protobuf.message import DecodeError
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos import skim_pb2 as skim
-from ..protos.files import StrPath, read_file
+from ..protos.files import StrPath
 from . import hdf5 as h5
-from .atomic import atomic_path
-from .blobs import StoredBlob, check_proto_size, from_proto, to_proto
-from .kinds import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
+from . import wire
+from .blobs import StoredBlob, check_proto_size, decode_blob, encode_blob, from_proto
+from .kinds import damaged, is_hdf5, wrong_kind
 
 _STATE = "a solver state (.solverstate)"
 _IS_WEIGHTS = "it holds weights. Start from them with --weights"
@@ -26,7 +27,7 @@ class StoredState:
     iteration: int
     learned_net: str
     current_step: int
-    history: list[StoredBlob]
+    history: Sequence[StoredBlob]
     resume: pb.ResumeState | None = None
 
 
@@ -48,18 +49,18 @@ def write_state(path: StrPath, state: StoredState, hdf5: bool) -> None:
 
 
 def _read_binary(path: StrPath) -> StoredState:
-    content = read_file(path, MAX_PROTO_BYTES)
-    state = pb.SolverState.FromString(content)
+    content = wire.read_message(path)
+    state, views = wire.parse_around(pb.SolverState, content, "history")
     if not state.HasField("iter"):
-        net = skim.Net.FromString(content)
+        net = skim.Net.FromString(bytes(content))
         if net.layer or net.layers:
             raise wrong_kind(path, _STATE, _IS_WEIGHTS)
     # current_step comes last in the file. Only states from Caffe's earliest releases lack it.
-    early = bool(state.history) and not state.HasField("resume")
+    early = bool(views["history"] or state.history) and not state.HasField("resume")
     if not state.HasField("iter") or not (state.HasField("current_step") or early):
         raise damaged(path, _STATE)
     try:
-        history = [from_proto(blob) for blob in state.history]
+        history = [*map(decode_blob, views["history"]), *map(from_proto, state.history)]
     except CupressoError as error:
         raise CupressoError(f"{path}: the history is damaged: {error}") from error
     # A copy, since a part of a message keeps the memory of the whole alive.
@@ -80,11 +81,8 @@ def _write_binary(path: StrPath, state: StoredState) -> None:
     # The resume data precedes the history, so that a file cut short cannot pass for one of Caffe's.
     if state.resume is not None:
         head.resume.CopyFrom(state.resume)
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        file.write(head.SerializeToString())
-        for blob in state.history:
-            file.write(pb.SolverState(history=[to_proto(blob)]).SerializeToString())
-        file.write(tail.SerializeToString())
+    history = (wire.field(head.HISTORY_FIELD_NUMBER, encode_blob(blob)) for blob in state.history)
+    wire.write_message(path, wire.joined(wire.encoded(head), *history, wire.encoded(tail)))
 
 
 def _read_hdf5(path: StrPath) -> StoredState:
@@ -112,12 +110,11 @@ def _read_hdf5(path: StrPath) -> StoredState:
 
 
 def _write_hdf5(path: StrPath, state: StoredState) -> None:
-    with h5.writing(path) as file:
+    history = {f"history/{n}": (blob.shape, blob.chunks()) for n, blob in enumerate(state.history)}
+    with h5.writing(path, history) as file:
         file["iter"] = np.array([state.iteration], "<i4")
         h5.write_string(file, "learned_net", os.fsencode(state.learned_net))
         file["current_step"] = np.array([state.current_step], "<i4")
-        history = file.create_group("history")
-        for index, blob in enumerate(state.history):
-            history[str(index)] = np.asarray(blob.data, np.float32)
+        file.create_group("history")
         if state.resume is not None:
             file["resume"] = np.frombuffer(state.resume.SerializeToString(), np.uint8)

@@ -1,20 +1,20 @@
 """Weight files: .caffemodel and .caffemodel.h5."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos import skim_pb2 as skim
-from ..protos.files import StrPath, read_file
+from ..protos.files import StrPath
 from . import hdf5 as h5
-from .atomic import atomic_path
-from .blobs import StoredBlob, check_proto_size, from_proto, to_proto
-from .kinds import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
+from . import wire
+from .blobs import StoredBlob, check_proto_size, decode_blob, encode_blob
+from .kinds import damaged, is_hdf5, wrong_kind
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +47,11 @@ def read_weights(path: StrPath) -> list[StoredLayer]:
 def parse_weights(content: bytes, name: str) -> list[StoredLayer]:
     """Of a binary file that is in memory."""
     try:
-        net = skim.Net.FromString(content)
+        return _decode_net(name, memoryview(content))
     except DecodeError as error:
         raise CupressoError(
             f"{name}: expected {_WEIGHTS}, but this is damaged or something else."
         ) from error
-    return [_decode_layer(name, layer) for layer in _layers_of_any_age(net)]
 
 
 def write_weights(path: StrPath, net_name: str, layers: Sequence[StoredLayer], hdf5: bool) -> None:
@@ -76,35 +75,47 @@ def check_hdf5_names(names: Sequence[str]) -> None:
 
 
 def _read_binary(path: StrPath) -> list[StoredLayer]:
-    content = read_file(path, MAX_PROTO_BYTES)
+    content = wire.read_message(path)
     try:
         if _is_solver_state(content):
             raise wrong_kind(path, _WEIGHTS, _IS_A_STATE)
-        net = skim.Net.FromString(content)
-        del content  # The parsed net is a second copy, and the arrays will be a third.
-        return [_decode_layer(path, layer) for layer in _layers_of_any_age(net)]
+        return _decode_net(path, content)
     except DecodeError as error:
         raise damaged(path, _WEIGHTS) from error
 
 
-def _is_solver_state(content: bytes) -> bool:
+def _is_solver_state(content: memoryview) -> bool:
     # A state opens with field 1 as an integer; in a net, field 1 is a string.
-    if not content.startswith(b"\x08"):
+    if bytes(content[:1]) != b"\x08":
         return False
-    state = pb.SolverState.FromString(content)
-    return state.HasField("learned_net") or bool(state.history)
+    state, views = wire.parse_around(pb.SolverState, content, "history")
+    return state.HasField("learned_net") or bool(views["history"] or state.history)
 
 
-def _layers_of_any_age(net: skim.Net) -> Iterator[skim.Layer | skim.V1Layer | skim.V0Layer]:
-    yield from net.layer
-    for old in net.layers:
-        yield old.layer if old.HasField("layer") else old
+def _decode_net(path: StrPath, content: memoryview) -> list[StoredLayer]:
+    net, views = wire.parse_around(skim.Net, content, "layer", "layers")
+    layers = [_decode_layer(path, skim.Layer, x) for x in views["layer"] + _serialised(net.layer)]
+    for old in views["layers"] + _serialised(net.layers):
+        v1, inner = wire.parse_around(skim.V1Layer, old, "layer", "blobs")
+        if v0 := inner["layer"] + _serialised([v1.layer] if v1.HasField("layer") else []):
+            layers.append(_decode_layer(path, skim.V0Layer, v0[-1]))
+        else:
+            layers.append(_decode_layer(path, skim.V1Layer, old))
+    return layers
 
 
-def _decode_layer(path: StrPath, layer: skim.Layer | skim.V1Layer | skim.V0Layer) -> StoredLayer:
+def _serialised(messages: Iterable[Message]) -> list[memoryview]:
+    return [memoryview(message.SerializeToString()) for message in messages]
+
+
+def _decode_layer(
+    path: StrPath, kind: type[skim.Layer | skim.V1Layer | skim.V0Layer], content: memoryview
+) -> StoredLayer:
+    layer, views = wire.parse_around(kind, content, "blobs")
     name = layer.name.decode(errors="backslashreplace")
     try:
-        blobs = [from_proto(pb.BlobProto.FromString(blob)) for blob in layer.blobs]
+        blobs = [decode_blob(blob) for blob in views["blobs"]]
+        blobs += [decode_blob(memoryview(blob)) for blob in layer.blobs]
     except CupressoError as error:
         raise CupressoError(f'{path}: layer "{name}": {error}') from error
     return StoredLayer(name, dict(enumerate(blobs)))
@@ -112,16 +123,17 @@ def _decode_layer(path: StrPath, layer: skim.Layer | skim.V1Layer | skim.V0Layer
 
 def _write_binary(path: StrPath, net_name: str, layers: Sequence[StoredLayer]) -> None:
     check_proto_size(path, [blob for layer in layers for blob in layer.blobs.values()])
-    # Messages written one after another parse as one, so only one layer is in memory at a time.
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        file.write(pb.NetParameter(name=net_name).SerializeToString())
-        for layer in layers:
-            piece = pb.NetParameter(layer=[layer.spec or pb.LayerParameter()])
-            stored = piece.layer[0]
-            stored.name = layer.name
-            stored.ClearField("blobs")
-            stored.blobs.extend(to_proto(layer.blobs[index]) for index in range(len(layer.blobs)))
-            file.write(piece.SerializeToString())
+    fields = (wire.field(pb.NetParameter.LAYER_FIELD_NUMBER, _encode_layer(x)) for x in layers)
+    wire.write_message(path, wire.joined(wire.encoded(pb.NetParameter(name=net_name)), *fields))
+
+
+def _encode_layer(layer: StoredLayer) -> wire.Encoded:
+    spec = pb.LayerParameter()
+    spec.CopyFrom(layer.spec or pb.LayerParameter())
+    spec.name = layer.name
+    spec.ClearField("blobs")
+    blobs = (encode_blob(layer.blobs[index]) for index in range(len(layer.blobs)))
+    return wire.joined(wire.encoded(spec), *(wire.field(spec.BLOBS_FIELD_NUMBER, x) for x in blobs))
 
 
 def _read_hdf5(path: StrPath) -> list[StoredLayer]:
@@ -148,20 +160,24 @@ def _read_hdf5(path: StrPath) -> list[StoredLayer]:
 
 def _write_hdf5(path: StrPath, layers: Sequence[StoredLayer]) -> None:
     _refuse_clashes([layer.name for layer in layers if layer.blobs])
-    with_diffs = any(blob.diff is not None for layer in layers for blob in layer.blobs.values())
-    with h5.writing(path) as file:
+    arrays: dict[str, h5.StreamedArray] = {}
+    for layer in layers:
+        link = _group_name(layer.name)
+        for index, blob in layer.blobs.items():
+            if index not in layer.borrowed:
+                arrays[f"data/{link}/{index}"] = blob.shape, blob.chunks()
+            if blob.has_diff:
+                arrays[f"diff/{link}/{index}"] = blob.shape, blob.chunks(of_diff=True)
+    with_diffs = any(name.startswith("diff/") for name in arrays)
+    with h5.writing(path, arrays) as file:
         for layer in layers:
             link = _group_name(layer.name)
             data = file.require_group(f"data/{link}")
-            diffs = file.require_group(f"diff/{link}") if with_diffs else None
+            if with_diffs:
+                file.require_group(f"diff/{link}")
             if link != layer.name:
                 # Of fixed length: libhdf5 can loop forever on a damaged variable-length string.
                 data.attrs[_NAME_ATTRIBUTE] = np.bytes_(layer.name.encode() + b"\0")
-            for index, blob in layer.blobs.items():
-                if index not in layer.borrowed:
-                    data[str(index)] = np.asarray(blob.data, np.float32)
-                if diffs is not None and blob.diff is not None:
-                    diffs[str(index)] = np.asarray(blob.diff, np.float32)
 
 
 def _group_name(name: str) -> str:
