@@ -28,6 +28,10 @@ class LossWindow:
         self._run.backend.write(self._place, (self._count % self._ring.size, iteration))
         self._count += 1
 
+    def take_back(self) -> None:
+        """Undo `begin`. A loss that has been overwritten since is one that the next would drop."""
+        self._count -= 1
+
     def record(self, ops: Program, loss: Tensor, share: float, is_first: bool) -> None:
         """Adds `share` of one forward pass's loss to this iteration's."""
         ring = self._ring

@@ -24,10 +24,17 @@ _CHUNK = 1 << 28  # MPI counts with 32 bits.
 
 
 def launched_ranks() -> int:
-    sizes = [os.environ.get(name, "") for name in _SIZES]
-    if "PMIX_RANK" in os.environ:
-        sizes.append(os.environ.get("SLURM_STEP_NUM_TASKS", ""))
-    return max((int(size) for size in sizes if size.isdecimal()), default=1)
+    return max(*map(_count_in, _SIZES), slurm_tasks() if "PMIX_RANK" in os.environ else 1)
+
+
+def slurm_tasks() -> int:
+    """How many processes srun has started, whether or not it has set MPI up for them."""
+    return _count_in("SLURM_STEP_NUM_TASKS")
+
+
+def _count_in(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 1
 
 
 class MpiTeam(Team):

@@ -14,7 +14,7 @@ from .divergence import GradientGuard
 from .max_norm import NormLimits
 from .net import Net
 from .schedules import Schedule
-from .team import Team
+from .team import RankFailed, Team
 from .update_rules import SETTINGS, rule_class
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Optimiser:
         net.check_room(copies=2 + self.rule.histories)
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
+        self.sums = 0  # how often the gradients have been pooled
         self._limits = NormLimits(net)
         self._guard = GradientGuard(net, self.arena)
         # One tensor, since each write is a transfer to the GPU.
@@ -61,6 +62,9 @@ class Optimiser:
 
     def pool_gradients(self) -> None:
         """Sums them over the ranks. The update then takes the mean."""
+        if self.team.any_failed(False):
+            raise RankFailed("Another rank has failed.")
+        self.sums += 1
         self.team.sum(self._run.backend, self.arena.gradients)
 
     def record_clearing(self, ops: Program) -> None:

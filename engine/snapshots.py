@@ -4,23 +4,25 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import CupressoError
-from ..formats.blobs import StoredBlob
+from ..formats.atomic import copy_permissions
+from ..formats.blobs import StoredBlob, check_proto_size, stored_size
 from ..formats.states import StoredState, read_state, write_state
 from ..formats.weights import StoredLayer, check_hdf5_names, read_weights, write_weights
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
+from .snapshot_folder import file_identity, locked, move_aside
 
 log = logging.getLogger(__name__)
 
 RESUME_VERSION = 1
-_ASIDE = "previous"
 _PENDING = ".new"
 
 
@@ -40,38 +42,53 @@ class SnapshotWriter:
         spec, stem = solver.message, Path(path or "solver").stem
         self._place = solver.place.child("snapshot_prefix")
         self._hdf5 = spec.snapshot_format == spec.HDF5
-        self._written: set[str] = set()
+        self._written: dict[str, tuple[int, int] | None] = {}  # the identities of our states
         self._prefix = spec.snapshot_prefix
         if not spec.HasField("snapshot_prefix"):
             self._prefix = os.path.join(os.path.dirname(path or ""), stem)
         elif os.path.isdir(self._prefix) or self._prefix.endswith("/"):
             self._prefix = os.path.join(self._prefix, stem)
 
-    def try_out(self, layer_names: Sequence[str], iteration: int) -> None:
+    def try_out(
+        self, layers: Sequence[StoredLayer], history: Sequence[StoredBlob], iteration: int
+    ) -> None:
         """Finds now what would otherwise fail after hours of training."""
+        weights_path, state_path = self._paths(f"iter_{iteration}")
+        blobs = [
+            blob
+            for layer in layers
+            for index, blob in layer.blobs.items()
+            if not (self._hdf5 and index in layer.borrowed)
+        ]
         if self._hdf5:
-            check_hdf5_names(layer_names)
-        state_path = Path(self._paths(f"iter_{iteration}")[1])
+            check_hdf5_names([layer.name for layer in layers if layer.blobs])
+        else:
+            check_proto_size(weights_path, blobs)
+            check_proto_size(state_path, history)
+        folder = Path(state_path).parent
         try:
-            state_path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.NamedTemporaryFile(prefix=state_path.name, dir=state_path.parent).close()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.NamedTemporaryFile(prefix=Path(state_path).name, dir=folder).close()
+            disk = shutil.disk_usage(folder)
         except OSError as error:
-            raise CupressoError(
-                f'{self._place}: cannot write snapshots to "{state_path.parent}": '
-                f"{error.strerror}. Change snapshot_prefix."
-            ) from error
+            raise self._refusal(folder, error.strerror) from error
+        size, free = stored_size([*blobs, *history]), disk.total - disk.used
+        # Some network file systems give all their sizes as 0.
+        if disk.total and size > free:
+            fact = f"one needs {size / 1e6:,.1f} MB, but only {free / 1e6:,.1f} MB are free"
+            raise self._refusal(folder, fact)
 
     def write(self, net_name: str, snapshot: Snapshot) -> str:
         """Returns the path of the state."""
         weights_path, state_path = self._paths(f"iter_{snapshot.state.iteration}")
-        self._make_room(weights_path, state_path)
         kind = "HDF5" if self._hdf5 else "binary proto"
-        # The state comes last, so one that exists has its weights.
-        log.info("Snapshotting to %s file %s", kind, weights_path)
-        write_weights(weights_path, net_name, snapshot.layers, self._hdf5)
-        log.info("Snapshotting solver state to %s file %s", kind, state_path)
-        write_state(state_path, _sealed(snapshot, weights_path), self._hdf5)
-        self._written.add(state_path)
+        with self._locked_folder():
+            self._make_room(weights_path, state_path)
+            # The state comes last, so one that exists has its weights.
+            log.info("Snapshotting to %s file %s", kind, weights_path)
+            write_weights(weights_path, net_name, snapshot.layers, self._hdf5)
+            log.info("Snapshotting solver state to %s file %s", kind, state_path)
+            self._write_state(state_path, _sealed(snapshot, weights_path))
         return state_path
 
     def write_best(self, net_name: str, snapshot: Snapshot) -> None:
@@ -81,12 +98,13 @@ class SnapshotWriter:
         `read_snapshot` looks too, until the new state is in place.
         """
         weights_path, state_path = self._paths("best")
-        self._settle_best()
-        self._make_room(weights_path, state_path)
-        write_weights(weights_path + _PENDING, net_name, snapshot.layers, self._hdf5)
-        write_state(state_path, _sealed(snapshot, weights_path), self._hdf5)
-        os.replace(weights_path + _PENDING, weights_path)
-        self._written.add(state_path)
+        with self._locked_folder():
+            self._settle_best()
+            self._make_room(weights_path, state_path)
+            write_weights(weights_path + _PENDING, net_name, snapshot.layers, self._hdf5)
+            copy_permissions(weights_path, weights_path + _PENDING)
+            self._write_state(state_path, _sealed(snapshot, weights_path))
+            os.replace(weights_path + _PENDING, weights_path)
         log.info("Saved the best weights as %s", weights_path)
 
     def newest_state(self) -> str | None:
@@ -96,7 +114,8 @@ class SnapshotWriter:
         found = []
         for path in Path(folder).glob("*"):
             if match := name.fullmatch(path.name):
-                found.append((path.lstat().st_mtime_ns, int(match[1]), str(path)))
+                with contextlib.suppress(FileNotFoundError):  # Another run may just have moved it.
+                    found.append((path.lstat().st_mtime_ns, int(match[1]), str(path)))
         for *_, state_path in sorted(found, reverse=True):
             try:
                 _refuse_diverged(*read_snapshot(state_path))
@@ -110,15 +129,22 @@ class SnapshotWriter:
 
     def read_best(self) -> pb.ResumeState | None:
         """Of the best pair that is on disk, unless that is missing or damaged."""
-        self._settle_best()
-        try:
-            return read_snapshot(self._paths("best")[1])[0].state.resume
-        except CupressoError:
+        if not os.path.exists(state_path := self._paths("best")[1]):
             return None
+        with self._locked_folder():
+            self._settle_best()
+            try:
+                return read_snapshot(state_path)[0].state.resume
+            except CupressoError:
+                return None
 
     def own_best(self, is_own: bool) -> None:
         """Whether the best pair on disk is this run's, to be replaced and not moved aside."""
-        (self._written.add if is_own else self._written.discard)(self._paths("best")[1])
+        state_path = self._paths("best")[1]
+        if is_own:
+            self._written[state_path] = file_identity(state_path)
+        else:
+            self._written.pop(state_path, None)
 
     def would_write(self, iteration: int, state_path: str) -> bool:
         return Path(self._paths(f"iter_{iteration}")[1]).resolve() == Path(state_path).resolve()
@@ -135,24 +161,30 @@ class SnapshotWriter:
                 if read_snapshot(state_path)[1].endswith(_PENDING):
                     os.replace(weights_path + _PENDING, weights_path)
 
-    def _make_room(self, weights_path: str, state_path: str) -> None:
-        if not (folder := Path(state_path).parent).is_dir() and self._written:
+    @contextlib.contextmanager
+    def _locked_folder(self) -> Iterator[None]:
+        if not (folder := Path(self._paths("best")[1]).parent).is_dir() and self._written:
             log.warning("The folder %s has vanished, with its snapshots. It is made anew.", folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder):
+                yield
         except OSError as error:
-            message = f'cannot write snapshots to "{folder}": {error.strerror}.'
-            raise CupressoError(f"{self._place}: {message}") from error
-        if state_path not in self._written:
-            self._move_aside(Path(state_path), Path(weights_path))
+            raise self._refusal(folder, error.strerror) from error
 
-    def _move_aside(self, *paths: Path) -> None:
-        """The pair keeps its names in a folder of its own, where it can still be resumed."""
-        for path in filter(Path.exists, paths):
-            aside = path.parent / _ASIDE / path.name
-            aside.parent.mkdir(exist_ok=True)
-            path.replace(aside)
-            log.warning("Moved %s, of another run, to %s", path, aside)
+    def _make_room(self, weights_path: str, state_path: str) -> None:
+        # Another run may have replaced our pair since we wrote it.
+        identity = file_identity(state_path)
+        if identity is None or identity != self._written.get(state_path):
+            move_aside(Path(state_path), Path(weights_path))
+
+    def _write_state(self, path: str, state: StoredState) -> None:
+        write_state(path, state, self._hdf5)
+        self._written[path] = file_identity(path)
+
+    def _refusal(self, folder: Path, reason: str | None) -> CupressoError:
+        message = f'cannot write snapshots to "{folder}": {reason}. Change snapshot_prefix.'
+        return CupressoError(f"{self._place}: {message}")
 
 
 def read_snapshot(path: str) -> tuple[Snapshot, str]:

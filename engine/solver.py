@@ -3,8 +3,10 @@
 import logging
 import secrets
 import time
+from typing import NoReturn
 
 from ..backends.backend import Backend
+from ..errors import CupressoError, Diverged
 from ..layers.context import Run, Share
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
@@ -20,11 +22,11 @@ from .signals import Requests
 from .snapshots import Snapshot, SnapshotWriter
 from .solver_nets import build_test_nets, build_train_net
 from .solver_settings import check_settings
-from .solver_state import SolverState
-from .team import Team
+from .solver_state import Mark, SolverState
+from .team import RankFailed, Team
 from .trainers import FusedTrainer, LiveTrainer
 from .watch import Watch
-from .weights import load_weights, share_weights
+from .weights import load_weights, share_weights, stored_layers
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class Solver:
         self._state = SolverState(self._nets, self.optimiser, self.window, self.watch)
         self._snapshots = SnapshotWriter(source, path)
         self._saved_at: int | None = None
+        self._is_prepared = False
         self._best_on_disk: pb.WatchedValue | None = None
 
         for net in self._nets:
@@ -77,22 +80,24 @@ class Solver:
         kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
         self.trainer = kind(self._nets, self.optimiser, self.window)
         self._lap = (time.perf_counter(), 0)
+        self._start = (0, 0)  # the iteration and the train net's pass at which `solve` started
         log.info("Solver scaffolding done.")
 
     def solve(self) -> None:
         spec = self.spec
-        if spec.snapshot or spec.snapshot_after_train or self.watch:
+        if self._takes_snapshots:
             self.prepare_snapshots()
             check_weights(self.net, self.iteration)
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", spec.lr_policy)
         self._lap = (time.perf_counter(), self.iteration)
         self._is_stopping = self.team.agree(self.requests).stop
+        self._start = self.iteration, self.net.progress().passes
         with progress_bar(spec.max_iter, min(self.iteration, spec.max_iter)) as bar:
             while self.iteration < spec.max_iter and not self._is_stopping:
-                if not self._test_if_due(may_finish=True):
+                if not self._test_if_due(is_solving=True):
                     break
-                self._iterate()
+                self._iterate(is_solving=True)
                 bar.update(1)
         self.check()
         check_weights(self.net, self.iteration)
@@ -110,7 +115,7 @@ class Solver:
 
         Neither `max_iter` nor `watch` stops it.
         """
-        return self._iterate() if self._test_if_due(may_finish=False) else None
+        return self._iterate(is_solving=False) if self._test_if_due(is_solving=False) else None
 
     def check(self) -> None:
         """Raise or log what the kernels have found since the last call. This waits for a GPU."""
@@ -119,9 +124,10 @@ class Solver:
 
     def prepare_snapshots(self) -> None:
         """Makes their folder, and raises if they could not be written."""
-        names = [layer.name for layer in self.net.layers if layer.blobs]
-        if self.team.rank == 0:
-            self._snapshots.try_out(names, self.spec.max_iter)
+        if self.team.rank == 0 and not self._is_prepared:
+            layers = stored_layers(self.net, self.spec.snapshot_diff)
+            self._snapshots.try_out(layers, self._state.history(), self.spec.max_iter)
+            self._is_prepared = True
 
     def snapshot(self) -> str:
         """Returns the path of the solver state, on rank 0."""
@@ -148,13 +154,24 @@ class Solver:
     def _nets(self) -> list[Net]:
         return [self.net, *self.test_nets]
 
+    @property
+    def _takes_snapshots(self) -> bool:
+        return bool(self.spec.snapshot or self.spec.snapshot_after_train or self.watch)
+
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iteration % interval == 0
 
-    def _iterate(self) -> Finished:
+    def _iterate(self, is_solving: bool) -> Finished:
         spec = self.spec
+        mark = self._state.mark() if is_solving else None
         self.window.begin(self.iteration)
-        finished = self.trainer.iterate(self.iteration)
+        try:
+            finished = self.trainer.iterate(self.iteration)
+        except CupressoError as error:
+            # Once the gradients are pooled, the other ranks have gone on to their update.
+            if mark is None or mark.sums != self.optimiser.sums:
+                raise
+            self._end_failed_iteration(error, mark)
         if self._is_due(spec.display):
             self._display(finished)
         elif self._is_due(_FAULT_INTERVAL) and not (spec.display and self.run.backend.keeps_data):
@@ -168,15 +185,20 @@ class Solver:
             self.snapshot()
         return finished
 
-    def _test_if_due(self, may_finish: bool) -> bool:
+    def _test_if_due(self, is_solving: bool) -> bool:
         """Returns whether training goes on."""
         spec = self.spec
         if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
             return True
         self.check()
         bookmark = self._state.bookmark()
-        goes_on = self.team.rank == 0 and self._test(bookmark)
-        if goes_on and may_finish and self.watch and self.watch.stop_reason:
+        try:
+            goes_on = self.team.rank == 0 and self._test(bookmark)
+        except CupressoError as error:
+            if is_solving and not isinstance(error, Diverged):
+                self._save_progress(bookmark)
+            raise
+        if goes_on and is_solving and self.watch and self.watch.stop_reason:
             log.info("Stopping: %s.", self.watch.stop_reason)
             goes_on = False
         if self.team.from_root(goes_on):
@@ -184,6 +206,28 @@ class Solver:
         # A resumed run repeats this test, and must find the same batches.
         self._state.rewind_tests(bookmark)
         return False
+
+    def _end_failed_iteration(self, error: CupressoError, mark: Mark) -> NoReturn:
+        """Save the run as it was before this iteration. All ranks arrive here together."""
+        self.check()  # After an earlier fault, the weights are not those of this iteration.
+        is_own = not isinstance(error, RankFailed)
+        if is_own:
+            self.team.any_failed(True)
+        iteration, passes = self._start
+        self._state.rewind(mark, passes + (self.iteration - iteration) * self.spec.iter_size)
+        self._save_progress(self._state.bookmark())
+        # The first rank to raise ends them all, so they wait here, and each tells the cause.
+        causes = self.team.gather(str(error) if is_own else "")
+        raise error if is_own else CupressoError(max(causes))
+
+    def _save_progress(self, bookmark: pb.ResumeState) -> None:
+        """Take a snapshot before an error ends the run, unless nothing has been learnt since."""
+        is_new = self.iteration not in (self._start[0], self._saved_at)
+        if is_new and self._takes_snapshots and self.team.rank == 0:
+            try:
+                self._snapshots.write(self.net.name, self._capture(bookmark))
+            except CupressoError as error:
+                log.warning("No snapshot could be taken: %s", error)
 
     def _report_the_end(self) -> None:
         bookmark = self._state.bookmark()

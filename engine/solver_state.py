@@ -20,6 +20,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Mark:
+    """Where the data, the schedule and the pooling stand as an iteration starts."""
+
+    sources: list[pb.SourceProgress]
+    current_step: int
+    sums: int
+
+
+@dataclass(frozen=True)
 class SolverState:
     """All that one iteration leaves for the next. The train net is the first of `nets`."""
 
@@ -39,16 +48,30 @@ class SolverState:
             other_ranks=map(pb.NetProgress.FromString, self.optimiser.team.gather(own)[1:]),
         )
 
+    def mark(self) -> Mark:
+        """What `rewind` needs. It is taken before each iteration, so it reads no device memory."""
+        sources = [source.progress() for source in self.nets[0].sources]
+        return Mark(sources, self.optimiser.schedule.current_step, self.optimiser.sums)
+
+    def rewind(self, mark: Mark, passes: int) -> None:
+        """Take back an iteration that has failed before its update."""
+        self.nets[0].seek(pb.NetProgress(passes=passes, sources=mark.sources))
+        self.optimiser.schedule.current_step = mark.current_step
+        self.window.take_back()
+
     def rewind_tests(self, bookmark: pb.ResumeState) -> None:
         for net, progress in zip(self.nets[1:], bookmark.nets[1:], strict=True):
             net.seek(progress)
+
+    def history(self) -> list[StreamedBlob]:
+        parts = self.optimiser.arena.history_parts
+        return [StreamedBlob(self.nets[0].backend, part) for part in parts]
 
     def capture(self, iteration: int, bookmark: pb.ResumeState, with_diffs: bool) -> Snapshot:
         net, optimiser = self.nets[0], self.optimiser
         resume = pb.ResumeState(best=self.watch.best if self.watch else None)
         resume.MergeFrom(bookmark)
-        history = [StreamedBlob(net.backend, part) for part in optimiser.arena.history_parts]
-        state = StoredState(iteration, "", optimiser.schedule.current_step, history, resume)
+        state = StoredState(iteration, "", optimiser.schedule.current_step, self.history(), resume)
         return Snapshot(state, stored_layers(net, with_diffs))
 
     def restore(self, path: str) -> int:

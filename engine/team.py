@@ -4,9 +4,14 @@ from typing import TypeVar
 
 from ..backends.backend import Backend
 from ..backends.tensor import Tensor
+from ..errors import CupressoError
 from .signals import Requests
 
 T = TypeVar("T")
+
+
+class RankFailed(CupressoError):
+    """Another rank could not finish its passes, so there are no gradients to sum."""
 
 
 class Team:
@@ -27,6 +32,10 @@ class Team:
     def gather(self, value: T) -> list[T]:
         """By rank. All ranks get the list."""
         return [value]
+
+    def any_failed(self, has_failed: bool) -> bool:
+        """Whether any rank has failed in this iteration's passes. Each asks once, after its own."""
+        return self.agree(Requests(stop=has_failed)).stop
 
     def agree(self, requests: Requests) -> Requests:
         """What any rank has been asked to do."""

@@ -52,6 +52,7 @@ def opened(path: StrPath, mode: str) -> Iterator[h5py.File]:
         with file:
             yield file
 
+
 StreamedArray = tuple[tuple[int, ...], Iterable[NDArray[np.float32]]]
 """A shape, and the values in contiguous, little-endian chunks."""
 

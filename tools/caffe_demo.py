@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..engine.solver import Solver
+from ..errors import CupressoError
 from ..formats.database import write_database
 from ..formats.datum import encode_datum
 from ..formats.sample import mnist_sample
@@ -46,4 +47,6 @@ def _train(flags: CaffeFlags) -> Solver:
         for layer in net.layers:
             if isinstance(layer, Source):
                 layer.close()
+    if solver.requests.stop:
+        raise CupressoError("The demo was stopped before it had finished.")
     return solver

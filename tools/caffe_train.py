@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from ..backends.backend import Backend
 from ..backends.cuda.device import cupy_for, device_count
 from ..engine.devices import gpu_or_cpu_backend
-from ..engine.metrics import Metrics
+from ..engine.metrics import Metrics, open_metrics
 from ..engine.mpi import launched_ranks
 from ..engine.signals import Effect, listening
 from ..engine.solver import Solver
@@ -63,10 +63,8 @@ def _train(flags: CaffeFlags, team: Team) -> Solver:
     with listening(solver.requests, effects), ExitStack() as files:
         if flags.metrics and team.rank == 0:
             refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
-            mode = "a" if state else "w"
-            solver.metrics = Metrics(
-                files.enter_context(open(flags.metrics, mode, encoding="utf-8"))
-            )
+            file = open_metrics(flags.metrics, solver.iteration if state else None)
+            solver.metrics = Metrics(files.enter_context(file))
         solver.solve()
     log.info("Optimization Done.")
     return solver

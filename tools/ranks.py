@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +13,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..engine.log import silence
-from ..engine.mpi import INSTALL_HINT, MpiTeam, launched_ranks
+from ..engine.mpi import INSTALL_HINT, MpiTeam, launched_ranks, slurm_tasks
 from ..engine.team import Team
 from ..errors import CupressoError
 
 log = logging.getLogger(__name__)
 
 _COMMAND = f"import sys; from {__package__}.caffe import main; sys.exit(main())"
+# Open MPI refuses root, as in a container, and more ranks than a Slurm job has tasks. It also
+# binds two ranks to a core each, which starves the threads that decode. Other MPIs ignore these.
+_OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",  # up to version 4
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",  # from version 5
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 
 
 def relaunch(count: int) -> NoReturn:
@@ -26,13 +38,25 @@ def relaunch(count: int) -> NoReturn:
     if not find_spec("mpi4py") or not (launcher := shutil.which("mpiexec", path=folders)):
         raise CupressoError(f"Training on {count} GPUs needs MPI. {INSTALL_HINT}")
     python = sys.executable, "-P", "-c", _COMMAND
-    os.execv(launcher, [launcher, "-n", str(count), *python, *sys.argv[1:]])
+    command = [launcher, "-n", str(count), *python, *sys.argv[1:]]
+    environment = _OPEN_MPI_SETTINGS | dict(os.environ)
+    if sys.platform == "win32":
+        # There an exec returns to the shell at once, and the exit code is lost.
+        signal.signal(signal.SIGINT, lambda *_: None)  # The console tells the ranks itself.
+        sys.exit(subprocess.run(command, env=environment, check=False).returncode)
+    os.execve(launcher, command, environment)
 
 
 @contextmanager
 def joined_team() -> Iterator[Team]:
     """Rank 0 alone logs, but any rank reports its own error, and that ends them all."""
     if launched_ranks() == 1:
+        if (tasks := slurm_tasks()) > 1:
+            log.warning(
+                "srun has started %d tasks without MPI, so each trains on its own. To train them "
+                "together, give srun --mpi=pmix or --mpi=pmi2.",
+                tasks,
+            )
         yield Team()
         return
     team = MpiTeam()

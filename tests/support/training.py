@@ -1,6 +1,8 @@
 """Small databases, nets and solvers for tests of training. Paths start at the working directory."""
 
 import re
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,18 @@ def write_noise(path, count=23, shape=(2, 8, 8), classes=3):
     labels = np.arange(count) % classes
     write_images(path, images, labels)
     return images, labels
+
+
+@contextmanager
+def damaged_record(path, number, count=40):
+    """Within the block, the database is that of `write_noise` with one record that is no Datum."""
+    shutil.rmtree(path)
+    records = [*map(encode_datum, *write_noise(f"{path}.whole", count))]
+    records[number] = b"\xff\xfe"
+    write_database(path, ((b"%08d" % index, record) for index, record in enumerate(records)))
+    yield
+    shutil.rmtree(path)
+    Path(f"{path}.whole").rename(path)
 
 
 def data_layer(source="db", batch=4, transform="scale: 0.01", rule=""):

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from cupresso.engine.snapshots import read_snapshot
+from cupresso.tools import ranks
 from cupresso.tools.caffe import main
 
 from support import comparisons
@@ -19,6 +21,7 @@ from support.gpu import emulated_environment
 from support.nets import assert_close, layer
 from support.training import (
     assert_identical,
+    damaged_record,
     data_layer,
     dense,
     loss_layer,
@@ -92,6 +95,19 @@ def test_a_bad_label_on_rank_1_ends_the_job_before_a_snapshot():
     assert not list(Path().glob("run_*"))
 
 
+@pytest.mark.parametrize("record", [17, 21], ids=["rank 0", "rank 1"])
+def test_a_bad_record_on_either_rank_leaves_a_snapshot_that_resumes_exactly(record):
+    Path("net.prototxt").write_text(small_net(random=True))
+    Path("solver.prototxt").write_text(solver_text())
+    write_noise("db", 40)
+    train()
+    unbroken = weights_in("run_iter_6.caffemodel")
+    with damaged_record("db", record):
+        assert "Datum" in train(code=1)
+    train("--snapshot=run_iter_2.solverstate")
+    assert_identical(weights_in("run_iter_6.caffemodel"), unbroken)
+
+
 @pytest.mark.parametrize(
     ("number", "is_failure"), [(signal.SIGKILL, True), (signal.SIGTERM, False)]
 )
@@ -131,3 +147,25 @@ def test_without_mpi4py_the_ranks_do_not_each_train_alone(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert run_main(main, *TRAIN[1:]) == 1
     assert 'the extra "mpi"' in caplog.text
+
+
+def test_the_tasks_of_an_srun_without_mpi_say_that_they_train_alone(monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with ranks.joined_team() as team:
+        assert team.size == 1
+    assert "4 tasks without MPI" in caplog.text
+
+
+def test_on_windows_the_launcher_is_waited_for_and_its_exit_code_passed_on(monkeypatch):
+    Path("launcher").write_text(
+        '#!/bin/sh\necho "$2 $OMPI_ALLOW_RUN_AS_ROOT $OMPI_MCA_hwloc_base_binding_policy" > seen\n'
+        "exit 3\n"
+    )
+    Path("launcher").chmod(0o700)
+    monkeypatch.setenv("OMPI_MCA_hwloc_base_binding_policy", "socket")
+    monkeypatch.setattr(ranks.shutil, "which", lambda *_, **__: "./launcher")
+    monkeypatch.setattr(ranks, "signal", mock.Mock())
+    monkeypatch.setattr(ranks.os, "execve", mock.Mock())
+    with mock.patch.object(sys, "platform", "win32"), pytest.raises(SystemExit, match="3"):
+        ranks.relaunch(2)
+    assert Path("seen").read_text() == "2 1 socket\n"
