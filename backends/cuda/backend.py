@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -19,7 +19,15 @@ from ..ops import Host, Map, Mark, Op
 from ..tensor import Tensor
 from . import primitives
 from .bundles import bundled
-from .device import INSTALL_HINT, GpuUnavailable, cupy_for, device_summary, first_line, import_nccl
+from .device import (
+    GpuOutOfMemory,
+    GpuUnavailable,
+    cupy_for,
+    device_summary,
+    first_line,
+    import_nccl,
+    nvrtc_hint,
+)
 from .kernel import Launch, Region
 from .products import Product
 from .tuning import with_best_tile
@@ -27,6 +35,7 @@ from .uploads import Uploader
 
 # Entry points fill their structs by name, which C++ allows from this version on.
 COMPILER_OPTIONS = ("--std=c++20",)
+_OUT_OF_MEMORY = 2  # the status of both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
 
 
 class _Call(NamedTuple):
@@ -56,7 +65,7 @@ class CudaBackend(Backend):
         self._lock = RLock()
         try:
             self._summary = device_summary(device)
-            with cupy.cuda.Device(device):
+            with self._device():
                 self._stream = cupy.cuda.Stream(non_blocking=True)
                 self._uploader = Uploader(cupy, self._stream)
         except RuntimeError as error:
@@ -71,17 +80,9 @@ class CudaBackend(Backend):
         return float(self._cupy.cuda.runtime.getDeviceProperties(self.device)["totalGlobalMem"])
 
     def allocate(self, size: int) -> Any:
-        with self._current():
-            try:
-                # An empty CuPy array has a null pointer, so even nothing gets a few bytes.
-                memory = self._cupy.empty(max(size, 16), np.uint8)
-            except MemoryError:
-                free, total = self._cupy.cuda.runtime.memGetInfo()
-                raise CupressoError(
-                    f"GPU {self.device} is out of memory: {size / 2**20:,.1f} MiB more are needed, "
-                    f"and {free / 2**20:,.1f} of {total / 2**20:,.1f} MiB are free. "
-                    "Lower batch_size; raising iter_size to match gives the same training."
-                ) from None
+        with self._allocating(f"{size / 2**20:,.1f} MiB more are needed"):
+            # An empty CuPy array has a null pointer, so even nothing gets a few bytes.
+            memory = self._cupy.empty(max(size, 16), np.uint8)
             memory.data.memset_async(0, memory.size, self._stream)
             return memory[:size]
 
@@ -103,7 +104,7 @@ class CudaBackend(Backend):
 
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
         launches_of = cache(primitives.launches)  # for the turns of a loop
-        with self._current():
+        with self._allocating("kernels and their graph need more"):
             # Nothing may be compiled or allocated under capture, so all of that comes first.
             launches = (launch for op in unrolled(ops) for launch in launches_of(op))
             calls = [self._bind(launch) for launch in launches if launch.blocks]
@@ -132,8 +133,21 @@ class CudaBackend(Backend):
         with self._current():
             self._stream.synchronize()
 
-    def communicator(self, size: int, name: bytes, rank: int) -> Any:
+    def seconds(self, run: Callable[[], None], rounds: int) -> list[float]:
+        """Time each of several calls of `run` by the GPU's own clock.
+
+        Nothing waits between the calls, so from the second on the host's delays are mostly hidden.
+        """
         with self._current():
+            events = [self._stream.record()]
+            for _ in range(rounds):
+                run()
+                events.append(self._stream.record())
+            events[-1].synchronize()
+            return [self._cupy.cuda.get_elapsed_time(*lap) / 1000 for lap in pairwise(events)]
+
+    def communicator(self, size: int, name: bytes, rank: int) -> Any:
+        with self._allocating("NCCL needs more"):
             return import_nccl().NcclCommunicator(size, name, rank)
 
     def all_reduce(self, communicator: Any, memory: Any) -> None:
@@ -147,8 +161,41 @@ class CudaBackend(Backend):
     @contextmanager
     def _current(self) -> Iterator[None]:
         """CUDA keeps the current device, and CuPy the current stream, for each thread."""
-        with self._lock, self._cupy.cuda.Device(self.device), self._stream:
+        with self._lock, self._device(), self._stream:
             yield
+
+    def _device(self) -> Any:
+        """Return a context manager that makes this GPU current, and opens no other.
+
+        On exit CuPy sets the thread's earlier device again, and setting a device opens it. A thread
+        that has used none counts as being on GPU 0, so such a thread moves to this GPU for good.
+        """
+        device = self._cupy.cuda.Device(self.device)
+        if not self._cupy.cuda.driver.ctxGetCurrent():
+            device.use()
+        return device
+
+    @contextmanager
+    def _allocating(self, need: str) -> Iterator[None]:
+        """Like `_current`, for work that takes memory. `need` says what for, should it run out.
+
+        CuPy's pool keeps freed blocks from the driver, and would cut a small array from a large
+        block and so pin all of it. Emptying the pool first costs little, since no step allocates.
+        """
+        with self._current():
+            self._cupy.get_default_memory_pool().free_all_blocks()
+            try:
+                yield
+            except (MemoryError, RuntimeError) as error:
+                status = getattr(error, "status", None)
+                if isinstance(error, RuntimeError) and status != _OUT_OF_MEMORY:
+                    raise
+                free, total = self._cupy.cuda.runtime.memGetInfo()
+                raise GpuOutOfMemory(
+                    f"GPU {self.device} is out of memory: {need}, "
+                    f"and {free / 2**20:,.1f} of {total / 2**20:,.1f} MiB are free. "
+                    "Lower batch_size; raising iter_size to match gives the same training."
+                ) from None
 
     def _compile(self, launch: Launch) -> None:
         if launch.source not in self._functions:
@@ -185,7 +232,7 @@ class CudaBackend(Backend):
         except Exception as error:  # CuPy's errors for this have no common base
             raise GpuUnavailable(
                 f"{self._summary} cannot run a trial kernel ({first_line(error)}). "
-                f"NVRTC is missing, or its version does not support this card. {INSTALL_HINT}"
+                f"NVRTC is missing, or its version does not suit. {nvrtc_hint(self.device)}"
             ) from error
 
 

@@ -1,20 +1,33 @@
 """Finds CuPy and the GPUs, or says why there are none."""
 
+import sys
+import warnings
+from importlib.util import find_spec
 from typing import Any
 
 from ...errors import CupressoError
+from .kernel_cache import choose_kernel_cache
 
 _INSUFFICIENT_DRIVER = 35  # cudaErrorInsufficientDriver, which is also what no driver gives
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
-INSTALL_HINT = (
-    'Run `pip install "cupresso[cuda12]"` or `pip install "cupresso[cuda13]"`, '
-    "whichever matches the CUDA version that nvidia-smi shows."
+_INSTALL_HINT = (
+    "With a driver below 580 or a card below compute capability 7.5 (V100, P100, GTX 10xx), "
+    'run `pip install "cupresso[cuda12]"`. Otherwise run `pip install "cupresso[cuda13]"`.'
+)
+# Where both are installed, CuPy loads CUDA 13's NVRTC. Its two wheels also overwrite each other.
+_SWITCH_TO_CUDA12 = (
+    "run `pip uninstall cupy-cuda12x cupy-cuda13x nvidia-cuda-nvrtc nvidia-cuda-runtime` "
+    'and then `pip install "cupresso[cuda12]"`.'
 )
 
 
 class GpuUnavailable(CupressoError):
     """The GPU that was asked for cannot be used. The text says why."""
+
+
+class GpuOutOfMemory(CupressoError):
+    """The GPU has too little free memory."""
 
 
 def device_count() -> int:
@@ -79,6 +92,17 @@ def device_properties(device: int) -> list[tuple[str, str]]:
     ]
 
 
+def nvrtc_hint(device: int) -> str:
+    """Say how to get a compiler that suits this card and its driver."""
+    runtime = cupy_for(device).cuda.runtime
+    properties = runtime.getDeviceProperties(device)
+    if (properties["major"], properties["minor"]) < (7, 5):
+        return f"This card needs CUDA 12: {_SWITCH_TO_CUDA12}"
+    if runtime.driverGetVersion() < 13000:
+        return f"This driver needs CUDA 12: {_SWITCH_TO_CUDA12}"
+    return 'Install Cupresso again with the extra that matches your CuPy, "cuda12" or "cuda13".'
+
+
 def bus_id(device: int) -> str:
     """Tells cards apart even where each process sees only its own, as GPU 0."""
     return str(cupy_for(device).cuda.runtime.deviceGetPCIBusId(device))
@@ -87,7 +111,9 @@ def bus_id(device: int) -> str:
 def import_nccl() -> Any:
     """None if CuPy does not find the library."""
     try:
-        from cupy.cuda import nccl
+        # CuPy's warning of a missing NCCL runs to many lines, and every rank would print it.
+        with warnings.catch_warnings(action="ignore"):
+            from cupy.cuda import nccl
     except (ImportError, OSError, RuntimeError):
         return None
     return nccl if nccl.available else None
@@ -100,12 +126,16 @@ def first_line(error: BaseException) -> str:
 
 
 def _import_cupy() -> Any:
+    if "cupy" not in sys.modules and find_spec("cupy"):
+        choose_kernel_cache()
     try:
         import cupy
     except (ImportError, OSError, RuntimeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            raise GpuUnavailable(f"CuPy is not installed. {INSTALL_HINT}") from None
-        raise GpuUnavailable(f"CuPy does not load ({first_line(error)}). {INSTALL_HINT}") from error
+            raise GpuUnavailable(f"CuPy is not installed. {_INSTALL_HINT}") from None
+        raise GpuUnavailable(
+            f"CuPy does not load ({first_line(error)}). {_INSTALL_HINT}"
+        ) from error
     return cupy
 
 
@@ -117,6 +147,8 @@ def _count_devices(cupy: Any) -> int:
         status = getattr(error, "status", None)
         if status == _INSUFFICIENT_DRIVER:
             reason = "there is no NVIDIA driver, or it is too old for the installed CuPy."
+            if 12000 <= cupy.cuda.runtime.driverGetVersion() < 13000:
+                reason = f"the NVIDIA driver is too old for CUDA 13: {_SWITCH_TO_CUDA12}"
         elif status == _NO_DEVICE:
             reason = none_visible
         else:

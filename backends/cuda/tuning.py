@@ -1,21 +1,24 @@
 """Chooses a product's tile by timing. All add in the same order, so no bit depends on it."""
 
 import hashlib
-import time
 from dataclasses import replace
 from math import prod
+from typing import TYPE_CHECKING
 
-from ..backend import Backend
 from ..cache import read_entry, write_entry
 from ..tensor import Buffer, Tensor
+from .device import GpuOutOfMemory
 from .products import TILES, Product, launches
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
 
 _LEAST_FLOPS = 5e7
 _LONGEST = 0.02  # seconds. Trying all tiles on a slower product would delay the start too much.
-_COPIES, _ROUNDS = 8, 3
+_COPIES, _ROUNDS = 8, 4
 
 
-def with_best_tile(op: Product, backend: Backend) -> Product:
+def with_best_tile(op: Product, backend: "CudaBackend") -> Product:
     if op.tile is None or 2 * op.lines.size * prod(op.right.shape) < _LEAST_FLOPS:
         return op
     trial = replace(
@@ -32,10 +35,13 @@ def with_best_tile(op: Product, backend: Backend) -> Product:
     name = f"tile_{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
     if (choice := read_entry(name)) is None:
         best = op.tile
-        if _seconds(trial, backend, 1, 1) < _LONGEST:
-            best = min(
-                TILES, key=lambda x: _seconds(replace(trial, tile=x), backend, _COPIES, _ROUNDS)
-            )
+        try:
+            if _seconds(trial, backend, 1, 1) < _LONGEST:
+                best = min(
+                    TILES, key=lambda x: _seconds(replace(trial, tile=x), backend, _COPIES, _ROUNDS)
+                )
+        except GpuOutOfMemory:
+            return op  # A trial needs operands of its own. The net may well fit without them.
         write_entry(name, choice := bytes([TILES.index(best)]))
     return replace(op, tile=TILES[choice[0]])
 
@@ -46,12 +52,5 @@ def _stand_in(view: Tensor) -> Tensor:
     return Tensor(buffer, view.shape, view.strides, view.offset - view.span.start)
 
 
-def _seconds(op: Product, backend: Backend, copies: int, rounds: int) -> float:
-    run, laps = backend.prepare([op] * copies), []
-    for _ in range(rounds):
-        backend.synchronize()
-        start = time.perf_counter()
-        run()
-        backend.synchronize()
-        laps.append(time.perf_counter() - start)
-    return min(laps)
+def _seconds(op: Product, backend: "CudaBackend", copies: int, rounds: int) -> float:
+    return min(backend.seconds(backend.prepare([op] * copies), rounds))

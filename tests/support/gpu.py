@@ -6,12 +6,14 @@ import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from cupresso.backends.cuda import CudaBackend
 
 EMULATOR = Path(__file__).resolve().parent.parent / "emulator"
+_KERNEL_CACHE = {"CUPY_CACHE_DIR": str(EMULATOR.parent.parent / ".cache" / "cupy")}
 ON_REAL_GPU = os.environ.get("CUPRESSO_TEST_GPU") == "1"
 
 
@@ -30,6 +32,7 @@ def emulated_environment(checked=True):
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "CUPRESSO_TEST_UNCHECKED": "0" if checked else "1",
+        **_KERNEL_CACHE,
     }
 
 
@@ -40,7 +43,8 @@ def emulated_cupy(checked=True):
     hidden = _forget_cupy()
     sys.path.insert(0, str(EMULATOR))
     try:
-        cupy = importlib.import_module("cupy")
+        with patch.dict(os.environ, _KERNEL_CACHE):
+            cupy = importlib.import_module("cupy")
         cupy._machine.checked = checked
         yield cupy
     finally:

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cupresso.backends.cuda import CudaBackend, GpuUnavailable, device_count, device_properties
+from cupresso.backends.cuda.device import import_nccl
 from cupresso.errors import CupressoError
 
 from support.gpu import emulated_cupy, emulated_environment
@@ -28,7 +30,7 @@ def failing(error, status=None):
 def test_without_cupy_the_extras_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert device_count() == 0
-    with pytest.raises(GpuUnavailable, match=r"CuPy is not installed.*cuda12.*cuda13"):
+    with pytest.raises(GpuUnavailable, match=r"CuPy is not installed.*7\.5.*cuda12.*cuda13"):
         CudaBackend()
 
 
@@ -36,6 +38,7 @@ def test_a_cupy_that_does_not_load_is_quoted(monkeypatch, tmp_path):
     (tmp_path / "cupy.py").write_text(
         "raise ImportError('\\n=====\\nlibcudart is missing.\\nMore')"
     )
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(GpuUnavailable, match=r"CuPy does not load \(libcudart is missing\)"):
@@ -61,9 +64,69 @@ def test_a_device_that_does_not_exist_is_refused(cupy, use, device):
 
 
 def test_a_busy_device_is_explained(cupy):
-    cupy.cuda.Stream = failing(RuntimeError("cudaErrorDevicesUnavailable: busy"))
+    cupy._machine.busy = {1}
     with pytest.raises(GpuUnavailable, match=r"GPU 1 does not open .*busy"):
         CudaBackend(1)
+
+
+def test_no_thread_opens_a_device_that_was_not_asked_for(cupy):
+    cupy._machine.busy = {0}
+    backend = CudaBackend(1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(backend.allocate, 4).result()
+    assert cupy._machine.opened == {1}
+
+
+def test_a_script_that_works_on_another_device_stays_on_it(cupy):
+    cupy.cuda.Device(0).use()
+    stream = cupy.cuda.Stream()
+    CudaBackend(1).allocate(4)
+    with stream:  # which fails unless its device is current
+        assert cupy.empty(3).get().size == 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "culprit"),
+    [("capability", (7, 0), "card"), ("driver_version", 12040, "driver")],
+)
+def test_what_cuda_13_does_not_support_is_sent_to_cuda_12(cupy, setting, value, culprit):
+    setattr(cupy._machine, setting, value)
+    advice = rf"This {culprit} needs CUDA 12: .*uninstall .*nvidia-cuda-nvrtc .*cupresso\[cuda12\]"
+    with pytest.raises(GpuUnavailable, match=advice):
+        CudaBackend()
+    cupy._machine.nvrtc_major = 12
+    assert CudaBackend().describe().startswith("GPU 0")
+
+
+def test_a_driver_too_old_for_the_installed_cupy_is_sent_to_cuda_12(cupy):
+    cupy._machine.driver_version = 12040
+    cupy.cuda.runtime.getDeviceCount = failing(RuntimeError("cudaErrorInsufficientDriver"), 35)
+    with pytest.raises(GpuUnavailable, match=r"too old for CUDA 13: .*cupresso\[cuda12\]"):
+        CudaBackend()
+
+
+@pytest.mark.parametrize("has_a_cache", [True, False])
+def test_a_home_that_cannot_be_written_does_not_cost_the_gpu(has_a_cache, tmp_path):
+    home = tmp_path / "home"
+    home.touch()  # Not even root can make a folder in a file.
+    cache = (tmp_path if has_a_cache else home) / "cache"
+    environment = emulated_environment()
+    environment |= {"HOME": str(home), "CUPRESSO_CACHE_DIR": str(cache), "TMPDIR": str(tmp_path)}
+    del environment["CUPY_CACHE_DIR"]
+    script = "from cupresso.backends.cuda import device_count; print(device_count())"
+    command = [sys.executable, "-Pc", script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout == "2\n"
+    if has_a_cache:
+        assert (result.stderr, (cache / "cupy").is_dir()) == ("", True)
+    else:
+        assert "Set CUPY_CACHE_DIR" in result.stderr
+        assert [*tmp_path.iterdir()] == [home]
+
+
+def test_a_missing_nccl_is_not_announced_by_cupy(cupy, recwarn):
+    assert import_nccl() is None
+    assert not recwarn
 
 
 @pytest.mark.parametrize(

@@ -157,8 +157,33 @@ def test_work_on_the_wrong_device_or_stream_is_caught(cupy):
     memory = CudaBackend(1).allocate(4)
     with pytest.raises(cupy._Fault, match="default stream"):
         memory.get()
+    cupy.cuda.Device(0).use()
     with cupy.cuda.Stream(), pytest.raises(cupy._Fault, match="while device 0 is current"):
         memory.get()
+
+
+def test_opening_a_device_that_nobody_asked_for_is_caught(cupy):
+    with pytest.raises(cupy._Fault, match="back to device 0 opens it"), cupy.cuda.Device(1):
+        pass
+
+
+def test_the_pool_keeps_freed_blocks_and_a_small_array_pins_a_large_one(cupy):
+    machine, pool = cupy._machine, cupy.get_default_memory_pool()
+    with cupy.cuda.Stream():
+        cupy.empty(2**20, np.uint8)
+        assert (machine.allocated, machine.reserved) == (0, 2**20)
+        small = cupy.empty(1, np.uint8)
+    pool.free_all_blocks()
+    assert machine.reserved == 2**20
+    del small
+    pool.free_all_blocks()
+    assert machine.reserved == 0
+
+
+def test_reading_an_event_too_soon_is_caught(cupy):
+    stream = cupy.cuda.Stream()
+    with pytest.raises(cupy._Fault, match="has not happened"):
+        cupy.cuda.get_elapsed_time(stream.record(), stream.record())
 
 
 def test_a_graph_that_outlives_its_memory_is_caught(cupy, monkeypatch):

@@ -1,7 +1,10 @@
 """Holds the stand-in against real CuPy, as far as that can be done with no GPU."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from types import ModuleType
 
@@ -43,6 +46,7 @@ def parameter_names(function):
 def test_the_stand_in_has_only_names_and_keywords_that_cupy_has(cupy):
     with emulated_cupy() as stand_in:
         found = list(members(stand_in, cupy, "cupy"))
+        found += members(type(stand_in.get_default_memory_pool()), cupy.cuda.MemoryPool, "pool")
     assert len(found) > 40
     for path, ours, theirs in found:
         if isinstance(ours, int):
@@ -71,3 +75,11 @@ def test_real_cupy_with_no_driver_is_explained(cupy):
         pytest.skip("this machine has a driver")
     with pytest.raises(GpuUnavailable, match="no NVIDIA driver"):
         CudaBackend()
+
+
+def test_real_cupy_loads_with_a_home_that_cannot_be_written(cupy, tmp_path):
+    (tmp_path / "home").touch()
+    environment = os.environ | {"HOME": str(tmp_path / "home")}
+    environment.pop("CUPY_CACHE_DIR", None)
+    script = "from cupresso.backends.cuda import device; device._import_cupy()"
+    subprocess.run([sys.executable, "-Pc", script], env=environment, check=True)

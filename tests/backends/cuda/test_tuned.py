@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, tuning
-from cupresso.backends.cuda.products import TILES, Product
+from cupresso.backends.cuda import CudaBackend, device_properties, tuning
+from cupresso.backends.cuda.products import TILES, Product, launches
 from cupresso.backends.geometry import ConvGeometry, Window
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.backends.program import Program
@@ -18,7 +18,7 @@ from cupresso.layers import resident
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
-from support.gpu import cuda_backend, emulated_cupy
+from support.gpu import ON_REAL_GPU, cuda_backend, emulated_cupy
 from support.nets import normal
 from support.programs import relative_error, run, variable
 from support.training import (
@@ -36,8 +36,12 @@ GEOMETRY = ConvGeometry(Window((9, 8), (9, 8), (3, 3), (1, 1), (1, 1), (1, 1)))
 IMAGES = normal(2, 17, 9, 8), normal(35, 17, 3, 3)
 
 
-def convolved(tile, monkeypatch, uses_tf32=False, arrays=IMAGES):
-    gpu = backend_named("cuda")
+@pytest.fixture
+def gpu():
+    return backend_named("cuda")
+
+
+def convolved(gpu, tile, monkeypatch, uses_tf32):
     monkeypatch.setattr(gpu, "uses_tf32", uses_tf32)
 
     def lower(op):
@@ -45,16 +49,19 @@ def convolved(tile, monkeypatch, uses_tf32=False, arrays=IMAGES):
         return [replace(x, tile=tile) if isinstance(x, Product) else x for x in parts]
 
     monkeypatch.setattr(gpu, "lower", lower)
-    return run(gpu, lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *arrays)
+    return run(gpu, lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *IMAGES)
 
 
 @pytest.mark.parametrize("uses_tf32", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_tile_gives_the_same_bits(uses_tf32, monkeypatch):
-    first, *others = (convolved(tile, monkeypatch, uses_tf32) for tile in TILES)
+def test_every_tile_gives_the_same_bits(gpu, uses_tf32, monkeypatch):
+    first, *others = (convolved(gpu, tile, monkeypatch, uses_tf32) for tile in TILES)
     assert [each.tobytes() == first.tobytes() for each in others] == [True] * 5
 
 
-def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(monkeypatch):
+def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(gpu, monkeypatch):
+    if ON_REAL_GPU and int(dict(device_properties(gpu.device))["Major revision number"]) < 8:
+        pytest.skip("this card has no TF32")
+
     def exact(*arrays):
         return run(
             backend_named("float64"), lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *arrays
@@ -64,27 +71,35 @@ def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(monkeypatch):
         fraction, exponent = np.frexp(x)
         return np.ldexp(np.trunc(fraction * 2**11 + np.sign(x) / 2), exponent - 11)
 
-    found = convolved(TILES[0], monkeypatch, uses_tf32=True)
-    assert relative_error(found, exact(*map(rounded, IMAGES))) < 2e-6
+    found = convolved(gpu, TILES[0], monkeypatch, uses_tf32=True)
+    # PTX leaves the rounding of a tensor core's sums open, so a card may truncate them.
+    assert relative_error(found, exact(*map(rounded, IMAGES))) < (1e-5 if ON_REAL_GPU else 2e-6)
     assert 1e-4 < relative_error(found, exact(*IMAGES)) < 1e-3
 
 
-def test_the_fastest_tile_wins_and_is_remembered(monkeypatch, tmp_path):
+@pytest.mark.parametrize("winner", [1, 4])
+def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monkeypatch, tmp_path):
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_LEAST_FLOPS", 0)
-    gpu, timed, seconds = backend_named("cuda"), [], tuning._seconds
+    with emulated_cupy(checked=False) as cupy:
+        backend, machine = CudaBackend(), cupy._machine
 
-    def clock(op, backend, copies, rounds):
-        timed.append(op.tile)
-        is_real = len(timed) == 1
-        return 0 * seconds(op, backend, 1, 1) if is_real else 1 + (op.tile != TILES[4])
-
-    monkeypatch.setattr(tuning, "_seconds", clock)
-    for rows, trials in ((9, 7), (9, 7), (10, 8)):  # A product that takes seconds keeps its tile.
+    def product(rows):
         ops = Program()
         ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 3)))
-        chosen = tuning.with_best_tile(*gpu.lower(ops.ops[0]), gpu).tile
-        assert (chosen, len(timed)) == (TILES[4 if rows == 9 else 0], trials)
+        return backend.lower(ops.ops[0])[0]
+
+    fastest = launches(replace(product(9), tile=TILES[winner]))[0].source
+    machine.milliseconds = lambda run: 1 if run.source == fastest else 2
+    assert tuning.with_best_tile(product(9), backend).tile == TILES[winner]
+    machine.graph_launches = 0
+    assert tuning.with_best_tile(product(9), backend).tile == TILES[winner]
+    assert machine.graph_launches == 0
+
+    # A product that takes a second runs once, and keeps its tile.
+    machine.milliseconds = lambda run: 1000
+    assert tuning.with_best_tile(product(10), backend).tile == TILES[0]
+    assert machine.graph_launches == 1
 
 
 def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path):
@@ -175,5 +190,4 @@ def test_cifar10_quick_takes_at_most_30_launches(folder, monkeypatch):
     write_mean("examples/cifar10/mean.binaryproto", normal(3, 32, 32))
     text = solver_text(net=str(ROOT / "examples/cifar10/cifar10_quick_train_test.prototxt"))
     solver = Solver(parse_solver(text), cuda_backend())
-    launches = solver.trainer._passes[True, True].next_pass().plan.ops
-    assert len(launches) <= 30
+    assert len(solver.trainer._passes[True, True].next_pass().plan.ops) <= 30

@@ -13,8 +13,7 @@ from ._machine import (
     forbid_under_capture,
     machine,
 )
-
-_ALIGNMENT = 512
+from ._pool import ALIGNMENT, get_default_memory_pool
 
 
 class _Allocation:
@@ -24,17 +23,18 @@ class _Allocation:
         forbid_under_capture("allocation")
         machine.allocations += 1
         current_stream()  # CuPy's pool is safe only for memory that stays on its stream
-        self.device = current.devices[-1]
-        self.size = 0
-        if machine.allocated + size > machine.capacity:
-            raise MemoryError(f"Out of memory allocating {size:,} bytes")
+        self.device = current.device
+        self._rounded = size + -size % ALIGNMENT
+        self._block = get_default_memory_pool()._take(self._rounded)
         self.size = size
         machine.allocated += size
-        block = np.full(size + _ALIGNMENT, 0xFF, np.uint8)  # NaN, or -1
-        self.bytes = block[-block.ctypes.data % _ALIGNMENT :][:size]
+        block = np.full(size + ALIGNMENT, 0xFF, np.uint8)  # NaN, or -1
+        self.bytes = block[-block.ctypes.data % ALIGNMENT :][:size]
 
     def __del__(self):
-        machine.allocated -= getattr(self, "size", 0)
+        if hasattr(self, "size"):
+            machine.allocated -= self.size
+            self._block.used -= self._rounded
 
 
 class MemoryPointer:

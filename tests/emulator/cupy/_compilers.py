@@ -5,7 +5,6 @@ import hashlib
 import re
 import subprocess
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from ._machine import Fault
@@ -93,7 +92,10 @@ def _compile_with_nvrtc(code, options):
 
 @cache
 def _nvrtc_version():
-    return version("nvidia-cuda-nvrtc")
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
 
 
 def _build_with_gcc(source, flags, libraries):

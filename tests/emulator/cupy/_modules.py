@@ -8,7 +8,15 @@ import numpy as np
 
 from . import _compilers, _scheduler
 from ._arrays import ndarray
-from ._machine import Fault, current, current_stream, expect_device, forbid_under_capture, machine
+from ._machine import (
+    Fault,
+    current,
+    current_stream,
+    expect_device,
+    forbid_under_capture,
+    machine,
+    need_driver_memory,
+)
 
 _DTYPES = {"float": np.float32, "int": np.int32, "unsigned": np.uint32, "unsigned char": np.uint8}
 
@@ -35,6 +43,11 @@ class RawModule:
 
     def get_function(self, name):
         forbid_under_capture("compilation")
+        if machine.nvrtc_major >= 13 and machine.capability < (7, 5):
+            raise Exception("nvrtc: error: invalid value for --gpu-architecture (-arch)")
+        if machine.nvrtc_major > machine.driver_version // 1000:
+            raise RuntimeError("CUDA_ERROR_INVALID_IMAGE: device kernel image is invalid")
+        need_driver_memory()
         pattern = rf'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?{name}\((.*?)\)'
         bound, declared = re.search(pattern, self._code, re.DOTALL).groups()
         parameters = [_Parameter(*text.strip().rsplit(" ", 1)) for text in declared.split(",")]
@@ -43,7 +56,7 @@ class RawModule:
         types = [parameter.type_name for parameter in parameters]
         library = _compilers.build_kernel(self._code, name, types, machine.checked)
         machine.sources.append(self._code)
-        module = _scheduler.Module(name, library, machine.checked)
+        module = _scheduler.Module(name, self._code, library, machine.checked)
         return RawKernel(module, parameters, int(bound or 1024))
 
 
@@ -52,7 +65,7 @@ class RawKernel:
         self._module = _module
         self._parameters = _parameters
         self._max_threads = _max_threads
-        self._device = current.devices[-1]
+        self._device = current.device
 
     def __call__(self, grid, block, args):
         name, stream = self._module.name, current_stream()

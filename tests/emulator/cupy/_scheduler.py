@@ -33,8 +33,9 @@ class _Launch(ctypes.Structure):
 class Module:
     """A compiled kernel, loaded."""
 
-    def __init__(self, name, path, checked):
+    def __init__(self, name, source, path, checked):
         self.name = name
+        self.source = source
         self.checked = checked
         library = ctypes.CDLL(path)
         self.entry = ctypes.cast(library.emulator_entry, ctypes.c_void_p)
@@ -48,10 +49,11 @@ class Run:
 
     def __init__(self, module, blocks, threads):
         self.name = module.name
+        self.source = module.source
         self.allocations = []  # weak references, for a graph to check
         self._module = module
-        self._blocks = blocks
-        self._threads = threads
+        self.blocks = blocks
+        self.threads = threads
         self._values = []
         self._arrays = []
 
@@ -79,8 +81,8 @@ class Run:
             (_Region * len(regions))(*regions),
             len(regions),
             self._module.checked,
-            self._blocks,
-            self._threads,
+            self.blocks,
+            self.threads,
         )
 
     def _regions(self):

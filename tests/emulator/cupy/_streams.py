@@ -2,37 +2,60 @@
 
 from collections import deque
 
-from ._machine import Fault, current, current_stream, expect_device, machine
+from ._machine import (
+    Fault,
+    current,
+    current_stream,
+    expect_device,
+    machine,
+    need_driver_memory,
+    set_device,
+)
+from ._scheduler import Run
 
 
 class Device:
     def __init__(self, device=None):
-        self._number = current.devices[-1] if device is None else device
+        self._number = current.device if device is None else device
+
+    def use(self):
+        set_device(self._number)
+        return self
 
     def __enter__(self):
-        if not 0 <= self._number < machine.devices:
-            raise Fault(f"there is no device {self._number}")
-        current.devices.append(self._number)
+        earlier = current.device
+        self.use()
+        current.earlier_devices.append(earlier)
         return self
 
     def __exit__(self, *_):
-        current.devices.pop()
+        earlier = current.earlier_devices.pop()
+        if earlier not in machine.opened:
+            raise Fault(f"going back to device {earlier} opens it, though nobody asked for it")
+        set_device(earlier)
 
 
 class Event:
     def __init__(self, _stream):
         self._stream = _stream
-        self._done = False
+        self._time = None
 
     @property
     def done(self):
-        return self._done
+        return self._time is not None
 
     def synchronize(self):
-        self._stream._run_until(lambda: self._done)
+        self._stream._run_until(lambda: self.done)
 
     def _finish(self):
-        self._done = True
+        self._time = self._stream._clock
+
+
+def get_elapsed_time(start_event, end_event):
+    """Return milliseconds of the device's time, which has nothing to do with the host's."""
+    if not (start_event.done and end_event.done):
+        raise Fault("the time of an event that has not happened")
+    return end_event._time - start_event._time
 
 
 class Graph:
@@ -56,7 +79,9 @@ class Graph:
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self._device = current.devices[-1]
+        set_device(current.device)
+        self._device = current.device
+        self._clock = 0.0
         self._queue = deque()
         self._captured = None
 
@@ -77,6 +102,7 @@ class Stream:
         if self._captured is None:
             raise Fault("end of a capture that never began")
         runs, self._captured = self._captured, None
+        need_driver_memory()
         return Graph(self._device, runs)
 
     def record(self):
@@ -96,4 +122,7 @@ class Stream:
             raise Fault("synchronisation under capture")
         machine.waits += 1
         while not finished():
-            self._queue.popleft()()
+            work = self._queue.popleft()
+            work()
+            if isinstance(work, Run):
+                self._clock += machine.milliseconds(work)

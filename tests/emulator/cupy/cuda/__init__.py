@@ -1,5 +1,15 @@
 from .._arrays import MemoryPointer, alloc_pinned_memory
-from .._streams import Device, Event, Graph, Stream
-from . import runtime
+from .._streams import Device, Event, Graph, Stream, get_elapsed_time
+from . import driver, runtime
 
-__all__ = ["Device", "Event", "Graph", "MemoryPointer", "Stream", "alloc_pinned_memory", "runtime"]
+__all__ = [
+    "Device",
+    "Event",
+    "Graph",
+    "MemoryPointer",
+    "Stream",
+    "alloc_pinned_memory",
+    "driver",
+    "get_elapsed_time",
+    "runtime",
+]

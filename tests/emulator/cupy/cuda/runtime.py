@@ -30,7 +30,13 @@ def getDeviceCount():
 
 
 def getDeviceProperties(device):
-    return {"name": b"Emulated GPU", "major": 7, "minor": 5, "totalGlobalMem": _machine.capacity}
+    major, minor = _machine.capability
+    memory = _machine.capacity
+    return {"name": b"Emulated GPU", "major": major, "minor": minor, "totalGlobalMem": memory}
+
+
+def driverGetVersion():
+    return _machine.driver_version
 
 
 def deviceGetAttribute(attrib, device):
@@ -38,4 +44,4 @@ def deviceGetAttribute(attrib, device):
 
 
 def memGetInfo():
-    return _machine.capacity - _machine.allocated, _machine.capacity
+    return _machine.free, _machine.capacity
