@@ -10,6 +10,9 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
 	END { if (found) print (old ? "cuda12" : "cuda13") }')
 
+# PyTorch brings CUDA 13, which cannot share an environment with CuPy for CUDA 12.
+BENCH_VENV := $(if $(filter cuda12,$(CUDA)),.venv/bench,.venv)
+
 # -P keeps the root, whose folders are the package's insides, off the import path.
 RUN := .venv/bin/python -P
 
@@ -47,19 +50,23 @@ proto: .venv/installed-test
 docs: .venv/installed
 	$(RUN) docs/catalogue.py
 
-bench: all .venv/installed-bench
-	.venv/bin/python benchmarks/run.py $(BENCH_FLAGS)
-	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/training.py)
-	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/inference.py)
-	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/maxout.py)
-	$(if $(BENCH_FLAGS),,.venv/bin/python benchmarks/scaling.py)
+bench: all $(BENCH_VENV)/installed-bench
+	$(BENCH_VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
+	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/training.py)
+	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/inference.py)
+	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/maxout.py)
+	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/scaling.py)
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
+# CuPy cannot be imported without a folder for its cache, though this trial writes nothing there.
 gpu-check:
 	@needs='import cupy, google.protobuf, h5py, llvmlite, lmdb, PIL, pytest, threadpoolctl, tqdm'; \
+	is_ready() { why=$$(CUPY_CACHE_DIR=. $$python -Pc "$$needs" 2>&1) && return; \
+		echo "$$python cannot run the check: $$(echo "$$why" | tail -n 1)"; false; }; \
 	python="$(PYTHON)"; \
-	$$python -Pc "$$needs" 2>/dev/null || python=.venv/bin/python; \
-	$$python -Pc "$$needs" 2>/dev/null || $(MAKE) .venv/installed-test .venv/installed-bench || exit; \
+	is_ready || { python=.venv/bin/python; [ -x $$python ] && is_ready; } || { \
+		$(MAKE) .venv/installed-test || exit; \
+		[ $(BENCH_VENV) = .venv ] && $(MAKE) .venv/installed-bench || echo "Going on without PyTorch."; }; \
 	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
 
 # Data sets, databases and snapshots stay.
@@ -81,6 +88,11 @@ clean:
 
 .venv/installed-%: .venv/installed
 	$(RUN) -m pip install --disable-pip-version-check -q -e ".[$*$(CUDA:%=,%)]"
+	@touch $@
+
+.venv/bench/installed-bench: .venv/installed
+	$(RUN) -m venv $(@D)
+	$(@D)/bin/python -P -m pip install --disable-pip-version-check -q -e ".[bench]"
 	@touch $@
 
 $(TOOLS): | .venv/installed

@@ -12,11 +12,13 @@ from cupresso.protos.prototxt import read_solver
 
 # Relative L2 errors. In some steps rounding moves a pooling's winner, hence the loose worst case.
 _LIMITS = {"loss": 1e-5, "gradients_at_the_median_step": 1e-4, "gradients_at_worst": 1e-2}
+# Factors of 10 bits move winners, and the signs before a ReLU, in every step.
+_TF32_LIMITS = {"loss": 2e-3, "gradients_at_the_median_step": 1e-1, "gradients_at_worst": 3e-1}
 
 
-def compare(note: Note, path: str, steps: int) -> None:
+def compare(note: Note, path: str, steps: int, tf32: bool) -> None:
     """Each step starts from the cpu's weights, because two runs of cifar10_quick soon part."""
-    card = CudaBackend()
+    card, limits = CudaBackend(uses_tf32=tf32), _TF32_LIMITS if tf32 else _LIMITS
     cpu, gpu, twin = (_solver(path, backend) for backend in (CpuBackend(2), card, card))
     losses, gradient_errors, repeats = [], [], True
     for _ in range(steps):
@@ -36,11 +38,11 @@ def compare(note: Note, path: str, steps: int) -> None:
         "gradients_at_the_median_step": float(np.median(worst)),
         "gradients_at_worst": float(np.max(worst)),
     }
-    agrees = all(errors[name] <= limit for name, limit in _LIMITS.items())
+    agrees = all(errors[name] <= limit for name, limit in limits.items())
     parts = [f"{name.replace('_', ' ')} {error:.1e}" for name, error in errors.items()]
     summary = f"errors: {', '.join(parts)}" + ("" if repeats else "; two runs on the GPU differ")
     status = "passed" if agrees and repeats else "failed"
-    note(status=status, summary=summary, errors=errors, limits=_LIMITS)
+    note(status=status, summary=summary, errors=errors, limits=limits)
 
 
 def _solver(path: str, backend: Backend) -> Solver:

@@ -1,10 +1,11 @@
 """`make gpu-check`: the tests, two nets beside the cpu back end, and three beside PyTorch.
 
-It takes under 8 minutes, generates its data and needs no network. It exits 1 if a check fails.
+It generates its data and needs no network. It exits 1 if a check fails.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -22,16 +23,22 @@ from workloads import RECIPES, ROOT, prepare, without_tests
 from cupresso.errors import CupressoError
 from cupresso.formats.atomic import write_file
 
-# Seconds. The checks run side by side and the timings one by one, which adds up to 470.
-_MACHINE_LIMIT, _CHECK_LIMIT, _OUR_LIMIT, _TORCH_LIMIT = 30, 200, 40, 40
+# Seconds. The checks run side by side and the timings one by one, which adds up to 19 minutes.
+# A large net spends a quarter of a minute in NVRTC alone, and PyTorch longer in cuDNN's search.
+_MACHINE_LIMIT, _CHECK_LIMIT, _TIMING_LIMIT, _LARGE_TIMING_LIMIT = 60, 270, 60, 150
 _RECORDS = 2000
-# The least speed-ups over PyTorch.
+# The least speed-ups over PyTorch with its default settings.
 _NETS: dict[str, dict[str, float]] = {
     "lenet": {"eager": 3, "graphed": 1.2},
     "cifar10_quick": {"eager": 3, "graphed": 1.2},
     "resnet50": {"eager": 1, "graphed": 1},
 }
-_LARGE = ("resnet50",)  # They are only timed, and with a tenth of the steps.
+# These are only timed, with a tenth of the steps, and at a batch size that keeps a card busy.
+_LARGE = {"resnet50": 64}
+# PyTorch's stages, and whether each is set to our precision. By default it convolves in TF32.
+_TORCH_STAGES = {"in PyTorch": False, "in PyTorch, same precision": True}
+# How far the first losses of the two sides may differ, in float32 and where either uses TF32.
+_LOSS_TOLERANCE, _TF32_LOSS_TOLERANCE = 1e-4, 5e-3
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Report:
     def add(self, name: str, findings: Findings) -> None:
         self.stages[name] = findings
         self.save("unfinished")
-        line = f"{name:26}{findings['status']:9}{findings['seconds']:4.0f} s"
+        line = f"{name:42}{findings['status']:9}{findings['seconds']:4.0f} s"
         print(f"{line}  {findings.get('summary', '')}", flush=True)
 
     def save(self, status: str) -> None:
@@ -87,7 +94,9 @@ def main() -> int:
             for stage in _timings(solvers, options):
                 report.add(*run(stage))
             for net in solvers:
-                report.add(f"{net} over PyTorch", _speed_ups(net, report.stages))
+                report.add(
+                    f"{net} over PyTorch", compare_with_pytorch(net, report.stages, options.tf32)
+                )
     has_failed = any(stage["status"] == "failed" for stage in report.stages.values())
     report.save("failed" if has_failed else "passed")
     print(f"{'FAILED' if has_failed else 'Passed'}. The results are in {report.path}")
@@ -99,11 +108,19 @@ def run_stage(stage: Stage, folder: Path) -> Findings:
     path, log_path = folder / f"{stage.name}.jsonl", folder / f"{stage.name}.log"
     script = Path(__file__).resolve().with_name("gpu_stage.py")
     command = [sys.executable, script, stage.function, json.dumps(stage.arguments), path]
+    # Tiles that were timed while stages shared the card must reach no other stage, nor the user's
+    # cache. Compiled kernels do not depend on a timing, so the stages share those.
+    environment = os.environ | {
+        "CUPRESSO_CACHE_DIR": str(folder / f"{stage.name}.cache"),
+        "CUPY_CACHE_DIR": str(folder / "kernels"),
+    }
     path.touch()
     start, fault = time.perf_counter(), None
     with log_path.open("w") as log:
         try:
-            subprocess.run(command, stdout=log, stderr=log, timeout=stage.limit, check=True)
+            subprocess.run(
+                command, stdout=log, stderr=log, env=environment, timeout=stage.limit, check=True
+            )
         except subprocess.TimeoutExpired:
             fault = f"stopped at its limit of {stage.limit:g} s"
         except subprocess.CalledProcessError as error:
@@ -122,9 +139,10 @@ def _checks(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage]
         for suite in SUITES
     ]
     return tests + [
-        Stage(f"{name} beside cpu", "gpu_agreement:compare", [path, options.steps], _CHECK_LIMIT)
+        Stage(f"{name} {title}", "gpu_agreement:compare", [path, options.steps, tf32], _CHECK_LIMIT)
         for name, path in solvers.items()
         if name not in _LARGE
+        for title, tf32 in (("beside cpu", False), ("beside cpu, TF32", True))
     ]
 
 
@@ -132,23 +150,40 @@ def _timings(solvers: dict[str, str], options: argparse.Namespace) -> list[Stage
     stages = []
     for name, path in solvers.items():
         steps = -(-options.timed_steps // (10 if name in _LARGE else 1))
-        ours = [path, steps, options.rounds, options.tf32]
-        theirs = [*ours, options.torch_device]
-        stages.append(Stage(f"{name} times", "gpu_times:measure", ours, _OUR_LIMIT))
-        stages.append(Stage(f"{name} in PyTorch", "gpu_torch:measure", theirs, _TORCH_LIMIT))
+        limit = _LARGE_TIMING_LIMIT if name in _LARGE else _TIMING_LIMIT
+        common = [path, steps, options.rounds]
+        stages.append(Stage(f"{name} times", "gpu_times:measure", [*common, options.tf32], limit))
+        for title, is_matched in _TORCH_STAGES.items():
+            arguments = [*common, options.tf32 if is_matched else None, options.torch_device]
+            stages.append(Stage(f"{name} {title}", "gpu_torch:measure", arguments, limit))
     return stages
 
 
-def _speed_ups(net: str, stages: dict[str, Findings]) -> Findings:
-    """Over PyTorch's better layout. A target that is missed fails no check."""
-    ours, theirs = (stages[f"{net} {x}"].get("milliseconds", {}) for x in ("times", "in PyTorch"))
-    ratios, verdicts = {}, []
-    for mode, target in _NETS[net].items():
-        if ours and (times := [x for name, x in theirs.items() if name.startswith(mode)]):
-            ratios[mode] = ratio = min(times) / ours["whole step"]
-            verdicts.append(
-                f"{mode} {ratio:.2f}x, {'meets' if ratio >= target else 'MISSES'} {target}x"
-            )
+def compare_with_pytorch(net: str, stages: dict[str, Findings], tf32: bool) -> Findings:
+    """Work out the speed-ups over PyTorch's better layout.
+
+    A target that is missed fails no check. A first loss that differs does, because the two sides
+    start from the same weights and the same batch.
+    """
+    ours, ratios, verdicts = stages[f"{net} times"], {}, []
+    for title, is_matched in _TORCH_STAGES.items():
+        theirs = stages[f"{net} {title}"]
+        if "first_loss" in ours and "first_loss" in theirs:
+            our_loss, their_loss = float(ours["first_loss"]), float(theirs["first_loss"])
+            tolerance = _LOSS_TOLERANCE if is_matched and not tf32 else _TF32_LOSS_TOLERANCE
+            if not math.isclose(our_loss, their_loss, rel_tol=tolerance):
+                summary = f"the first loss is {our_loss:.6g}, but {their_loss:.6g} {title}"
+                return {"status": "failed", "seconds": 0, "summary": summary}
+        for mode, target in _NETS[net].items():
+            times = [x for key, x in theirs.get("milliseconds", {}).items() if key.startswith(mode)]
+            if not times or "milliseconds" not in ours:
+                continue
+            name = f"{mode}, same precision" if is_matched else mode
+            ratios[name] = ratio = min(times) / ours["milliseconds"]["whole step"]
+            verdict = f"{name} {ratio:.2f}x"
+            if not is_matched:
+                verdict += f", {'meets' if ratio >= target else 'MISSES'} {target}x"
+            verdicts.append(verdict)
     status = "passed" if ratios else "skipped"
     return {"status": status, "seconds": 0, "ratios": ratios, "summary": "; ".join(verdicts)}
 
@@ -156,6 +191,7 @@ def _speed_ups(net: str, stages: dict[str, Findings]) -> Findings:
 def _write_solver(name: str, batch: int | None, folder: Path) -> str:
     records = min(RECIPES[name].records, _RECORDS)
     solver = without_tests(prepare(replace(RECIPES[name], records=records), folder, noise=True))
+    batch = batch or _LARGE.get(name)
     for layer in solver.net_param.layer:
         if batch and layer.type == "Data":
             layer.data_param.batch_size = batch
@@ -179,13 +215,13 @@ def _parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--recipes", nargs="+", choices=[*_NETS], default=[*_NETS], help="the nets")
     add("--tests", default="", help="runs only the tests that match, as pytest's -k does")
-    add("--tf32", action="store_true", help="times both sides with TF32")
+    add("--tf32", action="store_true", help="times our step with TF32")
     add("--batch", type=_count, help="in place of each recipe's batch size")
     add("--steps", type=_count, default=20, help="that are compared with the cpu back end")
     add("--timed-steps", type=_count, default=100, help="in each timed round")
     add("--rounds", type=_count, default=7, help="of which the median counts")
     add("--torch-device", choices=["cuda", "cpu"], default="cuda", help="where PyTorch runs")
-    add("--jobs", type=_count, default=5, help="checks at once; 1 for a card in exclusive mode")
+    add("--jobs", type=_count, default=8, help="checks at once; 1 for a card in exclusive mode")
     add("--slack", type=_count, default=1, help="multiplies every time limit")
     return parser.parse_args()
 

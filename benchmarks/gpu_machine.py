@@ -4,9 +4,12 @@ import os
 import platform
 import shutil
 import subprocess
-from importlib.metadata import distributions
+import tomllib
+from importlib.metadata import PackageNotFoundError, distributions, version
 
 from gpu_stage import Note
+from packaging.requirements import Requirement
+from workloads import ROOT
 
 import cupresso
 from cupresso.backends.cuda import CudaBackend
@@ -27,3 +30,22 @@ def describe(note: Note) -> None:
         note(nvidia_smi=(answer.stdout + answer.stderr).splitlines())
     card = CudaBackend().describe()
     note(card=card, summary=card)
+    if unmet := unmet_requirements():
+        note(status="failed", summary="; ".join(unmet))
+
+
+def unmet_requirements() -> list[str]:
+    """The check may run in a Python that pip never installed Cupresso into, and so never vetted."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    unmet = []
+    for requirement in map(Requirement, project["dependencies"]):
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
+        try:
+            found = version(requirement.name)
+        except PackageNotFoundError:
+            unmet.append(f"{requirement} is needed, but is not installed")
+            continue
+        if not requirement.specifier.contains(found, prereleases=True):
+            unmet.append(f"{requirement} is needed, but {found} is installed")
+    return unmet

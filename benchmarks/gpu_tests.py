@@ -4,20 +4,23 @@ import inspect
 import os
 import re
 from collections import Counter
+from collections.abc import Generator
 
 import pytest
 from gpu_stage import Note
 from workloads import ROOT
 
 SUITES = {
-    # tests/backends/cuda is about the emulator and about compiling for other cards.
     "conformance": ["tests/backends", "--ignore=tests/backends/cuda"],
+    # The other files of that folder are about the emulator, and about finding a card.
+    "kernel": [f"tests/backends/cuda/test_{name}.py" for name in ("graphs", "kernels", "tuned")],
     "layer": ["tests/layers"],
     "engine": ["tests/engine", "tests/pycaffe"],
 }
 _MARKERS = "not caffe and not external and not install"
 # After a fault in a kernel every later launch fails too, and only the first failures inform.
 _MOST_FAILURES = 20
+_MISSING_PEER = re.compile(r"ModuleNotFoundError: No module named '(cv2|onnx|onnxruntime|torch)'")
 
 
 def run(note: Note, suite: str, keywords: str) -> None:
@@ -31,7 +34,10 @@ def run(note: Note, suite: str, keywords: str) -> None:
     if status == pytest.ExitCode.NO_TESTS_COLLECTED and keywords:
         note(status="skipped", summary="no test matches --tests")
     elif status == pytest.ExitCode.OK and tally.counts["passed"]:
-        note(summary=counts)
+        left_out = [f"{path} needs {module}" for path, module in tally.left_out.items()]
+        note(summary="; ".join([counts, *left_out]))
+    elif status == pytest.ExitCode.OK and tally.counts["skipped"] and keywords:
+        note(status="skipped", summary=counts)
     elif tally.failures:
         note(status="failed", summary=f"{counts}; first {next(iter(tally.failures))}")
     else:
@@ -45,6 +51,19 @@ class _Tally:
         self._note = note
         self.counts = Counter[str]()
         self.failures: dict[str, list[str]] = {}
+        self.left_out: dict[str, str] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self,
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Leave out, and name, a file whose peer is not installed. That is no fault of the card."""
+        report = yield
+        if report.failed and (missing := _MISSING_PEER.search(report.longreprtext)):
+            self.left_out[report.nodeid] = missing[1]
+            self._note(left_out=self.left_out)
+            report.outcome, report.longrepr = "passed", None
+        return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:

@@ -64,10 +64,10 @@ def summarise(times: dict[str, float]) -> str:
 def _time_alone(backend: CudaBackend, op: Op, copies: int, rounds: int) -> Findings:
     """Copies of it fill one graph, so that the host's share of the time is small."""
     graph = backend.prepare([op] * copies)
-    milliseconds = Stopwatch(backend.synchronize, 1, rounds).milliseconds(graph) / copies
+    seconds = statistics.median(backend.seconds(graph, 1 + rounds)[1:]) / copies
     launches = [launch for launch in primitives.launches(op) if launch.blocks]
     return {
-        "microseconds": round(1000 * milliseconds, 2),
+        "microseconds": round(1e6 * seconds, 2),
         "kernels": [f"{each.name}<<<{each.blocks}, {each.threads}>>>" for each in launches],
         "reads": [tensor.size for tensor in op.reads],
         "writes": [tensor.size for tensor in op.writes],

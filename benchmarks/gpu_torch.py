@@ -1,4 +1,4 @@
-"""The stage that times the same training step in PyTorch, at the same precision."""
+"""The stage that times the same training step in PyTorch."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from torch_peer import TorchTrainer
 
 
-def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool, device: str) -> None:
+def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool | None, device: str) -> None:
+    """With `tf32` None, PyTorch keeps its defaults: TF32 for convolutions and not for matmul."""
     if find_spec("torch") is None:
         note(status="skipped", summary="PyTorch is not installed")
         return
@@ -24,8 +25,10 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool, device: 
     if is_gpu and not torch.cuda.is_available():
         note(status="skipped", summary=f"PyTorch {torch.__version__} sees no GPU")
         return
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    if tf32 is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = True
+    note(convolves_in_tf32=torch.backends.cudnn.allow_tf32)
     note(device=device, cuda=torch.version.cuda, cudnn=torch.backends.cudnn.version())
 
     stopwatch = Stopwatch(torch.get_device_module(device).synchronize, steps, rounds)

@@ -134,7 +134,7 @@ def test_a_missing_nccl_is_not_announced_by_cupy(cupy, recwarn):
 )
 def test_a_missing_or_unsuitable_nvrtc_shows_at_the_start(cupy, error):
     cupy.RawModule.get_function = failing(error)
-    with pytest.raises(GpuUnavailable, match=rf"capability 7\.5.*{error}.*NVRTC is missing"):
+    with pytest.raises(GpuUnavailable, match=rf"capability 8\.0.*{error}.*NVRTC is missing"):
         CudaBackend()
 
 
@@ -146,9 +146,9 @@ def test_running_out_of_memory_gives_the_figures(cupy):
 
 def test_devices_are_counted_and_described(cupy):
     assert device_count() == 2
-    assert CudaBackend(1).describe() == "GPU 1: Emulated GPU, compute capability 7.5, 4.0 GiB"
+    assert CudaBackend(1).describe() == "GPU 1: Emulated GPU, compute capability 8.0, 4.0 GiB"
     rows = device_properties(1)
-    assert rows[:2] == [("Device id", "1"), ("Major revision number", "7")]
+    assert rows[:2] == [("Device id", "1"), ("Major revision number", "8")]
     assert ("Maximum dimension of block", "1024, 1, 1") in rows
     assert rows[-1] == ("Kernel execution timeout", "No")
 

@@ -37,7 +37,7 @@ class Machine:
     devices: int = 2
     opened: set = field(default_factory=set)  # the devices on which this process has a context
     busy: set = field(default_factory=set)  # those that another process holds exclusively
-    capability: tuple = (7, 5)
+    capability: tuple = (8, 0)  # the first with TF32, which the emulator has
     driver_version: int = 13000  # the newest CUDA that it runs
     nvrtc_major: int = 13
     milliseconds: Callable = _milliseconds  # that a launch takes by the clock that events read
