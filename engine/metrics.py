@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from math import isfinite
 from typing import IO, Any
 
+from ..formats.outputs import has_in_head, refuse_foreign_file
 from .replay import Output
 
 _ITERATION = re.compile(rb'{"phase": "\w+", "iteration": (\d+),')
@@ -28,6 +29,7 @@ class Metrics:
 
 def open_metrics(path: str, resumed_at: int | None) -> IO[str]:
     """Open the file to append to, less all that the run is about to write again."""
+    refuse_foreign_file(path, "a file of metrics", has_in_head(b'{"phase": "'))
     if os.path.isfile(path):
         # In place, so that `tail -f` and any other run that writes there keep the same file.
         with open(path, "r+b") as file:

@@ -25,7 +25,10 @@ class Optimiser:
         self._spec, self.team = solver.message, team
         if (kind := self._spec.regularization_type) not in ("L1", "L2"):
             place = solver.place.child("regularization_type")
-            raise CupressoError(f'{place}: unknown regularization_type "{kind}". Use L1 or L2.')
+            message = f'{place}: unknown regularization_type "{kind}". Use L1 or L2.'
+            if self._spec.weight_decay:
+                raise CupressoError(message)
+            log.warning("%s", message)
         self._run, self._net = net.context.run, net
         self.iter_size = self._spec.iter_size
         self.schedule = Schedule(solver)

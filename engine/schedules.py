@@ -35,16 +35,18 @@ class Schedule:
         self.current_step = 0
         self.has_dropped = False  # whether the latest iteration reached a stepvalue
         policy, place = spec.lr_policy, solver.place
-        if policy not in _SETTINGS:
-            fact = f'unknown lr_policy "{policy}".' if policy else "lr_policy is not set."
-            hint = did_you_mean(policy, _SETTINGS) or f" Use one of {', '.join(_SETTINGS)}."
-            raise CupressoError(f"{place.child('lr_policy')}: {fact}{hint}")
-        if "stepsize" in _SETTINGS[policy] and spec.stepsize <= 0:
-            message = f'lr_policy "{policy}" needs a stepsize of at least 1.'
+        self._policy_place = place.child("lr_policy")
+        # A script may build a solver only for its nets. Caffe needs no policy before a step.
+        if not policy and spec.max_iter == 0:
+            return
+        self._check_policy()
+        if policy == "step" and spec.stepsize == 0:
+            message = 'lr_policy "step" needs a stepsize of at least 1.'
             raise CupressoError(f"{place.child('lr_policy')}: {message}")
-        if policy in ("step", "multistep", "exp", "inv", "sigmoid") and spec.gamma < 0:
-            raise CupressoError(f"{place.child('gamma')}: gamma must not be negative.")
-        for name in ("gamma", "power"):
+        # Caffe 1.0 takes these too. A sigmoid needs a negative gamma for its rate to fall.
+        if policy in ("step", "multistep", "exp", "inv") and spec.gamma < 0:
+            log.warning("%s: gamma is negative, so the rate may be too.", place.child("gamma"))
+        for name in ("gamma", "power", "stepsize"):
             if name in _SETTINGS[policy] and name not in given_fields(spec):
                 message = f'lr_policy "{policy}" reads {name}, which is not set and so is 0.'
                 log.warning("%s: %s", place.child("lr_policy"), message)
@@ -69,9 +71,10 @@ class Schedule:
 
     def advance(self, iteration: int) -> None:
         """Call this once for each iteration, before `rate`."""
+        self._check_policy()
         spec, step = self._spec, self.current_step
         if spec.lr_policy == "step":
-            self.current_step = iteration // spec.stepsize
+            self.current_step = iteration // abs(spec.stepsize)
         elif spec.lr_policy == "multistep":
             self.has_dropped = step < len(spec.stepvalue) and iteration >= spec.stepvalue[step]
             self.current_step += self.has_dropped
@@ -88,6 +91,12 @@ class Schedule:
             return spec.momentum
         done = _share(iteration, 0, self._end("final_momentum_iter"))
         return spec.momentum + (spec.final_momentum - spec.momentum) * done
+
+    def _check_policy(self) -> None:
+        if (policy := self._spec.lr_policy) not in _SETTINGS:
+            fact = f'unknown lr_policy "{policy}".' if policy else "lr_policy is not set."
+            hint = did_you_mean(policy, _SETTINGS) or f" Use one of {', '.join(_SETTINGS)}."
+            raise CupressoError(f"{self._policy_place}: {fact}{hint}")
 
     def _end(self, field: str) -> int:
         return int(getattr(self._spec, field) or self._spec.max_iter)
@@ -107,7 +116,8 @@ class Schedule:
         spec, gamma = self._spec, np.float64(self._spec.gamma)
         match spec.lr_policy:
             case "step" | "multistep":
-                return gamma**self.current_step
+                is_inverse = spec.lr_policy == "step" and spec.stepsize < 0
+                return gamma ** (-self.current_step if is_inverse else self.current_step)
             case "exp":
                 return gamma**iteration
             case "inv":

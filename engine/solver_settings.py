@@ -12,7 +12,6 @@ log = logging.getLogger(__name__)
 
 _LEAST = {
     **dict.fromkeys(("iter_size", "average_loss"), 1),
-    **dict.fromkeys(("max_iter", "display", "snapshot"), 0),
     **dict.fromkeys(("min_lr", "min_lr_iter", "warmup_iter", "final_momentum_iter"), 0),
 }
 
@@ -28,10 +27,19 @@ def check_settings(source: Parsed[pb.SolverParameter]) -> None:
             raise CupressoError(
                 f"{source.place.child(name)}: {name} is {value}, but must be finite."
             )
-    for index, batches in enumerate(source.message.test_iter):
+    spec = source.message
+    # As in Caffe, a negative count runs nothing, and a negative interval acts as a positive one.
+    for name, value in (("max_iter", 0), ("display", -spec.display), ("snapshot", -spec.snapshot)):
+        if getattr(spec, name) < 0:
+            log.warning(
+                "%s: %s is negative, and acts as %d.", source.place.child(name), name, value
+            )
+            setattr(spec, name, value)
+    for index, batches in enumerate(spec.test_iter):
         if batches < 0:
-            message = f"test_iter is {batches}, but must be at least 0."
-            raise CupressoError(f"{source.place.child('test_iter', index)}: {message}")
+            place = source.place.child("test_iter", index)
+            log.warning("%s: test_iter is negative, and acts as 0.", place)
+            spec.test_iter[index] = 0
     for name in ("base_lr", "max_iter"):
         if name not in given_fields(source.message):
             log.warning("%s: %s is not set, so nothing is learnt.", source.place, name)

@@ -42,10 +42,15 @@ class Options:
 
 
 def draw_to_file(net: pb.NetParameter, path: StrPath, options: Options) -> None:
+    write_file(path, picture_for(net, path, options))
+
+
+def picture_for(net: pb.NetParameter, path: StrPath, options: Options) -> bytes:
+    """In the format that the ending of `path` names."""
     kind = Path(path).suffix.removeprefix(".")
     if not kind:
         raise CupressoError(f"{path}: the name needs an ending such as .png, .svg or .pdf.")
-    write_file(path, render(build_graph(net, options), kind.lower()))
+    return render(build_graph(net, options), kind.lower())
 
 
 def render(graph: pydot.Dot, kind: str) -> bytes:

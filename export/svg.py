@@ -18,6 +18,8 @@ _COLOURS = {
     "Data": "#555555",
     "Input": "#555555",
 }
+# `caffe draw` knows its earlier drawings by this.
+STYLE = "font: 13px monospace; background: white"
 
 
 def draw_svg(title: str, layers: Sequence[Surveyed]) -> bytes:
@@ -29,7 +31,7 @@ def draw_svg(title: str, layers: Sequence[Surveyed]) -> bytes:
     width = max(lefts[-1], _LETTER * len(title)) + _MARGIN
     size = {"width": f"{width:.0f}", "height": str(_y(len(layers)))}
     svg = ElementTree.Element("svg", size, xmlns="http://www.w3.org/2000/svg")
-    svg.set("style", "font: 13px monospace; background: white")
+    svg.set("style", STYLE)
     _add(svg, "text", printable(title), x=_MARGIN, y=_y(-1), style="font-weight: bold")
     for row in range(0, len(layers), 2):
         _add(svg, "rect", x=0, y=_y(row) - _ROW // 2, width="100%", height=_ROW, fill="#f2f5f8")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 from ..errors import CupressoError
 from ..protos import caffe_pb2 as pb
 from ..protos import skim_pb2 as skim
+from ..protos.fields import given_fields
 from .decoders import decode_all
 from .images import Channels, decode_image
 
 Image = NDArray[Any]  # (C, H, W), uint8 or float32
+
+_LONGEST_ENDING = 13  # bytes, for a negative label and `encoded: false`
 
 
 class BadRecord(CupressoError):
@@ -52,20 +56,48 @@ def decode_batch(
 def _decode_batch(
     raws: Sequence[bytes], channels: Channels
 ) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
+    if (batch := _decode_uniform(raws)) is not None:
+        return batch
     datums = _parse(raws)
     labels = np.array([datum.label for datum in datums], np.float32)
-    pixels = [datum.data for datum in datums]
-    layouts = {
-        (datum.channels, datum.height, datum.width, datum.encoded, len(data))
-        for datum, data in zip(datums, pixels, strict=True)
-    }
-    if len(layouts) == 1 and pixels[0] and not datums[0].encoded:
-        shape = _image(datums[0], raws[0], channels).shape
-        return np.frombuffer(bytearray().join(pixels), np.uint8).reshape(-1, *shape), labels
     each = decode_all if datums[0].encoded else map
     images = list(each(lambda n: _image(datums[n], raws[n], channels), range(len(raws))))
     alike = len({(image.shape, image.dtype) for image in images}) == 1
     return (np.stack(images) if alike else images), labels
+
+
+def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] | None:
+    """The usual batch, at the cost of parsing one record. None if the batch is of another kind.
+
+    Each record of it is the same header, then its pixels as bytes, and then at most a label.
+    """
+    (first,) = _parse(raws[:1])
+    if first.encoded or not first.data:
+        return None
+    image = _image(first, raws[0], Channels.STORED)
+    bare = pb.Datum(
+        channels=first.channels, height=first.height, width=first.width, data=first.data
+    )
+    stop = bare.ByteSize()
+    start = stop - image.size
+    if {raw[:start] for raw in raws} != {bare.SerializeToString()[:start]}:
+        return None
+    labels = [_label_in(raw[stop : stop + _LONGEST_ENDING + 1]) for raw in raws]
+    pixels = bytearray().join([raw[start:stop] for raw in raws])
+    if None in labels or len(pixels) != len(raws) * image.size:
+        return None
+    return np.frombuffer(pixels, np.uint8).reshape(-1, *image.shape), np.array(labels, np.float32)
+
+
+@lru_cache(1 << 15)
+def _label_in(ending: bytes) -> int | None:
+    """None if these last bytes of a record say more than its label and that it is not encoded."""
+    try:
+        datum = pb.Datum.FromString(ending)
+    except DecodeError:
+        return None
+    is_plain = not datum.encoded and given_fields(datum).keys() <= {"label", "encoded"}
+    return datum.label if is_plain and len(ending) <= _LONGEST_ENDING else None
 
 
 def encode_datum(image: Image, label: int | None) -> bytes:

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CupressoError
-from ..protos.files import unreadable
+from ..protos.files import StrPath, unreadable
 from ..protos.spelling import did_you_mean
 from . import hdf5
 from .kinds import is_hdf5, wrong_kind
+from .outputs import refuse_foreign_file
 from .stamps import changed, stamp_of
 
 if TYPE_CHECKING:
@@ -95,7 +96,15 @@ class Table:
 
 
 def start_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Replaces the file with one whose datasets can grow."""
+    """Makes a file whose datasets can grow. It replaces only such a file with the same datasets."""
+
+    def is_own(path: StrPath) -> bool:
+        with hdf5.reading(path, _EXPECTED, whole=False) as file:
+            return set(file) == set(arrays) and all(
+                file[name].maxshape[0] is None and file[name].ndim >= 4 for name in arrays
+            )
+
+    refuse_foreign_file(path, "an earlier output of this layer", is_own)
     with hdf5.writing(path) as file:
         for name, array in arrays.items():
             row = array.shape[1:]

@@ -34,7 +34,7 @@ class StoredState:
 def read_state(path: StrPath) -> StoredState:
     try:
         state = _read_hdf5(path) if is_hdf5(path, _STATE) else _read_binary(path)
-    except DecodeError as error:
+    except (DecodeError, UnicodeDecodeError) as error:  # On Windows a path must be UTF-8.
         raise damaged(path, _STATE) from error
     if state.iteration < 0 or state.current_step < 0:
         raise damaged(path, _STATE)

@@ -19,6 +19,9 @@ class Dropout(Layer):
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._ratio = self.spec.dropout_param.dropout_ratio
+        if not self.is_training and self.spec.dropout_param.scale_train:
+            self.factor = 1.0  # Whatever the ratio is, as in Caffe.
+            return
         if not 0 <= self._ratio < 1:
             message = f"dropout_ratio is {self._ratio:g}, but must be at least 0 and below 1."
             raise self.error(message, "dropout_param", "dropout_ratio")

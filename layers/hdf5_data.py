@@ -1,4 +1,5 @@
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -56,10 +57,13 @@ class HDF5Data(Stream[Arrays]):
             paths = read_paths(self.source, "a list of HDF5 files, one on each line")
         log.info("Number of HDF5 files: %d", len(paths))
         self._tables: list[Table] = []
+        folder = os.path.dirname(self.source) if self.spec.hdf5_data_param.paths_from_file else ""
         checksum_bytes = CHECKSUM_BYTES
         for line, path in paths:
             with self.blaming_source(line):
-                self._tables.append(Table(path, self.spec.top, checksum_bytes))
+                self._tables.append(
+                    Table(os.path.join(folder, path), self.spec.top, checksum_bytes)
+                )
             checksum_bytes -= self._tables[-1].size
         first, shapes = self._tables[0], self._tables[0].layout.row_shapes
         for table in self._tables:
@@ -71,7 +75,9 @@ class HDF5Data(Stream[Arrays]):
         self._rows = np.array([table.layout.rows for table in self._tables])
         if not self._rows.any():
             raise self.error(f"the files in {self.source} hold no rows.", self.block, "source")
-        self.fingerprint = fingerprint([(table.path, table.layout.rows) for table in self._tables])
+        self.fingerprint = fingerprint(
+            [(path, rows) for (_, path), rows in zip(paths, self._rows.tolist(), strict=True)]
+        )
         self.inputs = [Blob(self.checked_shape((self.batch_size, *shape))) for shape in shapes]
         self._shuffles = self.spec.hdf5_data_param.shuffle
         self._load: _Load | None = None

@@ -28,7 +28,7 @@ class _File:
 class HDF5Output(Layer):
     """Saves its two bottoms as the datasets "data" and "label", each with at least four axes.
 
-    The first forward pass replaces the file, and each later one adds its rows. No tops.
+    The first forward pass replaces an earlier output, and each later one adds its rows. No tops.
     """
 
     bottom_count = exactly(2)

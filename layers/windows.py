@@ -84,7 +84,11 @@ def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None
     given = given_fields(param)
     stem = name.removesuffix("_size")
     pair = f"{stem}_h", f"{stem}_w"
-    if any(half in given for half in pair):
+    halves = [half for half in pair if half in given]
+    if len(halves) == 1 and block == "pooling_param" and name == "kernel_size" and name in given:
+        layer.warn(f"{halves[0]} has no effect beside kernel_size.", block, halves[0])
+        halves = []
+    if halves:
         if name in given:
             raise layer.error(f"give either {name} or {pair[0]} and {pair[1]}, not both.", block)
         if rank != 2:

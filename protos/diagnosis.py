@@ -11,6 +11,8 @@ from .spelling import did_you_mean
 # Enough text past a fault to find the name of its layer, without scanning all of a huge file.
 _LOOK_AHEAD = 1 << 16
 
+_OLD_TYPES = frozenset(pb.V1LayerParameter.LayerType.keys())
+
 _EXPECTED = {
     FieldDescriptor.CPPTYPE_INT32: "a 32-bit integer",
     FieldDescriptor.CPPTYPE_INT64: "a 64-bit integer",
@@ -46,6 +48,8 @@ class Fault:
             return self._unclosed()
         if reason.endswith(f"got {self._character()}."):
             return self.error(self._stray())
+        if mixed := self._mixed_syntax():
+            return self.error(mixed, self._trail[-1].start)
         enclosing = [schema]
         for depth, entry in enumerate(self._trail):
             field = enclosing[-1].fields_by_name.get(entry.name)
@@ -75,6 +79,39 @@ class Fault:
         if schema is pb.NetParameter.DESCRIPTOR and of_solver > of_net == 0:
             return 'expected a net, but this is a solver. Give the file that its "net" field names.'
         return None
+
+    def _mixed_syntax(self) -> str | None:
+        """The fault, if it is a field of `layer` in an old `layers` block, or the reverse."""
+        if len(self._trail) < 2:
+            return None
+        block, entry = self._trail[-2:]
+        old, new = (x.DESCRIPTOR.fields_by_name for x in (pb.V1LayerParameter, pb.LayerParameter))
+        word = entry.value.strip("\"'")
+        is_quoted, is_old_type = word != entry.value, word in _OLD_TYPES
+        if block.name == "layers":
+            is_mixed = (
+                (entry.name in new and entry.name not in old)
+                or (entry.name == "type" and is_quoted and not is_old_type)
+                or (entry.name == "param" and entry.block)
+            )
+            kinds = 'an old (V1) "layers" block', "new"
+        elif block.name == "layer" and all(outer.name != "layers" for outer in self._trail):
+            is_mixed = (
+                (entry.name in old and entry.name not in (*new, "layer"))
+                or (entry.name == "type" and not is_quoted and is_old_type)
+                or (entry.name == "param" and is_quoted)
+            )
+            kinds = 'a new "layer" block', "old (V1)"
+        else:
+            return None
+        if not is_mixed:
+            return None
+        field = f"{entry.name} {{ }}" if entry.block else f"{entry.name}: {_shown(entry.value)}"
+        return (
+            f"this mixes old and new syntax: {field} is {kinds[1]}, but stands in {kinds[0]}. "
+            'Write every layer as in layer { type: "ReLU" param { lr_mult: 1 decay_mult: 1 } }; '
+            "upgrade_net_proto_text converts a net that is all in the old syntax."
+        )
 
     def _unclosed(self) -> CupressoError:
         block = [entry for entry in self._trail if entry.block and entry.end is None][-1]

@@ -3,6 +3,7 @@
 Old files come back in today's form.
 """
 
+import os
 import re
 from collections.abc import Container
 from dataclasses import dataclass
@@ -49,11 +50,18 @@ class Parsed(Generic[MessageT]):
 
 
 def read_net(path: StrPath, known_types: Container[str] | None = None) -> Parsed[pb.NetParameter]:
-    return parse_net(_read_text(path), str(path), known_types)
+    net = parse_net(_read_text(path), str(path), known_types)
+    for layer in net.message.layer:
+        if layer.hdf5_data_param.paths_from_file and layer.hdf5_data_param.source:
+            layer.hdf5_data_param.source = _beside(path, layer.hdf5_data_param.source)
+    return net
 
 
 def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
-    return parse_solver(_read_text(path), str(path))
+    solver = parse_solver(_read_text(path), str(path))
+    if solver.message.paths_from_file and solver.message.net:
+        solver.message.net = _beside(path, solver.message.net)
+    return solver
 
 
 def parse_net(
@@ -93,6 +101,14 @@ def is_solver(path: StrPath) -> bool:
 def decode_text(content: bytes) -> str:
     # Comments may be in any encoding, so bytes that are not UTF-8 matter only inside a string.
     return content.decode("utf-8-sig", "surrogateescape")
+
+
+def _beside(prototxt: StrPath, name: str) -> str:
+    """Absolute, so that it means the same if the message is written out somewhere else."""
+    path = os.path.join(os.path.dirname(os.path.realpath(prototxt)), name)
+    if _NOT_UTF8.search(path):
+        raise CupressoError(f"{prototxt}: paths_from_file needs a folder whose name is UTF-8.")
+    return path
 
 
 def _read_text(path: StrPath) -> str:

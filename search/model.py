@@ -17,7 +17,7 @@ from .examples import Examples, unbatched
 from .metrics import metric_names, scores
 from .passes import Predictor, build_net
 from .series import Floats, Layout, Series, as_series, check_layout, common_layout
-from .storage import Saved, read_model, write_model, write_training_files
+from .storage import Saved, read_model, write_model
 from .targets import Coding, as_task, coding_for
 from .task import Task
 from .training import Training
@@ -171,9 +171,7 @@ class Model:
     def save(self, path: StrPath, data: tuple[Any, Any] | Examples | None = None) -> None:
         """Writes a folder. With `data`, a pair of X and y, also what `caffe test` needs for it."""
         examples = self.examples(*data) if isinstance(data, tuple | list) else data
-        write_model(path, self.saved)
-        if examples:
-            write_training_files(path, self.saved, examples)
+        write_model(path, self.saved, examples)
 
     # What follows is for the searches of this package.
 

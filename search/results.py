@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import CupressoError
 from ..export.search_report import search_report
 from ..formats.atomic import write_file
+from ..formats.outputs import has_in_head, refuse_foreign_file
 from ..protos.files import StrPath, read_file
 from .model import History
 
@@ -46,7 +47,22 @@ def append_results(path: StrPath, results: Sequence[Result]) -> None:
 
 def write_report(results_path: StrPath, html_path: StrPath) -> None:
     """Draws a results file, mcfly's or ours, as one HTML page that needs no network."""
+    refuse_foreign_report(html_path)
     write_file(html_path, search_report(plain(read_results(results_path))).encode())
+
+
+def refuse_foreign_report(path: StrPath) -> None:
+    is_report = has_in_head(b"Content-Security-Policy", b"<title>Architecture search</title>")
+    refuse_foreign_file(path, "the report of a search", is_report)
+
+
+def refuse_foreign_results(path: StrPath) -> None:
+    """mcfly's results are not ours either. Only `tune` marks candidates as chosen or not."""
+    refuse_foreign_file(
+        path,
+        "the results of caffe search",
+        lambda path: all(result.keys() >= {"modeltype", "chosen"} for result in read_results(path)),
+    )
 
 
 def plain(value: Any, depth: int = 0) -> Any:

@@ -1,7 +1,7 @@
 """A model's folder: Caffe's files, and a JSON file with what those cannot say."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from ..errors import CupressoError
 from ..formats import hdf5
-from ..formats.atomic import atomic_path, write_file
+from ..formats.atomic import atomic_path
 from ..formats.weights import read_weights, write_weights
 from ..protos import caffe_pb2 as pb
 from ..protos.files import StrPath, read_file
@@ -20,13 +20,21 @@ from ..protos.limits import MAX_BYTES
 from ..protos.prototxt import read_net
 from .design import Design, Recipe, solver_for
 from .examples import Examples
+from .ownership import (
+    FACTS,
+    MODEL_FILES,
+    NET,
+    TRAINING_FILES,
+    WEIGHTS,
+    checksum,
+    earlier_facts,
+    refuse_foreign_files,
+)
 from .series import Layout
 from .targets import UNKNOWN, Coding
 from .weights import Weights
 
 VERSION = 1
-NET, WEIGHTS, FACTS = "net.prototxt", "weights.caffemodel", "model.json"
-_TRAINING_FILES = "train_test.prototxt", "solver.prototxt", "data.txt", "data.h5"
 _STEPS = 1000
 
 
@@ -39,39 +47,48 @@ class Saved:
     columns: Sequence[str] = ()  # of the table that it was trained on
 
 
-def write_model(path: StrPath, saved: Saved) -> None:
-    """An earlier model in the folder stays whole until all three new files are."""
+def write_model(
+    path: StrPath, saved: Saved, examples: Examples | None = None, searched: str | None = None
+) -> None:
+    """An earlier model in the folder stays whole until all the new files are.
+
+    `examples` are for `caffe test` and `caffe train`. `searched` is a digest of a search's data.
+    """
     folder, design = make_folder(path), saved.design
+    names = MODEL_FILES + TRAINING_FILES if examples else MODEL_FILES
+    refuse_foreign_files(folder, names)
     facts = {"version": VERSION, **asdict(design.coding), "layout": asdict(design.layout)}
     facts |= {"spreads": design.spreads, "recipe": asdict(saved.recipe), "metrics": saved.metrics}
-    facts["columns"] = saved.columns
+    facts |= {"columns": saved.columns, "searched": searched}
     types = {layer.name: layer.type for layer in design.layers}
     layers = [
         replace(x, spec=pb.LayerParameter(name=x.name, type=types[x.name])) for x in saved.weights
     ]
     with ExitStack() as files:
-        new = {
-            name: files.enter_context(atomic_path(folder / name)) for name in (FACTS, NET, WEIGHTS)
-        }
+        new = {name: files.enter_context(atomic_path(folder / name)) for name in names}
         write_weights(new[WEIGHTS], "", layers, hdf5=False)
         new[NET].write_bytes(_text(design.predicting_net(1)))
+        if examples:
+            _write_training_files(new, saved, examples)
+        checksums = {name: checksum(new[name]) for name in names if name != FACTS}
+        facts["checksums"] = earlier_facts(folder).get("checksums", {}) | checksums
         new[FACTS].write_text(json.dumps(facts, indent=2, ensure_ascii=False), "utf-8")
 
 
-def write_training_files(path: StrPath, saved: Saved, examples: Examples) -> None:
+def _write_training_files(paths: Mapping[str, Path], saved: Saved, examples: Examples) -> None:
     """A net that reads `examples`, and a solver that trains it from the start."""
-    net_path, solver_path, list_path, data_path = (Path(path, x).resolve() for x in _TRAINING_FILES)
+    net_name, solver_name, list_name, data_name = TRAINING_FILES
     if saved.design.coding.labels:  # Caffe's losses take no label that is not a class.
         examples = examples[np.flatnonzero(examples.targets != UNKNOWN)]
     design, series = saved.design, examples.series
     arrays = {"data": series.values.transpose(0, 2, 1), "mask": series.mask[:, None]}
-    with hdf5.writing(data_path) as file:
+    with hdf5.writing(paths[data_name]) as file:
         for name, array in [*((x, arrays[x]) for x in design.inputs), ("label", examples.targets)]:
             file.create_dataset(name, data=array.astype("<f4"))
-    write_file(list_path, bytes(data_path) + b"\n")
+    paths[list_name].write_bytes(f"{data_name}\n".encode())
 
     def source(phase: "pb.Phase.ValueType", batch: int) -> pb.LayerParameter:
-        settings = pb.HDF5DataParameter(source=str(list_path), batch_size=batch)
+        settings = pb.HDF5DataParameter(source=list_name, batch_size=batch, paths_from_file=True)
         settings.shuffle = phase == pb.TRAIN
         tops, rule = [*design.inputs, "label"], [pb.NetStateRule(phase=phase)]
         return pb.LayerParameter(
@@ -84,9 +101,11 @@ def write_training_files(path: StrPath, saved: Saved, examples: Examples) -> Non
         net.layer.add(
             name="accuracy", type="Accuracy", bottom=["output", "label"], top=["accuracy"]
         )
-    write_file(net_path, _text(net))
-    solver = solver_for(saved.recipe, net=str(net_path), max_iter=_STEPS, display=100)
-    write_file(solver_path, _text(solver))
+    paths[net_name].write_bytes(_text(net))
+    solver = solver_for(
+        saved.recipe, net=net_name, paths_from_file=True, max_iter=_STEPS, display=100
+    )
+    paths[solver_name].write_bytes(_text(solver))
 
 
 def read_model(path: StrPath) -> Saved:

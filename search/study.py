@@ -4,9 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CupressoError
+from ..formats.outputs import has_in_head, refuse_foreign_file
 from ..protos.files import StrPath
 from .arguments import new_seed
 from .results import Result
@@ -32,6 +34,8 @@ class Study:
             raise CupressoError(f'The sampler is "{sampler}", but must be tpe or random.')
         self._is_random, self._seed = sampler == "random", seed
         pruner = optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=5)
+        if storage is not None:
+            refuse_foreign_file(storage, "the log of a study", has_in_head(b'{"op_code"'))
         with self._guarded(storage):
             self._study = optuna.create_study(
                 storage=self._open(storage),
@@ -86,8 +90,13 @@ class Study:
     def _open(self, storage: StrPath | None) -> Any:
         if storage is None or "://" in str(storage):
             return storage
-        journal = self._optuna.storages.journal
-        return journal.JournalStorage(journal.JournalFileBackend(os.fspath(storage)))
+        journal, path = self._optuna.storages.journal, os.path.abspath(storage)
+        # Optuna's default lock is a symbolic link, which Windows lets few users make. One that a
+        # killed search has left may point nowhere, and Optuna would wait for it for ever.
+        if os.path.islink(f"{path}.lock") and not os.path.exists(f"{path}.lock"):
+            Path(f"{path}.lock").unlink(missing_ok=True)
+        lock = journal.JournalFileOpenLock(path)
+        return journal.JournalStorage(journal.JournalFileBackend(path, lock))
 
     @contextmanager
     def _guarded(self, storage: StrPath | None) -> Iterator[None]:

@@ -76,7 +76,12 @@ def tune(
     shapes = (len(series), series.layout.steps, series.layout.channels), coding.outputs
     space = Space(model_types, shapes, metric_names(None, coding.task), ranges, is_quick=True)
     tuner = _Tuner(examples, coding, space, seed, coding.class_weights(class_weight), gpu)
-    identity = {"data": _digest(examples), "labels": coding.labels, "seed": seed, "ranges": ranges}
+    identity = {
+        "data": digest_of(examples),
+        "labels": coding.labels,
+        "seed": seed,
+        "ranges": ranges,
+    }
     identity |= {"model types": [*space.families], "class weights": tuner.class_weights}
     study = Study(storage, sampler, seed, plain(identity))
 
@@ -220,7 +225,7 @@ class _Tuner:
         return {"confusion": np.column_stack(np.unique(pairs, axis=0, return_counts=True))}
 
 
-def _digest(examples: Examples) -> str:
+def digest_of(examples: Examples) -> str:
     digest = hashlib.sha256(str(examples.series.values.shape).encode())
     for array in (*examples.series.each(), examples.targets):
         digest.update(array.tobytes())

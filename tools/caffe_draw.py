@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CupressoError
-from ..export.svg import draw_svg
+from ..export.svg import STYLE, draw_svg
 from ..formats.atomic import write_file
+from ..formats.outputs import has_in_head, refuse_foreign_file
 from .caffe_check import NetFlags
 from .flags import flag, parse_flags, refuse_overwriting
 
@@ -34,6 +35,7 @@ def main(argv: list[str]) -> None:
     if not output.lower().endswith(".svg"):
         raise CupressoError(f"{output}: the name must end in .svg. draw_net has other formats.")
     refuse_overwriting(output, [model])
+    refuse_foreign_file(output, "a drawing by caffe draw", has_in_head(b"<svg ", STYLE.encode()))
     phase, found = flags.survey(model)
     write_file(output, draw_svg(f"{Path(model).name}, in {phase}", found.layers))
     log.info("Wrote %s", output)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..errors import CupressoError
 from ..export.log_report import log_report
 from ..formats.atomic import write_file
+from ..formats.outputs import has_in_head, refuse_foreign_file
 from ..formats.training_log import read_curves
 from .flags import flag, parse_flags, refuse_overwriting
 
@@ -28,6 +29,8 @@ def main(argv: list[str]) -> None:
     if not paths:
         raise CupressoError("Give one log or more, as `caffe train ... 2> train.log` writes them.")
     refuse_overwriting(flags.output, paths)
+    is_report = has_in_head(b"Content-Security-Policy", b"<title>Training</title>")
+    refuse_foreign_file(flags.output, "a page by caffe report", is_report)
     logs = {path: read_curves(path) for path in paths}
     for path in (path for path, curves in logs.items() if not curves):
         raise CupressoError(

@@ -1,8 +1,10 @@
 """`caffe search`"""
 
 import logging
+import os
 from dataclasses import dataclass
 from math import sqrt
+from pathlib import Path
 
 import numpy as np
 
@@ -17,12 +19,18 @@ from ..search import neighbours
 from ..search.examples import Examples
 from ..search.metrics import is_gain, metric_names, scores
 from ..search.models import FAMILIES
-from ..search.results import write_report, write_results
+from ..search.ownership import MODEL_FILES, TRAINING_FILES, earlier_facts, refuse_foreign_files
+from ..search.results import (
+    refuse_foreign_report,
+    refuse_foreign_results,
+    write_report,
+    write_results,
+)
 from ..search.series import as_series
-from ..search.storage import make_folder
+from ..search.storage import make_folder, write_model
 from ..search.targets import Coding, coding_for
-from ..search.tuning import DEFAULT_BUDGET, Tuned, tune
-from .flags import flag, parse_flags
+from ..search.tuning import DEFAULT_BUDGET, Tuned, digest_of, tune
+from .flags import flag, parse_flags, refuse_overwriting
 
 log = logging.getLogger(__name__)
 
@@ -77,13 +85,16 @@ def _search(flags: _Flags) -> None:
     if flags.balanced:
         counts = np.bincount(train.targets.astype(int), minlength=coding.outputs).clip(1)
         weights = dict(zip(coding.labels, len(train) / coding.outputs / counts, strict=True))
+    storage, digest = flags.storage or str(folder / "study.log"), digest_of(train)
+    if flags.ensemble:
+        _refuse_to_lose_files(flags, storage, digest)
     tuned = tune(
         train.series,
         file.labels,
         budget=flags.budget,
         trials=flags.trials,
         sampler=flags.sampler,
-        storage=flags.storage or folder / "study.log",
+        storage=storage,
         seed=flags.seed,
         ensemble=flags.ensemble,
         task=coding.task,
@@ -94,7 +105,7 @@ def _search(flags: _Flags) -> None:
     if tuned.model is None:
         return
     tuned.model.columns = file.columns
-    tuned.model.save(folder, test or train)
+    write_model(folder, tuned.model.saved, test or train, digest)
     write_results(folder / "results.json", tuned.results)
     (metric,) = metric_names(None, coding.task)
     part, ours, theirs = "validation", tuned.best[metric], tuned.baseline[metric]
@@ -117,6 +128,26 @@ def _search(flags: _Flags) -> None:
     if theirs > ours if is_gain(metric) else theirs < ours:
         log.warning("1-NN beats the model. Try a larger --budget, or more data.")
     print(*lines, sep="\n")
+
+
+def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
+    """A search replaces only what an earlier search of the same data has written."""
+    folder = Path(flags.output)
+    for name in (*MODEL_FILES, *TRAINING_FILES, "results.json", "report.html"):
+        refuse_overwriting(str(folder / name), [flags.train, flags.test, storage])
+    refuse_foreign_files(folder, MODEL_FILES + TRAINING_FILES)
+    refuse_foreign_results(folder / "results.json")
+    refuse_foreign_report(folder / "report.html")
+    facts = earlier_facts(folder)
+    if "searched" in facts:
+        is_ours = facts["searched"] == digest
+    else:  # The first release did not record the data, but its study refuses other data.
+        is_ours = not facts or "://" in storage or os.path.exists(storage)
+    if not is_ours:
+        raise CupressoError(
+            f"{folder} holds a model that is not from a search of {flags.train}. "
+            "Move it away, or give another --output."
+        )
 
 
 def _read(flags: _Flags) -> tuple[Examples, Examples | None, Coding, SeriesFile]:

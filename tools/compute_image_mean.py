@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
-from ..formats.blobs import write_mean
+from ..formats.blobs import read_mean, write_mean
 from ..formats.database import open_database
 from ..formats.datum import Image, decode_datum
+from ..formats.outputs import refuse_foreign_file
 from ..formats.store import Database, record_name
 from .conversion import backend_named
 from .entry import run_tool
@@ -38,6 +39,8 @@ def _compute(argv: list[str]) -> None:
     if len(paths) not in (1, 2):
         raise CupressoError(f"Expected 1 or 2 arguments, got {len(paths)}. {_USAGE}")
     backend = None if flags.backend is None else backend_named(flags.backend)
+    if len(paths) == 2:
+        refuse_foreign_file(paths[1], "a mean file", lambda path: read_mean(path).size)
     with closing(open_database(paths[0], backend)) as database:
         mean = _mean(database, paths[0])
         logger.info("Processed %d files.", len(database))

@@ -19,6 +19,7 @@ from typing import IO
 from ..engine.log import progress_bar
 from ..errors import CupressoError
 from ..formats.atomic import write_file
+from ..formats.outputs import refuse_foreign_file
 from .entry import run_tool
 from .flags import parse_flags
 
@@ -112,7 +113,7 @@ def _run(argv: list[str]) -> None:
 
 def _fetch_from(source: str, data_set: DataSet, folder: Path, missing: list[str]) -> None:
     """Take what `source` has, and strike it from `missing`."""
-    wanted = [*missing, *data_set.notes]
+    wanted = [*missing, *(name for name in data_set.notes if not (folder / name).exists())]
     for location, expected in _locations(source, data_set):
         if not (missing if expected is None else expected in wanted):
             continue
@@ -123,7 +124,7 @@ def _fetch_from(source: str, data_set: DataSet, folder: Path, missing: list[str]
                 if name in missing and _md5(content) != data_set.checksums[name]:
                     logger.warning("%s: %s has the wrong checksum.", location, name)
                     continue
-                write_file(folder / name, content)
+                _save(folder / name, content)
                 wanted.remove(name)
                 with contextlib.suppress(ValueError):
                     missing.remove(name)
@@ -135,6 +136,14 @@ def _fetch_from(source: str, data_set: DataSet, folder: Path, missing: list[str]
             logger.warning("%s: %s", location, error)
             if isinstance(error, urllib.error.URLError | TimeoutError):
                 return  # Each further file would wait for the same dead host.
+
+
+def _save(path: Path, content: bytes) -> None:
+    """A cut copy is completed. Any other file stays: Fashion-MNIST's have the names of MNIST's."""
+    refuse_foreign_file(
+        path, "a part of this data set", lambda _: content.startswith(path.read_bytes())
+    )
+    write_file(path, content)
 
 
 def _locations(source: str, data_set: DataSet) -> Iterator[tuple[str, str | None]]:

@@ -2,13 +2,20 @@
 
 import argparse
 
-from ..export.drawing import DIRECTIONS, Options, draw_to_file
+from ..export.drawing import DIRECTIONS, Options, picture_for
+from ..formats.atomic import write_file
+from ..formats.outputs import refuse_foreign_file
 from ..layers.registry import layer_types
 from ..protos import caffe_pb2 as pb
+from ..protos.files import read_head
 from ..protos.prototxt import read_net
 from .entry import run_tool
+from .flags import refuse_overwriting
 
 _PHASES = {"TRAIN": pb.TRAIN, "TEST": pb.TEST, "ALL": None}
+_HEAD_BYTES = 512
+# Of SVG and PostScript, JPEG, PNG, and PDF.
+_MARKS = (b"graphviz", b"gd-jpeg", b"\x00\x06bKGD", b"\n%\xb5\xed\xae\xfb\n")
 
 
 def main() -> int:
@@ -28,4 +35,16 @@ def _draw(argv: list[str]) -> None:
     net = read_net(flags.input_net_proto_file, layer_types()).message
     print(f"Drawing net to {flags.output_image_file}")
     options = Options(flags.rankdir, _PHASES[flags.phase], flags.display_lrm)
-    draw_to_file(net, flags.output_image_file, options)
+    picture = picture_for(net, flags.output_image_file, options)
+    refuse_overwriting(flags.output_image_file, [flags.input_net_proto_file])
+    refuse_foreign_file(
+        flags.output_image_file,
+        "a drawing by Graphviz",
+        lambda path: _origin(read_head(path, _HEAD_BYTES)) == _origin(picture[:_HEAD_BYTES]),
+    )
+    write_file(flags.output_image_file, picture)
+
+
+def _origin(head: bytes) -> tuple[bytes, list[bytes]]:
+    """A picture's format, and the marks that Graphviz's writers leave in that format."""
+    return head[:4], [mark for mark in _MARKS if mark in head]

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..errors import CupressoError
 from ..formats.atomic import write_file
+from ..formats.outputs import refuse_foreign_file
 from ..formats.training_log import Row, read_tables
+from ..protos.files import StrPath, read_head
 from .entry import run_tool
 
 
@@ -33,12 +35,21 @@ def _write_tables(argv: list[str]) -> None:
             f"{flags.logfile_path}: found no train or test outputs. Expected a log in UTF-8, "
             "as `caffe train ... 2> train.log` writes it for a solver that sets display."
         )
+    name = Path(flags.logfile_path).name
+    paths = {phase: Path(flags.output_dir, f"{name}.{phase.lower()}") for phase in tables}
     for phase, rows in tables.items():
-        path = Path(flags.output_dir, f"{Path(flags.logfile_path).name}.{phase.lower()}")
+        if rows:
+            refuse_foreign_file(paths[phase], "a table by parse_log", _is_table)
+    for phase, rows in tables.items():
+        path = paths[phase]
         if rows:
             write_file(path, _as_csv(rows, flags.delimiter).encode())
         if flags.verbose:
             print(f"Wrote {path}" if rows else f"Not writing {path}; no lines to write")
+
+
+def _is_table(path: StrPath) -> bool:
+    return read_head(path, 8) == b"NumIters"
 
 
 def _as_csv(rows: list[Row], delimiter: str) -> str:

@@ -13,7 +13,9 @@ _EXPECTED = "a binary net (.caffemodel)"
 
 
 def main() -> int:
-    return run_upgrade("upgrade_net_proto_binary", "NetParameter binary proto", _upgraded)
+    return run_upgrade(
+        "upgrade_net_proto_binary", "NetParameter binary proto", _upgraded, is_text=False
+    )
 
 
 def _upgraded(path: str) -> bytes:

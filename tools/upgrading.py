@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..errors import CupressoError
 from ..formats.atomic import write_file
+from ..formats.outputs import refuse_foreign_file
+from ..protos.files import StrPath
 from .entry import run_tool
-from .flags import parse_flags
+from .flags import parse_flags, refuse_overwriting
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +20,9 @@ class _NoFlags:
     pass
 
 
-def run_upgrade(tool: str, product: str, upgraded: Callable[[str], bytes]) -> int:
+def run_upgrade(
+    tool: str, product: str, upgraded: Callable[[str], bytes], is_text: bool = True
+) -> int:
     """`upgraded` gives the new content of the file that it is named. `product` is for the log."""
     usage = f"Usage: {tool} OLD_FILE NEW_FILE"
 
@@ -25,7 +30,16 @@ def run_upgrade(tool: str, product: str, upgraded: Callable[[str], bytes]) -> in
         _, paths = parse_flags(_NoFlags, argv, usage)
         if len(paths) != 2:
             raise CupressoError(f"Expected 2 arguments, got {len(paths)}. {usage}")
-        write_file(paths[1], upgraded(paths[0]))
+        content = upgraded(paths[0])
+        refuse_overwriting(paths[1], paths[:1])
+
+        def is_own(path: StrPath) -> bool:
+            """No person writes text just as protobuf does, but any snapshot has protobuf's form."""
+            expected = upgraded(str(path)) if is_text else content
+            return Path(path).read_bytes() == expected
+
+        refuse_foreign_file(paths[1], f"an earlier output of {tool}", is_own)
+        write_file(paths[1], content)
         logger.info("Wrote upgraded %s to %s", product, paths[1])
 
     return run_tool(upgrade)

@@ -63,3 +63,14 @@ def test_the_decoders_keep_to_a_containers_quota(monkeypatch, tmp_path):
     monkeypatch.setattr("cupresso.backends.cores._CPU_LIMIT", tmp_path / "cpu.max")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
     assert decoders._thread_count.__wrapped__() == 3
+
+
+@pytest.mark.parametrize("ending", [{}, {"label": -7, "encoded": False}, {"data": b"wxyz"}])
+def test_a_batch_of_one_shape_reads_as_protobuf_reads_each_record(ending):
+    first = pb.Datum(channels=1, height=2, width=2, data=b"abcd").SerializeToString()
+    raws = [first + pb.Datum(**fields).SerializeToString() for fields in ({"label": 300}, ending)]
+    images, labels = decode_batch(raws)
+    expected = [(datum.data, datum.label) for datum in map(pb.Datum.FromString, raws)]
+    assert list(zip(map(np.ndarray.tobytes, images), labels, strict=True)) == expected
+    with pytest.raises(CupressoError, match="not a Datum"):
+        decode_batch([first, first[:-1]])

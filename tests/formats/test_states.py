@@ -113,3 +113,11 @@ def test_history_that_is_no_array_of_numbers_is_damage(tmp_path, entry):
         file["history/12"] = entry
     with pytest.raises(CupressoError, match="damaged"):
         read_state(tmp_path / "s")
+
+
+def test_a_path_that_windows_cannot_decode_counts_as_damage(tmp_path, monkeypatch):
+    content = pb.SolverState(iter=1, learned_net="ab", current_step=0).SerializeToString()
+    (tmp_path / "state").write_bytes(content.replace(b"ab", b"\xff\xfe"))
+    monkeypatch.setattr("os.fsdecode", lambda name: name.decode("utf-8", "surrogatepass"))
+    with pytest.raises(CupressoError, match="damaged"):
+        read_state(tmp_path / "state")

@@ -212,15 +212,24 @@ def test_a_bad_hdf5_file_is_refused_before_the_first_pass(label, expected):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
 def test_hdf5_output_replaces_its_file_at_the_first_pass_and_then_adds(backend):
-    Path("out.h5").write_text("precious")
-    x, y = normal(2, 3), normal(2)
+    Rig(output(), {"x": normal(5, 1), "y": normal(5)}).run()
+    earlier, x, y = Path("out.h5").read_bytes(), normal(2, 3), normal(2)
     rig = Rig(output(), {"x": x, "y": y}, backend)
-    assert Path("out.h5").read_text() == "precious"
+    assert Path("out.h5").read_bytes() == earlier
     for passes in (1, 2):
         rig.run()
         with h5py.File("out.h5") as file:
             assert_array_equal(file["data"], np.tile(x, (passes, 1))[..., None, None], strict=True)
             assert_array_equal(file["label"], np.tile(y, passes)[:, None, None, None], strict=True)
+
+
+@pytest.mark.parametrize("name", ["0.h5", "tables.txt"])
+def test_hdf5_output_replaces_no_other_file(name):
+    write_tables(2)
+    content = Path(name).read_bytes()
+    with pytest.raises(CupressoError, match="is not replaced"):
+        Rig(output(name), {"x": normal(2), "y": normal(2)}).run()
+    assert Path(name).read_bytes() == content
 
 
 def test_hdf5_output_checks_its_folder_and_its_bottoms():

@@ -196,3 +196,21 @@ def test_corpus_parses_wherever_caffe_does_and_fails_on_the_same_line():
             assert 0 <= int(verdict.split(":")[1]) - line <= 2, path
         elif (field := verdict.split('"')[-2]) not in fields:
             assert f'unknown field "{field}"' in refusal(read, path)
+
+
+@pytest.mark.parametrize(
+    ("block", "field", "age"),
+    [
+        ("layers", 'type: "Input"', "new"),
+        ("layers", "param { lr_mult: 1 }", "new"),
+        ("layers", "batch_norm_param { }", "new"),
+        ("layer", "type: INNER_PRODUCT", "old"),
+        ("layer", "blobs_lr: 1", "old"),
+        ("layer", 'param: "shared"', "old"),
+    ],
+)
+def test_old_and_new_syntax_in_one_layer_is_called_that(block, field, age):
+    message = f'^net:2: layer "a": this mixes old and new syntax: .* is {age}.* "{block}" block'
+    for known_types in (None, ["ReLU"]):
+        with pytest.raises(CupressoError, match=message):
+            parse_net(f'{block} {{ name: "a"\n{field} }}', "net", known_types)

@@ -81,11 +81,19 @@ def test_a_file_with_the_wrong_checksum_is_never_written(tmp_path, site, url):
     assert listing(tmp_path / "out") == {"images": FILES["images"]}
 
 
-def test_right_files_are_kept_and_wrong_ones_replaced(tmp_path, site):
+def test_right_files_are_kept_and_cut_ones_completed(tmp_path, site):
     publish(tmp_path / "out", FILES | {"labels": b"dig"})
     publish(site, {"labels": FILES["labels"]})
     fetch(LOOSE, tmp_path / "out", [str(site)])
     assert listing(tmp_path / "out") == FILES
+
+
+def test_another_data_set_with_the_same_names_is_not_replaced(tmp_path, site):
+    publish(tmp_path / "out", theirs := FILES | {"labels": b"clothes"})
+    publish(site, FILES)
+    with pytest.raises(CupressoError, match="labels already exists"):
+        fetch(LOOSE, tmp_path / "out", [str(site)])
+    assert listing(tmp_path / "out") == theirs
 
 
 @pytest.mark.external

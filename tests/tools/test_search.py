@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
+from cupresso.protos.prototxt import read_solver
 from cupresso.tools.caffe import main
 
 from support.commands import run_main
@@ -95,3 +97,69 @@ def test_a_mistake_ends_it_before_anything_is_written(caffe, arrays, flag, messa
     assert status == 1
     assert re.search(f"bad.npz.*{message}", err)
     assert not Path("out").exists()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "data.txt",
+        "data.h5",
+        "solver.prototxt",
+        "model.json",
+        "results.json",
+        "report.html",
+        "study.log",
+    ],
+)
+def test_a_search_refuses_at_once_to_replace_a_file_of_the_users(caffe, name):
+    Path(name).write_text('[{"modeltype": "CNN"}]')
+    before = contents(".")
+    status, _, err = caffe("search", "--train=train.ts", "--output=.", *QUICK)
+    assert (status, contents(".")) == (1, before)
+    assert f"{name} already exists" in err
+
+
+def test_a_search_does_not_replace_its_training_file(caffe):
+    np.savetxt("data.txt", np.column_stack([Y, X[:, :, 0]]))
+    status, _, err = caffe("search", "--train=data.txt", "--output=.", *QUICK)
+    assert status == 1
+    assert "data.txt: this is an input too" in err
+
+
+def test_a_model_moves_with_its_data_and_only_its_own_search_replaces_it(caffe):
+    def search(train, output):
+        return caffe("search", f"--train={train}", f"--output={output}", *QUICK)
+
+    np.savez("other.npz", X=X, y=NAMES[1 - Y])
+    search("train.ts", "model")
+    Path("model").rename("moved")
+    search("other.npz", "model")
+    files = "--model=moved/train_test.prototxt", "--weights=moved/weights.caffemodel"
+    assert "] accuracy = 1\n" in caffe("test", *files, "--iterations=30")[2]
+    assert read_solver("moved/solver.prototxt").message.net == str(
+        Path("moved/train_test.prototxt").resolve()
+    )
+
+    assert caffe("export", "--model=moved", "--output=model.onnx")[0] == 0
+    (labels,) = onnx.load("model.onnx").metadata_props
+    assert (labels.key, json.loads(labels.value)) == ("labels", sorted(NAMES))
+
+    assert search("train.ts", "moved")[0] == 0
+    Path("moved/study.log").unlink()
+    with open("model/solver.prototxt", "a") as file:
+        file.write("# tuned by hand")
+    before = contents("moved"), contents("model")
+    assert "not from a search of other.npz" in search("other.npz", "moved")[2]
+    assert "solver.prototxt already exists" in search("other.npz", "model")[2]
+    assert (contents("moved"), contents("model")) == before
+
+
+def test_a_study_needs_no_symbolic_link_and_outlives_one_that_a_kill_has_left(caffe, monkeypatch):
+    Path("out").mkdir()
+    Path("out/study.log.lock").symlink_to("out/study.log")
+    monkeypatch.delattr("os.symlink")
+    assert caffe("search", "--train=train.ts", "--output=out", *QUICK, "--ensemble=0")[0] == 0
