@@ -183,11 +183,12 @@ def test_between_displays_a_step_is_one_graph_with_no_allocation_and_no_wait(fol
     assert counts == (55, 0, 0, 0)
 
 
-def test_cifar10_quick_takes_at_most_30_launches(folder, monkeypatch):
+def test_cifar10_quick_takes_at_most_32_launches(folder, monkeypatch):
+    """Two of them check that the gradients are finite, which must end before the update starts."""
     monkeypatch.setattr(tuning, "_LEAST_FLOPS", np.inf)
     Path("examples/cifar10").mkdir(parents=True)
     write_noise("examples/cifar10/cifar10_train_lmdb", shape=(3, 32, 32))
     write_mean("examples/cifar10/mean.binaryproto", normal(3, 32, 32))
     text = solver_text(net=str(ROOT / "examples/cifar10/cifar10_quick_train_test.prototxt"))
     solver = Solver(parse_solver(text), cuda_backend())
-    assert len(solver.trainer._passes[True, True].next_pass().plan.ops) <= 30
+    assert len(solver.trainer._passes[True, True].next_pass().plan.ops) <= 32
