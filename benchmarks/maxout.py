@@ -10,7 +10,7 @@ from cupresso.backends.program import Program
 from cupresso.backends.tensor import Tensor, channels_last
 from cupresso.engine.net import Net
 from cupresso.layers.context import Run
-from cupresso.layers.layer import Flow
+from cupresso.layers.layer import BackwardContext
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
@@ -35,9 +35,10 @@ def _plan(shape: tuple[int, ...], kind: str) -> Plan:
     backend, ops, order = CpuBackend(2), Program(), channels_last(len(shape))
     layer = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Run(backend)).layers[1]
     x = Tensor.dense(shape, order=order, persistent=True)
-    y = ops.keep(*layer.forward(ops, [x]))
+    forward = layer.record(ops, [x])
+    y = ops.keep(*forward.tops)
     dy = Tensor.dense(y.shape, order=order, persistent=True)
-    for dx in layer.backward(ops, Flow([x], [y], [dy])):
+    for dx in layer.backward(ops, BackwardContext([x], [y], [dy], forward.saved)):
         assert dx is not None
         ops.keep(dx)
     for tensor in (x, dy):

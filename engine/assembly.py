@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
 
-from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..errors import CupressoError
@@ -51,7 +50,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
         tops = []
         for name, result, weight in zip(names, results, weights[: len(names)], strict=True):
             tops.append(Value(name, layer.checked_shape(result.shape), weight))
-            latest[name] = tops[-1], ops.map(result)
+            latest[name] = tops[-1], result
             context.blobs[name].reshape(*result.shape)
             memory += 4 * prod(result.shape)
             log.info(
@@ -66,7 +65,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
 
 def _set_up(
     layer: Layer, bottoms: Sequence[Tensor], ops: Program, shared: SharedParameters
-) -> Sequence[Expr]:
+) -> Sequence[Tensor]:
     """Returns the tops, of which only the shapes count."""
     named = layer.context.blobs
     ports = [named[name] for name in layer.spec.bottom], [named[name] for name in layer.spec.top]
@@ -78,7 +77,7 @@ def _set_up(
     _load_inline_blobs(layer)
     if isinstance(layer, HostLayer):
         return [Tensor.dense(top.plain_shape) for top in ports[1]]
-    return layer.forward(ops, bottoms)
+    return layer.record(ops, bottoms or layer.input_tensors).tops
 
 
 def _overwritten(declarations: Sequence[Declaration]) -> set[str]:

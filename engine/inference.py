@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
 from ..backends.plan import Plan, Workspace
 from ..backends.program import Program
 from ..backends.tensor import Tensor
@@ -147,14 +147,14 @@ class Inference:
             layer, tops, bottoms = node.layer, node.tops, [tensors[x] for x in node.bottoms]
             if isinstance(layer, Source):
                 layer.load()
+                bottoms = layer.input_tensors
+            layer.resize_state([bottom.shape for bottom in bottoms])
             if isinstance(layer, Convolution) and layer.can_fold:
-                then, tops = _followers(ops, tops[0], readers, stage.outputs)
-                results: Sequence[Expr] = [ops.map(*layer.forward(ops, bottoms, then))] * len(tops)
-            else:
-                results = layer.forward(ops, bottoms)
-            for top, result in zip(tops, results, strict=True):
-                layer.checked_shape(result.shape)
-                tensors[top] = ops.map(result)
+                affine, tops = _followers(ops, tops[0], readers, stage.outputs)
+                if affine:
+                    tensors.update(dict.fromkeys(tops, layer.forward_folded(ops, bottoms, affine)))
+                    continue
+            tensors.update(zip(tops, layer.record(ops, bottoms).tops, strict=True))
         outputs = [ops.keep(ops.dense(tensors[value])) for value in stage.outputs]
         may_fault = any(tensor.buffer.persistent for op in ops.ops for tensor in op.writes)
         return _Planned(Plan(ops, self._workspace, hoists=True), inputs, outputs, may_fault)

@@ -96,11 +96,11 @@ class LiveNet:
                 if isinstance(node.layer, HostLayer):
                     node.layer.reshape(bottoms, tops)
                 elif not _is_fed(node):
-                    results = node.layer.forward(
-                        Program(), [Tensor.dense(b.plain_shape) for b in bottoms]
-                    )
+                    given = [Tensor.dense(bottom.plain_shape) for bottom in bottoms]
+                    node.layer.resize_state([tensor.shape for tensor in given])
+                    results = node.layer.record(Program(), given or node.layer.input_tensors).tops
                     for top, result in zip(tops, results, strict=True):
-                        top.reshape(*node.layer.checked_shape(result.shape))
+                        top.reshape(*result.shape)
 
     def clear_parameter_diffs(self) -> None:
         backend = self.net.backend

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
 from ..backends.fusion import prune
 from ..backends.plan import Plan, Workspace
 from ..backends.program import Program
 from ..backends.tensor import Buffer, Tensor, dense_strides
 from ..layers.blob import Blob
-from ..layers.layer import Flow
+from ..layers.layer import BackwardContext
 from ..layers.source import Source
 from .graph import Node
 
@@ -79,20 +79,22 @@ class Steps:
 
     def _record(self, bottoms: Sequence[Slot], workspace: Workspace) -> Step:
         node, forward = self._node, Program()
-        results = node.layer.forward(forward, [bottom.data for bottom in bottoms])
-        tops = [self._top(forward, index, result, bottoms) for index, result in enumerate(results)]
+        given = [bottom.data for bottom in bottoms] or node.layer.input_tensors
+        node.layer.resize_state([tensor.shape for tensor in given])
+        recorded = node.layer.record(forward, given)
+        tops = [self._top(forward, index, top, bottoms) for index, top in enumerate(recorded.tops)]
         written = {tensor.buffer for op in forward.ops for tensor in op.writes}
         changes_parameters = any(blob.data.buffer in written for blob in node.layer.blobs)
         if not node.runs_backward:
             return Step(tops, Plan(forward, workspace), None, changes_parameters)
-        backward = self._record_backward(bottoms, tops)
+        backward = self._record_backward(bottoms, tops, recorded.saved)
         read = (tensor.buffer for op in prune(backward.ops, ()) for tensor in op.reads)
         self._save([b for b in dict.fromkeys(read) if b in written and not b.persistent])
         return Step(tops, Plan(forward, workspace), Plan(backward, workspace), changes_parameters)
 
-    def _top(self, ops: Program, index: int, result: Expr, bottoms: Sequence[Slot]) -> Slot:
-        layer, tensor = self._node.layer, ops.map(result)
-        slot = Slot.within(self._storage[index], layer.checked_shape(tensor.shape), tensor.order)
+    def _top(self, ops: Program, index: int, tensor: Tensor, bottoms: Sequence[Slot]) -> Slot:
+        layer = self._node.layer
+        slot = Slot.within(self._storage[index], tensor.shape, tensor.order)
         # Other views are copied, or writing to one blob would change another.
         is_in_place = layer.spec.bottom[index : index + 1] == layer.spec.top[index : index + 1]
         may_share = bool(bottoms) and (layer.shares_bottom or is_in_place)
@@ -101,10 +103,14 @@ class Steps:
         ops.assign(slot.data, tensor)
         return slot
 
-    def _record_backward(self, bottoms: Sequence[Slot], tops: Sequence[Slot]) -> Program:
+    def _record_backward(
+        self, bottoms: Sequence[Slot], tops: Sequence[Slot], saved: Any
+    ) -> Program:
         node, ops = self._node, Program()
-        flow = Flow([b.data for b in bottoms], [t.data for t in tops], [t.diff for t in tops])
-        results = [*node.layer.backward(ops, flow), *[None] * len(bottoms)]
+        context = BackwardContext(
+            [b.data for b in bottoms], [t.data for t in tops], [t.diff for t in tops], saved
+        )
+        results = [*node.layer.backward(ops, context), *[None] * len(bottoms)]
         for index, bottom in enumerate(bottoms):
             result, weight = results[index], node.bottoms[index].loss_weight
             if node.propagates[index]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..backends.backend import Backend
 from ..backends.expr import Constant, Expr, total
@@ -13,7 +14,7 @@ from ..formats.blobs import StoredBlob, from_proto, to_proto
 from ..layers.blob import Blob
 from ..layers.context import Context, Run, Share
 from ..layers.host import HostLayer
-from ..layers.layer import Flow, Layer
+from ..layers.layer import BackwardContext, Layer
 from ..layers.source import Source
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import Parsed
@@ -31,6 +32,7 @@ class Trace:
 
     tensors: dict[Value, Tensor]
     loss: Tensor
+    saved: dict[Node, Any]
 
 
 class Net:
@@ -122,16 +124,19 @@ class Net:
     def record_forward(self, ops: Program) -> Trace:
         tensors: dict[Value, Tensor] = {}
         losses: list[Expr] = []
+        saved: dict[Node, Any] = {}
         for number, node in enumerate(self.nodes):
             ops.mark(f"forward {number}")
-            results = node.layer.forward(ops, [tensors[bottom] for bottom in node.bottoms])
-            for top, result in zip(node.tops, results, strict=True):
-                node.layer.checked_shape(result.shape)
-                tensors[top] = tensor = ops.map(result)
+            bottoms = [tensors[bottom] for bottom in node.bottoms] or node.layer.input_tensors
+            node.layer.resize_state([bottom.shape for bottom in bottoms])
+            forward = node.layer.record(ops, bottoms)
+            saved[node] = forward.saved
+            for top, tensor in zip(node.tops, forward.tops, strict=True):
+                tensors[top] = tensor
                 if top.loss_weight:
                     losses.append((ops.sum(tensor) if tensor.shape else tensor) * top.loss_weight)
         ops.assign(self.context.passes, self.context.passes + 1)
-        return Trace(tensors, ops.map(total(losses)))
+        return Trace(tensors, ops.map(total(losses)), saved)
 
     def record_backward(
         self, ops: Program, trace: Trace, accumulate: bool, given: Mapping[Value, Expr] = {}
@@ -146,7 +151,7 @@ class Net:
             if not node.runs_backward:
                 continue
             ops.mark(f"backward {number}")
-            results = node.layer.backward(ops, _flow(ops, node, trace, gradients))
+            results = node.layer.backward(ops, _backward_context(ops, node, trace, gradients))
             for bottom, is_wanted, result in zip(
                 node.bottoms, node.propagates, results, strict=False
             ):
@@ -174,11 +179,14 @@ class Net:
         log.info("Network initialization done.")
 
 
-def _flow(ops: Program, node: Node, trace: Trace, gradients: dict[Value, Expr]) -> Flow:
+def _backward_context(
+    ops: Program, node: Node, trace: Trace, gradients: dict[Value, Expr]
+) -> BackwardContext[Any]:
     tops = [trace.tensors[top] for top in node.tops]
     dys = []
     for top, tensor in zip(node.tops, tops, strict=True):
         weight = Constant(float(top.loss_weight), tensor.shape)
         gradient = gradients.get(top, weight)
         dys.append(ops.map(gradient + weight if top.loss_weight and top in gradients else gradient))
-    return Flow([trace.tensors[bottom] for bottom in node.bottoms], tops, dys)
+    bottoms = [trace.tensors[bottom] for bottom in node.bottoms]
+    return BackwardContext(bottoms, tops, dys, trace.saved[node])

@@ -107,8 +107,7 @@ def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Sh
 def _costs(each: Declaration, node: Node) -> Surveyed:
     layer, ops = node.layer, Program()
     if node.bottoms and not isinstance(layer, HostLayer):
-        for result in layer.forward(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms]):
-            ops.map(result)
+        layer.record(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms])
     in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
     parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
     top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)

@@ -1,9 +1,8 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Forward, Gradients, Layer, exactly
 from .registry import register
 
 
@@ -13,7 +12,7 @@ class Axpy(Layer):
 
     bottom_count = exactly(3)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
         a, x, y = bottoms
         if (
             x.rank < 2
@@ -22,9 +21,9 @@ class Axpy(Layer):
         ):
             shapes = [bottom.shape for bottom in bottoms]
             raise self.error(f"it takes (N, C, 1, 1) and two of (N, C, H, W), not {shapes}.")
-        self._a = ops.reshape(a, (*x.shape[:2], *[1] * (x.rank - 2)))
-        return [x * self._a + y]
+        scale = ops.reshape(a, (*x.shape[:2], *[1] * (x.rank - 2)))
+        return Forward([x * scale + y], scale)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (a, x, _), (dy,) = flow.bottoms, flow.gradients
-        return [ops.reshape(ops.sum(dy * x, range(2, x.rank)), a.shape), dy * self._a, dy]
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        (a, x, _), (dy,), scale = context.bottoms, context.gradients, context.saved
+        return [ops.reshape(ops.sum(dy * x, range(2, x.rank)), a.shape), dy * scale, dy]

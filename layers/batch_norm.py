@@ -1,13 +1,21 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..backends.expr import Constant, Expr, Shape, equal, maximum, sqrt, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned
-from .layer import Affine, Count, Flow, Gradients, Layer
+from .layer import Affine, BackwardContext, Count, Forward, Gradients, Layer
 from .mask import real_part
+from .moments import Part
 from .registry import register
+
+
+class _Saved(NamedTuple):
+    part: Part
+    gain: Tensor  # 1 / sqrt(variance + eps)
+    plain: Expr  # the result before any learned scale and bias
 
 
 @register("BatchNorm")
@@ -41,36 +49,34 @@ class BatchNorm(Layer):
             )
             self.add_blob((channels,), param.bias_filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         x, channels = bottoms[0], self.blobs[0].size
         if self._channels(x.shape) != channels:
             message = f"the statistics are for {channels} channels, but the bottom has shape"
             raise self.error(f"{message} {x.shape}.")
-        self._part = real_part(self, ops, bottoms, (0, *range(2, x.rank)))
+        part = real_part(self, ops, bottoms, (0, *range(2, x.rank)))
         centre, spread = (
-            self._stored(ops, self._sums(x)) if self._uses_stored else self._measured(ops, x)
+            self._stored(ops, self._sums(x)) if self._uses_stored else self._measured(ops, x, part)
         )
-        self._gain = ops.map(1 / sqrt(spread + self._param.eps))
-        self._plain = self._part.only((x - centre) * self._gain)
+        gain = ops.map(1 / sqrt(spread + self._param.eps))
+        plain = part.only((x - centre) * gain)
+        saved = _Saved(part, gain, plain)
         if not self._learned(x):
-            return [self._plain]
+            return Forward([plain], saved)
         scale, bias = self._learned(x)
-        return [self._part.only(self._plain * scale + bias)]
+        return Forward([part.only(plain * scale + bias)], saved)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (dy,), learned = flow.gradients, self._learned(flow.tops[0])
-        plain = self._plain if learned else flow.tops[0]
-        dx = (
-            self._part.only(dy)
-            if self._uses_stored
-            else self._part.standardised_gradient(ops, plain, dy)
-        )
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        (dy,), learned = context.gradients, self._learned(context.tops[0])
+        part, gain = context.saved.part, context.saved.gain
+        plain = context.saved.plain if learned else context.tops[0]
+        dx = part.only(dy) if self._uses_stored else part.standardised_gradient(ops, plain, dy)
         if not learned:
-            return [dx * self._gain]
+            return [dx * gain]
         shape = self.blobs[0].shape
-        sums = (ops.sum(self._part.only(x), self._part.axes) for x in (dy * plain, dy))
-        unlearned = [None] * (len(flow.bottoms) + 2)
-        return [dx * self._gain * learned[0], *unlearned, *(ops.reshape(x, shape) for x in sums)]
+        sums = (ops.sum(part.only(x), part.axes) for x in (dy * plain, dy))
+        unlearned = [None] * (len(context.bottoms) + 2)
+        return [dx * gain * learned[0], *unlearned, *(ops.reshape(x, shape) for x in sums)]
 
     @property
     def starts_backward(self) -> bool:
@@ -112,12 +118,12 @@ class BatchNorm(Layer):
         share = where(equal(weight, 0), 0, 1 / weight)
         return ops.map(means * share), variances * share
 
-    def _measured(self, ops: Program, x: Tensor) -> tuple[Tensor, Expr]:
+    def _measured(self, ops: Program, x: Tensor, part: Part) -> tuple[Tensor, Expr]:
         """The batch's mean and variance, which also join the sums."""
-        centre = self._part.mean(ops, x)
-        spread = self._part.variance(ops, x - centre)
+        centre = part.mean(ops, x)
+        spread = part.variance(ops, x - centre)
         if x.size:
-            count, kept = self._part.count, self._param.moving_average_fraction
+            count, kept = part.count, self._param.moving_average_fraction
             means, variances, weight = self._sums(x)
             unbiased = spread * (count / maximum(count - 1, 1.0))
             pairs = (means, centre), (variances, unbiased)

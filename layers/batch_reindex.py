@@ -1,12 +1,11 @@
 from collections.abc import Sequence
 from math import prod
 
-from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor, gather
 from .broadcasts import aligned
 from .indices import read_indices
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Forward, Gradients, Layer, exactly
 from .registry import register
 
 
@@ -19,7 +18,7 @@ class BatchReindex(Layer):
 
     bottom_count = exactly(2)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
         x, given = bottoms
         if given.rank != 1:
             message = f"the indices must have 1 axis, but have shape {given.shape}."
@@ -27,17 +26,17 @@ class BatchReindex(Layer):
         batch = x.shape[self.axis(0, x.shape)]
         if batch == 0 and given.size:
             raise self.error(f"a bottom of shape {x.shape} has no samples to choose from.")
-        self._index = ops.map(read_indices(self, ops, given, batch, f"a batch of {batch}"))
+        index = ops.map(read_indices(self, ops, given, batch, f"a batch of {batch}"))
         if batch == 0:
-            return [x]
-        return [ops.like(gather(x, aligned(self._index, 0, x.rank), 0), x)]
+            return Forward([x], index)
+        return Forward([ops.like(gather(x, aligned(index, 0, x.rank), 0), x)], index)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x, (dy,) = flow.bottoms[0], flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        x, (dy,), index = context.bottoms[0], context.gradients, context.saved
         # A sample is added up in the order in which it lies in memory, which saves two copies.
         order = (0, *(axis for axis in dy.order if axis))
         samples = dy.transpose(*order)
         rows = ops.reshape(samples, (dy.shape[0], prod(dy.shape[1:])))
-        sums = ops.scatter_add(rows, self._index, x.shape[0])
+        sums = ops.scatter_add(rows, index, x.shape[0])
         dx = ops.reshape(sums, (x.shape[0], *samples.shape[1:]))
         return [dx.transpose(*map(order.index, range(x.rank)))]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos.fields import given_fields
-from .layer import Flow, Gradients, Layer, at_least
+from .layer import BackwardContext, Forward, Gradients, Layer, at_least
 from .registry import register
 
 
@@ -18,20 +18,21 @@ class Concat(Layer):
     bottom_count = at_least(1)
     settings = ("concat_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[int]:
         first = bottoms[0]
-        self._axis = axis = _axis(self, "concat_dim", first.shape)
+        axis = _axis(self, "concat_dim", first.shape)
         for name, x in zip(self.spec.bottom, bottoms, strict=True):
             if x.rank != first.rank or _resized(x, axis, first.shape[axis]) != first.shape:
                 raise self.error(
                     f'the bottoms may differ on axis {axis} only, but "{self.spec.bottom[0]}" has '
                     f'shape {first.shape} and "{name}" has {x.shape}.'
                 )
-        return [_joined(ops, bottoms, axis, bottoms)]
+        return Forward([_joined(ops, bottoms, axis, bottoms)], axis)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        edges = accumulate((x.shape[self._axis] for x in flow.bottoms), initial=0)
-        return _pieces(flow.gradients[0], self._axis, list(edges))
+    def backward(self, ops: Program, context: BackwardContext[int]) -> Gradients:
+        axis = context.saved
+        edges = accumulate((x.shape[axis] for x in context.bottoms), initial=0)
+        return _pieces(context.gradients[0], axis, list(edges))
 
 
 @register("Slice")
@@ -41,20 +42,21 @@ class Slice(Layer):
     top_count = at_least(1)
     settings = ("slice_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[int]:
         (x,) = bottoms
-        self._axis = _axis(self, "slice_dim", x.shape)
-        return _pieces(x, self._axis, self._edges(x.shape[self._axis]))
+        axis = _axis(self, "slice_dim", x.shape)
+        return Forward(_pieces(x, axis, self._edges(axis, x.shape[axis])), axis)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [_joined(ops, flow.gradients, self._axis, flow.bottoms)]
+    def backward(self, ops: Program, context: BackwardContext[int]) -> Gradients:
+        axis = context.saved
+        return [_joined(ops, context.gradients, axis, context.bottoms)]
 
-    def _edges(self, size: int) -> list[int]:
+    def _edges(self, axis: int, size: int) -> list[int]:
         points, tops = list(self.spec.slice_param.slice_point), len(self.spec.top)
         if not points:
             if size % tops:
                 raise self.error(
-                    f"axis {self._axis} has size {size}, which does not divide among {tops} tops. "
+                    f"axis {axis} has size {size}, which does not divide among {tops} tops. "
                     "Give slice_point for uneven pieces."
                 )
             return [size // tops * number for number in range(tops + 1)]
@@ -63,7 +65,7 @@ class Slice(Layer):
             raise self.error(message, "slice_param", "slice_point")
         if any(low >= high for low, high in pairwise([0, *points, size + 1])):
             message = f"the slice points {points} must rise from 1 to at most {size}, the size of"
-            raise self.error(f"{message} axis {self._axis}.", "slice_param", "slice_point")
+            raise self.error(f"{message} axis {axis}.", "slice_param", "slice_point")
         return [0, *points, size]
 
 

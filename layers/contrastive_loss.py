@@ -1,14 +1,20 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..backends.expr import Expr, equal, maximum, sqrt, to_int, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, exactly
+from .layer import BackwardContext, Forward, Gradients, exactly
 from .loss import Loss
 from .registry import register
 
 # Caffe adds this to the distance in the gradient, which would be infinite for an equal pair.
 _LEAST_DISTANCE = 1e-4
+
+
+class _Saved(NamedTuple):
+    difference: Expr
+    slopes: Expr
 
 
 @register("ContrastiveLoss")
@@ -22,7 +28,7 @@ class ContrastiveLoss(Loss):
     bottom_count = exactly(3)
     settings = ("contrastive_loss_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (a, b, labels), param = bottoms, self.spec.contrastive_loss_param
         difference = self.as_rows(ops, a) - self.as_rows(ops, self.shaped_like(ops, b, a))
         if labels.size != a.shape[0]:
@@ -36,10 +42,10 @@ class ContrastiveLoss(Loss):
             shortfall = maximum(param.margin - sqrt(squares), 0)
             costs, slopes = shortfall * shortfall, -shortfall / (sqrt(squares) + _LEAST_DISTANCE)
         differ = equal(to_int(ops.reshape(labels, squares.shape)), 0)
-        self._difference, self._slopes = difference, where(differ, slopes, 1)
-        return [ops.sum(where(differ, costs, squares)) / (2 * self.batch_size(a))]
+        loss = ops.sum(where(differ, costs, squares)) / (2 * self.batch_size(a))
+        return Forward([loss], _Saved(difference, where(differ, slopes, 1)))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        a, b, _ = flow.bottoms
-        da = self._difference * ops.map(self._slopes * (flow.gradients[0] / self.batch_size(a)))
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        (a, b, _), (difference, slopes) = context.bottoms, context.saved
+        da = difference * ops.map(slopes * (context.gradients[0] / self.batch_size(a)))
         return [ops.reshape(da, a.shape), ops.reshape(-da, b.shape)]

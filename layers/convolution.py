@@ -1,14 +1,20 @@
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from ..backends.expr import Expr, Shape, total
 from ..backends.geometry import ConvGeometry, Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .broadcasts import aligned
-from .layer import Affine, Flow, Gradients, Layer, at_least
+from .layer import Affine, BackwardContext, Forward, Gradients, Layer, at_least
 from .registry import register
 from .windows import CONVOLUTION, Sliding
+
+
+class _Saved(NamedTuple):
+    images: Sequence[Tensor]  # the bottoms, as channels-last batches
+    geometry: ConvGeometry
 
 
 @register("Convolution")
@@ -45,10 +51,21 @@ class Convolution(Layer):
     def can_fold(self) -> bool:
         return self._sliding.axis == 1 == len(self.spec.top)
 
-    def forward(
-        self, ops: Program, bottoms: Sequence[Tensor], then: Affine | None = None
-    ) -> Sequence[Expr]:
-        """If it `can_fold`, `then` is applied at no cost, and there is no backward pass."""
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
+        return self._forward(ops, bottoms, None)
+
+    def forward_folded(self, ops: Program, bottoms: Sequence[Tensor], affine: Affine) -> Tensor:
+        """Returns the top after `affine`, which is folded into the weights and the bias.
+
+        This needs `can_fold`, and there is no backward pass for it.
+        """
+        (top,) = self._forward(ops, bottoms, affine).tops
+        self.checked_shape(top.shape)
+        return ops.map(top)
+
+    def _forward(
+        self, ops: Program, bottoms: Sequence[Tensor], affine: Affine | None
+    ) -> Forward[_Saved]:
         shape, axis, param = bottoms[0].shape, self._sliding.axis, self._param
         window = self.window_for(shape)
         if shape[axis] != self._channels:
@@ -57,26 +74,27 @@ class Convolution(Layer):
             )
         if any(x.shape != shape for x in bottoms):
             raise self.error(f"the bottoms must have one shape, not {[x.shape for x in bottoms]}.")
-        self._geometry = ConvGeometry(window, param.group, param.engine == param.CAFFE)
-        self._images = [self._as_images(ops, x) for x in bottoms]
-        weights, tops = self._weights(ops), []
+        geometry = ConvGeometry(window, param.group, param.engine == param.CAFFE)
+        images = [self._as_images(ops, x) for x in bottoms]
+        weights, tops = self._weights(ops, geometry), []
         bias: Expr | None = self.blobs[1].data if param.bias_term else None
-        if then:
-            weights = ops.copy(weights * aligned(ops.map(then.gain), 0, weights.rank))
-            bias = then.shift if bias is None else bias * then.gain + then.shift
-        for x in self._images:
-            y = self._filtered(ops, x, weights)
+        if affine:
+            weights = ops.copy(weights * aligned(ops.map(affine.gain), 0, weights.rank))
+            bias = affine.shift if bias is None else bias * affine.gain + affine.shift
+        for x in images:
+            y = self._filtered(ops, x, weights, geometry)
             if bias is not None:
                 y = y + aligned(ops.map(bias), 0, 1 + window.rank)
             tops.append(ops.reshape(y, (*shape[:axis], *y.shape[1:])[: len(shape)]))
-        return tops
+        return Forward(tops, _Saved(images, geometry))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        images, geometry = context.saved
         dxs, dws, dbs = [], [], []
-        for bottom, x, gradient in zip(flow.bottoms, self._images, flow.gradients, strict=True):
+        for bottom, x, gradient in zip(context.bottoms, images, context.gradients, strict=True):
             dy = self._as_images(ops, gradient)
             dbs.append(ops.reshape(ops.sum(dy, (0, *range(2, dy.rank))), dy.shape[1:2]))
-            dx, dw = self._gradients(ops, x, self._weights(ops), dy)
+            dx, dw = self._gradients(ops, x, self._weights(ops, geometry), dy, geometry)
             dxs.append(ops.reshape(dx, bottom.shape))
             dws.append(ops.reshape(dw, self.blobs[0].shape))
         return [*dxs, total(dws), total(dbs)]
@@ -87,17 +105,19 @@ class Convolution(Layer):
     def window_for(self, shape: Shape) -> Window:
         return self._sliding.window_over(self, shape)
 
-    def _filtered(self, ops: Program, x: Tensor, weights: Tensor) -> Expr:
-        return ops.convolve(x, weights, self._geometry)
+    def _filtered(self, ops: Program, x: Tensor, weights: Tensor, geometry: ConvGeometry) -> Expr:
+        return ops.convolve(x, weights, geometry)
 
-    def _gradients(self, ops: Program, x: Tensor, weights: Tensor, dy: Tensor) -> tuple[Expr, Expr]:
-        return ops.convolve_gradients(x, weights, dy, self._geometry)
+    def _gradients(
+        self, ops: Program, x: Tensor, weights: Tensor, dy: Tensor, geometry: ConvGeometry
+    ) -> tuple[Expr, Expr]:
+        return ops.convolve_gradients(x, weights, dy, geometry)
 
     def _as_images(self, ops: Program, x: Tensor) -> Tensor:
         axis = self._sliding.axis
         shape = (prod(x.shape[:axis]), x.shape[axis], *(x.shape[axis + 1 :] or (1,)))
         return ops.channels_last(ops.reshape(x, shape))
 
-    def _weights(self, ops: Program) -> Tensor:
+    def _weights(self, ops: Program, geometry: ConvGeometry) -> Tensor:
         weights = self.blobs[0].data
-        return ops.reshape(weights, (*weights.shape[:2], *self._geometry.window.kernel))
+        return ops.reshape(weights, (*weights.shape[:2], *geometry.window.kernel))

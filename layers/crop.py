@@ -1,12 +1,13 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, zeros
+from ..backends.expr import zeros
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Forward, Gradients, Layer, exactly
 from .registry import register
 
 _BLOCK = "crop_param"
+Slices = tuple[slice, ...]
 
 
 @register("Crop")
@@ -20,30 +21,30 @@ class Crop(Layer):
     bottom_count = exactly(2)
     settings = (_BLOCK,)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Slices]:
         x, model = bottoms
         axis = self.axis(self.spec.crop_param.axis, x.shape)
         if model.rank < x.rank:
             message = f"the second bottom needs {x.rank} axes like the first, but has shape"
             raise self.error(f"{message} {model.shape}.")
         window = [slice(None)] * axis
-        for a, offset in enumerate(self._offsets(x.rank - axis), axis):
+        for a, offset in enumerate(self.offsets(x.rank - axis), axis):
             if offset + model.shape[a] > x.shape[a]:
                 raise self.error(
                     f"on axis {a}, a crop of {model.shape[a]} at offset {offset} does not fit into "
                     f"{x.shape[a]}. The first bottom is the one that is cut."
                 )
             window.append(slice(offset, offset + model.shape[a]))
-        self.window = tuple(window)
-        return [x[self.window]]
+        return Forward([x[*window]], tuple(window))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x = flow.bottoms[0]
+    def backward(self, ops: Program, context: BackwardContext[Slices]) -> Gradients:
+        x, window = context.bottoms[0], context.saved
         dx = ops.like(zeros(x.shape), x)
-        ops.assign(dx[self.window], flow.gradients[0])
+        ops.assign(dx[window], context.gradients[0])
         return [dx]
 
-    def _offsets(self, count: int) -> list[int]:
+    def offsets(self, count: int) -> list[int]:
+        """Returns where the cut starts on each of the `count` cropped axes."""
         offsets = list(self.spec.crop_param.offset) or [0]
         if len(offsets) not in (1, count):
             message = f"offset is given {len(offsets)} times, but {count} axes are cropped."
@@ -58,9 +59,9 @@ class CropCenter(Crop):
     bottom_count = exactly(1)
     settings = ("crop_center_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Slices]:
         (x,), cuts = bottoms, list(self.spec.crop_center_param.crop_size)
         if len(cuts) != x.rank or any(2 * cut > n for cut, n in zip(cuts, x.shape, strict=True)):
             raise self.error(f"a crop_size of {cuts} does not fit {x.shape}.", *self.settings)
-        self.window = tuple(slice(cut, n - cut) for cut, n in zip(cuts, x.shape, strict=True))
-        return [x[self.window]]
+        window = tuple(slice(cut, n - cut) for cut, n in zip(cuts, x.shape, strict=True))
+        return Forward([x[window]], window)

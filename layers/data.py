@@ -94,9 +94,9 @@ class Data(ImageStream):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         if not self._resident:
             return super().forward(ops, bottoms)
-        numbers, shape = self.inputs[0].data, self._resident.shape
-        pixels = self._resident.pixels(numbers, self.transform.places(shape, self.batch_size))
-        tops = self.transform.apply(pixels, is_cut=False), self._resident.labels(numbers)
+        (numbers, origins), shape = bottoms, self._resident.shape
+        pixels = self._resident.pixels(numbers, self.transform.places(shape, origins))
+        tops = self.transform.apply(pixels, origins, is_cut=False), self._resident.labels(numbers)
         return tops[: len(self.spec.top)]
 
     def _batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
@@ -128,7 +128,7 @@ class Data(ImageStream):
         with self.blaming_source():
             self._resident = Resident.of(self.backend, count, self.first_shape, batches())
         if self._resident:
-            self.inputs = [Blob((self.batch_size,), dtype=DType.INT)]
+            self.inputs = [Blob((self.batch_size,), dtype=DType.INT), self.transform.origins_blob]
 
     def _index_range(self) -> Index:
         first, count = self.spec.data_param.first_record, self.spec.data_param.num_records

@@ -1,7 +1,7 @@
 from math import ceil, prod
 
 from ..backends.expr import Expr, Shape, total
-from ..backends.geometry import Window
+from ..backends.geometry import ConvGeometry, Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor, channels_last
 from .convolution import Convolution
@@ -38,21 +38,21 @@ class Deconvolution(Convolution):
     def window_for(self, shape: Shape) -> Window:
         return self._sliding.window_onto(self, shape)
 
-    def _filtered(self, ops: Program, x: Tensor, weights: Tensor) -> Expr:
-        if self._is_upsampling:
-            return _upsample(ops, x, weights, self._geometry.window)
-        return ops.deconvolve(x, weights, self._geometry)
+    def _filtered(self, ops: Program, x: Tensor, weights: Tensor, geometry: ConvGeometry) -> Expr:
+        if self._is_upsampling(geometry.window):
+            return _upsample(ops, x, weights, geometry.window)
+        return ops.deconvolve(x, weights, geometry)
 
-    def _gradients(self, ops: Program, x: Tensor, weights: Tensor, dy: Tensor) -> tuple[Expr, Expr]:
-        if self._is_upsampling:
-            return _upsample_gradients(ops, x, weights, dy, self._geometry.window)
-        _, dw = ops.convolve_gradients(dy, weights, x, self._geometry)
-        return ops.convolve(dy, weights, self._geometry), dw
+    def _gradients(
+        self, ops: Program, x: Tensor, weights: Tensor, dy: Tensor, geometry: ConvGeometry
+    ) -> tuple[Expr, Expr]:
+        if self._is_upsampling(geometry.window):
+            return _upsample_gradients(ops, x, weights, dy, geometry.window)
+        _, dw = ops.convolve_gradients(dy, weights, x, geometry)
+        return ops.convolve(dy, weights, geometry), dw
 
-    @property
-    def _is_upsampling(self) -> bool:
+    def _is_upsampling(self, window: Window) -> bool:
         """Whether each channel is enlarged on its own, which leaves no matrices to multiply."""
-        window = self._geometry.window
         return (
             self._param.group == self._channels == self._param.num_output
             and set(window.dilation) == {1}

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, where
+from ..backends.expr import Shape, where
 from ..backends.program import Program
 from ..backends.random import uniform
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 
@@ -29,16 +29,16 @@ class Dropout(Layer):
         factors = (1 / kept, 1.0) if self.spec.dropout_param.scale_train else (1.0, kept)
         self.factor = factors[not self.is_training]
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor | None]:
         (x,) = bottoms
         if not self.is_training:
-            return [x if self.factor == 1 else x * self.factor]
+            return Forward([x if self.factor == 1 else x * self.factor], None)
         survives = uniform(self.random_key, x.shape) >= self._ratio
-        self._mask = ops.like(where(survives, self.factor, 0), x)
-        return [x * self._mask]
+        mask = ops.like(where(survives, self.factor, 0), x)
+        return Forward([x * mask], mask)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (dy,) = flow.gradients
-        if not self.is_training:
+    def backward(self, ops: Program, context: BackwardContext[Tensor | None]) -> Gradients:
+        (dy,), mask = context.gradients, context.saved
+        if mask is None:
             return [dy if self.factor == 1 else dy * self.factor]
-        return [dy * self._mask]
+        return [dy * mask]

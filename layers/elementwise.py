@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Gradients, Layer
 
 
 class Elementwise(Layer):
@@ -19,5 +19,5 @@ class Elementwise(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return [self.value(bottoms[0])]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [self.gradient(flow.bottoms[0], flow.tops[0], flow.gradients[0])]
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return [self.gradient(context.bottoms[0], context.tops[0], context.gradients[0])]

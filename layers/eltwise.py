@@ -6,7 +6,7 @@ from ..backends.expr import Constant, Expr, Shape, equal, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .folds import fold
-from .layer import Flow, Gradients, Layer, at_least
+from .layer import BackwardContext, Gradients, Layer, at_least
 from .registry import register
 
 _BLOCK = "eltwise_param"
@@ -46,8 +46,8 @@ class Eltwise(Layer):
         combine = operator.mul if self._param.operation == self._param.PROD else maximum
         return [fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        bottoms, (y,), (dy,) = flow.bottoms, flow.tops, flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        bottoms, (y,), (dy,) = context.bottoms, context.tops, context.gradients
         if self._param.operation == self._param.SUM:
             return self._weighted([dy] * len(bottoms))
         if self._param.operation == self._param.PROD:

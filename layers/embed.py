@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor, gather
 from .indices import read_indices
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 _BLOCK = "embed_param"
@@ -27,18 +27,18 @@ class Embed(Layer):
         if param.bias_term:
             self.add_blob((param.num_output,), param.bias_filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
         (x,), weights = bottoms, self.blobs[0].data
         rows, width = weights.shape
         shape = self.checked_shape((*x.shape, width))
         given = ops.reshape(x, (x.size, 1))
-        self._index = ops.map(read_indices(self, ops, given, rows, f"input_dim: {rows}"))
-        y = gather(weights, self._index, 0)
+        index = ops.map(read_indices(self, ops, given, rows, f"input_dim: {rows}"))
+        y = gather(weights, index, 0)
         if self.spec.embed_param.bias_term:
             y = y + self.blobs[1].data
-        return [ops.reshape(y, shape)]
+        return Forward([ops.reshape(y, shape)], index)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        rows, width = self.blobs[0].shape
-        dy = ops.reshape(flow.gradients[0], (self._index.size, width))
-        return [None, ops.scatter_add(dy, self._index[:, 0], rows), ops.sum(dy, 0)[0]]
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        (rows, width), index = self.blobs[0].shape, context.saved
+        dy = ops.reshape(context.gradients[0], (index.size, width))
+        return [None, ops.scatter_add(dy, index[:, 0], rows), ops.sum(dy, 0)[0]]

@@ -4,7 +4,7 @@ from ..backends.expr import Expr, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .labels import read_labels
-from .layer import Flow, Gradients
+from .layer import BackwardContext, Forward, Gradients
 from .loss import Loss
 from .registry import register
 
@@ -19,18 +19,18 @@ class HingeLoss(Loss):
 
     settings = ("hinge_loss_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
         scores, param = self.as_rows(ops, bottoms[0]), self.spec.hinge_loss_param
         labels = read_labels(self, ops, (scores, bottoms[1]), 1, None)
         signs = where(labels.one_hot, -1.0, 1.0)
         margins = maximum(1 + signs * scores, 0)
         if param.norm == param.L1:
-            losses, self._slopes = margins, where(margins > 0, signs, 0)
+            losses, slopes = margins, where(margins > 0, signs, 0)
         else:
-            losses, self._slopes = margins * margins, 2 * margins * signs
-        return [ops.sum(losses) / self.batch_size(scores)]
+            losses, slopes = margins * margins, 2 * margins * signs
+        return Forward([ops.sum(losses) / self.batch_size(scores)], slopes)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        scores = flow.bottoms[0]
-        dx = self._slopes * (flow.gradients[0] / self.batch_size(scores))
+    def backward(self, ops: Program, context: BackwardContext[Expr]) -> Gradients:
+        scores, slopes = context.bottoms[0], context.saved
+        dx = slopes * (context.gradients[0] / self.batch_size(scores))
         return [ops.reshape(dx, scores.shape)]

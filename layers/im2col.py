@@ -1,16 +1,23 @@
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
+from ..backends.geometry import Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos.fields import given_fields
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .patches import fold, patches, tap_axes
 from .registry import register
 from .windows import CONVOLUTION, Sliding
 
 _FOR_WEIGHTS = ("num_output", "group", "bias_term", "weight_filler", "bias_filler")
+
+
+class _Saved(NamedTuple):
+    window: Window
+    swap: Shape  # the transpose that exchanges the axes of taps and outputs
 
 
 @register("Im2col")
@@ -29,17 +36,19 @@ class Im2col(Layer):
             if name in _FOR_WEIGHTS:
                 self.warn(f"{name} has no effect on an Im2col layer.", CONVOLUTION, name)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (x,), axis = bottoms, self._sliding.axis
-        self._window = window = self._sliding.window_over(self, x.shape)
+        window = self._sliding.window_over(self, x.shape)
         images = ops.reshape(x, (prod(x.shape[:axis]), x.shape[axis], *window.input))
         windows = patches(ops, images, window)
-        self._swap = (0, 1, *tap_axes(windows), *range(2, images.rank))
+        swap = (0, 1, *tap_axes(windows), *range(2, images.rank))
         shape = (*x.shape[:axis], x.shape[axis] * window.taps, *window.output)[: x.rank]
-        return [ops.reshape(ops.dense(windows.transpose(*self._swap)), shape)]
+        y = ops.reshape(ops.dense(windows.transpose(*swap)), shape)
+        return Forward([y], _Saved(window, swap))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        shape, axis, window = flow.bottoms[0].shape, self._sliding.axis, self._window
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        shape, axis = context.bottoms[0].shape, self._sliding.axis
+        window, swap = context.saved
         split = (prod(shape[:axis]), shape[axis], *window.kernel, *window.output)
-        parts = ops.reshape(flow.gradients[0], split).transpose(*self._swap)
+        parts = ops.reshape(context.gradients[0], split).transpose(*swap)
         return [ops.reshape(fold(ops, parts, window), shape)]

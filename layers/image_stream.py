@@ -36,7 +36,8 @@ class ImageStream(Stream[Labelled]):
         self.first_shape = first.shape
         self.transform = Transform(self)
         cut = self.transform.cut([first], 0).repeated(self.batch_size)
-        self.inputs = [self.transform.staging(cut, None), Blob((self.batch_size,))]
+        pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size,))
+        self.inputs = [pixels, labels, self.transform.origins_blob]
 
     def cut(self, images: Images, position: Position, name: Namer) -> Cut:
         """If the batch's shapes do not suit the transform, the error names the image to blame."""
@@ -56,8 +57,8 @@ class ImageStream(Stream[Labelled]):
         self.context.run.generator.bytes(4 * draws)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        pixels, labels = self.inputs
-        return [self.transform.apply(pixels.data), labels.data][: len(self.spec.top)]
+        pixels, labels, origins = bottoms
+        return [self.transform.apply(pixels, origins), labels][: len(self.spec.top)]
 
     def stage(self, batch: Labelled) -> None:
         cut, labels = batch

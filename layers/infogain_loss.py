@@ -1,18 +1,26 @@
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from ..backends.expr import Expr, Shape, log, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor, gather, positions_along
 from ..errors import CupressoError
 from ..formats.blobs import read_array
-from .labels import ignore_label, normaliser, read_labels
-from .layer import Count, Flow, Gradients
+from .labels import Labels, ignore_label, normaliser, read_labels
+from .layer import BackwardContext, Count, Forward, Gradients
 from .loss import LEAST_PROBABILITY, Loss
 from .registry import register
 from .softmax import softmax, softmax_gradient
 
 _BLOCK = "infogain_loss_param"
+
+
+class _Saved(NamedTuple):
+    labels: Labels
+    gains: Expr  # the row of H for each label
+    probabilities: Tensor
+    divisor: Expr | int
 
 
 @register("InfogainLoss")
@@ -42,9 +50,9 @@ class InfogainLoss(Loss):
         self._stored = Tensor.dense(matrix.shape, persistent=True)
         self.backend.write(self._stored, matrix)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (scores, given, *third), param = bottoms, self.spec.loss_param
-        self._labels = labels = read_labels(
+        labels = read_labels(
             self, ops, (scores, given), self.spec.infogain_loss_param.axis, ignore_label(param)
         )
         matrix, classes = third[0] if third else self._stored, scores.shape[labels.axis]
@@ -55,18 +63,19 @@ class InfogainLoss(Loss):
             )
         flat = ops.reshape(matrix, (matrix.size,))
         entries = labels.index * classes + positions_along(scores.shape, labels.axis)
-        self._gains = gather(flat, entries, 0)
-        self._probabilities = softmax(ops, scores, labels.axis)
+        gains = gather(flat, entries, 0)
+        probabilities = softmax(ops, scores, labels.axis)
         batch = prod(scores.shape[: labels.axis])
-        self._divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
-        losses = -self._gains * log(maximum(self._probabilities, LEAST_PROBABILITY))
-        loss = ops.sum(where(labels.counted, losses, 0)) / self._divisor
-        return [loss, self._probabilities][: len(self.spec.top) or 1]
+        divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
+        losses = -gains * log(maximum(probabilities, LEAST_PROBABILITY))
+        loss = ops.sum(where(labels.counted, losses, 0)) / divisor
+        tops = [loss, probabilities][: len(self.spec.top) or 1]
+        return Forward(tops, _Saved(labels, gains, probabilities, divisor))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        labels, probabilities = self._labels, self._probabilities
-        errors = probabilities * ops.sum(self._gains, labels.axis) - self._gains
-        dx = where(labels.counted, errors, 0) * (flow.gradients[0] / self._divisor)
-        for dy in flow.gradients[1:]:
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        labels, gains, probabilities, divisor = context.saved
+        errors = probabilities * ops.sum(gains, labels.axis) - gains
+        dx = where(labels.counted, errors, 0) * (context.gradients[0] / divisor)
+        for dy in context.gradients[1:]:
             dx = dx + softmax_gradient(ops, probabilities, dy, labels.axis)
         return [dx]

@@ -4,7 +4,7 @@ from math import prod
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import FanIn, Flow, Gradients, Layer
+from .layer import BackwardContext, FanIn, Forward, Gradients, Layer
 from .registry import register
 
 
@@ -26,7 +26,7 @@ class InnerProduct(Layer):
         if param.bias_term:
             self.add_blob((param.num_output,), param.bias_filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
         (x,), weights = bottoms, self._weights
         axis = self.axis(self._param.axis, x.shape)
         if (inputs := prod(x.shape[axis:])) != weights.shape[1]:
@@ -34,16 +34,16 @@ class InnerProduct(Layer):
                 f"the weights take {weights.shape[1]} inputs, "
                 f"but a bottom of shape {x.shape} gives {inputs}."
             )
-        self._rows = ops.reshape(x, (prod(x.shape[:axis]), inputs))
-        y: Expr = ops.matmul(self._rows, weights.transpose())
+        rows = ops.reshape(x, (prod(x.shape[:axis]), inputs))
+        y: Expr = ops.matmul(rows, weights.transpose())
         if self._param.bias_term:
             y = y + self.blobs[1].data
-        return [ops.reshape(y, (*x.shape[:axis], weights.shape[0]))]
+        return Forward([ops.reshape(y, (*x.shape[:axis], weights.shape[0]))], rows)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x, weights = self._rows, self._weights
-        dy = ops.reshape(flow.gradients[0], (x.shape[0], weights.shape[0]))
-        dx = ops.reshape(ops.matmul(dy, weights), flow.bottoms[0].shape)
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        x, weights = context.saved, self._weights
+        dy = ops.reshape(context.gradients[0], (x.shape[0], weights.shape[0]))
+        dx = ops.reshape(ops.matmul(dy, weights), context.bottoms[0].shape)
         left, right = (x, dy) if self._param.transpose else (dy, x)
         return [dx, ops.matmul(left.transpose(), right), ops.sum(dy, 0)[0]]
 

@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, maximum, to_real, zeros
+from ..backends.expr import Shape, maximum, to_real, zeros
 from ..backends.program import Program
 from ..backends.tensor import Tensor, positions_along
-from .layer import Count, Flow, Gradients, Layer
+from .layer import BackwardContext, Count, Forward, Gradients, Layer
 from .registry import register
 
 _BLOCK = "interp_param"
@@ -20,7 +20,7 @@ class Interp(Layer):
     bottom_count = Count(1, 2)
     settings = (_BLOCK,)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[tuple[slice, ...]]:
         x, param = bottoms[0], self.spec.interp_param
         if any(bottom.rank != 4 for bottom in bottoms):
             raise self.error(f"it takes images, not {[bottom.shape for bottom in bottoms]}.")
@@ -30,26 +30,22 @@ class Interp(Layer):
         ):
             message = f"pad_beg and pad_end must not be above 0, nor cut all of {x.shape[2:]}."
             raise self.error(message, _BLOCK)
-        self._window = (
+        window = (
             *[slice(None)] * 2,
             *(slice(-param.pad_beg, n + param.pad_end) for n in x.shape[2:]),
         )
-        inside = x[self._window]
+        inside = x[window]
         sizes = bottoms[1].shape[2:] if bottoms[1:] else self._sizes(inside.shape[2:])
         self.checked_shape((*x.shape[:2], *sizes))
-        return [
-            _resized(
-                ops,
-                inside,
-                [_blend(ops, *pair) for pair in zip(inside.shape[2:], sizes, strict=True)],
-            )
-        ]
+        blends = [_blend(ops, *pair) for pair in zip(inside.shape[2:], sizes, strict=True)]
+        return Forward([_resized(ops, inside, blends)], window)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (dy,), dx = flow.gradients, ops.copy(zeros(flow.bottoms[0].shape))
-        pairs = zip(dx[self._window].shape[2:], dy.shape[2:], strict=True)
+    def backward(self, ops: Program, context: BackwardContext[tuple[slice, ...]]) -> Gradients:
+        (dy,), dx = context.gradients, ops.copy(zeros(context.bottoms[0].shape))
+        window = context.saved
+        pairs = zip(dx[window].shape[2:], dy.shape[2:], strict=True)
         ops.assign(
-            dx[self._window], _resized(ops, dy, [_blend(ops, *pair).transpose() for pair in pairs])
+            dx[window], _resized(ops, dy, [_blend(ops, *pair).transpose() for pair in pairs])
         )
         return [dx]
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from ..backends.backend import Backend
 from ..backends.expr import Expr, Shape
@@ -22,6 +22,7 @@ from .fillers import KINDS, Filler
 log = logging.getLogger(__name__)
 
 Gradients = Sequence[Expr | None]
+SavedT = TypeVar("SavedT")
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,28 @@ def at_least(count: int) -> Count:
 
 
 @dataclass(frozen=True)
-class Flow:
-    """What a forward pass took and gave, and the gradient of each top."""
+class Forward(Generic[SavedT]):
+    """The tops of a forward pass, and the values that it saves for its backward pass."""
+
+    tops: Sequence[Expr]
+    saved: SavedT
+
+
+@dataclass(frozen=True)
+class RecordedForward(Forward[Any]):
+    """A `Forward` in which every top is a tensor."""
+
+    tops: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class BackwardContext(Generic[SavedT]):
+    """The bottoms, tops and saved values of a forward pass, and the gradient of each top."""
 
     bottoms: Sequence[Tensor]
     tops: Sequence[Tensor]
     gradients: Sequence[Tensor]
+    saved: SavedT = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -79,8 +96,8 @@ class Affine:
 class Layer:
     """`forward` and `backward` record operations, once for each plan; they do not compute.
 
-    A bottom is never overwritten, even by an in-place layer. What `backward` needs beyond its
-    Flow, `forward` keeps on the layer: each `backward` follows the `forward` that it belongs to.
+    A bottom is never overwritten, even by an in-place layer. Recording changes nothing on the
+    layer, so passes may be recorded in any order: `forward` returns what `backward` needs.
     """
 
     bottom_count: ClassVar[Count] = exactly(1)
@@ -100,15 +117,34 @@ class Layer:
     def setup(self, shapes: Sequence[Shape]) -> None:
         """Checks the settings and adds the parameters, given the first shapes of the bottoms."""
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        """The tops. Shapes may differ from those at set-up, so this is where to check them."""
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr] | Forward[Any]:
+        """Returns the tops, or a `Forward` whose `saved` comes back as `context.saved`.
+
+        Shapes may differ from those at set-up, so this is where to check them.
+        """
         raise NotImplementedError
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
+    def backward(self, ops: Program, context: BackwardContext[Any]) -> Gradients:
         """The gradient of each bottom, then of each parameter. None, or nothing, if there is none.
 
         Give them all: those that the net does not need are never computed.
         """
+        return []
+
+    def record(self, ops: Program, bottoms: Sequence[Tensor]) -> RecordedForward:
+        """Records `forward`, checks the shape of each top and stores it in a tensor."""
+        result = self.forward(ops, bottoms)
+        tops, saved = (result.tops, result.saved) if isinstance(result, Forward) else (result, None)
+        for top in tops:
+            self.checked_shape(top.shape)
+        return RecordedForward([ops.map(top) for top in tops], saved)
+
+    def resize_state(self, shapes: Sequence[Shape]) -> None:
+        """Sizes `state` for bottoms of these shapes. Call it before `record` at new shapes."""
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        """The tensors that a data layer takes as its bottoms. Other layers have none."""
         return []
 
     @property

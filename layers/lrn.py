@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, Shape, total
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .power import raised
 from .registry import register
 
@@ -34,17 +34,18 @@ class LRN(Layer):
         self._k = param.k if is_across else 1.0
         self._weight: float = param.alpha / param.local_size ** len(self._axes)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
         (x,) = bottoms
         if x.rank != 4:
             raise self.error(f"it takes a bottom with 4 axes, not one of shape {x.shape}.")
-        self._energy = ops.map(self._nearby(ops, x * x, x) * self._weight + self._k)
-        return [x * raised(self._energy, -self._param.beta)]
+        energy = ops.map(self._nearby(ops, x * x, x) * self._weight + self._k)
+        return Forward([x * raised(energy, -self._param.beta)], energy)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (y,), (dy,), beta = flow.bottoms, flow.tops, flow.gradients, self._param.beta
-        pull = self._nearby(ops, dy * y / self._energy, x)
-        return [dy * raised(self._energy, -beta) - x * pull * (2 * beta * self._weight)]
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        (x,), (y,), (dy,) = context.bottoms, context.tops, context.gradients
+        energy, beta = context.saved, self._param.beta
+        pull = self._nearby(ops, dy * y / energy, x)
+        return [dy * raised(energy, -beta) - x * pull * (2 * beta * self._weight)]
 
     def _nearby(self, ops: Program, value: Expr, x: Tensor) -> Expr:
         """The sum over each element's window. A square is summed one axis at a time."""

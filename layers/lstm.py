@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backends.expr import Expr, tanh, zeros
+from ..backends.expr import Expr, tanh
 from ..backends.program import Program, Turn
 from ..backends.tensor import Tensor
-from .layer import Count, Flow, Gradients, Layer, exactly
-from .recurrent import Recurrent
+from .layer import BackwardContext, Count, Forward, Gradients, Layer, exactly
+from .recurrent import Recurrent, Unrolled
 from .registry import register
 from .sigmoid import sigmoid
 
@@ -82,27 +82,22 @@ class LSTM(Recurrent):
             self.backend.write(forget, self.backend.read(forget) + forget_bias)
             bias.data_written(self.backend)
 
-    def begin(self, ops: Program, steps: int, initial: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._c = ops.copy(initial[0])
-        self._c_before = Tensor.dense((steps, *self._c.shape))
-        return [self._c]
-
-    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        cont, gates = at(self._cont), _gates(given)
+    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
+        gates, h, cont = _gates(at(saved.inputs)), at(saved.hidden[1:]), at(saved.cont)
+        (c,), (c_before,) = saved.cells, saved.cells_before
         inputs = [a + cont * b for a, b in zip(gates, _gates(recalled), strict=True)]
-        cell = _Cell.of(inputs, self._c, cont)
-        targets = (*gates, at(self._c_before), self._c, h)
+        cell = _Cell.of(inputs, c, cont)
+        targets = (*gates, at(c_before), c, h)
         values = (cell.i, cell.f, cell.o, cell.g, cell.c_before, *cell.outputs())
         ops.assign_all(list(zip(targets, values, strict=True)))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        self._dc = ops.copy(zeros(self._c.shape))
-        return super().backward(ops, flow)
-
-    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
-        i, f, o, g = _gates(at(self._inputs))
-        gradients = _Cell(i, f, o, g, at(self._c_before), at(self._cont)).gradients(self._dc, dh)
-        ops.assign_all(list(zip((*_gates(d_input), self._dc), gradients, strict=True)))
+    def step_back(
+        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+    ) -> None:
+        (d_input, dc), (c_before,) = targets, saved.cells_before
+        i, f, o, g = _gates(at(saved.inputs))
+        gradients = _Cell(i, f, o, g, at(c_before), at(saved.cont)).gradients(dc, dh)
+        ops.assign_all(list(zip((*_gates(d_input), dc), gradients, strict=True)))
 
 
 @register("LSTMUnit")
@@ -117,19 +112,19 @@ class LSTMUnit(Layer):
     bottom_count = exactly(3)
     top_count = exactly(2)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Cell]:
         c, inputs, cont = bottoms
         streams, units = c.shape[1:] if c.rank == 3 else (0, 0)
         shapes = [bottom.shape for bottom in bottoms]
         if shapes != [(1, streams, units), (1, streams, 4 * units), (1, streams)]:
             raise self.error(f"expected bottoms of (1, N, H), (1, N, 4H) and (1, N), not {shapes}.")
-        self._cell = _Cell.of(_gates(inputs), c, cont[:, :, None])
+        cell = _Cell.of(_gates(inputs), c, cont[:, :, None])
         tops = Tensor.dense(c.shape), Tensor.dense(c.shape)
-        ops.assign_all(list(zip(tops, self._cell.outputs(), strict=True)))
-        return tops
+        ops.assign_all(list(zip(tops, cell.outputs(), strict=True)))
+        return Forward(tops, cell)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        dc, d_inputs = (Tensor.dense(bottom.shape) for bottom in flow.bottoms[:2])
-        gradients = self._cell.gradients(*flow.gradients)
+    def backward(self, ops: Program, context: BackwardContext[_Cell]) -> Gradients:
+        dc, d_inputs = (Tensor.dense(bottom.shape) for bottom in context.bottoms[:2])
+        gradients = context.saved.gradients(*context.gradients)
         ops.assign_all(list(zip((*_gates(d_inputs), dc), gradients, strict=True)))
         return [dc, d_inputs]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, equal, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Forward, Gradients, Layer, exactly
 from .moments import Part
 from .registry import register
 
@@ -22,12 +22,12 @@ class Mask(Layer):
 
     bottom_count = exactly(2)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        self._is_real = is_real(self, *bottoms)
-        return [where(self._is_real, bottoms[0], 0)]
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
+        kept = is_real(self, *bottoms)
+        return Forward([where(kept, bottoms[0], 0)], kept)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [where(self._is_real, flow.gradients[0], 0)]
+    def backward(self, ops: Program, context: BackwardContext[Expr]) -> Gradients:
+        return [where(context.saved, context.gradients[0], 0)]
 
 
 def is_real(layer: Layer, x: Tensor, mask: Tensor) -> Expr:

@@ -1,16 +1,22 @@
 from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 from ..backends.expr import Constant, Expr, equal, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor, positions_along
 from ..protos.fields import given_fields
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 _BLOCK = "maxout_param"
 # So many pieces are written out one by one, which takes a single pass in each direction.
 _FEW = 8
+
+
+class _Saved(NamedTuple):
+    pieces: Tensor  # the bottom, as (batch, units, pieces, *spatial)
+    winners: Tensor  # the number of each unit's largest piece
 
 
 @register("Maxout")
@@ -23,27 +29,28 @@ class Maxout(Layer):
 
     settings = (_BLOCK,)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        self._pieces = pieces = self._split(ops, bottoms[0])
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
+        pieces = self._split(ops, bottoms[0])
         if pieces.shape[2] > _FEW:
-            self._winners = ops.argmax(pieces, 2)[:, :, 0]
-            return [ops.max(pieces, 2)[:, :, 0]]
+            winners = ops.argmax(pieces, 2)[:, :, 0]
+            return Forward([ops.max(pieces, 2)[:, :, 0]], _Saved(pieces, winners))
         best: Expr = Constant(-inf)
         winner: Expr = Constant(0)
         for number in range(pieces.shape[2]):
             wins = pieces[:, :, number] > best
             best, winner = where(wins, pieces[:, :, number], best), where(wins, number, winner)
-        y, self._winners = ops.map_all([best, winner])
-        return [y]
+        y, winners = ops.map_all([best, winner])
+        return Forward([y], _Saved(pieces, winners))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,), shape = flow.bottoms, flow.gradients, self._pieces.shape
-        dx = ops.empty(shape, [self._pieces])
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        (x,), (dy,), (pieces, winners) = context.bottoms, context.gradients, context.saved
+        shape = pieces.shape
+        dx = ops.empty(shape, [pieces])
         if shape[2] > _FEW:
-            won = equal(self._winners[:, :, None], positions_along(shape, 2))
+            won = equal(winners[:, :, None], positions_along(shape, 2))
             ops.assign(dx, where(won, dy[:, :, None], 0))
         else:
-            shares = [where(equal(self._winners, number), dy, 0) for number in range(shape[2])]
+            shares = [where(equal(winners, number), dy, 0) for number in range(shape[2])]
             ops.assign_all([(dx[:, :, number], share) for number, share in enumerate(shares)])
         return [ops.reshape(dx, x.shape)]
 

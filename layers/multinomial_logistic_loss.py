@@ -1,12 +1,18 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..backends.expr import Expr, log, maximum, where
+from ..backends.expr import log, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .labels import read_labels
-from .layer import Flow, Gradients
+from .labels import Labels, read_labels
+from .layer import BackwardContext, Forward, Gradients
 from .loss import LEAST_PROBABILITY, Loss
 from .registry import register
+
+
+class _Saved(NamedTuple):
+    labels: Labels
+    chosen: Tensor  # the probability of each label
 
 
 @register("MultinomialLogisticLoss")
@@ -16,13 +22,13 @@ class MultinomialLogisticLoss(Loss):
     SoftmaxWithLoss does the same from scores, with a steadier gradient.
     """
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         rows = self.as_rows(ops, bottoms[0])
-        self._labels = read_labels(self, ops, (rows, bottoms[1]), 1, None)
-        self._chosen = ops.map(maximum(self._labels.pick(rows), LEAST_PROBABILITY))
-        return [ops.sum(-log(self._chosen)) / self.batch_size(rows)]
+        labels = read_labels(self, ops, (rows, bottoms[1]), 1, None)
+        chosen = ops.map(maximum(labels.pick(rows), LEAST_PROBABILITY))
+        return Forward([ops.sum(-log(chosen)) / self.batch_size(rows)], _Saved(labels, chosen))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x = flow.bottoms[0]
-        slopes = -flow.gradients[0] / self.batch_size(x) / self._chosen
-        return [ops.reshape(where(self._labels.one_hot, slopes, 0), x.shape)]
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        x, (labels, chosen) = context.bottoms[0], context.saved
+        slopes = -context.gradients[0] / self.batch_size(x) / chosen
+        return [ops.reshape(where(labels.one_hot, slopes, 0), x.shape)]

@@ -1,11 +1,17 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..backends.expr import Expr, sqrt
+from ..backends.expr import sqrt
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .moments import Part
 from .registry import register
+
+
+class _Saved(NamedTuple):
+    part: Part
+    gain: Tensor | None  # 1 / (deviation + eps), with normalize_variance
 
 
 @register("MVN")
@@ -18,22 +24,23 @@ class MVN(Layer):
 
     settings = ("mvn_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (x,), param = bottoms, self.spec.mvn_param
         if x.rank > 4:
             raise self.error(f"it takes up to 4 axes, but the bottom has shape {x.shape}.")
         x = ops.reshape(x, (*x.shape, 1, 1, 1, 1)[:4])
-        self._part = Part.of(ops, x.shape, (1, 2, 3) if param.across_channels else (2, 3))
-        centred = x - self._part.mean(ops, x)
+        part = Part.of(ops, x.shape, (1, 2, 3) if param.across_channels else (2, 3))
+        centred = x - part.mean(ops, x)
         if not param.normalize_variance:
-            return [centred]
-        self._gain = ops.map(1 / (sqrt(self._part.variance(ops, centred)) + param.eps))
-        return [centred * self._gain]
+            return Forward([centred], _Saved(part, None))
+        gain = ops.map(1 / (sqrt(part.variance(ops, centred)) + param.eps))
+        return Forward([centred * gain], _Saved(part, gain))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (y,), (dy,) = flow.bottoms, flow.tops, flow.gradients
-        if self.spec.mvn_param.normalize_variance:
-            dx = self._part.standardised_gradient(ops, y, dy) * self._gain
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        (x,), (y,), (dy,) = context.bottoms, context.tops, context.gradients
+        part, gain = context.saved
+        if gain is not None:
+            dx = part.standardised_gradient(ops, y, dy) * gain
         else:
-            dx = dy - self._part.mean(ops, dy)
+            dx = dy - part.mean(ops, dy)
         return [ops.reshape(dx, x.shape)]

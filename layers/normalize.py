@@ -1,12 +1,18 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..backends.expr import Expr, Shape, sqrt
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned, summed_to
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
+
+
+class _Saved(NamedTuple):
+    axes: Sequence[int]
+    gain: Tensor  # 1 / the norm over those axes
 
 
 @register("Normalize")
@@ -29,18 +35,18 @@ class Normalize(Layer):
             filler = self.param.scale_filler if is_given else pb.FillerParameter(value=1)
             self.add_blob(() if self.param.channel_shared else (channels,), filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (x,) = bottoms
         if any(blob.shape not in ((), x.shape[1:2]) for blob in self.blobs):
             raise self.error(f"the scales are {self.blobs[0].shape}, but the bottom is {x.shape}.")
-        self._axes = range(1, x.rank) if self.param.across_spatial else (1,)
-        self._gain = ops.map(1 / sqrt(ops.sum(x * x, self._axes) + self.param.eps))
-        return [self._scaled(x * self._gain)]
+        axes = range(1, x.rank) if self.param.across_spatial else (1,)
+        gain = ops.map(1 / sqrt(ops.sum(x * x, axes) + self.param.eps))
+        return Forward([self._scaled(x * gain)], _Saved(axes, gain))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,) = flow.bottoms, flow.gradients
-        unit, d_unit = x * self._gain, self._scaled(dy)
-        dx = (d_unit - unit * ops.sum(d_unit * unit, self._axes)) * self._gain
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        (x,), (dy,), (axes, gain) = context.bottoms, context.gradients, context.saved
+        unit, d_unit = x * gain, self._scaled(dy)
+        dx = (d_unit - unit * ops.sum(d_unit * unit, axes)) * gain
         return [dx, *(summed_to(ops, dy * unit, 1, blob.shape) for blob in self.blobs)]
 
     def _scaled(self, value: Expr) -> Expr:

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Gradients, Layer, exactly
 from .registry import register
 
 
@@ -21,5 +21,5 @@ class Parameter(Layer):
         # A copy, because a top is still read after the update that changes the parameter.
         return [ops.copy(self.blobs[0].data)]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return context.gradients

@@ -1,9 +1,8 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 
@@ -13,15 +12,15 @@ class Permute(Layer):
 
     settings = ("permute_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[list[int]]:
         (x,), given = bottoms, list(self.spec.permute_param.order)
         if len(set(given)) < len(given) or any(axis >= x.rank for axis in given):
             message = f"the order {given} must name axes of a bottom of shape {x.shape}, each once."
             raise self.error(message, "permute_param")
-        self._order = given + [axis for axis in range(x.rank) if axis not in given]
-        return [x.transpose(*self._order)]
+        order = given + [axis for axis in range(x.rank) if axis not in given]
+        return Forward([x.transpose(*order)], order)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,) = flow.bottoms, flow.gradients
-        dx = dy.transpose(*map(self._order.index, range(x.rank)))
+    def backward(self, ops: Program, context: BackwardContext[list[int]]) -> Gradients:
+        (x,), (dy,), order = context.bottoms, context.gradients, context.saved
+        dx = dy.transpose(*map(order.index, range(x.rank)))
         return [ops.dense(dx, x.order)]

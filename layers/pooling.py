@@ -1,13 +1,14 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape, to_real
+from ..backends.expr import Shape, to_real
 from ..backends.geometry import Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos.fields import given_fields
-from .layer import Count, Flow, Gradients, Layer
+from .layer import BackwardContext, Count, Forward, Gradients, Layer
 from .mask import real_part
-from .pools import Plain, pool, pooling_window, spatial_sizes
+from .moments import Part
+from .pools import Plain, Pooled, pool, pooling_window, spatial_sizes
 from .registry import register
 from .windows import per_axis
 
@@ -44,25 +45,25 @@ class Pooling(Layer):
                 "Set round_mode: FLOOR."
             )
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Part | Pooled]:
         window = self.window_for(bottoms[0].shape)
         if len(bottoms) > 1:
-            self._part = real_part(self, ops, bottoms, range(2, bottoms[0].rank))
-            return [self._part.mean(ops, bottoms[0])]
+            part = real_part(self, ops, bottoms, range(2, bottoms[0].rank))
+            return Forward([part.mean(ops, bottoms[0])], part)
         pooled = pool(self, ops, bottoms[0], self._param.pool, window, self.random_key)
-        self._pooled = pooled
         if len(self.spec.top) == 1:
-            return [pooled.y]
+            return Forward([pooled.y], pooled)
         assert isinstance(pooled, Plain)
         assert pooled.winners is not None
-        return [pooled.y, to_real(pooled.winners)]
+        return Forward([pooled.y, to_real(pooled.winners)], pooled)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        if len(flow.bottoms) > 1:
-            share = ops.map(flow.gradients[0] / self._part.count)
-            x = flow.bottoms[0]
-            return [ops.like(self._part.only(share.broadcast_to(x.shape)), x)]
-        return [self._pooled.gradient(ops, flow.gradients[0])]
+    def backward(self, ops: Program, context: BackwardContext[Part | Pooled]) -> Gradients:
+        saved = context.saved
+        if isinstance(saved, Part):
+            share = ops.map(context.gradients[0] / saved.count)
+            x = context.bottoms[0]
+            return [ops.like(saved.only(share.broadcast_to(x.shape)), x)]
+        return [saved.gradient(ops, context.gradients[0])]
 
     def window_for(self, shape: Shape) -> Window:
         param, sizes = self._param, spatial_sizes(self, shape)

@@ -5,7 +5,7 @@ from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned, summed_to
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Gradients, Layer
 from .registry import register
 
 
@@ -30,8 +30,8 @@ class PReLU(Layer):
             raise self.error(f"{message} {x.shape}.")
         return [where(x > 0, x, x * aligned(slopes.data, 1, x.rank))]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,), (slopes,) = flow.bottoms, flow.gradients, self.blobs
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        (x,), (dy,), (slopes,) = context.bottoms, context.gradients, self.blobs
         dx = where(x > 0, dy, dy * aligned(slopes.data, 1, x.rank))
         return [dx, summed_to(ops, dy * minimum(x, 0), 1, slopes.shape)]
 

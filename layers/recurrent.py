@@ -2,16 +2,28 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Expr, Shape, zeros
 from ..backends.program import Program, Turn
-from ..backends.tensor import Tensor
+from ..backends.tensor import Tensor, dense_strides
 from .blob import Blob
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 
 _BLOCK = "recurrent_param"
 _GAP = 16
+
+
+class Unrolled(NamedTuple):
+    """The tensors of one forward pass, which its steps and its backward pass use."""
+
+    x: Tensor  # as a matrix, with a row for each step and stream
+    static: Tensor | None  # as a matrix, with a row for each stream
+    cont: Tensor  # (steps, streams, 1)
+    inputs: Tensor  # (steps, streams, gates): the input of each step, apart from h
+    hidden: Tensor  # (steps + 1, streams, units): the initial h, and then that of each step
+    cells: Sequence[Tensor]  # the states other than h, which each step overwrites
+    cells_before: Sequence[Tensor]  # their values before each step
 
 
 class Recurrent(Layer):
@@ -21,19 +33,20 @@ class Recurrent(Layer):
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]]  # "h" comes first
 
-    def begin(self, ops: Program, steps: int, initial: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Given the state beyond h before the first step, returns where it is after the last."""
-        return []
+    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
+        """Stores the state after one step. `recalled` is W_h h, and still lacks cont.
 
-    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        """Stores `h` of one step, from the two parts of its input. `recalled` still lacks cont.
-
-        It may overwrite `given` with what the backward pass needs.
+        It may overwrite its row of `saved.inputs` with what the backward pass needs.
         """
         raise NotImplementedError
 
-    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
-        """Stores the gradient of the input of one step. The last step comes first."""
+    def step_back(
+        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+    ) -> None:
+        """Stores in `targets` the gradient of one step's input, and then those of the cells.
+
+        The last step comes first, and a cell's target holds what the step after this one stored.
+        """
         raise NotImplementedError
 
     def setup(self, shapes: Sequence[Shape]) -> None:
@@ -62,62 +75,79 @@ class Recurrent(Layer):
         if not exposed:
             self.state = [Blob((1, shapes[0][1], self._units)) for _ in self.state_names]
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def resize_state(self, shapes: Sequence[Shape]) -> None:
+        self._check_shapes(shapes)
+        for blob in self.state:
+            blob.reshape((1, shapes[0][1], self._units))
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Unrolled]:
         self._check_shapes([bottom.shape for bottom in bottoms])
         steps, streams = bottoms[0].shape[:2]
-        self._cont = bottoms[1][:, :, None]
-        self._inputs = self._project(ops, bottoms)
-        for blob in self.state:
-            blob.reshape((1, streams, self._units))
-        initial = [blob.data for blob in self.state] or bottoms[2 + self._has_static :]
-
+        x, static, inputs = self._project(ops, bottoms)
+        state = self._state_for(streams)
+        initial = state or bottoms[2 + self._has_static :]
         # Backward reads copies of the initial state, since this pass overwrites the state itself.
-        self._hidden = hidden = Tensor.dense((steps + 1, streams, self._units))
+        hidden = Tensor.dense((steps + 1, streams, self._units))
         ops.assign(hidden[:1], initial[0])
-        others = self.begin(ops, steps, [each[0] for each in initial[1:]])
-        weights = self._turned(ops, self.blobs[2 + self._has_static])
+        cells = [ops.copy(each[0]) for each in initial[1:]]
+        cells_before = [Tensor.dense((steps, *cell.shape)) for cell in cells]
+        saved = Unrolled(x, static, bottoms[1][:, :, None], inputs, hidden, cells, cells_before)
+        weights = self._turned(ops, self.blobs[2 + self._has_static], steps)
         with ops.loop(steps) as at:
             recalled = ops.matmul(at(hidden[:-1]), weights)
-            self.step(ops, at, at(self._inputs), recalled, at(hidden[1:]))
-        final = [hidden[steps:], *(each[None] for each in others)]
-        for blob, value in zip(self.state, final, strict=False):
-            ops.assign(blob.data, value)
-        return [hidden[1:], *(map(ops.copy, final) if self._param.expose_hidden else ())]
+            self.step(ops, at, saved, recalled)
+        final = [hidden[steps:], *(cell[None] for cell in cells)]
+        for target, value in zip(state, final, strict=False):
+            ops.assign(target, value)
+        exposed = [ops.copy(value) for value in final] if self._param.expose_hidden else []
+        return Forward([hidden[1:], *exposed], saved)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x, cont), dy = flow.bottoms[:2], flow.gradients[0]
+    def backward(self, ops: Program, context: BackwardContext[Unrolled]) -> Gradients:
+        (x, cont), dy, saved = context.bottoms[:2], context.gradients[0], context.saved
+        d_cells = [ops.copy(zeros(cell.shape)) for cell in saved.cells]
         weights = self.blobs[2 + self._has_static].data
         # One more row, of zeros, stands for the step after the last.
-        steps, streams, width = self._inputs.shape
+        steps, streams, width = saved.inputs.shape
         d_all = _staggered((steps + 1, streams, width))
         cont_all, d_inputs = Tensor.dense((steps + 1, streams, 1)), d_all[:-1]
-        ops.assign(cont_all[:-1], self._cont)
+        ops.assign(cont_all[:-1], saved.cont)
         for last in (d_all[steps], cont_all[steps]):
             ops.assign(last, 0)
         with ops.loop(steps, backwards=True) as at:
             dh = at(dy) + at(cont_all[1:]) * ops.matmul(at(d_all[1:]), weights)
-            self.step_back(ops, at, dh, at(d_inputs))
+            self.step_back(ops, at, saved, dh, [at(d_inputs), *d_cells])
 
         rows = ops.reshape(d_inputs, (cont.size, weights.shape[0]))
-        d_bottoms: list[Expr | None] = [None] * len(flow.bottoms)
+        d_bottoms: list[Expr | None] = [None] * len(context.bottoms)
         d_bottoms[0] = ops.reshape(ops.matmul(rows, self.blobs[0].data), x.shape)
-        d_blobs = [ops.matmul(rows.transpose(), self._x), ops.sum(rows, 0)[0]]
-        if self._has_static:
+        d_blobs = [ops.matmul(rows.transpose(), saved.x), ops.sum(rows, 0)[0]]
+        if saved.static is not None:
             sums = ops.sum(d_inputs, 0)[0]
-            d_bottoms[2] = ops.reshape(ops.matmul(sums, self.blobs[2].data), flow.bottoms[2].shape)
-            d_blobs.append(ops.matmul(sums.transpose(), self._static))
-        recalled = ops.reshape(self._hidden[:-1] * self._cont, (cont.size, self._units))
+            d_bottoms[2] = ops.reshape(
+                ops.matmul(sums, self.blobs[2].data), context.bottoms[2].shape
+            )
+            d_blobs.append(ops.matmul(sums.transpose(), saved.static))
+        recalled = ops.reshape(saved.hidden[:-1] * saved.cont, (cont.size, self._units))
         return [*d_bottoms, *d_blobs, ops.matmul(rows.transpose(), recalled)]
 
-    def _project(self, ops: Program, bottoms: Sequence[Tensor]) -> Tensor:
-        """What each step gets apart from h, as (steps, streams, gates)."""
-        self._x = self._rows(ops, bottoms[0], 2, self.blobs[0])
-        sums: Expr = ops.matmul(self._x, self._turned(ops, self.blobs[0])) + self.blobs[1].data
-        sums = ops.reshape(sums, (*bottoms[0].shape[:2], self.blobs[1].size))
+    def _state_for(self, streams: int) -> list[Tensor]:
+        shape = (1, streams, self._units)
+        if any(blob.shape != shape for blob in self.state):
+            raise ValueError(f"expected a state of shape {shape}: call resize_state first")
+        return [blob.data.view(shape, dense_strides(shape)) for blob in self.state]
+
+    def _project(
+        self, ops: Program, bottoms: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns the `x`, `static` and `inputs` of `Unrolled`."""
+        steps, streams = bottoms[0].shape[:2]
+        x, static = self._rows(ops, bottoms[0], 2, self.blobs[0]), None
+        sums: Expr = ops.matmul(x, self._turned(ops, self.blobs[0], steps)) + self.blobs[1].data
+        sums = ops.reshape(sums, (steps, streams, self.blobs[1].size))
         if self._has_static:
-            self._static = self._rows(ops, bottoms[2], 1, self.blobs[2])
-            sums = sums + ops.matmul(self._static, self.blobs[2].data.transpose())
-        return ops.map(sums)
+            static = self._rows(ops, bottoms[2], 1, self.blobs[2])
+            sums = sums + ops.matmul(static, self.blobs[2].data.transpose())
+        return x, static, ops.map(sums)
 
     def _rows(self, ops: Program, x: Tensor, axis: int, weights: Blob) -> Tensor:
         if (inputs := prod(x.shape[axis:])) != weights.shape[1]:
@@ -127,10 +157,10 @@ class Recurrent(Layer):
             )
         return ops.reshape(x, (prod(x.shape[:axis]), inputs))
 
-    def _turned(self, ops: Program, weights: Blob) -> Tensor:
+    def _turned(self, ops: Program, weights: Blob, steps: int) -> Tensor:
         """The transpose. A copy that lies as products read it pays unless there is one step."""
         turned = weights.data.transpose()
-        if self._cont.shape[0] == 1:
+        if steps == 1:
             return turned
         copy = _staggered(turned.shape)
         ops.assign(copy, turned)

@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 from math import prod
 
-from ..backends.expr import Expr, sign
+from ..backends.expr import sign
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .broadcasts import aligned
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 
@@ -18,16 +18,18 @@ class Reduction(Layer):
 
     settings = ("reduction_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[float]:
         (x,), param = bottoms, self.spec.reduction_param
         axis = self.axis(param.axis, x.shape)
         count = prod(x.shape[axis:]) if param.operation == param.MEAN else 1
-        self._factor = param.coeff / max(count, 1)
+        factor = param.coeff / max(count, 1)
         terms = {param.ASUM: abs(x), param.SUMSQ: x * x}.get(param.operation, x)
-        return [ops.reshape(ops.sum(terms, range(axis, x.rank)), x.shape[:axis]) * self._factor]
+        sums = ops.reshape(ops.sum(terms, range(axis, x.rank)), x.shape[:axis])
+        return Forward([sums * factor], factor)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (x,), (dy,), param = flow.bottoms, flow.gradients, self.spec.reduction_param
-        dx = aligned(dy, 0, x.rank).broadcast_to(x.shape) * self._factor
+    def backward(self, ops: Program, context: BackwardContext[float]) -> Gradients:
+        (x,), (dy,), param = context.bottoms, context.gradients, self.spec.reduction_param
+        factor = context.saved
+        dx = aligned(dy, 0, x.rank).broadcast_to(x.shape) * factor
         slope = {param.ASUM: sign(x), param.SUMSQ: x * 2}.get(param.operation)
         return [ops.like(dx if slope is None else dx * slope, x)]

@@ -6,7 +6,7 @@ from math import prod
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Gradients, Layer
 from .registry import register
 
 _BLOCK = "reshape_param"
@@ -22,8 +22,8 @@ class _Reshaping(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return [ops.reshape(bottoms[0], self.checked_shape(self._new_shape(bottoms[0].shape)))]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [ops.reshape(flow.gradients[0], flow.bottoms[0].shape)]
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return [ops.reshape(context.gradients[0], context.bottoms[0].shape)]
 
     def _new_shape(self, shape: Shape) -> Shape:
         raise NotImplementedError

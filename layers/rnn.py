@@ -1,10 +1,11 @@
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..backends.expr import Expr, Shape, tanh
 from ..backends.program import Program, Turn
 from ..backends.tensor import Tensor
-from .layer import Count, Flow, Gradients
-from .recurrent import Recurrent
+from .layer import BackwardContext, Count, Forward, Gradients
+from .recurrent import Recurrent, Unrolled
 from .registry import register
 
 
@@ -28,23 +29,30 @@ class RNN(Recurrent):
         self.add_blob((self._units, self._units), self._param.weight_filler)
         self.add_blob((self._units,), self._param.bias_filler)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        _, *final = super().forward(ops, bottoms)
-        h, (weights, bias) = self._hidden[1:], self.blobs[-2:]
-        self._h = ops.reshape(h, (self._cont.size, self._units))
-        y = tanh(ops.matmul(self._h, self._turned(ops, weights)) + bias.data)
-        return [ops.reshape(y, h.shape), *final]
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Unrolled]:
+        unrolled = super().forward(ops, bottoms)
+        (h, *final), (weights, bias) = unrolled.tops, self.blobs[-2:]
+        rows = self._hidden_rows(ops, unrolled.saved)
+        y = tanh(ops.matmul(rows, self._turned(ops, weights, h.shape[0])) + bias.data)
+        return Forward([ops.reshape(y, h.shape), *final], unrolled.saved)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        y, dy = flow.tops[0], flow.gradients[0]
-        rows = ops.reshape(dy * (1 - y * y), self._h.shape)
+    def backward(self, ops: Program, context: BackwardContext[Unrolled]) -> Gradients:
+        y, dy, h = context.tops[0], context.gradients[0], self._hidden_rows(ops, context.saved)
+        rows = ops.reshape(dy * (1 - y * y), h.shape)
         dh = ops.reshape(ops.matmul(rows, self.blobs[-2].data), y.shape)
-        gradients = super().backward(ops, Flow(flow.bottoms, flow.tops, [dh]))
-        return [*gradients, ops.matmul(rows.transpose(), self._h), ops.sum(rows, 0)[0]]
+        gradients = super().backward(ops, replace(context, gradients=[dh]))
+        return [*gradients, ops.matmul(rows.transpose(), h), ops.sum(rows, 0)[0]]
 
-    def step(self, ops: Program, at: Turn, given: Tensor, recalled: Tensor, h: Tensor) -> None:
-        ops.assign(h, tanh(given + at(self._cont) * recalled))
+    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
+        given, h = at(saved.inputs), at(saved.hidden[1:])
+        ops.assign(h, tanh(given + at(saved.cont) * recalled))
 
-    def step_back(self, ops: Program, at: Turn, dh: Expr, d_input: Tensor) -> None:
-        h = at(self._hidden[1:])
+    def step_back(
+        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+    ) -> None:
+        (d_input,), h = targets, at(saved.hidden[1:])
         ops.assign(d_input, dh * (1 - h * h))
+
+    def _hidden_rows(self, ops: Program, saved: Unrolled) -> Tensor:
+        """Returns a view of h with a row for each step and stream."""
+        return ops.reshape(saved.hidden[1:], (saved.cont.size, self._units))

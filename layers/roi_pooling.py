@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, exactly
+from .layer import BackwardContext, Gradients, Layer, exactly
 from .registry import register
 
 Array = NDArray[Any]
@@ -30,8 +30,10 @@ class _RegionPooling(Layer):
         shape = self.checked_shape((regions.shape[0], self._channels(x.shape[1]), *self.grid))
         return ops.host(partial(self._pool, shape), bottoms, [shape])
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return ops.host(self._spread, [*flow.bottoms, *flow.gradients], [flow.bottoms[0].shape])
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return ops.host(
+            self._spread, [*context.bottoms, *context.gradients], [context.bottoms[0].shape]
+        )
 
     def _channels(self, given: int) -> int:
         return given

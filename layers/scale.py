@@ -7,7 +7,7 @@ from ..backends.program import Program
 from ..backends.tensor import Tensor
 from ..protos import caffe_pb2 as pb
 from .broadcasts import aligned, summed_to
-from .layer import Affine, Count, Flow, Gradients, Layer
+from .layer import Affine, BackwardContext, Count, Gradients, Layer
 from .registry import register
 
 
@@ -87,8 +87,8 @@ class Bias(_Broadcasting):
         x, (bias,) = bottoms[0], self._operands(bottoms)
         return [x + self._spread(ops, bias, x)]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x, (bias,), (dy,) = flow.bottoms[0], self._operands(flow.bottoms), flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        x, (bias,), (dy,) = context.bottoms[0], self._operands(context.bottoms), context.gradients
         return [dy, self._gradient(ops, dy, bias, x)]
 
 
@@ -119,7 +119,11 @@ class Scale(_Broadcasting):
         y = x * self._spread(ops, scale, x)
         return [y + self._spread(ops, bias[0], x) if bias else y]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        x, (scale, *bias), (dy,) = flow.bottoms[0], self._operands(flow.bottoms), flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        x, (scale, *bias), (dy,) = (
+            context.bottoms[0],
+            self._operands(context.bottoms),
+            context.gradients,
+        )
         gradients = [dy * self._spread(ops, scale, x), self._gradient(ops, dy * x, scale, x)]
         return [*gradients, self._gradient(ops, dy, bias[0], x)] if bias else gradients

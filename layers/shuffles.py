@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Gradients, Layer
 from .registry import register
 
 
@@ -36,9 +36,9 @@ class Shuffle(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return [self.moves(bottoms[0].shape).apply(ops, bottoms[0])]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        shape = flow.bottoms[0].shape
-        return [self.moves(shape).inverse(shape).apply(ops, flow.gradients[0])]
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        shape = context.bottoms[0].shape
+        return [self.moves(shape).inverse(shape).apply(ops, context.gradients[0])]
 
 
 @register("ShuffleChannel")

@@ -1,13 +1,20 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..backends.expr import Expr, equal, exp, log, to_int, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .labels import ignore_label, normaliser
-from .layer import Flow, Gradients
+from .layer import BackwardContext, Forward, Gradients
 from .loss import Loss
 from .registry import register
 from .sigmoid import sigmoid
+
+
+class _Saved(NamedTuple):
+    targets: Tensor
+    counted: Expr  # not equal to ignore_label
+    divisor: Expr | int
 
 
 @register("SigmoidCrossEntropyLoss")
@@ -19,16 +26,18 @@ class SigmoidCrossEntropyLoss(Loss):
 
     settings = ("loss_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (x, given), param = bottoms, self.spec.loss_param
-        self._targets = targets = self.shaped_like(ops, given, x)
+        targets = self.shaped_like(ops, given, x)
         index, ignored = to_int(targets), ignore_label(param)
-        self._counted = equal(index, index) if ignored is None else ~equal(index, ignored)
-        self._divisor = normaliser(ops, param, self._counted, self.batch_size(x), param.BATCH_SIZE)
+        counted = equal(index, index) if ignored is None else ~equal(index, ignored)
+        divisor = normaliser(ops, param, counted, self.batch_size(x), param.BATCH_SIZE)
         # In this form no exponential overflows.
         losses = x * (where(x >= 0, 1, 0) - targets) + log(1 + exp(-abs(x)))
-        return [ops.sum(where(self._counted, losses, 0)) / self._divisor]
+        loss = ops.sum(where(counted, losses, 0)) / divisor
+        return Forward([loss], _Saved(targets, counted, divisor))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        errors = where(self._counted, sigmoid(flow.bottoms[0]) - self._targets, 0)
-        return [errors * (flow.gradients[0] / self._divisor)]
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        targets, counted, divisor = context.saved
+        errors = where(counted, sigmoid(context.bottoms[0]) - targets, 0)
+        return [errors * (context.gradients[0] / divisor)]

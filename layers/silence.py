@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, zeros
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer, at_least, exactly
+from .layer import BackwardContext, Gradients, Layer, at_least, exactly
 from .registry import register
 
 
@@ -17,5 +17,5 @@ class Silence(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return []
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [zeros(x.shape) for x in flow.bottoms]
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return [zeros(x.shape) for x in context.bottoms]

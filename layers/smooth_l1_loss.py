@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, sign, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Count, Flow, Gradients
+from .layer import BackwardContext, Count, Forward, Gradients
 from .loss import Loss
 from .registry import register
 
@@ -19,7 +19,7 @@ class SmoothL1Loss(Loss):
     bottom_count = Count(2, 4)
     settings = ("smooth_l1_loss_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
         a, s = bottoms[0], self.spec.smooth_l1_loss_param.sigma**2
         if not s > 0:
             raise self.error("sigma must not be 0.", *self.settings)
@@ -27,11 +27,11 @@ class SmoothL1Loss(Loss):
         inside, outside, *_ = *weights, 1, 1
         d = (a - b) * inside
         is_small = abs(d) < 1 / s
-        self._slope = where(is_small, d * s, sign(d)) * inside * outside
+        slope = where(is_small, d * s, sign(d)) * inside * outside
         losses = where(is_small, d * d * (s / 2), abs(d) - 0.5 / s) * outside
-        return [ops.sum(losses) / self.batch_size(a)]
+        return Forward([ops.sum(losses) / self.batch_size(a)], slope)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        a, b = flow.bottoms[:2]
-        da = self._slope * (flow.gradients[0] / self.batch_size(a))
+    def backward(self, ops: Program, context: BackwardContext[Expr]) -> Gradients:
+        (a, b), slope = context.bottoms[:2], context.saved
+        da = slope * (context.gradients[0] / self.batch_size(a))
         return [da, ops.reshape(-da, b.shape)]

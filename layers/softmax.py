@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ..backends.expr import Expr, exp
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 
@@ -22,9 +22,10 @@ class Softmax(Layer):
 
     settings = ("softmax_param",)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        self._axis = self.axis(self.spec.softmax_param.axis, bottoms[0].shape)
-        return [softmax(ops, bottoms[0], self._axis)]
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[int]:
+        axis = self.axis(self.spec.softmax_param.axis, bottoms[0].shape)
+        return Forward([softmax(ops, bottoms[0], axis)], axis)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [softmax_gradient(ops, flow.tops[0], flow.gradients[0], self._axis)]
+    def backward(self, ops: Program, context: BackwardContext[int]) -> Gradients:
+        axis = context.saved
+        return [softmax_gradient(ops, context.tops[0], context.gradients[0], axis)]

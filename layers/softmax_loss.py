@@ -1,16 +1,23 @@
 from collections.abc import Sequence
 from math import inf, prod
+from typing import NamedTuple
 
 from ..backends.expr import Expr, Shape, log, maximum, where
 from ..backends.program import Program
 from ..backends.tensor import Tensor, gather
-from .labels import ignore_label, normaliser, read_labels
-from .layer import Count, Flow, Gradients, Layer, exactly
+from .labels import Labels, ignore_label, normaliser, read_labels
+from .layer import BackwardContext, Count, Forward, Gradients, Layer, exactly
 from .registry import register
 from .softmax import softmax, softmax_gradient
 
 # The smallest normal float32. It caps the loss of one prediction at Caffe's well-known 87.3365.
 _LEAST_PROBABILITY = 2.0**-126
+
+
+class _Saved(NamedTuple):
+    labels: Labels
+    probabilities: Tensor
+    divisor: Expr | int
 
 
 @register("SoftmaxWithLoss")
@@ -33,27 +40,29 @@ class SoftmaxWithLoss(Layer):
         self._class_weights = Tensor.dense((len(given),), persistent=True)
         self.backend.write(self._class_weights, list(given))
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (scores, given), param = bottoms, self.spec.loss_param
-        self._labels = labels = read_labels(
+        labels = read_labels(
             self, ops, (scores, given), self.spec.softmax_param.axis, ignore_label(param)
         )
-        self._probabilities = softmax(ops, scores, labels.axis)
+        probabilities = softmax(ops, scores, labels.axis)
         batch = prod(scores.shape[: labels.axis])
-        self._divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
-        losses = -log(maximum(labels.pick(self._probabilities), _LEAST_PROBABILITY))
-        loss = ops.sum(where(labels.counted, self._weighted(losses), 0)) / self._divisor
-        return [loss, self._probabilities][: len(self.spec.top) or 1]
+        divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
+        losses = -log(maximum(labels.pick(probabilities), _LEAST_PROBABILITY))
+        loss = ops.sum(where(labels.counted, self._weighted(losses, labels), 0)) / divisor
+        tops = [loss, probabilities][: len(self.spec.top) or 1]
+        return Forward(tops, _Saved(labels, probabilities, divisor))
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        errors = where(self._labels.counted, self._probabilities - self._labels.one_hot, 0)
-        dx = self._weighted(errors) * (flow.gradients[0] / self._divisor)
-        for dy in flow.gradients[1:]:
-            dx = dx + softmax_gradient(ops, self._probabilities, dy, self._labels.axis)
+    def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
+        labels, probabilities, divisor = context.saved
+        errors = where(labels.counted, probabilities - labels.one_hot, 0)
+        dx = self._weighted(errors, labels) * (context.gradients[0] / divisor)
+        for dy in context.gradients[1:]:
+            dx = dx + softmax_gradient(ops, probabilities, dy, labels.axis)
         return [dx]
 
-    def _weighted(self, value: Expr) -> Expr:
-        weights, labels = self._class_weights, self._labels
+    def _weighted(self, value: Expr, labels: Labels) -> Expr:
+        weights = self._class_weights
         if not weights.size:
             return value
         if weights.size != (classes := labels.scores_shape[labels.axis]):

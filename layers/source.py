@@ -12,7 +12,10 @@ from .layer import Layer, at_least, exactly
 
 
 class Source(Layer):
-    """Before each pass, `load` writes into `inputs`. A change of their shapes makes a new plan."""
+    """Before each pass, `load` writes into `inputs`. A change of their shapes makes a new plan.
+
+    `forward` gets the tensors of `inputs` as its bottoms, and takes a batch from those alone.
+    """
 
     bottom_count = exactly(0)
     top_count = at_least(1)
@@ -22,6 +25,10 @@ class Source(Layer):
     inputs: list[Blob]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        return bottoms
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
         return [blob.data for blob in self.inputs]
 
     def load(self) -> None:

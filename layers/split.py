@@ -5,7 +5,7 @@ from ..backends.expr import Expr
 from ..backends.program import Program
 from ..backends.tensor import Tensor
 from .folds import fold
-from .layer import Flow, Gradients, Layer, at_least
+from .layer import BackwardContext, Gradients, Layer, at_least
 from .registry import register
 
 
@@ -19,6 +19,6 @@ class Split(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         return [bottoms[0]] * len(self.spec.top)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        first, *rest = flow.gradients
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        first, *rest = context.gradients
         return [fold(ops, operator.add, first, rest)]

@@ -2,12 +2,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, prod
 
-from ..backends.expr import Expr, Shape, total
+from ..backends.expr import Shape, total
 from ..backends.geometry import Window
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
-from .pools import pool, pooling_window, spatial_sizes
+from .layer import BackwardContext, Forward, Gradients, Layer
+from .pools import Pooled, pool, pooling_window, spatial_sizes
 from .registry import register
 
 _BLOCK = "spp_param"
@@ -28,31 +28,31 @@ class SpatialPyramidPooling(Layer):
         if self._param.pyramid_height == 0:
             raise self.error(f"set pyramid_height in {_BLOCK}.", _BLOCK)
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[list[Pooled]]:
         sizes, height = spatial_sizes(self, bottoms[0].shape), self._param.pyramid_height
         x, key = ops.channels_last(bottoms[0]), self.random_key
-        self._levels = []
+        levels = []
         for level in range(height):
             window = self.window_for(sizes, 2**level)
             own_key = replace(key, counter=key.counter * height + level)
-            self._levels.append(pool(self, ops, x, self._param.pool, window, own_key))
+            levels.append(pool(self, ops, x, self._param.pool, window, own_key))
         if height == 1:
-            return [self._levels[0].y]
-        y = Tensor.dense((x.shape[0], sum(prod(level.y.shape[1:]) for level in self._levels)))
-        for part, pooled in zip(self._parts(ops, y), self._levels, strict=True):
+            return Forward([levels[0].y], levels)
+        y = Tensor.dense((x.shape[0], sum(prod(level.y.shape[1:]) for level in levels)))
+        for part, pooled in zip(self._parts(ops, y, levels), levels, strict=True):
             ops.assign(part, pooled.y)
-        return [y]
+        return Forward([y], levels)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (dy,) = flow.gradients
-        parts = [dy] if len(self._levels) == 1 else self._parts(ops, ops.dense(dy))
-        pairs = zip(self._levels, parts, strict=True)
+    def backward(self, ops: Program, context: BackwardContext[list[Pooled]]) -> Gradients:
+        (dy,), levels = context.gradients, context.saved
+        parts = [dy] if len(levels) == 1 else self._parts(ops, ops.dense(dy), levels)
+        pairs = zip(levels, parts, strict=True)
         return [total(level.gradient(ops, part) for level, part in pairs)]
 
-    def _parts(self, ops: Program, rows: Tensor) -> list[Tensor]:
+    def _parts(self, ops: Program, rows: Tensor, levels: Sequence[Pooled]) -> list[Tensor]:
         """Each level's columns of the row-major `rows`, as a view in that level's shape."""
         parts, start = [], 0
-        for level in self._levels:
+        for level in levels:
             width = prod(level.y.shape[1:])
             parts.append(ops.reshape(rows.narrow(1, start, width), level.y.shape))
             start += width

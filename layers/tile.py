@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
-from ..backends.expr import Expr, Shape
+from ..backends.expr import Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor
-from .layer import Flow, Gradients, Layer
+from .layer import BackwardContext, Forward, Gradients, Layer
 from .registry import register
 
 _BLOCK = "tile_param"
@@ -20,18 +20,19 @@ class Tile(Layer):
         if self._tiles < 1:
             raise self.error(f"set tiles in {_BLOCK} to at least 1.", _BLOCK, "tiles")
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[int]:
         (x,) = bottoms
-        self._axis = axis = self.axis(self.spec.tile_param.axis, x.shape)
+        axis = self.axis(self.spec.tile_param.axis, x.shape)
         shape = (*x.shape[:axis], self._tiles * x.shape[axis], *x.shape[axis + 1 :])
         y = ops.empty(self.checked_shape(shape), bottoms)
-        ops.assign(self._copies(y, x), x)
-        return [y]
+        ops.assign(self._copies(y, x, axis), x)
+        return Forward([y], axis)
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        return [ops.sum(self._copies(flow.gradients[0], flow.bottoms[0]), 0)[0]]
+    def backward(self, ops: Program, context: BackwardContext[int]) -> Gradients:
+        (x,), (dy,), axis = context.bottoms, context.gradients, context.saved
+        return [ops.sum(self._copies(dy, x, axis), 0)[0]]
 
-    def _copies(self, whole: Tensor, x: Tensor) -> Tensor:
+    def _copies(self, whole: Tensor, x: Tensor, axis: int) -> Tensor:
         """A view of `whole` as (tiles, *x.shape)."""
-        step = whole.strides[self._axis] * x.shape[self._axis]
+        step = whole.strides[axis] * x.shape[axis]
         return whole.view((self._tiles, *x.shape), (step, *whole.strides))

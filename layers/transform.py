@@ -62,7 +62,7 @@ class Transform:
         self._param = param = layer.spec.transform_param
         self._mean = transform_mean(layer)
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
-        self._origins = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
+        self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
         self._moves_pixels = bool(param.crop_size or param.mirror or param.pad)
         self._moves_mean = param.HasField("mean_file") and self._moves_pixels
         # With no mean, the host's zeros stay zeros.
@@ -97,10 +97,10 @@ class Transform:
         sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
         return _origins(sizes, *self._choose(sizes, shape, number), shape)
 
-    def places(self, whole: Shape, count: int) -> Expr:
+    def places(self, whole: Shape, origins: Tensor) -> Expr:
         """Where in its image's plane each pixel of the batch comes from."""
-        shape = (count, *self._output_shape(whole))
-        first, step, *_ = self._origin_columns()
+        shape = (origins.shape[0], *self._output_shape(whole))
+        first, step, *_ = _columns(origins)
         return first + positions_along(shape, 2) * whole[2] + positions_along(shape, 3) * step
 
     def _choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
@@ -118,38 +118,35 @@ class Transform:
         if blob is None or blob.data.buffer.dtype is not dtype:
             blob = Blob(self._layer.checked_shape(cut.pixels.shape), dtype=dtype)
         blob.reshape(cut.pixels.shape)
-        self._origins.reshape(cut.origins.shape)
+        self.origins_blob.reshape(cut.origins.shape)
         return blob
 
     def load(self, cut: Cut, blob: Blob, is_cut: bool = True) -> None:
         backend = self._layer.backend
         backend.write(blob.data, cut.pixels)
         if self._moves_mean or self._masks_padding or not is_cut:
-            backend.write(self._origins.data, cut.origins)
+            backend.write(self.origins_blob.data, cut.origins)
         if self._mean is not None and not self._mean_blob.is_filled:
             backend.write(self._mean_blob.data, self._mean)
             self._mean_blob.is_filled = True
 
-    def apply(self, pixels: Expr, is_cut: bool = True) -> Expr:
+    def apply(self, pixels: Expr, origins: Tensor, is_cut: bool = True) -> Expr:
         value = to_real(pixels)
         if self._mean is not None:
-            value = value - self._mean_under(pixels.shape)
+            value = value - self._mean_under(origins)
         if self._masks_padding or (self._param.pad and not is_cut):
-            _, _, top, bottom, left, right = self._origin_columns()
+            _, _, top, bottom, left, right = _columns(origins)
             y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
             value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
         return value * self._param.scale
 
-    def _origin_columns(self) -> list[Tensor]:
-        return [self._origins.data[:, column, None, None, None] for column in range(_ORIGIN_SIZE)]
-
-    def _mean_under(self, shape: Shape) -> Expr:
+    def _mean_under(self, origins: Tensor) -> Expr:
         """A mean file is subtracted where the pixel came from, before crop and mirror."""
         mean = self._mean_blob.data
         if not self._moves_mean:
             return mean
         channels, height, width = mean.shape
-        index = self.places(mean.shape, shape[0])
+        index = self.places(mean.shape, origins)
         return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -168,6 +165,10 @@ class Transform:
             message = f"crop_size is {param.crop_size}, but an image is only {size}."
             raise layer.error(message, _BLOCK, "crop_size")
         return (channels, param.crop_size, param.crop_size) if param.crop_size else padded
+
+
+def _columns(origins: Tensor) -> list[Tensor]:
+    return [origins[:, column, None, None, None] for column in range(_ORIGIN_SIZE)]
 
 
 def _inside(sizes: Whole, corners: Whole, shape: Shape) -> list[Whole]:

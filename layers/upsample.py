@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ..backends.expr import Expr, Shape
 from ..backends.program import Program
 from ..backends.tensor import Tensor, channels_last, gather
-from .layer import Count, Flow, Gradients, Layer
+from .layer import BackwardContext, Count, Gradients, Layer
 from .registry import register
 
 _BLOCK = "upsample_param"
@@ -48,12 +48,12 @@ class Upsample(Layer):
         ops.assign(blocks, x[:, :, :, None, :, None].broadcast_to(blocks.shape))
         return [y]
 
-    def backward(self, ops: Program, flow: Flow) -> Gradients:
-        (dy,) = flow.gradients
-        if len(flow.bottoms) == 1:
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        (dy,) = context.gradients
+        if len(context.bottoms) == 1:
             return [ops.sum(self._blocks(ops, dy), (3, 5))[:, :, :, 0, :, 0]]
         planes = ops.reshape(dy, (*dy.shape[:2], dy.shape[2] * dy.shape[3], 1))
-        return [gather(planes, flow.bottoms[1], 2)]
+        return [gather(planes, context.bottoms[1], 2)]
 
     def _blocks(self, ops: Program, y: Tensor) -> Tensor:
         down, across = self.scales

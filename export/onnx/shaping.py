@@ -67,7 +67,7 @@ def _slice(g: Graph, site: Site) -> Sequence[str]:
 @converts("Crop")
 def _crop(g: Graph, site: Site) -> str:
     axes = list(range(site.spec.crop_param.axis % site.rank, site.rank))
-    starts = [site.layer.window[axis].start for axis in axes]
+    starts = site.layer.offsets(len(axes))
     stops = g.add("Add", g.sizes(site.bottoms[1], axes[0], site.rank), starts)
     return g.add("Slice", site.x, starts, stops, axes)
 
