@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 
 def upgraded(tool, content):
+    Path("new").unlink(missing_ok=True)
     Path("old").write_bytes(content)
     assert run_main(tool.main, "old", "new") == 0
     return Path("new").read_bytes()
