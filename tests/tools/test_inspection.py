@@ -139,5 +139,6 @@ def test_metrics_hold_what_the_log_shows_and_go_on_after_a_resume(capsys):
 
     Path("solver.prototxt").write_text(solver_text(display=2, max_iter=9))
     assert run_main(main, "train", *flags, "--snapshot=run_iter_6.solverstate") == 0
-    later = Path("run.jsonl").read_text().removeprefix(first).splitlines()
-    assert [json.loads(line)["iteration"] for line in later] == [6, 8]
+    *kept, sixth, eighth = map(json.loads, Path("run.jsonl").read_text().splitlines())
+    assert kept == [record for record in records if record["iteration"] < 6]
+    assert (sixth["iteration"], eighth["iteration"]) == (6, 8)
