@@ -55,7 +55,7 @@ def main() -> None:
                     times[call][name].append(seconds)
     print(f"| Median seconds of {ROUNDS} | {' | '.join(pythons)} |\n|---|---|---|")
     for call, columns in times.items():
-        medians = (f"{statistics.median(columns[name]):.2f}" for name in pythons)
+        medians = (f"{statistics.median(columns[name]):.3f}" for name in pythons)
         print(f"| `{call}` | {' | '.join(medians)} |")
 
 

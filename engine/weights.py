@@ -27,7 +27,7 @@ def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> None:
     """Later files win, and each must match some layer."""
     loaded: set[Blob] = set()
     for path in paths:
-        loaded |= copy_layers(nets, read_weights(path), path)
+        loaded |= copy_layers(nets, read_weights(path, mapped=True), path)
     if untouched := layers_without_weights(nets[0], loaded):
         log.warning("No weights were given for these layers: %s", ", ".join(untouched))
 

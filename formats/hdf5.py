@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
 # gzip reaches about 1000. A file can also declare any amount of data that it does not hold.
 _MOST_COMPRESSION = 2000
+# Each map holds a file descriptor, so only the largest arrays get one.
+_LEAST_MAPPED = 32 << 20
 # We take no lock. But libhdf5 opens a file that this process has open only in the same way again.
 _WAYS_TO_OPEN: tuple[dict[str, bool], ...] = (
     {"locking": False},
@@ -118,6 +120,16 @@ def read_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
         raise TypeError(f"{dataset.name} is not an array of numbers")
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(dataset[()], np.float32)
+
+
+def map_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
+    """Like `read_floats`, but a large plain array is a view of the file, which must not change."""
+    if dataset.dtype == np.float32 and dataset.nbytes >= _LEAST_MAPPED:
+        offset = dataset.id.get_offset()  # None unless it is stored in one piece
+        if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
+            with contextlib.suppress(OSError):  # Some file systems cannot map.
+                return np.memmap(dataset.file.filename, np.float32, "r", offset, dataset.shape)
+    return read_floats(dataset)
 
 
 def write_string(group: h5py.Group, name: str, text: bytes) -> None:

@@ -36,9 +36,12 @@ class StoredLayer:
     borrowed: frozenset[int] = frozenset()
 
 
-def read_weights(path: StrPath) -> list[StoredLayer]:
-    """Every layer, with or without blobs: in the net's order, or by name if the file is HDF5."""
-    layers = _read_hdf5(path) if is_hdf5(path, _WEIGHTS) else _read_binary(path)
+def read_weights(path: StrPath, mapped: bool = False) -> list[StoredLayer]:
+    """Every layer, with or without blobs: in the net's order, or by name if the file is HDF5.
+
+    If `mapped`, arrays may be views of the file. That saves a copy for those who drop them at once.
+    """
+    layers = _read_hdf5(path, mapped) if is_hdf5(path, _WEIGHTS) else _read_binary(path)
     if not layers:
         raise wrong_kind(path, _WEIGHTS, "it holds no layers")
     return layers
@@ -136,7 +139,8 @@ def _encode_layer(layer: StoredLayer) -> wire.Encoded:
     return wire.joined(wire.encoded(spec), *(wire.field(spec.BLOBS_FIELD_NUMBER, x) for x in blobs))
 
 
-def _read_hdf5(path: StrPath) -> list[StoredLayer]:
+def _read_hdf5(path: StrPath, mapped: bool) -> list[StoredLayer]:
+    read = h5.map_floats if mapped else h5.read_floats
     with h5.reading(path, _WEIGHTS) as file:
         if not h5.is_group(file.get("data")):
             fact = _IS_A_STATE if "history" in file else "it has no group /data"
@@ -149,9 +153,7 @@ def _read_hdf5(path: StrPath) -> list[StoredLayer]:
             blobs = {}
             for key in (key for key in group if not h5.is_group(group[key])):
                 diff = file.get(f"diff/{link}/{key}")
-                blobs[int(key)] = StoredBlob(
-                    h5.read_floats(group[key]), None if diff is None else h5.read_floats(diff)
-                )
+                blobs[int(key)] = StoredBlob(read(group[key]), None if diff is None else read(diff))
             respelt = _NAME_ATTRIBUTE in group.attrs
             name = bytes(group.attrs[_NAME_ATTRIBUTE]).decode() if respelt else str(link)
             layers.append(StoredLayer(name, dict(sorted(blobs.items()))))

@@ -87,3 +87,17 @@ def test_a_snapshot_needs_under_half_the_weights_size_in_memory(backend, kind):
         tracemalloc.stop()
     assert peak < 4 * 1000 * 1500 / 2
     assert_identical(weights_in(state.replace("solverstate", "caffemodel")), weights_of(solver.net))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"compression": "gzip"}, {"dtype": ">f4"}, {"dtype": "f8"}], ids=str
+)
+def test_mapping_an_hdf5_file_gives_its_values_however_they_are_stored(monkeypatch, settings):
+    monkeypatch.setattr("cupresso.formats.hdf5._LEAST_MAPPED", 1)
+    with h5py.File("weights", "w", userblock_size=512) as file:
+        file.create_dataset("data/a/0", data=VALUES, **settings)
+        file.create_dataset("data/a/1", (5,), "f4")  # It has no storage yet.
+    (found,) = read_weights("weights", mapped=True)
+    assert isinstance(found.blobs[0].data, np.memmap) == (not settings)
+    np.testing.assert_array_equal(found.blobs[0].data, VALUES)
+    np.testing.assert_array_equal(found.blobs[1].data, np.zeros(5))
