@@ -60,7 +60,7 @@ bench: all $(BENCH_VENV)/installed-bench
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
 # CuPy cannot be imported without a folder for its cache, though this trial writes nothing there.
 gpu-check:
-	@needs='import cupy, google.protobuf, h5py, llvmlite, lmdb, PIL, pytest, threadpoolctl, tqdm'; \
+	@needs='import cupy, filelock, google.protobuf, h5py, llvmlite, lmdb, PIL, pytest, threadpoolctl, tqdm'; \
 	is_ready() { why=$$(CUPY_CACHE_DIR=. $$python -Pc "$$needs" 2>&1) && return; \
 		echo "$$python cannot run the check: $$(echo "$$why" | tail -n 1)"; false; }; \
 	python="$(PYTHON)"; \
