@@ -49,12 +49,14 @@ class ConvGeometry:
     """Weights are (out_channels, in_channels / groups, *kernel).
 
     `direct` asks for the plain sum of products where a back end has a faster algorithm that
-    rounds differently.
+    rounds differently. `is_deconvolution` says that the input's gradient is a layer's output, so
+    that it must be as exact as any forward pass.
     """
 
     window: Window
     groups: int = 1
     direct: bool = False
+    is_deconvolution: bool = False
 
 
 def divide_up(count: int, size: int) -> int:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from math import ceil, prod
 
 from ..backends.expr import Expr, Shape, total
@@ -41,7 +42,7 @@ class Deconvolution(Convolution):
     def _filtered(self, ops: Program, x: Tensor, weights: Tensor, geometry: ConvGeometry) -> Expr:
         if self._is_upsampling(geometry.window):
             return _upsample(ops, x, weights, geometry.window)
-        return ops.deconvolve(x, weights, geometry)
+        return ops.deconvolve(x, weights, replace(geometry, is_deconvolution=True))
 
     def _gradients(
         self, ops: Program, x: Tensor, weights: Tensor, dy: Tensor, geometry: ConvGeometry

@@ -59,7 +59,12 @@ class CpuBackend(Backend):
             case ops.Convolve():
                 return list(self._method(op, op.x.shape[0]).lower_convolve(op, self.machine))
             case ops.ConvolveGradients():
-                return list(self._method(op, op.dy.shape[0]).lower_gradients(op, self.machine))
+                method = self._method(op, op.dy.shape[0])
+                if op.geometry.is_deconvolution and method in (winograd, winograd_stages):
+                    # Only the forward kernels keep each value inside its own windows.
+                    convolution, flipping = winograd.as_convolution(op)
+                    return [*flipping, *self.lower(convolution)]
+                return list(method.lower_gradients(op, self.machine))
             case ops.Pool() | ops.PoolGradient():
                 return [lower_pooling(op, self.machine)]
             case ops.ScatterAdd():

@@ -176,6 +176,11 @@ class Vector(Value):
         name = self.code.assign(f"shufflevector {sources}, {mask}")
         return Vector(self.code, name, self.element, len(lanes))
 
+    def all(self) -> Bit:
+        name = f"@llvm.vector.reduce.and.v{self.lanes}i1"
+        self.code.module.declare(f"i1 {name}({self.type})")
+        return Bit(self.code, self.code.assign(f"call i1 {name}({self.typed})"))
+
     def lane(self, lane: int) -> str:
         return self.code.assign(f"extractelement {self.typed}, i64 {lane}")
 

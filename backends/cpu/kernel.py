@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..geometry import divide_up
 from ..ops import Op
 from ..tensor import Tensor
-from .ir import Function, Int, Pointer
+from .ir import Function, Int, Pointer, Vector
 from .machine import Machine
 
 TASKS = 16  # what a launch should have
@@ -49,6 +49,10 @@ class Arguments:
 
     def pointer(self, name: str, element: str = "float") -> Pointer:
         return self[name].as_pointer(element)
+
+    def real(self, name: str, lanes: int) -> Vector:
+        """A float argument, in each lane."""
+        return self[name].splat(lanes).convert("bitcast", "float")
 
 
 @dataclass(frozen=True, eq=False)

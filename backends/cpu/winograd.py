@@ -1,5 +1,6 @@
 """Winograd convolution: 3x3 with a quarter of the multiplications, 5x5 and up with a sixth."""
 
+from dataclasses import replace
 from math import prod
 
 from ..geometry import ConvGeometry, divide_up
@@ -8,7 +9,9 @@ from ..tensor import Tensor
 from .epilogues import finish_apart, finish_of
 from .kernel import Launch, even_block
 from .machine import Machine
-from .winograd_kernels import WinogradBackward, WinogradForward
+from .maps import assign
+from .winograd_forward import WinogradForward, direct_sum_arguments
+from .winograd_kernels import WinogradBackward
 from .winograd_problem import GROUP, Problem
 from .winograd_sharing import share_out
 
@@ -54,14 +57,34 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     kernel = WinogradForward(problem.kernel, problem.lanes, finish)
     launches = []
     for group in range(problem.groups):
-        weights, transforming = problem.transformed(problem.part(op.weights, group, 0), False)
+        weights = problem.transformed(problem.part(op.weights, group, 0), False)
+        direct_sum, _ = direct_sum_arguments(problem, weights.taps)
         images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
-        arguments = {**tiling, **weights, **images, **epilogue_arguments}
+        arguments = {**tiling, **weights.arguments, **direct_sum, **images, **epilogue_arguments}
         launches += [
-            *transforming,
+            *weights.launches,
             Launch(kernel, arguments, divide_up(tiles, per_task), ["y"], scratch),
         ]
     return launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
+
+
+def as_convolution(op: ConvolveGradients) -> tuple[Convolve, list[Launch]]:
+    """A deconvolution of stride 1 as a convolution, and the launches that flip its weights."""
+    assert op.target is not None
+    window, groups = op.geometry.window, op.geometry.groups
+    inputs, outputs = op.weights.shape[0] // groups, op.weights.shape[1]
+    flipped = Tensor.dense((groups * outputs, inputs, *window.kernel))
+    launches = [
+        assign(
+            flipped.narrow(0, group * outputs, outputs).transpose(1, 0, 2, 3),
+            op.weights.narrow(0, group * inputs, inputs)[:, :, ::-1, ::-1],
+        )
+        for group in range(groups)
+    ]
+    pad = tuple(side - 1 - pad for side, pad in zip(window.kernel, window.pad, strict=True))
+    window = replace(window, input=window.output, output=window.input, pad=pad)
+    geometry = ConvGeometry(window, groups)
+    return Convolve(op.target, op.dy, flipped, geometry, epilogue=op.epilogue), launches
 
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
@@ -77,9 +100,9 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
         arguments = {**epilogue_arguments, "dy": problem.part(op.dy, group)}
         summing = []
         if op.target is not None:
-            weights, transforming = problem.transformed(problem.part(op.weights, group, 0), True)
-            arguments |= {**weights, "dx": problem.part(op.target, group)}
-            launches += transforming
+            weights = problem.transformed(problem.part(op.weights, group, 0), True)
+            arguments |= {**weights.arguments, "dx": problem.part(op.target, group)}
+            launches += weights.launches
         if op.x is not None and op.weight_gradient is not None:
             partials = problem.at_taps(sharings[-1].slots, problem.depth, problem.outputs)
             arguments |= {"x": problem.part(op.x, group), "partials": partials}

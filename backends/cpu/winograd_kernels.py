@@ -28,6 +28,8 @@ class _Tile:
     image: Int
     number: Int  # within the image
     corner: Int  # its first pixel, counted through the batch; it may lie outside the image
+    top: Int  # the row and the column of that pixel
+    left: Int
     width: Int  # of the image
     rows: Sequence[Bit]  # which are inside
     columns: tuple[Int, Int]  # the range that is inside
@@ -59,7 +61,8 @@ class Side:
         top, left = top + part // self._cuts * self._kernel, left + part % self._cuts * self._kernel
         rows = [(top + i >= 0) & (top + i < height) for i in range(side)]
         columns = (0 - left).at_least(0), (width - left).at_most(side)
-        return _Tile(image, number, (image * height + top) * width + left, width, rows, columns)
+        corner = (image * height + top) * width + left
+        return _Tile(image, number, corner, top, left, width, rows, columns)
 
     def to_points(self, images: Pointer, first: Int, count: Int) -> None:
         with self._code.loop(0, count) as slot, self._code.loop(0, self.parts) as part:
@@ -80,25 +83,24 @@ class Side:
                 )
 
     def from_points(
-        self, tile: _Tile, slot: Int, column: Int, store: Callable[[Int, Vector], None]
+        self,
+        tile: _Tile,
+        slot: Int,
+        column: Int,
+        store: Callable[[Int, Vector], None],
+        observe: Callable[[Int, Sequence[Vector]], None] | None = None,
     ) -> None:
+        """Calls `store` for each pixel in the image, and `observe` for each column of the tile."""
+
         def write(j: Int, values: Sequence[Vector]) -> None:
+            if observe:
+                observe(j, values)
             for i, (inside, value) in enumerate(zip(tile.rows, values, strict=True)):
                 with self._code.when(inside):
                     store(tile.corner + tile.width * i + j, value)
 
         start = self.scratch + slot * self.row + column
         self._tile.from_points(start, self.point, tile.columns, write)
-
-    def store_tile(self, images: Pointer, index: Int, slot: Int, finish: Finish) -> None:
-        tile = self.locate(index, self._code.integer(0))
-        with channel_vectors(self.channels, self._tile.lanes) as channel:
-
-            def store(pixel: Int, value: Vector) -> None:
-                place = images + pixel * self.pixel + channel
-                place.store(finish.apply(self._given, value, pixel, channel))
-
-            self.from_points(tile, slot, channel, store)
 
     def add_tile(
         self,
@@ -208,20 +210,6 @@ class WinogradWeights(TiledKernel):
                 arguments.pointer("weights") + vector * self.lanes,
                 arguments["weights_point"],
             )
-
-
-@dataclass(frozen=True)
-class WinogradForward(TiledKernel):
-    finish: Finish
-
-    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
-        x, y = self.sides(code, arguments)
-        with self.groups(code.task * arguments["per_task"], arguments) as (first, count):
-            x.to_points(arguments.pointer("x"), first, count)
-            with code.loop(0, self.points) as point:
-                self.multiply(arguments, x, y, point, count)
-            with code.loop(0, count) as slot:
-                y.store_tile(arguments.pointer("y"), first + slot, slot, self.finish)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The sizes of a Winograd convolution, and the layout of its tiles and weights at the points."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -20,6 +20,19 @@ from .winograd_kernels import WinogradWeights
 # Points whose distance is a multiple of 4 KB would fight over one set of the cache.
 _SKEW = 16
 GROUP = 24  # tiles that go through the points together
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """The weights at the taps and at the points, and the launches that put them there."""
+
+    taps: Tensor
+    points: Tensor
+    launches: list[Launch]
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        return {"weights": self.points, "weights_point": self.points.shape[1]}
 
 
 @dataclass(frozen=True)
@@ -119,7 +132,7 @@ class Problem:
             place = stacked.narrow(1, number * self.inputs, self.inputs)
             yield part, place[:, :, : part.shape[2], : part.shape[3]]
 
-    def transformed(self, weights: Tensor, turn: bool) -> tuple[dict[str, Argument], list[Launch]]:
+    def transformed(self, weights: Tensor, turn: bool) -> Transformed:
         """Takes the weights to the points: as (depth, outputs), or with `turn` the other way."""
         rows, columns = (self.outputs, self.depth) if turn else (self.depth, self.outputs)
         taps, size = self.at_taps(1, rows, columns)[0], rows * self.row(columns)
@@ -127,20 +140,17 @@ class Problem:
         launches = [assign(taps, Constant(0.0))] if is_ragged else []
         stacked = taps.transpose(1, 0, 2, 3) if turn else taps
         launches += [assign(place, part) for part, place in self.kernel_parts(weights, stacked)]
-        result: dict[str, Argument] = {
-            "weights": Tensor.dense((self.points, skewed(size))),
-            "weights_point": skewed(size),
-        }
+        result = Transformed(taps, Tensor.dense((self.points, skewed(size))), launches)
         per_task = 32
         arguments: dict[str, Argument] = {
-            **result,
+            **result.arguments,
             "taps": taps,
             "size": size,
             "per_task": per_task,
         }
         tasks = divide_up(size // self.lanes, per_task)
         transform = Launch(WinogradWeights(self.kernel, self.lanes), arguments, tasks, ["weights"])
-        return result, [*launches, transform]
+        return replace(result, launches=[*launches, transform])
 
     def summed(self, dw: Tensor, partials: Tensor) -> list[Launch]:
         if self.cuts == 1:

@@ -16,8 +16,9 @@ from .kernel import Argument, Arguments, Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .walk import Axis, task_range
+from .winograd_forward import OutputTile, direct_sum_arguments
 from .winograd_kernels import TiledKernel
-from .winograd_problem import Problem, skewed
+from .winograd_problem import Problem, Transformed, skewed
 
 # Floats of the weights at the points: from so many on with few tiles, and with any number.
 _LARGE, _HUGE, _FEW_TILES = 1 << 18, 1 << 21, 512
@@ -47,9 +48,9 @@ class WinogradToOutputs(TiledKernel):
     finish: Finish
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
-        y = self.side(code, arguments, "y", arguments.pointer("points"))
+        x, y = (self.side(code, arguments, name, arguments.pointer("points")) for name in "xy")
         with task_range(code, arguments["per_task"], arguments["tiles"]) as tile:
-            y.store_tile(arguments.pointer("images"), tile, tile, self.finish)
+            OutputTile(self, arguments, x, y, tile).store(tile, self.finish)
 
 
 @dataclass(frozen=True)
@@ -95,25 +96,29 @@ class _Stages:
         self.launches.append(Launch(kernel, arguments, self._tasks, ["points"]))
         return points
 
-    def weighted(self, points: Tensor, weights: Tensor, turn: bool) -> Tensor:
-        problem = self.problem
-        transformed, launches = problem.transformed(weights, turn)
-        self.launches += launches
-        columns, flat = problem.depth if turn else problem.outputs, transformed["weights"]
-        assert isinstance(flat, Tensor)
+    def weighted(self, points: Tensor, weights: Transformed) -> Tensor:
+        self.launches += weights.launches
+        problem, columns, flat = self.problem, weights.taps.shape[0], weights.points
         shape = problem.points, points.shape[2], columns
         right = flat.view(shape, (flat.strides[0], problem.row(columns), 1))
         return self._product(self._for_tiles(columns), points, right)
 
-    def to_images(
-        self, points: Tensor, images: Tensor, name: str, epilogue: Epilogue | None
-    ) -> None:
+    def convolve(self, x: Tensor, weights: Tensor, y: Tensor, epilogue: Epilogue | None) -> None:
+        transformed = self.problem.transformed(weights, turn=False)
+        points = self.weighted(self.to_points(x, "x"), transformed)
         finish, epilogue_arguments = finish_of(epilogue)
-        arguments = {**self._given(images, points, name), **epilogue_arguments}
-        if name == "y":
-            storing = WinogradToOutputs(*self._sizes, finish)
-            self.launches.append(Launch(storing, arguments, self._tasks, ["images"]))
-            return
+        direct_sum, scratch = direct_sum_arguments(self.problem, transformed.taps)
+        arguments = {**self._given(y, points, "y"), **epilogue_arguments, **direct_sum, "x": x}
+        arguments["y"] = arguments.pop("images")
+        storing = WinogradToOutputs(*self._sizes, finish)
+        self.launches.append(Launch(storing, arguments, self._tasks, ["y"], scratch))
+
+    def input_gradient(
+        self, dx: Tensor, weights: Tensor, dy: Tensor, epilogue: Epilogue | None
+    ) -> None:
+        points = self.weighted(dy, self.problem.transformed(weights, turn=True))
+        finish, epilogue_arguments = finish_of(epilogue)
+        arguments = {**self._given(dx, points, "x"), **epilogue_arguments}
         arguments["blocks"] = blocks = max(1, self.problem.inputs // _CHANNEL_BLOCK)
         adding = WinogradToInputs(*self._sizes, finish)
         self.launches.append(Launch(adding, arguments, self.problem.batch * blocks, ["images"]))
@@ -169,9 +174,8 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
     stages, fused = _Stages(problem, machine), op.epilogue if problem.groups == 1 else None
     for group in range(problem.groups):
-        x = stages.to_points(problem.part(op.x, group), "x")
-        y = stages.weighted(x, problem.part(op.weights, group, 0), turn=False)
-        stages.to_images(y, problem.part(op.target, group), "y", fused)
+        x, y = problem.part(op.x, group), problem.part(op.target, group)
+        stages.convolve(x, problem.part(op.weights, group, 0), y, fused)
     return stages.launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
 
 
@@ -184,8 +188,8 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
             x = stages.to_points(problem.part(op.x, group), "x")
             stages.weight_gradient(problem.part(op.weight_gradient, group, 0), x, dy)
         if op.target is not None:
-            dx = stages.weighted(dy, problem.part(op.weights, group, 0), turn=True)
-            stages.to_images(dx, problem.part(op.target, group), "x", fused)
+            dx = problem.part(op.target, group)
+            stages.input_gradient(dx, problem.part(op.weights, group, 0), dy, fused)
     if op.target is not None and fused is None:
         stages.launches += finish_apart(op.epilogue, op.target, op.target)
     return stages.launches
