@@ -2,6 +2,7 @@
 
 That shows only at run time, so this kernel is launched beside the usual one, and one of the two
 returns at once. It adds the same terms in the same order, less the zeros, so the bits are the same.
+Zero times infinity or NaN is NaN, so the usual kernel takes any right side that holds one.
 """
 
 from dataclasses import dataclass, replace
@@ -24,9 +25,8 @@ _LEAST_WORK = 1 << 22
 
 
 def is_sparse(arguments: Arguments) -> Bit:
-    return (
-        arguments.pointer("nonzeros").load(1).convert("fptosi", "i32").index(0) < arguments["few"]
-    )
+    nonzeros, poison = (arguments.pointer(name).load(1) for name in ("nonzeros", "poison"))
+    return (nonzeros + poison < arguments.real("few", 1)).all()
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,15 @@ def beside(
     (rows, depth), columns = a.shape, b.shape[1]
     if columns < _VECTORS * machine.lanes or b.size > _MOST_CACHED or rows * b.size < _LEAST_WORK:
         return [], {}
-    nonzeros = Tensor.dense((1, 1))
-    switch: dict[str, Argument] = {"nonzeros": nonzeros, "few": int(a.size * _MOST_DENSITY)}
+    nonzeros, poison = Tensor.dense((1, 1)), Tensor.dense((1, 1))
+    switch: dict[str, Argument] = {"nonzeros": nonzeros, "poison": poison}
+    switch["few"] = a.size * _MOST_DENSITY
     finish, epilogue_arguments = finish_of(epilogue)
     arguments = {**switch, **epilogue_arguments, "a": a, "b": b, "c": c}
     arguments |= {"rows": rows, "depth": depth, "columns": columns, "c_row": c.strides[0]}
     arguments |= {"a_row": a.strides[0], "a_step": a.strides[1], "b_step": b.strides[0]}
     counting = lower_reduce(Reduce(nonzeros, Reduction.SUM, to_real(~equal(a, 0)), (0, 1)))
+    # This sum is zero if all of b is finite, and NaN if not.
+    counting += lower_reduce(Reduce(poison, Reduction.SUM, b * 0.0, (0, 1)))
     product = Launch(SparseKernel(finish), arguments, divide_up(rows, _ROWS), ["c"], 3 * depth)
     return [*counting, product], switch

@@ -3,6 +3,9 @@
 Each thread starts on its own share of a launch's tasks, so that it meets the images that it had in
 the previous layer, and then takes what the others have left. The caller works too, and waits for
 tasks rather than threads, so a helper that is asleep or has lost its core holds nothing up.
+
+The helpers serve one caller at a time, in the order of arrival. The other callers do not wait: each
+runs its launches alone until its turn comes. No result depends on which thread runs a task.
 """
 
 import atexit
@@ -26,7 +29,8 @@ from .memory import aligned_zeros
 # The shared state, in 64-bit words. What threads contend for has 128 bytes to itself.
 _THREADS, _YIELD, _SCRATCH, _SCRATCH_SIZE, _JOB = range(5)
 _LINE = 16
-_EPOCH, _ACTIVE, _DONE, _LEFT = _LINE, _LINE + 1, 2 * _LINE, 3 * _LINE
+_EPOCH, _ACTIVE, _STOP, _JOBS_RUN = range(_LINE, _LINE + 4)
+_DONE, _LEFT = 2 * _LINE, 3 * _LINE
 JOB_WORDS = 3  # code, block of arguments, number of tasks
 
 # About 2 ms: long enough to bridge the Python between two steps.
@@ -37,11 +41,16 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
 
 @dataclass(frozen=True)
 class Lead(Kernel):
-    """Runs `task` jobs, listed at `scratch`, in order."""
+    """Runs `task` jobs, listed at `scratch`, in order, until it is told to stop."""
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         state, jobs = code.block, Pointer(code, code.scratch.name, "i64")
-        with _subnormals_flushed(code, machine), code.loop(0, code.task) as number:
+        jobs_run = Variable(code.integer(0))
+        with (
+            _subnormals_flushed(code, machine),
+            code.loop(0, code.task) as number,
+            code.when(_observe(state + _STOP).equals(0)),
+        ):
             job = jobs + number * JOB_WORDS
             tasks, threads = job[2], state[_THREADS]
             with code.when(tasks.equals(1)):
@@ -56,6 +65,8 @@ class Lead(Kernel):
                 _work(state, code.integer(0))
                 with code.repeat() as again:
                     again.value = ~_briefly_await(state, _DONE, tasks, True, machine)
+            jobs_run.value = number + 1
+        state[_JOBS_RUN] = jobs_run.value
         _publish(state + _ACTIVE, 0)
 
 
@@ -147,6 +158,22 @@ def _subnormals_flushed(code: Function, machine: Machine) -> Iterator[None]:
     code.emit(f"call void @llvm.x86.sse.ldmxcsr({saved.typed})")
 
 
+class _State:
+    """What the threads that run one list of launches share, and the scratch of each."""
+
+    def __init__(self, threads: int) -> None:
+        self.words = aligned_zeros(8 * (_LEFT + threads * _LINE)).view(np.int64)
+        self.words[[_THREADS, _YIELD]] = threads, _yield_address()
+        self.address = self.words.ctypes.data
+        self._threads = threads
+
+    def reserve(self, scratch: int) -> None:
+        if scratch > self.words[_SCRATCH_SIZE]:
+            size = round_up(scratch, 1024)
+            self._scratch = aligned_zeros(4 * size * self._threads)
+            self.words[[_SCRATCH, _SCRATCH_SIZE]] = self._scratch.ctypes.data, size
+
+
 class ThreadPool:
     """Helpers are Python threads that wait in generated code, without the GIL, and then sleep."""
 
@@ -160,44 +187,69 @@ class ThreadPool:
             os.register_at_fork(after_in_child=self._reset)
 
     def run(self, jobs: NDArray[np.int64], scratch: int) -> None:
-        """Runs rows of JOB_WORDS, with `scratch` floats for each thread. Callers take turns."""
+        """Runs rows of JOB_WORDS, with `scratch` floats for each thread."""
+        with self._in_line() as own:
+            if not own.words[_STOP]:
+                own.reserve(scratch)
+                self._lead(own.address, len(jobs), jobs.ctypes.data)
+                jobs = jobs[own.words[_JOBS_RUN] :]
+            if len(jobs):
+                self._run_with_helpers(jobs, scratch)
+
+    @contextmanager
+    def _in_line(self) -> Iterator[_State]:
+        """Yields a state for running alone, which says stop once its caller is first in line."""
+        with self._line_lock:
+            own = self._spare.pop() if self._spare else _State(1)
+            own.words[_STOP] = 0
+        try:
+            with self._line_lock:
+                self._line.append(own)
+                self._line[0].words[_STOP] = 1
+            yield own
+        finally:
+            with self._line_lock:
+                if own in self._line:  # An interrupt may have come first.
+                    self._line.remove(own)
+                self._spare.append(own)
+                if self._line:
+                    self._line[0].words[_STOP] = 1
+
+    def _run_with_helpers(self, jobs: NDArray[np.int64], scratch: int) -> None:
         with self._lock:
-            if scratch > self._state[_SCRATCH_SIZE]:
-                size = round_up(scratch, 1024)
-                self._scratch = aligned_zeros(4 * size * self._threads)
-                self._state[[_SCRATCH, _SCRATCH_SIZE]] = self._scratch.ctypes.data, size
+            self._shared.reserve(scratch)
             while len(self._helpers) < self._threads - 1:
                 number = len(self._helpers) + 1
                 self._helpers.append(
                     threading.Thread(target=self._serve, args=[number], daemon=True)
                 )
                 self._helpers[-1].start()
-            self._state[_ACTIVE] = 1  # Lead clears it
+            self._shared.words[_ACTIVE] = 1  # Lead clears it
             if not self._alarm.is_set():
                 self._alarm.set()
-            self._lead(self._address, len(jobs), jobs.ctypes.data)
+            self._lead(self._shared.address, len(jobs), jobs.ctypes.data)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._line_lock = threading.Lock(), threading.Lock()
+        self._line: list[_State] = []
+        self._spare: list[_State] = []
         self._helpers: list[threading.Thread] = []
         self._alarm = threading.Event()
         self._closed = False
-        self._state = aligned_zeros(8 * (_LEFT + self._threads * _LINE)).view(np.int64)
-        self._state[[_THREADS, _YIELD]] = self._threads, _yield_address()
-        self._address = self._state.ctypes.data
+        self._shared = _State(self._threads)
 
     def _serve(self, number: int) -> None:
         while not self._closed:
-            self._help(self._address, number, None)
+            self._help(self._shared.address, number, None)
             # A run may have begun while this thread waited for the GIL.
             self._alarm.clear()
-            if not self._closed and not self._state[_ACTIVE]:
+            if not self._closed and not self._shared.words[_ACTIVE]:
                 self._alarm.wait()
 
     def _close(self) -> None:
         """A helper must have left the generated code before Python unloads it."""
         with self._lock:
-            self._closed, self._state[_ACTIVE] = True, 0
+            self._closed, self._shared.words[_ACTIVE] = True, 0
             self._alarm.set()
             for helper in self._helpers:
                 helper.join()

@@ -1,20 +1,24 @@
 """The cpu back end's threads and kernel cache."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from cupresso.backends.cpu import CpuBackend, compiler, machine
+from cupresso.backends.cpu import sparse as sparse_kernel
 from cupresso.backends.cpu.compiler import Compiler
 from cupresso.backends.cpu.gemm import Gemm
 from cupresso.backends.cpu.scatter import ScatterKernel
-from cupresso.backends.cpu.threads import Help, Lead
+from cupresso.backends.cpu.threads import Help, Lead, pool_for
 from cupresso.backends.cpu.winograd_kernels import WinogradBackward
 from cupresso.backends.plan import Workspace
 from cupresso.engine.net import Net
@@ -109,6 +113,43 @@ def test_after_five_input_sizes_fifty_more_compile_nothing(threads, monkeypatch)
     assert not set.union(*needed[5:]) - set.union(*needed[:5])
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_second_caller_works_alone_until_the_helpers_are_free(threads):
+    """Each job is a Python function here, so that it can wait for the other caller."""
+    pool, calls = pool_for(CpuBackend(threads).compiler, threads), []
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+    together = threading.Barrier(threads, timeout=30)
+
+    def run_jobs(*jobs):
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+        entries = [(signature(lambda *_, f=f: calls.append(f())), tasks) for f, tasks in jobs]
+        rows = [(ctypes.cast(entry, ctypes.c_void_p).value, 0, tasks) for entry, tasks in entries]
+        pool.run(np.array(rows, np.int64), 0)
+
+    def first():
+        run_jobs((lambda: first_began.set() or second_began.wait(30), 1))
+        first_ended.set()
+
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(first)
+        assert first_began.wait(30)
+        run_jobs(
+            (lambda: second_began.set() or first_ended.wait(30), 1),
+            (lambda: together.wait() >= 0, threads),
+        )
+    assert calls == [True] * (2 + threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_callers_that_run_at_once_change_no_bit(threads):
+    def on(batch):
+        return gradients(CpuBackend(threads), batch, 33, 30).tobytes()
+
+    batches = [37, 20, 9] * 4
+    with ThreadPoolExecutor(3) as executor:
+        assert list(executor.map(on, batches)) == [on(batch) for batch in batches[:3]] * 4
+
+
 def test_threads_follow_the_setting_and_else_the_containers_quota(monkeypatch, tmp_path):
     monkeypatch.setattr("cupresso.backends.cores._CPU_LIMIT", limit := tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
@@ -192,7 +233,7 @@ def test_kernels_compile_for_other_processors(triple, processor, lanes, instruct
 
 @pytest.mark.parametrize("name", ["cpu-16", "cpu-8", "cpu-4"])
 @pytest.mark.parametrize("is_turned", [False, True])
-def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned):
+def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned, monkeypatch):
     rng = np.random.default_rng(0)
     left, right, bias = (rng.standard_normal(x, np.float32) for x in ((130, 300), (300, 141), 141))
     sparse = left * (rng.random(left.shape) < 0.1)
@@ -207,6 +248,19 @@ def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned):
 
     np.testing.assert_allclose(product(sparse), sparse @ right + bias, atol=1e-4)
     np.testing.assert_array_equal(product(sparse)[:70], product(mixed)[:70])
-    poisoned = np.where(np.arange(300)[:, None] == 7, np.nan, right).astype(np.float32)
-    assert np.isnan(product(mixed, poisoned)).all()  # This shows which kernel has run.
-    np.testing.assert_array_equal(product(sparse, poisoned), product(sparse))
+    for poison in (np.nan, np.inf, -np.inf):
+        poisoned = right.copy()
+        poisoned[7, 140] = poison
+        assert (np.isnan(product(sparse, poisoned)) == (np.arange(141) == 140)).all()
+
+    # With the sparse kernel's launch left out, only a dense product gets a result.
+    beside = sparse_kernel.beside
+
+    def without_product(*operands):
+        launches, switch = beside(*operands)
+        return launches[:-1], switch
+
+    expected = product(sparse), product(mixed)
+    monkeypatch.setattr(sparse_kernel, "beside", without_product)
+    assert not np.array_equal(product(sparse), expected[0])
+    np.testing.assert_array_equal(product(mixed), expected[1])
