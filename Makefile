@@ -55,6 +55,7 @@ bench: all $(BENCH_VENV)/installed-bench
 	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/training.py)
 	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/inference.py)
 	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/maxout.py)
+	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/cpu_features.py)
 	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/scaling.py)
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
