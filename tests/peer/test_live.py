@@ -5,8 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.backends.plan import Workspace
-from cupresso.engine.replay import Replayer
 from cupresso.engine.solver import Solver
 from cupresso.formats.blobs import write_mean
 from cupresso.formats.cifar import read_cifar_batch
@@ -15,7 +13,7 @@ from cupresso.protos.prototxt import read_solver
 from cupresso.tools.caffe import main
 
 from support import comparisons
-from support.backends import backend_named
+from support.backends import CPU_WIDTHS, backend_named
 from support.commands import run_main
 from support.comparisons import MIDWAY, RECORDED, last_weights, steps_job, under
 from support.nets import assert_close
@@ -23,18 +21,19 @@ from support.peers import external_data, run_real_caffe
 from support.programs import relative_error
 from support.real_caffe import run_jobs
 from support.recording import assert_same_log, comparable_log, read_recording, record
+from support.stepwise import assert_same_steps, set_weights
 from support.training import weights_in, weights_of, write_images
 
 pytestmark = [pytest.mark.caffe, pytest.mark.usefixtures("folder")]
 
 
-def named_blobs(net):
-    return {f"{x.name} {n}": blob for x in net.layers for n, blob in enumerate(x.blobs)}
-
-
-def set_weights(net, arrays):
-    for name, blob in named_blobs(net).items():
-        net.backend.write(blob.data, arrays[name])
+def assert_follows_caffe(path, backend, caffe):
+    """`caffe` is the result of a `steps_job` that watched every step."""
+    weights, gradients = (
+        [under(f"{step} {role} ", caffe) for step in range(len(caffe["losses"]))]
+        for role in ("weights", "gradient")
+    )
+    assert_same_steps(Solver(read_solver(path), backend).net, weights, caffe["losses"], gradients)
 
 
 def test_the_recording_is_what_caffe_answers(folder):
@@ -46,10 +45,13 @@ def test_the_recording_is_what_caffe_answers(folder):
         assert_same_log(kept_logs[name], lines)
 
 
-def test_lenet_stays_with_caffe_for_twenty_steps():
+@pytest.mark.parametrize("width", CPU_WIDTHS)
+def test_lenet_stays_with_caffe_for_twenty_steps(width):
     path = comparisons.write_lenet()
     (caffe,) = run_jobs([steps_job(path, 20, range(21))], ".")
-    solver = Solver(read_solver(path), backend_named("cpu"))
+    assert_follows_caffe(path, backend_named(width), caffe)
+    comparisons.sum_lenet_directly()
+    solver = Solver(read_solver(path), backend_named(width))
     assert_close(weights_of(solver.net), under("0 weights ", caffe), 1e-6)
     set_weights(solver.net, under("0 weights ", caffe))
     loss_errors, weight_errors = [], []
@@ -88,23 +90,8 @@ def test_cifar10_quick_gives_caffes_gradients_from_caffes_weights(data):
     write_images("examples/cifar10/cifar10_test_lmdb", images[:100], labels[:100])
     write_mean("examples/cifar10/mean.binaryproto", images.mean(0))
     (caffe,) = run_jobs([steps_job(path, 20, range(20))], ".")
-
-    net = Solver(read_solver(path), backend_named("cpu")).net
-    replayer = Replayer(
-        net, Workspace(net.backend), lambda ops, trace: net.record_backward(ops, trace, False)
-    )
-    loss_errors, errors = [], []
-    for step, loss in enumerate(caffe["losses"]):
-        set_weights(net, under(f"{step} weights ", caffe))
-        loss_errors.append(relative_error(replayer.run().loss(), loss))
-        ours = {name: net.backend.read(blob.diff) for name, blob in named_blobs(net).items()}
-        theirs = under(f"{step} gradient ", caffe)
-        errors.append(np.max([relative_error(ours[name], theirs[name]) for name in theirs]))
-    print(f"{data.__name__}: losses {np.max(loss_errors):.1e}; the worst blob's gradient", end=" ")
-    print(f"{np.median(errors):.1e} at the median step and {np.max(errors):.1e} at worst")
-    assert np.max(loss_errors) <= 1e-5
-    assert np.median(errors) <= 1e-4
-    assert np.max(errors) <= 1e-2
+    for width in CPU_WIDTHS:
+        assert_follows_caffe(path, backend_named(width), caffe)
 
 
 @pytest.mark.parametrize("name", MIDWAY)

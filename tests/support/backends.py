@@ -6,7 +6,8 @@ import numpy as np
 
 from cupresso.backends.reference import ReferenceBackend
 
-NAMES = ["reference", "cpu-16", "cpu-8", "cpu-4", "cuda"]
+CPU_WIDTHS = ["cpu-16", "cpu-8", "cpu-4"]
+NAMES = ["reference", *CPU_WIDTHS, "cuda"]
 
 
 @cache

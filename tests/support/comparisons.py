@@ -150,6 +150,18 @@ def write_lenet():
     return solver
 
 
+def sum_lenet_directly():
+    """Rules out Winograd's algorithm in the net that `write_lenet` wrote.
+
+    At the third step one ReLU has an input of -1.6e-6. Winograd's rounding, which is some times
+    that of the direct sum, can open it, and the whole training then takes another course.
+    """
+    path = Path("examples/mnist/lenet_train_test.prototxt")
+    text, block = path.read_text(), "convolution_param {"
+    assert block in text
+    path.write_text(text.replace(block, f"{block} engine: CAFFE"))
+
+
 def steps_job(solver, steps, watched):
     """Gives "losses", and for each `watched` step names such as "3 weights conv1 0".
 

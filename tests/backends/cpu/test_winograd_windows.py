@@ -11,7 +11,7 @@ from cupresso.backends.geometry import ConvGeometry, Window
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.backends.program import Program
 
-from support.backends import backend_named
+from support.backends import CPU_WIDTHS, backend_named
 from support.nets import layer, normal, run_layers
 from support.programs import run, variable
 
@@ -64,7 +64,7 @@ class Convolution:
         return (ops.deconvolve if self._is_transposed else ops.convolve)(x, weights, geometry)
 
 
-@pytest.fixture(params=["cpu-16", "cpu-8", "cpu-4"])
+@pytest.fixture(params=CPU_WIDTHS)
 def backend(request):
     return backend_named(request.param)
 
