@@ -70,6 +70,28 @@ def test_back_ends_agree(case, backend):
     check_backends_agree(case.text, case.inputs, [backend])
 
 
+@pytest.mark.parametrize("kind", ["ConvolutionDepthwise", "DepthwiseConvolution"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "kernel_size: 2 stride: 2 pad: 1 dilation: 2 bias_term: false engine: CAFFE",
+        "kernel_h: 3 kernel_w: 2 stride_h: 1 stride_w: 2 pad_h: 2 pad_w: 1 engine: CUDNN",
+        "kernel_size: 3 axis: -3 force_nd_im2col: true weight_filler {} bias_filler { value: 1 }",
+    ],
+)
+def test_a_depthwise_layer_is_a_convolution_with_a_group_for_each_channel(kind, settings):
+    block = f"convolution_param {{ num_output: 8 group: 8 {settings} }}"
+    ours, expected = (run_layers(layer(each, block), X).arrays() for each in (kind, "Convolution"))
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("engine", ["CAFFE", "CUDNN"])
+def test_relu6_clips_with_either_engine(engine):
+    x = 5 * normal(2, 30)
+    result = run_layers(layer("ReLU6", f"relu6_param {{ engine: {engine} }}"), {"x": x})
+    assert_close(result.tops["y"], x.clip(0, 6))
+
+
 def test_axpy():
     a, x, b = BY_NAME["Axpy "].inputs.values()
     assert_close(top_of("Axpy "), a[:, :, None, None] * x + b)

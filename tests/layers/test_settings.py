@@ -6,6 +6,7 @@ import pytest
 from support.nets import assert_close, build_net, input_layers, layer, normal, run_layers
 
 WEIGHTS = "weight_filler { value: 2 } bias_filler { value: 3 }"
+DEPTHWISE = "ConvolutionDepthwise", "DepthwiseConvolution"
 SHAPES = {"x": (2, 3, 4, 4), "cont": (2, 3), "static": (3, 5)}
 
 
@@ -24,6 +25,10 @@ SHAPES = {"x": (2, 3, 4, 4), "cont": (2, 3), "static": (3, 5)}
             "x",
             [2, 3],
         ),
+        *[
+            (kind, f"convolution_param {{ num_output: 3 kernel_size: 1 {WEIGHTS} }}", "x", [2, 3])
+            for kind in DEPTHWISE
+        ],
         ("Im2col", f"convolution_param {{ kernel_size: 1 {WEIGHTS} }}", "x", []),
         ("InnerProduct", f"inner_product_param {{ num_output: 2 {WEIGHTS} }}", "x", [2, 3]),
         ("Embed", f"embed_param {{ num_output: 2 input_dim: 3 {WEIGHTS} }}", "cont", [2, 3]),
@@ -51,6 +56,8 @@ def test_each_filler_reaches_its_parameters(kind, settings, bottoms, starts):
     [
         ("Convolution", "convolution", "num_output: 2 kernel_size: 3"),
         ("Deconvolution", "convolution", "num_output: 2 kernel_size: 3"),
+        *[(kind, "convolution", "num_output: 3 kernel_size: 3") for kind in DEPTHWISE],
+        ("ReLU6", "relu6", ""),
         ("Im2col", "convolution", "kernel_size: 3"),
         ("Pooling", "pooling", "kernel_size: 3"),
         ("SPP", "spp", "pyramid_height: 2"),

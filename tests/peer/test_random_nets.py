@@ -3,11 +3,13 @@
 RANDOM_NETS sets how many, and RANDOM_NETS_FROM the first seed. A failure names its seed.
 """
 
+import json
 import os
+import subprocess
+import sys
 import time
 from collections import Counter
 from fnmatch import filter as matching
-from pathlib import Path
 
 import pytest
 
@@ -17,6 +19,7 @@ from cupresso.layers.registry import layer_types
 from support.random_nets import coverage
 from support.random_nets.comparison import Tally, compare, prototxt
 from support.random_nets.generator import random_net
+from support.training import ROOT
 
 ENOUGH_FOR_EVERY_CASE = 200
 NETS_IN_MEMORY = 100
@@ -104,6 +107,32 @@ def test_every_block_of_the_schema_belongs_to_a_layer():
 
 
 @pytest.mark.parametrize("exemption", coverage.EXEMPTIONS, ids=lambda each: each.pattern)
-def test_what_caffe_cannot_judge_has_a_test_of_its_own(exemption):
+def test_an_exemption_is_for_cases_that_exist(exemption):
     assert matching(coverage.every_case(), exemption.pattern)
-    assert exemption.evidence in (Path(__file__).parents[1] / exemption.file).read_text()
+
+
+@pytest.mark.slow
+def test_what_caffe_cannot_judge_has_a_test_of_its_own(folder):
+    """Runs the tests that the exemptions name, and looks at the layers that they really build."""
+    chosen = " or ".join(sorted({exemption.test for exemption in coverage.EXEMPTIONS}))
+    command = [sys.executable, "-Pm", "pytest", "-q", "-p", "support.random_nets.recorder"]
+    command += ["tests/layers", "tests/engine", "-k", f"({chosen}) and not back_ends_agree"]
+    command += ["-m", "not caffe and not external and not slow"]
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    variables = {
+        "RECORDED_CASES": str(folder / "cases.json"),
+        "PYTHONPATH": path.rstrip(os.pathsep),
+    }
+    variables["GLOG_minloglevel"] = "0"  # Some of those tests read the log.
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    recorded, untested = json.loads((folder / "cases.json").read_text()), []
+    for exemption in coverage.EXEMPTIONS:
+        built = {case for test in recorded if exemption.test in test for case in recorded[test]}
+        if "Accuracy" in built:  # Ties are in the data, which no layer's settings show.
+            built.add("Accuracy with ties")
+        exempted = matching(coverage.every_case(), exemption.pattern)
+        untested += [case for case in exempted if case not in built]
+    assert not untested, "\n".join(untested)

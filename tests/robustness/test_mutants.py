@@ -59,7 +59,9 @@ def test_a_mutant_runs_or_is_refused(kind, count, monkeypatch, request):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     print(f"{kind.__name__}: {len(outcomes)} mutants, of which {sum(outcomes)} ran")
     assert not faults, "\n".join(f"{place}: {fault}" for place, fault in faults.items())
-    assert count == 12 or len(set(outcomes)) == 2 or kind.__name__ == "logs"
+    assert any(outcomes), "All were refused, so none reached the code behind the checks."
+    # The reader of logs passes over the lines that it does not know, and so refuses none.
+    assert kind.__name__ == "logs" or not all(outcomes), "None was refused, so none was damaged."
 
 
 @pytest.mark.slow

@@ -46,67 +46,59 @@ ARRANGEMENTS = [
 
 @dataclass(frozen=True)
 class Exemption:
-    """Cases that Caffe 1.0 cannot judge, and the test that does: its file holds `evidence`."""
+    """Cases that Caffe 1.0 cannot judge, and a part of the identifiers of the tests that do."""
 
     pattern: str
     reason: str
-    file: str
-    evidence: str
+    test: str
 
 
 _NEW = "Caffe 1.0 does not have it"
 _RANDOM = "it draws random numbers, and not Caffe's"
 EXEMPTIONS = [
-    Exemption("Clip*", _NEW, "layers/test_activations.py", 'Case("Clip", "clip_param'),
-    Exemption("Swish*", _NEW, "layers/test_activations.py", 'Case("Swish", "swish_param'),
-    Exemption("Maxout*", _NEW, "layers/test_maxout.py", "test_maxout_takes_the_largest"),
-    Exemption("Mask*", _NEW, "layers/test_masks.py", "test_padding_changes_no_result"),
-    Exemption("Permute*", _NEW, "layers/test_permute.py", "test_permute_transposes"),
-    *(Exemption(f"{kind}*", _NEW, "support/forks.py", f'"{kind}"') for kind in FORK_LAYERS),
-    Exemption("Pooling round_mode=FLOOR", _NEW, "layers/test_pooling.py", "round_mode: FLOOR"),
+    Exemption("Clip*", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Clip"),
+    Exemption("Swish*", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
+    Exemption("Maxout*", _NEW, "test_maxout_takes_the_largest"),
+    Exemption("Mask*", _NEW, "test_padding_changes_no_result"),
+    Exemption("Permute*", _NEW, "test_permute_transposes"),
+    *(Exemption(f"{kind}*", _NEW, "test_forks.py") for kind in FORK_LAYERS),
+    Exemption("Pooling round_mode=FLOOR", _NEW, "test_pooling_follows_its_definition[cpu"),
     Exemption(
         "Pooling pool=STOCHASTIC",
         "Caffe aborts on a CPU",
-        "layers/test_pooling.py",
         "test_stochastic_pooling_weighs_each_value",
     ),
-    Exemption("SPP pool=STOCHASTIC", "Caffe aborts on a CPU", "layers/test_spp.py", "STOCHASTIC"),
-    Exemption("Dropout in TRAIN", _RANDOM, "layers/test_dropout.py", "test_dropout_zeroes_its"),
-    Exemption("* *filler", _RANDOM, "layers/test_settings.py", "test_each_filler_reaches"),
+    Exemption("SPP pool=STOCHASTIC", "Caffe aborts on a CPU", "test_the_levels_follow_each_other"),
+    Exemption("Dropout in TRAIN", _RANDOM, "test_dropout_zeroes_its"),
+    Exemption("* *filler", _RANDOM, "test_each_filler_reaches"),
     Exemption(
         "Accuracy with ties",
         "Caffe 1.0 and master differ",
-        "layers/test_accuracy.py",
         "test_ties_and_nan_count_against",
     ),
     Exemption(
         "* engine=CUDNN",
         "Caffe aborts without cuDNN",
-        "layers/test_settings.py",
         "test_cudnn_computes_what_the_default_engine_does",
     ),
     Exemption(
         "SoftmaxWithLoss with 2 tops",
         "Caffe aborts on the number of loss weights",
-        "layers/test_softmax.py",
         "test_a_second_top_holds_the_probabilities",
     ),
     Exemption(
         "InfogainLoss normalize=*",
         "Caffe refuses the old spelling here",
-        "layers/test_settings.py",
         "test_infogain_takes_the_old_spelling",
     ),
     Exemption(
         "any blobs",
         "they are loaded, not computed",
-        "engine/test_net.py",
         "test_inline_blobs_beat_the_filler",
     ),
     Exemption(
         "any ??clude",
         "rules choose layers, and compute nothing",
-        "engine/test_net.py",
         "test_conditions_of_a_rule_all_apply",
     ),
 ]
@@ -131,12 +123,17 @@ def required_cases():
 def cases_in(net):
     counts = Counter(_arrangements(net))
     for spec in net.layers:
-        counts.update([spec.type, *_settings("any", spec)])
-        for entry in spec.param:
-            counts.update(_settings("param", entry))
-        for block in layer_types()[spec.type].settings:
-            counts.update(_settings(spec.type, getattr(spec, block)))
+        counts.update(cases_of_layer(spec))
     return counts
+
+
+def cases_of_layer(spec):
+    yield spec.type
+    yield from _settings("any", spec)
+    for entry in spec.param:
+        yield from _settings("param", entry)
+    for block in layer_types()[spec.type].settings:
+        yield from _settings(spec.type, getattr(spec, block))
 
 
 def _cases_of(owner, fields):
