@@ -52,11 +52,6 @@ docs: .venv/installed
 
 bench: all $(BENCH_VENV)/installed-bench
 	$(BENCH_VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
-	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/training.py)
-	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/inference.py)
-	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/maxout.py)
-	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/cpu_features.py)
-	$(if $(BENCH_FLAGS),,$(BENCH_VENV)/bin/python benchmarks/scaling.py)
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
 # CuPy cannot be imported without a folder for its cache, though this trial writes nothing there.

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from inception import INCEPTION_STAGES
+
 from caffe import NetSpec, layers, params
 from caffe.net_spec import Top
 from cupresso.protos import caffe_pb2 as pb
@@ -56,11 +58,7 @@ def squeezenet(x: Top) -> Top:
 def googlenet(x: Top) -> Top:
     x = _contrasted(_pooled(_rectified(x, 64, 7, 2)))
     x = _contrasted(_rectified(_rectified(x, 64), 192, 3))
-    fourth = [(192, 96, 208, 16, 48, 64), (160, 112, 224, 24, 64, 64), (128, 128, 256, 24, 64, 64)]
-    fourth += [(112, 144, 288, 32, 64, 64), (256, 160, 320, 32, 128, 128)]
-    third = [(64, 96, 128, 16, 32, 32), (128, 128, 192, 32, 96, 64)]
-    fifth = [(256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)]
-    for stage in (third, fourth, fifth):
+    for stage in INCEPTION_STAGES:
         x = _pooled(x)
         for ones, before_threes, threes, before_fives, fives, pooled in stage:
             x = layers.Concat(

@@ -43,9 +43,12 @@ def write_random(build: Callable[[Top], Top], side: int, folder: Path) -> Path:
     np.save(folder / "input.npy", image)
     caffe.init_log(1)
     caffe.set_random_seed(1)
-    net = caffe.Net(str(folder / "deploy.prototxt"), caffe.TEST)
-    for layer in net.layers:
-        if layer.type == "BatchNorm":  # A variance above 1 keeps the sums of a ResNet small.
-            layer.blobs[1].data[...], layer.blobs[2].data[...] = 1.2, 1
+    # A pass in the TRAIN phase gives each BatchNorm the statistics of its input. Without them the
+    # signal fades from layer to layer, and the outputs hardly depend on the image.
+    net = caffe.Net(str(folder / "deploy.prototxt"), caffe.TRAIN)
+    if any(layer.type == "BatchNorm" for layer in net.layers):
+        images = np.random.default_rng(1).random((4, *image.shape[1:]), np.float32)
+        net.blobs["data"].reshape(*images.shape)
+        net.forward(data=images)
     net.save(str(folder / "weights.caffemodel"))
     return folder

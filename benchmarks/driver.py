@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from processes import Command, Training, Worker
+from processes import Command, ContenderError, Training, Worker
 from timer import CPU_TIME_VARIABLE
 from workloads import changed, without_tests
 
@@ -93,6 +94,14 @@ class Driver:
         """Start `caffe train`, from the folder `programs`. Use the result in a `with` block."""
         command = [*launcher, programs / "caffe", "train", "--solver", self.write(solver)]
         return Training(command, self.environment(threads) | dict(variables or {}), self.folder)
+
+    def run(self, *arguments: str) -> str:
+        """Run our `caffe` command to its end, and return its log."""
+        command = [OUR_PROGRAMS / "caffe", *arguments]
+        result = subprocess.run(command, env=self.environment(), capture_output=True, text=True)
+        if result.returncode:
+            raise ContenderError(f"caffe {arguments[0]} failed:\n{result.stderr[-2000:]}")
+        return result.stderr
 
     def write(self, message: pb.SolverParameter | pb.NetParameter) -> Path:
         """Write a new prototxt file, and return its path."""

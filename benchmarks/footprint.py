@@ -1,96 +1,95 @@
-"""What the `caffe` command costs beside its steps: start-up, memory and compilation."""
+"""`caffe train` on the two classic recipes: its speed beside Caffe's, its start and its memory."""
 
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-from step_times import environment
-from workloads import Recipe
+from driver import KEEP_MEMORY, CommandTimer, Driver, caffe_programs, cold_and_warm
+from results import Row, Rows, check, figure, table
+from workloads import RECIPES, changed, kind_of_data, prepare, solver_for
 
 from cupresso.backends.cpu import CpuBackend
-from cupresso.backends.plan import Workspace
 from cupresso.engine.log import quiet
-from cupresso.engine.net import Net
-from cupresso.engine.replay import Replayer
-from cupresso.layers.context import Run
+from cupresso.engine.solver import Solver
 from cupresso.protos import caffe_pb2 as pb
-from cupresso.protos.place import Place
-from cupresso.protos.prototxt import Parsed
+from cupresso.protos.prototxt import parse_solver
+
+CASES = ["lenet", "cifar10_quick"]
 
 
-def _train(solver: pb.SolverParameter, folder: Path, cache: str) -> "subprocess.Popen[str]":
-    path = folder / "footprint.prototxt"
-    path.write_text(str(solver))
-    return subprocess.Popen(
-        [Path(sys.executable).with_name("caffe"), "train", "--solver", path],
-        stderr=subprocess.PIPE,
-        text=True,
-        env=environment() | {"CUPRESSO_CACHE_DIR": cache},
-    )
+def measure(case: str, driver: Driver) -> Row:
+    recipe = RECIPES[case]
+    solver = prepare(recipe, driver.folder)
+    kernels = _kernels_for_new_sizes(solver, recipe.image[0])
+    return {
+        "data": kind_of_data(solver, driver.folder),
+        "milliseconds": _step_times(driver, solver, recipe.steps),
+        "start": cold_and_warm(partial(_start_seconds, driver, solver)),
+        "megabytes": _peak_over_an_epoch(driver, solver, recipe.records),
+        "kernels": kernels,
+        "checks": [check("Kernels compiled for fifty more sizes", kernels, at_most=0)],
+    }
 
 
-def _changed(solver: pb.SolverParameter, **fields: int) -> pb.SolverParameter:
-    copy = pb.SolverParameter()
-    copy.CopyFrom(solver)
-    for name, value in fields.items():
-        setattr(copy, name, value)
-    return copy
+def _step_times(driver: Driver, solver: pb.SolverParameter, steps: int) -> dict[str, float]:
+    timers = {"cupresso": CommandTimer(driver, solver, steps)}
+    if programs := caffe_programs():
+        for threads in {1, driver.settings.threads}:
+            options = {"programs": programs, "threads": threads, "variables": KEEP_MEMORY}
+            timers[f"caffe, {threads}"] = CommandTimer(driver, solver, steps // 16, **options)
+    return driver.milliseconds(timers)
 
 
-def start_seconds(solver: pb.SolverParameter, folder: Path) -> tuple[float, float]:
-    """From launch until iteration 0 is logged, with a cold cache and with a warm one.
-
-    The test net is built, but the recipe's test before iteration 0 is left out: that is work.
-    """
-    solver = _changed(solver, test_initialization=False, max_iter=1)
-    seconds = []
-    with tempfile.TemporaryDirectory() as cache:
-        for _ in range(4):
-            start = time.perf_counter()
-            with _train(solver, folder, cache) as process:
-                assert process.stderr
-                next(line for line in process.stderr if "Iteration 0 (" in line)
-                seconds.append(time.perf_counter() - start)
-                process.stderr.read()
-    return seconds[0], statistics.median(seconds[1:])
+def _start_seconds(driver: Driver, solver: pb.SolverParameter, cache: dict[str, str]) -> float:
+    """The test net is built, but the test before iteration 0 is left out, since that is work."""
+    with driver.train(changed(solver, test_initialization=False), variables=cache) as training:
+        training.wait_for(0)
+        return driver.now(training)
 
 
-def peak_megabytes(solver: pb.SolverParameter, recipe: Recipe, folder: Path) -> float:
-    """Resident memory, mapped databases included, over an epoch and a test from a cold cache."""
-    batch = solver.net_param.layer[0].data_param.batch_size
-    solver = _changed(solver, max_iter=recipe.records // batch + 1, snapshot_after_train=True)
-    solver.snapshot_prefix = str(folder / "footprint")
-    with tempfile.TemporaryDirectory() as cache, _train(solver, folder, cache) as process:
-        assert process.stderr
-        log = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(log)
-    return usage.ru_maxrss * 1024 / 1e6
+def _peak_over_an_epoch(driver: Driver, solver: pb.SolverParameter, records: int) -> float:
+    """It includes the mapped databases and the recipe's tests."""
+    epoch = records // solver.net_param.layer[0].data_param.batch_size + 1
+    with driver.train(changed(solver, display=epoch, max_iter=1 << 30)) as training:
+        training.wait_for(epoch)
+        return training.megabytes()
 
 
-def kernels_for_new_sizes(solver: pb.SolverParameter, recipe: Recipe) -> int:
-    """How many kernels fifty random batch and image sizes need, after five others."""
-    backend, generator, counts = CpuBackend(), np.random.default_rng(0), []
+def _kernels_for_new_sizes(solver: pb.SolverParameter, channels: int) -> int:
+    """Return how many kernels fifty random batch and image sizes need, after five others."""
+    backend, generator, counts = CpuBackend(1), np.random.default_rng(0), []
+    others = [layer for layer in solver.net_param.layer if layer.type != "Data"]
     for _ in range(55):
         batch, height, width = generator.integers((1, 20, 20), (130, 65, 65)).tolist()
-        shapes = [{"dim": [batch, recipe.image[0], height, width]}, {"dim": [batch]}]
+        shapes = [{"dim": [batch, channels, height, width]}, {"dim": [batch]}]
         source = pb.LayerParameter(
             type="Input", top=["data", "label"], input_param={"shape": shapes}
         )
-        others = [layer for layer in solver.net_param.layer if layer.type != "Data"]
-        spec = Parsed(pb.NetParameter(layer=[source, *others]), Place.unknown("net"))
+        text = str(solver_for(pb.NetParameter(layer=[source, *others])))
         with quiet():
-            _train_once(Net(spec, pb.NetState(phase=pb.TRAIN), Run(backend)))
+            Solver(parse_solver(text, "solver"), backend).step()
         counts.append(backend.compiler.kernel_count)
     return counts[-1] - counts[4]
 
 
-def _train_once(net: Net) -> None:
-    workspace = Workspace(net.backend)
-    Replayer(net, workspace, lambda ops, trace: net.record_backward(ops, trace, False)).run()
+def _column(row: Row) -> list[str]:
+    times = dict(row["milliseconds"])
+    ours = times.pop("cupresso")
+    return [
+        row["data"],
+        f"{min(times.values()) / ours:.1f}" if times else "not run",
+        "{cold:.1f} s, {warm:.1f} s".format(**row["start"]),
+        f"{figure(row['megabytes'])} MB",
+        str(row["kernels"]),
+    ]
+
+
+def tables(rows: Rows) -> str:
+    labels = [
+        "Data",
+        "Speed ratio to Caffe 1.0, at the better of one thread and two",
+        "Launch to the first iteration, with a cold and a warm kernel cache",
+        "Peak memory over an epoch, mapped databases included",
+        "Kernels compiled for fifty new batch and image sizes, after five others",
+    ]
+    header = ["", *(RECIPES[case].title for case in rows)]
+    return table(header, zip(labels, *map(_column, rows.values()), strict=True))

@@ -1,8 +1,10 @@
-"""`make bench`: Maxout beside a ReLU over the same input, forward and backward."""
+"""Maxout beside a ReLU over the same input, forward and backward."""
 
-import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from verdicts import report
+from driver import Driver
+from results import Row, Rows, figure, table
 
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.plan import Plan, Workspace
@@ -14,25 +16,24 @@ from cupresso.layers.layer import BackwardContext
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
-_SHAPES = [(128, 120, 21, 21), (128, 120, 6, 6), (100, 1200)]
+CASES = ["128x120x21x21", "128x120x6x6", "100x1200"]
+_PIECES = 2, 3, 4, 5
 
 
-def main() -> None:
-    for shape in _SHAPES:
-        print(f"\nMaxout over {shape}")
-        for pieces in (2, 3, 4, 5):
-            plans = [
-                _plan(shape, x) for x in ('"ReLU"', f'"Maxout" maxout_param {{ pieces: {pieces} }}')
-            ]
-            laps = [[_seconds(plan) for plan in plans] for _ in range(30)]
-            relu, maxout = (sorted(times)[15] for times in zip(*laps, strict=True))
-            report(f"speed over ReLU, {pieces} pieces", relu / maxout, "x", 1, relu >= maxout)
+def measure(case: str, driver: Driver) -> Row:
+    start = partial(driver.start, "maxout:forward_and_backward", shape=[*map(int, case.split("x"))])
+    workers = {"relu": start(kind='"ReLU"')}
+    for pieces in _PIECES:
+        workers[f"maxout{pieces}"] = start(kind=f'"Maxout" maxout_param {{ pieces: {pieces} }}')
+    return {"milliseconds": driver.milliseconds(workers)}
 
 
-def _plan(shape: tuple[int, ...], kind: str) -> Plan:
+def forward_and_backward(shape: Sequence[int], kind: str) -> Callable[[], None]:
+    """No public interface runs a layer alone, in the layout that it has after a convolution."""
+    shape = tuple(shape)
     text = f'layer {{ type: "Input" top: "x" input_param {{ shape {{ dim: {list(shape)} }} }} }}'
     text += f'layer {{ bottom: "x" top: "y" type: {kind} }}'
-    backend, ops, order = CpuBackend(2), Program(), channels_last(len(shape))
+    backend, ops, order = CpuBackend(), Program(), channels_last(len(shape))
     layer = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Run(backend)).layers[1]
     x = Tensor.dense(shape, order=order, persistent=True)
     forward = layer.record(ops, [x])
@@ -43,15 +44,13 @@ def _plan(shape: tuple[int, ...], kind: str) -> Plan:
         ops.keep(dx)
     for tensor in (x, dy):
         backend.write(tensor, 1)
-    return Plan(ops, Workspace(backend))
+    return Plan(ops, Workspace(backend)).run
 
 
-def _seconds(plan: Plan) -> float:
-    plan.run()
-    start = time.perf_counter()
-    plan.run()
-    return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    main()
+def tables(rows: Rows) -> str:
+    lines = []
+    for case, row in rows.items():
+        times = row["milliseconds"]
+        ratios = [f"{times['relu'] / times[f'maxout{pieces}']:.2f}" for pieces in _PIECES]
+        lines.append([case, figure(times["relu"]), *ratios])
+    return table(["Input", "ReLU's ms", *(f"Speed ratio, {n} pieces" for n in _PIECES)], lines)

@@ -149,15 +149,19 @@ def _tiny_net(driver: Driver) -> list[Row]:
 
 def _threads(interface: str, driver: Driver) -> list[Row]:
     """This is always in wall-clock time, so it needs two idle cores."""
-    calls, folder = 10, write_model("squeezenet", driver.folder)
-    options = {"folder": folder, "interface": interface, "calls": calls}
+    if interface == "solver":
+        net, path = "lenet", driver.write(without_tests(prepare(RECIPES["lenet"], driver.folder)))
+    else:
+        net, path = "squeezenet", write_model("squeezenet", driver.folder)
+    calls = 10
+    options = {"path": path, "interface": interface, "calls": calls}
     options |= {"threads": 1, "variables": {CPU_TIME_VARIABLE: ""}}
     workers = {str(n): driver.start("pycaffe_calls:in_threads", count=n, **options) for n in (1, 2)}
     one, two = driver.milliseconds(workers).values()
     rates = 2000 * calls / two, 1000 * calls / one
-    name = {"dnn": "caffe.dnn", "net": "Net.forward"}[interface]
-    what = f"Two Python threads with a net each over one, `{name}`, squeezenet"
-    return [_ratio(what, rates, "images/s", at_least=1.8)]
+    name = {"dnn": "caffe.dnn", "net": "Net.forward", "solver": "step(1)"}[interface]
+    what = f"Two Python threads with a net each over one, `{name}`, {net}"
+    return [_ratio(what, rates, "calls/s", at_least=1.8)]
 
 
 def _for_each(
@@ -174,7 +178,7 @@ _CASES = {
     "new_size_dnn": _new_size_dnn,
     "deep_net": _deep_net,
     "tiny_net": _tiny_net,
-    **_for_each("threads", _threads, "dnn", "net"),
+    **_for_each("threads", _threads, "dnn", "net", "solver"),
 }
 CASES = list(_CASES)
 

@@ -14,7 +14,7 @@ _LOG_LINES = 30  # that an error shows
 
 
 class ContenderError(Exception):
-    """A contender has ended early. The message holds the end of its log."""
+    """A contender has ended early, or has computed something else than the others."""
 
 
 class Process:
@@ -74,7 +74,7 @@ class Worker(Process):
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         super().__init__(command, environment, folder, self._log)
         try:
-            self._reply()
+            self.latest = self._reply()  # the seconds of a call in its latest round
         except BaseException:
             self.close()
             raise
@@ -86,9 +86,9 @@ class Worker(Process):
 
     def seconds_per_call(self, seconds: float) -> float:
         print(seconds, file=self.child.stdin, flush=True)
-        mean = self._reply()
+        self.latest = self._reply()
         self._wait_until_idle()
-        return mean
+        return self.latest
 
     def _reply(self) -> float:
         assert self.child.stdout

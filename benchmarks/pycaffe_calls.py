@@ -6,6 +6,7 @@ Real Caffe's Python 3.6 imports this module too, so it uses no later syntax.
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,21 +88,19 @@ def forward(folder: str) -> "Callable[[], Any]":
     return predict
 
 
-def in_threads(folder: str, interface: str, count: int, calls: int) -> "Callable[[], None]":
-    """Each of `count` Python threads makes so many `calls` to a net of its own."""
+def in_threads(path: str, interface: str, count: int, calls: int) -> "Callable[[], None]":
+    """Each of `count` Python threads makes so many `calls` to a net or a solver of its own."""
     from predictors import through_dnn
 
-    if interface == "dnn":
-        predictors = [through_dnn(folder, "cupresso") for _ in range(count)]
-    else:
-        predictors = [forward(folder) for _ in range(count)]
+    make = {"dnn": partial(through_dnn, engine="cupresso"), "net": forward, "solver": steps}
+    jobs = [make[interface](path) for _ in range(count)]
     pool = ThreadPoolExecutor(count)
 
-    def repeat(predict: "Callable[[], Any]") -> None:
+    def repeat(job: "Callable[[], Any]") -> None:
         for _ in range(calls):
-            predict()
+            job()
 
     def run_all() -> None:
-        list(pool.map(repeat, predictors))
+        list(pool.map(repeat, jobs))
 
     return run_all

@@ -18,6 +18,11 @@ def check(what: str, value: float, *, at_most: float | None = None, at_least: fl
     return {"what": what, "value": value, "target": target, "is_met": is_met}
 
 
+def twin_check(peer: str, milliseconds: float, of_twin: float) -> Row:
+    """Return the check that our harness does not slow a peer. A tenth allows for noise."""
+    return check(f"{peer}'s time over its plain twin's", milliseconds / of_twin, at_most=1.1)
+
+
 def verdict(entry: Row) -> str:
     outcome = "met" if entry["is_met"] else "MISSED"
     return f"{entry['what']}: {entry['value']:.2f}, {entry['target']}: {outcome}"
@@ -48,8 +53,13 @@ def averages(ratios: Sequence[float]) -> tuple[str, str]:
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    first, *others = (f"| {' | '.join(map(str, cells))} |" for cells in (header, *lines))
-    return "\n".join([first, "|---" * len(header) + "|", *others])
+    """Return a Markdown table. A line that is shorter than the header ends with empty cells."""
+
+    def written(cells: Sequence[object]) -> str:
+        padded = [*cells, *[""] * (len(header) - len(cells))]
+        return "|" + "".join(" |" if cell == "" else f" {cell} |" for cell in padded)
+
+    return "\n".join([written(header), "|---" * len(header) + "|", *map(written, lines)])
 
 
 def conditions(rows: Rows) -> str:

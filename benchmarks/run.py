@@ -5,7 +5,6 @@ Real Caffe takes part if CAFFE_REFERENCE names the prefix that it is installed u
 """
 
 import argparse
-import importlib
 import re
 import sys
 import tempfile
@@ -15,19 +14,30 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # `python -P` leaves it out.
 
+import footprint
+import inference
+import maxout
+import overheads
 import results
+import scaling
+import sparse_product
+import training
 from driver import Driver, Settings, caffe_programs
 from processes import ContenderError
 from workloads import ROOT
 
 # Each is a module with CASES, measure(case, driver) and tables(rows).
-PARTS = {name: importlib.import_module(name) for name in ("overheads",)}
+PARTS = {
+    module.__name__: module
+    for module in (training, footprint, inference, overheads, maxout, sparse_product, scaling)
+}
 PAGE = ROOT / "docs" / "performance.md"
 
 
 def main() -> None:
     arguments = _parser().parse_args()
     chosen = choose(arguments.names)
+    failed = []
     if not arguments.no_run:
         if not caffe_programs():
             print("CAFFE_REFERENCE is not set, so Caffe is left out.")
@@ -35,8 +45,6 @@ def main() -> None:
         options = {name: getattr(arguments, name) for name in ("cpu_time", "compile", "avx2")}
         settings = Settings(threads=arguments.threads, rounds=rounds, **options)
         failed = run(chosen, settings, arguments.results)
-    else:
-        failed = []
     if arguments.publish:
         publish(list(chosen), arguments.results, PAGE)
     if failed:

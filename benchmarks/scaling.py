@@ -1,98 +1,69 @@
-"""`make bench`: how a step's cost grows with the batch, the data set and the number of ranks."""
+"""How the cost of training cifar10_quick grows with the batch, the data set and the ranks."""
 
-import os
-import re
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from dataclasses import replace
-from pathlib import Path
 
-import step_times
-from verdicts import report
-from workloads import RECIPES, prepare, without_tests
+from driver import OUR_PROGRAMS, CommandTimer, Driver
+from results import Row, Rows, figure, table
+from workloads import RECIPES, changed, prepare, without_tests
 
-from cupresso.protos import caffe_pb2 as pb
-
-_BIN = Path(sys.executable).parent
-_ALL_REDUCE = """
-import numpy, time
-from mpi4py import MPI
-for size in (1, 145578, 25_000_000):
-    values, laps = numpy.zeros(size, "f"), []
-    for _ in range(9):
-        MPI.COMM_WORLD.Barrier()
-        start = time.perf_counter()
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
-        laps.append(time.perf_counter() - start)
-    if MPI.COMM_WORLD.rank == 0:
-        print(f"  {f'all-reduce of {size:,} floats':34}{1000 * sorted(laps)[4]:8.3f} ms")
-"""
+_RECIPE = RECIPES["cifar10_quick"]
+_BATCH = 100
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        solver = without_tests(prepare(RECIPES["cifar10_quick"], folder))
-        print("\ncifar10_quick, with ten times as much")
-        _batches(solver, folder)
-        _data_sets(folder)
-        print("\ncifar10_quick, on ranks of one thread each")
-        _ranks(solver, folder)
-
-
-def _batches(solver: pb.SolverParameter, folder: Path) -> None:
-    times = []
-    for batch in (1000, 100):
+def _batch(driver: Driver) -> Row:
+    solver, workers = without_tests(prepare(_RECIPE, driver.folder)), {}
+    for name, batch in (("small", _BATCH), ("large", 10 * _BATCH)):
         solver.net_param.layer[0].data_param.batch_size = batch
-        times += step_times.measure(solver, 6000 // batch, ["cupresso"], folder).values()
-    report("time for the batch", times[0] / times[1], "x", 10, times[0] <= 10 * times[1])
+        workers[name] = driver.start("trainers:cupresso_step", solver=driver.write(solver))
+    return {"milliseconds": driver.milliseconds(workers)}
 
 
-def _data_sets(folder: Path) -> None:
+def _data_set(driver: Driver) -> Row:
     """An epoch each. The pages of a mapped database belong to the system's cache, and not to us."""
-    costs = []
-    for records in (2000, 20_000):
-        (place := folder / str(records)).mkdir()
-        recipe = replace(RECIPES["cifar10_quick"], records=records)
-        solver = without_tests(prepare(recipe, place, noise=True))
-        solver.max_iter, peak, start = records // 100, 0, time.perf_counter()
-        with subprocess.Popen(
-            _training(solver, place), stderr=subprocess.DEVNULL, env=step_times.environment()
-        ) as process:
-            while process.poll() is None:
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
-                time.sleep(0.05)
-        costs.append((time.perf_counter() - start, peak))
-    seconds, memory = (large / small for small, large in zip(*costs, strict=True))
-    report("time for the data set", seconds, "x", 10, seconds <= 10)
-    report("own memory for the data set", memory, "x", 1, round(memory, 1) <= 1)
+    seconds, megabytes = {}, {}
+    for name, records in (("warm-up", 200), ("small", 2000), ("large", 20_000)):
+        (folder := driver.folder / f"{records}_records").mkdir()
+        solver = without_tests(prepare(replace(_RECIPE, records=records), folder, noise=True))
+        epoch = records // _BATCH
+        with driver.train(changed(solver, display=epoch, max_iter=1 << 30)) as training:
+            training.wait_for(epoch)
+            seconds[name], megabytes[name] = driver.now(training), training.megabytes("RssAnon")
+    return {"seconds": seconds, "megabytes": megabytes}
 
 
-def _ranks(solver: pb.SolverParameter, folder: Path) -> None:
-    solver.max_iter, solver.display = 61, 20
-    laps: dict[int, list[float]] = {1: [], 2: []}
-    for ranks in (1, 2) * 3:
-        command = _BIN / "mpiexec", "-n", str(ranks), *_training(solver, folder)
-        settings = step_times.environment(threads=1)
-        log = subprocess.run(command, env=settings, capture_output=True, text=True, check=True)
-        laps[ranks] += map(float, re.findall(r"\((\S+) iter/s", log.stderr)[1:])
-    one, two = (100 * ranks * statistics.median(laps[ranks]) for ranks in laps)
-    print(
-        f"  {'one rank':34}{one:8.0f} images a second\n  {'two ranks':34}{two:8.0f} images a second"
-    )
-    report("speed of two over one", two / one, "x", 1.7, two / one >= 1.7)
-    command = _BIN / "mpiexec", "-n", "2", sys.executable, "-c", _ALL_REDUCE
-    subprocess.run(command, env=os.environ, check=True)
+def _ranks(driver: Driver) -> Row:
+    """This is always in wall-clock time, so it needs two idle cores."""
+    driver = replace(driver, settings=replace(driver.settings, cpu_time=False))
+    solver, timers = prepare(_RECIPE, driver.folder), {}
+    for name, ranks in (("one", "1"), ("two", "2")):
+        launcher = OUR_PROGRAMS / "mpiexec", "-n", ranks
+        timers[name] = CommandTimer(driver, solver, 20, threads=1, launcher=launcher)
+    return {"milliseconds": driver.milliseconds(timers)}
 
 
-def _training(solver: pb.SolverParameter, folder: Path) -> list[str]:
-    (folder / "scaled.prototxt").write_text(str(solver))
-    return [str(_BIN / "caffe"), "train", f"--solver={folder}/scaled.prototxt"]
+_CASES = {"batch": _batch, "data_set": _data_set, "ranks": _ranks}
+CASES = list(_CASES)
 
 
-if __name__ == "__main__":
-    main()
+def measure(case: str, driver: Driver) -> Row:
+    return _CASES[case](driver)
+
+
+def _growth(figures: dict[str, float]) -> str:
+    return f"{figures['large'] / figures['small']:.1f} times"
+
+
+def tables(rows: Rows) -> str:
+    lines = []
+    if row := rows.get("batch"):
+        lines.append(["Ten times the batch", f"{_growth(row['milliseconds'])} the time"])
+    if row := rows.get("data_set"):
+        time, memory = _growth(row["seconds"]), _growth(row["megabytes"])
+        growth = f"{time} the time, and {memory} the memory of our own"
+        lines.append(["An epoch of ten times the data, start included", growth])
+    if row := rows.get("ranks"):
+        times = row["milliseconds"]
+        one, two = 1000 * _BATCH / times["one"], 2000 * _BATCH / times["two"]
+        speeds = f"{figure(one)} and {figure(two)} images a second: **{two / one:.2f}** times"
+        lines.append(["One rank and two, of one thread each", speeds])
+    return table(["", ""], lines)

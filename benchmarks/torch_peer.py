@@ -1,6 +1,6 @@
 """A solver's training step in PyTorch, written as a careful PyTorch user would write it."""
 
-from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from cupresso.layers.context import Run
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed
 
-Step = Callable[[], Any]
+_CHUNK = 64  # records
 
 
 class TorchTrainer:
@@ -55,7 +55,7 @@ class TorchTrainer:
         return self._images[chosen], self._labels[chosen]
 
     def train_on(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = images.float()
+        x = images.to(torch.get_default_dtype())
         if self._mean is not None:
             x -= self._mean
         if self._scale != 1:
@@ -71,14 +71,9 @@ class TorchTrainer:
         return loss.detach()
 
     def _read_data(self, spec: pb.LayerParameter, device: str) -> None:
-        database = open_database(spec.data_param.source, None)
-        count, self._shuffles = (
-            spec.data_param.num_records or len(database),
-            spec.data_param.shuffle,
-        )
-        images, labels = decode_batch(database.read(None, count)[0])
-        self._images = torch.from_numpy(np.asarray(images)).to(device, memory_format=self._format)
-        self._labels = torch.from_numpy(labels).long().to(device)
+        images, labels = _read_records(spec.data_param, self._format)
+        self._images, self._labels = images.to(device), labels.to(device)
+        self._shuffles = spec.data_param.shuffle
         self._batch, self._start = spec.data_param.batch_size, 0
         self._scale, self._mean = spec.transform_param.scale, None
         if values := list(spec.transform_param.mean_value):
@@ -86,6 +81,22 @@ class TorchTrainer:
         if spec.transform_param.mean_file:
             mean = torch.from_numpy(read_mean(spec.transform_param.mean_file)[None])
             self._mean = mean.to(device, memory_format=self._format)
+
+
+def _read_records(
+    spec: pb.DataParameter, layout: torch.memory_format
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the images and labels. They are decoded in chunks, which takes little more memory."""
+    with closing(open_database(spec.source, None)) as database:
+        count, key = spec.num_records or len(database), None
+        shape = decode_batch(database.read(None, 1)[0])[0][0].shape
+        images = torch.empty((count, *shape), dtype=torch.uint8, memory_format=layout)
+        labels = torch.empty(count, dtype=torch.long)
+        for chunks in zip(images.split(_CHUNK), labels.split(_CHUNK), strict=True):
+            records, key = database.read(key, len(chunks[0]))
+            for chunk, values in zip(chunks, decode_batch(records), strict=True):
+                chunk.copy_(torch.from_numpy(np.asarray(values)))
+    return images, labels
 
 
 def _parameter_groups(model: Model, solver: pb.SolverParameter) -> list[Any]:

@@ -1,86 +1,111 @@
-"""`make bench`: each recipe's training step beside PyTorch and Caffe, and its other costs.
+"""Each recipe's whole training step beside PyTorch's, and the memory that both need."""
 
-Caffe takes part if CAFFE_REFERENCE names the prefix that it is installed under.
-"""
+from functools import partial
 
-import argparse
-import os
-import tempfile
-from pathlib import Path
+from driver import KEEP_MEMORY, Driver
+from processes import Worker
+from results import Row, Rows, averages, figure, table, twin_check
+from workloads import RECIPES, changed, kind_of_data, prepare, without_tests
 
-import footprint
-import step_times
-from verdicts import report
-from workloads import RECIPES, Recipe, prepare
-
-from cupresso.backends.cpu import CpuBackend
 from cupresso.protos import caffe_pb2 as pb
 
-# The least speed-ups.
-_SPEED_UPS = {
-    "lenet": {"pytorch": 2.5, "caffe": 4},
-    "cifar10_quick": {"pytorch": 2.5, "caffe": 8},
-    "paper_mlp": {"pytorch": 1.3},
-    "paper_conv": {"pytorch": 1.3},
-    **{name: {"pytorch": 1.5} for name in ("cifar10_full", "resnet20", "vgg16")},
-    **{name: {"pytorch": 1.2} for name in ("alexnet", "googlenet", "mobilenet")},
-    **{name: {"pytorch": 1.0} for name in ("resnet50", "lstm")},
+CASES = list(RECIPES)
+
+# A variant of PyTorch whose first round takes so many times another's is timed no further.
+_HOPELESS = 1.3
+_AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
 }
-_MEGABYTES = {"lenet": 300, "cifar10_quick": 500}
-_COLD_START, _WARM_START = 6, 1.5
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=", ".join(RECIPES))
-    parser.add_argument("--compile", action="store_true", help="also try torch.compile (slow)")
-    parser.add_argument("--avx2", action="store_true", help="keep both sides from AVX-512")
-    arguments = parser.parse_args()
-    if arguments.avx2:
-        os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # which contender.py follows too
-    names = ["cupresso", "pytorch, channels_last", "pytorch, contiguous"]
-    names += ["pytorch, compiled"] * arguments.compile
-    if os.environ.get("CAFFE_REFERENCE"):
-        names += ["caffe, 2 threads", "caffe, 1 thread"]
-    else:
-        print("CAFFE_REFERENCE is not set, so Caffe is left out.")
-    print(f"Processor: {CpuBackend(step_times.THREADS).describe()}")
-    with tempfile.TemporaryDirectory() as folder:
-        for recipe in arguments.recipes:
-            _benchmark(recipe, names, Path(folder))
+def measure(case: str, driver: Driver) -> Row:
+    recipe, settings = RECIPES[case], driver.settings
+    solver = without_tests(prepare(recipe, driver.folder))
+    path, batch = driver.write(solver), solver.net_param.layer[0].data_param.batch_size
+    start_ours = partial(driver.start, "trainers:cupresso_step", lanes=8 if settings.avx2 else None)
+    workers = {"cupresso": start_ours(solver=path)}
+    if any(layer.type == "Convolution" for layer in solver.net_param.layer):
+        workers["direct"] = start_ours(solver=driver.write(_without_winograd(solver)))
+    with start_ours(solver=path) as fresh:  # The first worker may have compiled kernels.
+        megabytes = {"cupresso": _peak_of_two_steps(fresh)}
+
+    plain = _AVX2 if settings.avx2 else {}
+    # Unbound threads that have slept through the others' rounds may wake up on one core.
+    tuned = plain | KEEP_MEMORY | {"OMP_PROC_BIND": "true"}
+    start_twin = partial(driver.start, "torch_twins:step", name=case, batch=[batch, *recipe.image])
+    start_peer = partial(driver.start, "trainers:pytorch_step", variables=tuned, solver=path)
+    twins = {"twin, plain": start_twin(variables=plain), "twin, tuned": start_twin(variables=tuned)}
+    peers = {
+        "channels_last": start_peer(channels_last=True),
+        "contiguous": start_peer(channels_last=False),
+    }
+    megabytes["pytorch"] = min(map(_peak_of_two_steps, (twins | peers).values()))
+    peers, twins = (_without_hopeless(group, settings.round_seconds) for group in (peers, twins))
+    workers |= peers | twins
+    if settings.compile:
+        workers["compiled"] = start_peer(channels_last=True, compiled=True)
+
+    times = driver.milliseconds(workers)
+    times["peer"] = min(times[name] for name in peers)
+    times["twin"] = min(times[name] for name in twins)
+    return {
+        "batch": batch,
+        "data": kind_of_data(solver, driver.folder),
+        "milliseconds": times,
+        "megabytes": megabytes,
+        "checks": [twin_check("PyTorch", times["peer"], times["twin"])],
+    }
 
 
-def _benchmark(name: str, contenders: list[str], folder: Path) -> None:
-    recipe, targets = RECIPES[name], _SPEED_UPS[name]
-    solver = prepare(recipe, folder)
-    print(f"\n{name}")
-    contenders = [each for each in contenders if each.startswith(("cupresso", *targets))]
-    times = step_times.measure(solver, recipe.steps, contenders, folder)
-    for contender, milliseconds in times.items():
-        print(f"  {contender:34}{milliseconds:8.2f} ms a step")
-    fastest = min((each for each in times if each.startswith("pytorch")), key=times.__getitem__)
-    ours, limit = (step_times.peak_megabytes(solver, x, folder) for x in ("cupresso", fastest))
-    report("memory, with pytorch's as target", ours, "MB", round(limit), ours <= limit)
-    for peer, target in targets.items():
-        if theirs := [time for contender, time in times.items() if contender.startswith(peer)]:
-            ratio = min(theirs) / times["cupresso"]
-            report(f"speed over the best {peer}", ratio, "x", target, ratio >= target)
-    if name in _MEGABYTES:
-        _report_footprint(solver, recipe, _MEGABYTES[name], folder)
+def _without_winograd(solver: pb.SolverParameter) -> pb.SolverParameter:
+    copy = changed(solver)
+    for layer in copy.net_param.layer:
+        if layer.type == "Convolution":
+            layer.convolution_param.engine = pb.ConvolutionParameter.CAFFE
+    return copy
 
 
-def _report_footprint(
-    solver: pb.SolverParameter, recipe: Recipe, megabytes: int, folder: Path
-) -> None:
-    cold, warm = footprint.start_seconds(solver, folder)
-    report("start, cold cache", cold, "s", _COLD_START, cold <= _COLD_START)
-    report("start, warm cache", warm, "s", _WARM_START, warm <= _WARM_START)
-    peak = footprint.peak_megabytes(solver, recipe, folder)
-    report("peak memory", peak, "MB", megabytes, peak <= megabytes)
-    kernels = footprint.kernels_for_new_sizes(solver, recipe)
-    report("kernels for fifty more sizes", kernels, "", 0, kernels == 0)
+def _peak_of_two_steps(worker: Worker) -> float:
+    worker.seconds_per_call(0)  # PyTorch makes its momentum only at the end of the first.
+    return worker.megabytes()
 
 
-if __name__ == "__main__":
-    main()
+def _without_hopeless(peers: dict[str, Worker], seconds: float) -> dict[str, Worker]:
+    laps = {
+        name: worker.latest if worker.latest > seconds else worker.seconds_per_call(seconds)
+        for name, worker in peers.items()
+    }
+    kept = {name: peers[name] for name in peers if laps[name] < _HOPELESS * min(laps.values())}
+    for name in peers.keys() - kept.keys():
+        peers[name].close()
+    return kept
+
+
+def speed_ratio(row: Row, ours: str = "cupresso") -> float:
+    """Return our speed over that of the faster of PyTorch's peer and its twin."""
+    times = row["milliseconds"]
+    return min(times["peer"], times["twin"]) / times.get(ours, times["cupresso"])
+
+
+def tables(rows: Rows) -> str:
+    header = ["Net", "Batch", "Data", "ms a step", "Eager PyTorch's", "Its plain twin's"]
+    header += ["Speed ratio", "Without Winograd", "Peak MB", "PyTorch's"]
+    has_compiled = any("compiled" in row["milliseconds"] for row in rows.values())
+    if has_compiled:
+        header.append("ms with `torch.compile`")
+    lines = []
+    for case, row in rows.items():
+        times = row["milliseconds"]
+        line = [RECIPES[case].title, row["batch"], row["data"]]
+        line += [figure(times[name]) for name in ("cupresso", "peer", "twin")]
+        line += [f"**{speed_ratio(row):.2f}**", f"{speed_ratio(row, 'direct'):.2f}"]
+        line += [figure(row["megabytes"][name]) for name in ("cupresso", "pytorch")]
+        if has_compiled:
+            line.append(figure(times.get("compiled")))
+        lines.append(line)
+    ratios = ([speed_ratio(row, ours) for row in rows.values()] for ours in ("cupresso", "direct"))
+    for name, *cells in zip(("Geometric mean", "Median"), *map(averages, ratios), strict=True):
+        lines.append([name, "", "", "", "", "", *cells])
+    return table(header, lines)

@@ -20,34 +20,35 @@ ROOT = Path(__file__).resolve().parent.parent
 
 @dataclass(frozen=True)
 class Recipe:
+    title: str
     solver: str | Callable[[Top], Top]  # an example's file, or a net's scores from its images
     image: tuple[int, int, int]
     records: int  # in the training set; the test set has at most 10,000
-    steps: int  # in one timed round
+    steps: int  # in one timed round of `caffe train`
     batch: int = 0  # if there is no file to say so
 
 
 RECIPES = {
-    "lenet": Recipe("examples/mnist/lenet_solver.prototxt", (1, 28, 28), 60_000, 200),
+    "lenet": Recipe("LeNet", "examples/mnist/lenet_solver.prototxt", (1, 28, 28), 60_000, 200),
     "cifar10_quick": Recipe(
-        "examples/cifar10/cifar10_quick_solver.prototxt", (3, 32, 32), 50_000, 40
+        "cifar10_quick", "examples/cifar10/cifar10_quick_solver.prototxt", (3, 32, 32), 50_000, 40
     ),
     "paper_mlp": Recipe(
-        "examples/mnist/maxout/paper_mlp_solver.prototxt", (1, 28, 28), 60_000, 200
+        "Maxout MLP", "examples/mnist/maxout/paper_mlp_solver.prototxt", (1, 28, 28), 60_000, 200
     ),
     "paper_conv": Recipe(
-        "examples/mnist/maxout/paper_conv_solver.prototxt", (1, 28, 28), 60_000, 8
+        "Maxout convnet", "examples/mnist/maxout/paper_conv_solver.prototxt", (1, 28, 28), 60_000, 8
     ),
     "cifar10_full": Recipe(
-        "examples/cifar10/cifar10_full_solver.prototxt", (3, 32, 32), 50_000, 15
+        "cifar10_full", "examples/cifar10/cifar10_full_solver.prototxt", (3, 32, 32), 50_000, 15
     ),
-    "resnet20": Recipe(classic_nets.resnet20, (3, 32, 32), 50_000, 3, batch=128),
-    "vgg16": Recipe(classic_nets.vgg16, (3, 224, 224), 128, 1, batch=8),
-    "alexnet": Recipe(classic_nets.alexnet, (3, 227, 227), 128, 1, batch=32),
-    "googlenet": Recipe(classic_nets.googlenet, (3, 224, 224), 128, 1, batch=32),
-    "mobilenet": Recipe(classic_nets.mobilenet, (3, 224, 224), 128, 1, batch=32),
-    "resnet50": Recipe(classic_nets.resnet50, (3, 224, 224), 128, 1, batch=16),
-    "lstm": Recipe(classic_nets.lstm, (1, 100, 256), 1024, 4, batch=32),
+    "resnet20": Recipe("ResNet-20", classic_nets.resnet20, (3, 32, 32), 50_000, 3, batch=128),
+    "vgg16": Recipe("VGG-16", classic_nets.vgg16, (3, 224, 224), 128, 1, batch=8),
+    "alexnet": Recipe("AlexNet", classic_nets.alexnet, (3, 227, 227), 128, 1, batch=32),
+    "googlenet": Recipe("GoogLeNet", classic_nets.googlenet, (3, 224, 224), 128, 1, batch=32),
+    "mobilenet": Recipe("MobileNet v1", classic_nets.mobilenet, (3, 224, 224), 128, 1, batch=32),
+    "resnet50": Recipe("ResNet-50", classic_nets.resnet50, (3, 224, 224), 128, 1, batch=16),
+    "lstm": Recipe("LSTM, 2 x 256, 100 steps", classic_nets.lstm, (1, 100, 256), 1024, 4, batch=32),
 }
 
 
@@ -77,6 +78,12 @@ def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParam
                 write_mean(mean, np.full(recipe.image, 127.5))
             layer.transform_param.mean_file = str(mean)
     return solver
+
+
+def kind_of_data(solver: pb.SolverParameter, folder: Path) -> str:
+    """Return "noise" if `prepare` has written the training data in `folder`, and else "real"."""
+    source = Path(solver.net_param.layer[0].data_param.source)
+    return "noise" if source.parent == folder else "real"
 
 
 def _solver_of(recipe: Recipe) -> pb.SolverParameter:

@@ -1,6 +1,5 @@
 """`make gpu-check`, with the emulator for a card and PyTorch, if installed, on the CPU."""
 
-import importlib
 import json
 import os
 import re
@@ -19,12 +18,6 @@ from support.gpu import emulated_environment
 from support.training import ROOT, small_net, solver_text, write_noise
 
 BENCHMARKS = ROOT / "benchmarks"
-
-
-@pytest.fixture
-def module(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module
 
 
 def check(*arguments, environment):
