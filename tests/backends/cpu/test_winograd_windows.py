@@ -127,6 +127,21 @@ def test_a_loud_channel_does_not_hide_an_outlier_in_a_quiet_one(backend, name):
         assert np.abs(y - expected)[~is_near].max() < 1e-3, value
 
 
+@pytest.mark.parametrize("name", ["3x3", "4x4", "3x3 in stages"])
+def test_a_filter_of_one_channel_keeps_that_channels_outlier_in_its_windows(backend, name):
+    convolution = Convolution(name, backend, False)
+    channels = convolution.shape[1]
+    convolution.weights *= np.eye(channels)[:, :, None, None] * np.sqrt(channels)
+    x, mask = normal(*convolution.shape), np.zeros(convolution.shape, bool)
+    x[:, 0] *= 1e6
+    for image in range(len(x)):
+        mask[image, 1, 3 + image % 4, 4 + image // 2] = True
+    expected, is_near = convolution.exact(x, convolution.weights), convolution.sees(mask)
+    for value in (300, 1e3, 3e3, 1e4, 1e5):
+        errors = np.abs(convolution(np.where(mask, np.float32(value), x)) - expected)
+        assert errors[:, 1][~is_near[:, 1]].max() < 1e-3, value
+
+
 def test_an_outlier_that_the_filters_cancel_stays_in_its_windows(backend):
     convolution = Convolution("3x3", backend, False)
     convolution.weights[:, 1] = -convolution.weights[:, 0]
