@@ -10,7 +10,7 @@ from .epilogues import finish_apart, finish_of
 from .kernel import Launch, even_block
 from .machine import Machine
 from .maps import assign
-from .winograd_forward import WinogradForward, direct_sum_arguments
+from .winograd_forward import WinogradForward, prepare_checks
 from .winograd_kernels import WinogradBackward
 from .winograd_problem import GROUP, Problem
 from .winograd_sharing import share_out
@@ -58,11 +58,12 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     launches = []
     for group in range(problem.groups):
         weights = problem.transformed(problem.part(op.weights, group, 0), False)
-        direct_sum, _ = direct_sum_arguments(problem, weights.taps)
+        checks, measuring = prepare_checks(problem, weights.taps)
         images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
-        arguments = {**tiling, **weights.arguments, **direct_sum, **images, **epilogue_arguments}
+        arguments = {**tiling, **weights.arguments, **checks, **images, **epilogue_arguments}
         launches += [
             *weights.launches,
+            *measuring,
             Launch(kernel, arguments, divide_up(tiles, per_task), ["y"], scratch),
         ]
     return launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))

@@ -2,12 +2,12 @@
 
 The transforms mix all the pixels of a tile, so each output carries the rounding error of the
 largest of them, and a NaN reaches them all. Outputs for which that matters take the direct sum
-instead. Two checks find them, and both depend on nothing but the tile:
+instead. Two checks find them, and both depend on nothing but the tile and the weights:
 
-- A window whose norm is zero, or far smaller than that of the tile.
+- A window whose norm is zero, or far smaller than that of the tile. Each input channel counts by
+  the norm of its weights, so its scale does not matter.
 - In one output channel, a result that is not finite or is lost in the rounding error, or several
-  that are close to it. This sees what the first cannot: filters that ignore some of their inputs,
-  and input channels of very different scales.
+  that are close to it. This sees what the first cannot: filters that ignore some of their inputs.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,15 @@ from operator import add
 
 import numpy as np
 
+from ..expr import equal, to_real
+from ..ops import Reduce, Reduction
 from ..tensor import Tensor
 from .epilogues import Finish, channel_vectors
 from .gemm import Product
 from .ir import Bit, Function, Index, Int, Pointer, Variable, Vector
-from .kernel import Argument, Arguments
+from .kernel import Argument, Arguments, Launch
 from .machine import Machine
+from .reductions import lower_reduce
 from .transforms import TILES, winograd
 from .winograd_kernels import Side, TiledKernel
 from .winograd_problem import Problem
@@ -35,6 +38,8 @@ _MOST_CONTRAST = {3: 64, 4: 64, 5: 256}
 _NOISE, _FAINT = 6e-8, 4e-5
 # Fewer faint outputs than this in a tile are taken for chance.
 _SEVERAL = 4
+# With a larger share of zero weights, filters single out channels, and no faint output is trusted.
+_MOSTLY_ZEROS = 0.85
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,14 @@ class WinogradForward(TiledKernel):
                 OutputTile(self, arguments, x, y, first + slot).store(slot, self.finish)
 
 
-def direct_sum_arguments(problem: Problem, taps: Tensor) -> tuple[dict[str, Argument], int]:
-    """What an `OutputTile` needs besides the tiling, and the floats of scratch for its strip.
+def checking_scratch(problem: Problem) -> int:
+    """The floats that an `OutputTile` needs. It may overwrite the input at the points."""
+    side = problem.window.kernel[0]
+    return (problem.tile + side - 1) * side * problem.inputs
 
-    The strip may overwrite the transformed input, which has been used by then.
-    """
+
+def prepare_checks(problem: Problem, taps: Tensor) -> tuple[dict[str, Argument], list[Launch]]:
+    """What an `OutputTile` needs besides the tiling, and the launches that measure the weights."""
     window, part, side = problem.window, problem.kernel, problem.window.kernel[0]
     row, column = np.indices((side, side)).reshape(2, -1)
     depth = (row // part * problem.cuts + column // part) * problem.inputs
@@ -66,7 +74,20 @@ def direct_sum_arguments(problem: Problem, taps: Tensor) -> tuple[dict[str, Argu
         window.pad[a] >= side or window.output[a] - window.pad[a] > window.input[a] for a in (0, 1)
     )
     growth = 1 + sqrt(problem.depth) / 8  # of the products' rounding error with their depth
+    shape = (problem.inputs, problem.cuts**2, problem.outputs, part, part)
+    by_output, by_depth, *by_tap = taps.strides
+    by_input = taps.view(shape, (by_depth, by_depth * problem.inputs, by_output, *by_tap))
+    gains, counts = (Tensor.dense((problem.inputs, 1, 1, 1, 1)) for _ in range(2))
+    nonzeros = Tensor.dense((1, 1, 1, 1, 1))
+    launches = lower_reduce(
+        Reduce(gains, Reduction.SUM, by_input * by_input, (1, 2, 3, 4)),
+        Reduce(counts, Reduction.SUM, to_real(~equal(by_input, 0)), (1, 2, 3, 4)),
+    )
+    launches += lower_reduce(Reduce(nonzeros, Reduction.SUM, counts, (0,)))
     arguments: dict[str, Argument] = {
+        "gains": gains,
+        "nonzeros": nonzeros,
+        "few_nonzeros": (1 - _MOSTLY_ZEROS) * problem.inputs * problem.outputs * side**2,
         "taps": taps,
         "taps_row": taps.strides[1],
         "tap_offsets": np.stack([in_strip, in_taps], axis=1).astype(np.int64),
@@ -77,7 +98,7 @@ def direct_sum_arguments(problem: Problem, taps: Tensor) -> tuple[dict[str, Argu
         "faint": _FAINT * growth,
         "least_share": (growth * problem.cuts / _MOST_CONTRAST[part]) ** 2,
     }
-    return arguments, (problem.tile + side - 1) * side * problem.inputs
+    return arguments, launches
 
 
 class OutputTile:
@@ -94,6 +115,10 @@ class OutputTile:
         # A large value leaves so many outputs of a whole tile outside its windows, or none.
         inside = self._rows * self._target.columns[1]
         several = (inside * given["outside"] // self._side**2).at_least(_SEVERAL)
+        is_selective = (given.pointer("nonzeros").load(1) < given.real("few_nonzeros", 1)).all()
+        several = is_selective.select(code.integer(1), several)
+        faint = given.real("faint", self._lanes)
+        self._faint = is_selective.select(faint * 4, faint)  # The other check is of no help then.
         self._several = several.splat(self._lanes).convert("sitofp", "float")
         self._has_marks = Variable(Bit(code, "false"))
 
@@ -115,7 +140,7 @@ class OutputTile:
         self._has_marks.value = Bit(self._code, "true")
 
     def _mark_faint_windows(self) -> None:
-        """An energy is a sum of squares, over all the input channels."""
+        """An energy is a sum of squares over the input channels, each times its gain."""
         code, given, side = self._code, self._given, self._side
         least = self._tile_energy() * given.real("least_share", 1)
         # Each window holds one of the four pixels in the middle, and they nearly always settle it.
@@ -155,15 +180,16 @@ class OutputTile:
 
     def _add_squares(self, totals: Sequence[Variable[Vector]], pixels: Sequence[Pointer]) -> None:
         with channel_vectors(self._x.channels, self._lanes) as channel:
+            gain = (self._given.pointer("gains") + channel).load(self._lanes)
             for total, pixel in zip(totals, pixels, strict=True):
                 value = (pixel + channel).load(self._lanes)
-                total.value = value.multiply_add(value, total.value)
+                total.value = (value * gain).multiply_add(value, total.value)
 
     def _store_vector(self, slot: Int, channel: Int, finish: Finish) -> None:
         """Stores a vector of channels of the whole tile, and marks the doubtful results."""
         code, given, lanes, y = self._code, self._given, self._lanes, self._y
         terms = self._sum_of_terms(y.scratch + slot * y.row + channel)
-        noise, faint = terms * given.real("noise", lanes), terms * given.real("faint", lanes)
+        noise, faint = terms * given.real("noise", lanes), terms * self._faint
         smallest, count = Variable(code.constant(inf, lanes)), Variable(code.constant(0, lanes))
         by_column = code.stack("float", self._side * lanes)
 

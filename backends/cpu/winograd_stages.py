@@ -16,7 +16,7 @@ from .kernel import Argument, Arguments, Launch, even_block
 from .machine import Machine
 from .maps import assign
 from .walk import Axis, task_range
-from .winograd_forward import OutputTile, direct_sum_arguments
+from .winograd_forward import OutputTile, checking_scratch, prepare_checks
 from .winograd_kernels import TiledKernel
 from .winograd_problem import Problem, Transformed, skewed
 
@@ -107,11 +107,12 @@ class _Stages:
         transformed = self.problem.transformed(weights, turn=False)
         points = self.weighted(self.to_points(x, "x"), transformed)
         finish, epilogue_arguments = finish_of(epilogue)
-        direct_sum, scratch = direct_sum_arguments(self.problem, transformed.taps)
-        arguments = {**self._given(y, points, "y"), **epilogue_arguments, **direct_sum, "x": x}
+        checks, measuring = prepare_checks(self.problem, transformed.taps)
+        arguments = {**self._given(y, points, "y"), **epilogue_arguments, **checks, "x": x}
         arguments["y"] = arguments.pop("images")
         storing = WinogradToOutputs(*self._sizes, finish)
-        self.launches.append(Launch(storing, arguments, self._tasks, ["y"], scratch))
+        scratch = checking_scratch(self.problem)
+        self.launches += [*measuring, Launch(storing, arguments, self._tasks, ["y"], scratch)]
 
     def input_gradient(
         self, dx: Tensor, weights: Tensor, dy: Tensor, epilogue: Epilogue | None

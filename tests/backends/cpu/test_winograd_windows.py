@@ -120,7 +120,7 @@ def test_a_loud_channel_does_not_hide_an_outlier_in_a_quiet_one(backend, name):
     x, mask = normal(*convolution.shape), np.zeros(convolution.shape, bool)
     x[:, 0] *= 1e6
     convolution.weights[:, 0] /= 1e6
-    mask[:, 1, 5, 6] = True
+    mask[:, 1] = scattered(x.shape, 0.02)[:, 1]
     expected, is_near = convolution.exact(x, convolution.weights), convolution.sees(mask)
     for value in (1e3, 1e4, 1e5, 1e6):
         y = convolution(np.where(mask, np.float32(value), x))
@@ -134,8 +134,7 @@ def test_a_filter_of_one_channel_keeps_that_channels_outlier_in_its_windows(back
     convolution.weights *= np.eye(channels)[:, :, None, None] * np.sqrt(channels)
     x, mask = normal(*convolution.shape), np.zeros(convolution.shape, bool)
     x[:, 0] *= 1e6
-    for image in range(len(x)):
-        mask[image, 1, 3 + image % 4, 4 + image // 2] = True
+    mask[:, 1] = scattered(x.shape, 0.02)[:, 1]
     expected, is_near = convolution.exact(x, convolution.weights), convolution.sees(mask)
     for value in (300, 1e3, 3e3, 1e4, 1e5):
         errors = np.abs(convolution(np.where(mask, np.float32(value), x)) - expected)
