@@ -32,8 +32,7 @@ def measure(case: str, driver: Driver) -> Row:
         megabytes = {"cupresso": _peak_of_two_steps(fresh)}
 
     plain = _AVX2 if settings.avx2 else {}
-    # Unbound threads that have slept through the others' rounds may wake up on one core.
-    tuned = plain | KEEP_MEMORY | {"OMP_PROC_BIND": "true"}
+    tuned = plain | KEEP_MEMORY
     start_twin = partial(driver.start, "torch_twins:step", name=case, batch=[batch, *recipe.image])
     start_peer = partial(driver.start, "trainers:pytorch_step", variables=tuned, solver=path)
     twins = {"twin, plain": start_twin(variables=plain), "twin, tuned": start_twin(variables=tuned)}
