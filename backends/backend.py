@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import CupressoError
-from .capacity import host_capacity
-from .ops import Op
-from .tensor import Buffer, DType, Tensor
+from .ir.ops import Op
+from .ir.tensor import Buffer, DType, Tensor
+from .memory_limit import host_capacity
 
 
 class Backend(ABC):

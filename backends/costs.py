@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
-from . import ops
 from .backend import Backend
-from .loop import Loop
+from .ir import ops
+from .ir.loop import Loop
+from .ir.program import Program
+from .ir.tensor import Tensor
 from .plan import Plan, Workspace
-from .program import Program
-from .tensor import Tensor
 
 _FREE_STEPS = ("load", "constant", "position", "gather", "where")
 _LONG_ENOUGH = 0.01  # seconds

@@ -7,13 +7,13 @@ from typing import Any
 from weakref import WeakSet
 
 from .backend import Backend
-from .fusion import fuse, join_sums, prune
-from .hoisting import hoist
-from .loop import Loop
-from .ops import Host, Mark, Matmul, Op
-from .program import Program
-from .storage import Placement, place
-from .tensor import Buffer
+from .ir.loop import Loop
+from .ir.ops import Host, Mark, Matmul, Op
+from .ir.program import Program
+from .ir.tensor import Buffer
+from .passes.constant_folding import hoist
+from .passes.fusion import fuse, join_sums, prune
+from .passes.memory_planning import Placement, place
 
 
 class Workspace:

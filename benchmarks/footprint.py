@@ -9,7 +9,7 @@ from workloads import RECIPES, changed, kind_of_data, prepare, solver_for
 
 from cupresso.backends.cpu import CpuBackend
 from cupresso.engine.log import quiet
-from cupresso.engine.solver import Solver
+from cupresso.engine.solver.solver import Solver
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_solver
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from cupresso.backends.backend import Backend
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.cuda import CudaBackend
-from cupresso.engine.solver import Solver
+from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 
 # Relative L2 errors. In some steps rounding moves a pooling's winner, hence the loose worst case.

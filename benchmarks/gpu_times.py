@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from gpu_stage import Findings, Note
 
-from cupresso.backends.cuda import CudaBackend, primitives
-from cupresso.backends.ops import Op
-from cupresso.engine.replay import Pass
-from cupresso.engine.solver import Solver
+from cupresso.backends.cuda import CudaBackend
+from cupresso.backends.cuda.kernels import primitives
+from cupresso.backends.ir.ops import Op
+from cupresso.engine.execution.replay import Pass
+from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 
 _SLOWEST = 15

@@ -7,12 +7,12 @@ from driver import Driver
 from results import Row, Rows, figure, table
 
 from cupresso.backends.cpu import CpuBackend
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor, channels_last
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import Tensor, channels_last
-from cupresso.engine.net import Net
-from cupresso.layers.context import Run
-from cupresso.layers.layer import BackwardContext
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.context import Run
+from cupresso.layers.core.layer import BackwardContext
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 

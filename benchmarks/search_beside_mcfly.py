@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from cupresso import search
-from cupresso.formats.series import read_series
-from cupresso.search.examples import Examples
-from cupresso.search.series import as_series
-from cupresso.search.targets import coding_for
+from cupresso.formats.series.series import read_series
+from cupresso.search.data.dataset import Examples
+from cupresso.search.data.series import as_series
+from cupresso.search.data.targets import coding_for
 
 _MOST_SHARE, _MOST_MEGABYTES = 0.2, 600
 _THREADS = (

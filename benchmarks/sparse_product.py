@@ -9,7 +9,7 @@ from results import Row, Rows, figure, table
 from trainers import cupresso_step
 from workloads import RECIPES, kind_of_data, prepare, without_tests
 
-from cupresso.backends.cpu import sparse
+from cupresso.backends.cpu.kernels import sparse_matmul
 
 CASES = ["paper_mlp"]
 
@@ -26,7 +26,7 @@ def measure(case: str, driver: Driver) -> Row:
 
 def dense_step(solver: str) -> Callable[[], Any]:
     """Return a training step whose plan was made without the sparse product."""
-    with mock.patch.object(sparse, "beside", return_value=([], {})):
+    with mock.patch.object(sparse_matmul, "beside", return_value=([], {})):
         step = cupresso_step(solver)
         step()
     return step

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch_choices import fastest_lrn, fastest_maxout
 
-from cupresso.engine.graph import Node
-from cupresso.engine.net import Net
-from cupresso.layers.blob import Blob
-from cupresso.layers.windows import per_axis
+from cupresso.engine.net.graph import Node
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.blob import Blob
+from cupresso.layers.vision.window_settings import per_axis
 from cupresso.protos import caffe_pb2 as pb
 
 

@@ -9,11 +9,11 @@ from torch import nn
 from torch_model import Model
 
 from cupresso.backends.reference import ReferenceBackend
-from cupresso.engine.solver_nets import build_train_net
-from cupresso.formats.blobs import read_mean
-from cupresso.formats.database import open_database
-from cupresso.formats.datum import decode_batch
-from cupresso.layers.context import Run
+from cupresso.engine.solver.nets import build_train_net
+from cupresso.formats.databases.database import open_database
+from cupresso.formats.databases.datum import decode_batch
+from cupresso.formats.models.blobs import read_mean
+from cupresso.layers.core.context import Run
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed
 

@@ -10,7 +10,7 @@ from cupresso.protos.prototxt import read_solver
 def cupresso_step(solver: str, lanes: int | None = None) -> Callable[[], Any]:
     """The step of `caffe train`. `lanes` is the floats in a vector, if not the processor's own."""
     from cupresso.backends.cpu import CpuBackend
-    from cupresso.engine.solver import Solver
+    from cupresso.engine.solver.solver import Solver
 
     return Solver(read_solver(solver), CpuBackend(lanes=lanes)).step
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from caffe import layers, to_proto
 from caffe.net_spec import Top
-from cupresso.formats.blobs import write_mean
-from cupresso.formats.database import write_database
-from cupresso.formats.datum import encode_datum
+from cupresso.formats.databases.database import write_database
+from cupresso.formats.databases.datum import encode_datum
+from cupresso.formats.models.blobs import write_mean
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net, read_solver
 

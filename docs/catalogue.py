@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cupresso.layers.fillers import KINDS
-from cupresso.layers.layer import Count, Layer
-from cupresso.layers.registry import layer_types
+from cupresso.layers.core.fillers import KINDS
+from cupresso.layers.core.layer import Count, Layer
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
 PAGE = Path(__file__).with_name("layers.md")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import CupressoError
-from ..protos.files import StrPath
+from ..files import StrPath
 
 
 @contextlib.contextmanager

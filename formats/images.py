@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CupressoError
-from ..protos.files import StrPath, read_file
+from ..files import StrPath, read_file
 from .image_mending import mend
-from .kinds import MAX_PROTO_BYTES
+from .models.file_type import MAX_PROTO_BYTES
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from ..errors import CupressoError
-from ..protos.files import StrPath, read_head
+from ..files import StrPath, read_head
 
 Recogniser = Callable[[StrPath], object]
 

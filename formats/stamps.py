@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from ..errors import CupressoError
-from ..protos.files import StrPath
+from ..files import StrPath
 
 
 class Stamp(NamedTuple):

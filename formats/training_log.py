@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from ..protos.files import unreadable
+from ..files import unreadable
 
 Row = dict[str, float]
 

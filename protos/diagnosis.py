@@ -4,9 +4,9 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from ..errors import CupressoError
+from ..spelling import did_you_mean
 from . import caffe_pb2 as pb
 from .outline import Entry, line_at, outline
-from .spelling import did_you_mean
 
 # Enough text past a fault to find the name of its layer, without scanning all of a huge file.
 _LOOK_AHEAD = 1 << 16

@@ -14,9 +14,9 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from ..errors import CupressoError
+from ..files import StrPath, read_file
 from . import caffe_pb2 as pb
 from .diagnosis import Fault
-from .files import StrPath, read_file
 from .foreign import cut_foreign_fields
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline

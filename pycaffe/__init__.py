@@ -2,7 +2,7 @@
 
 from cupresso.engine.log import log_to_stderr as _log_to_stderr
 from cupresso.errors import CupressoError
-from cupresso.layers.live_blob import LiveBlob as Blob
+from cupresso.layers.core.python_blob import LiveBlob as Blob
 
 from . import _caffe, classifier, detector, dnn, io, net_spec, proto, pycaffe
 from ._caffe import __version__ as __version__

@@ -1,7 +1,7 @@
 """Scripts import these from Caffe's compiled module by name."""
 
-from cupresso.layers.int_vec import IntVec as IntVec
-from cupresso.layers.live_blob import LiveBlob, LiveParameters
+from cupresso.layers.core.int_vec import IntVec as IntVec
+from cupresso.layers.core.python_blob import LiveBlob, LiveParameters
 
 from .layer import Layer as Layer
 from .parallel import has_nccl as has_nccl

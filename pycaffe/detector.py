@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cupresso.protos.files import StrPath
+from cupresso.files import StrPath
 
 from . import io
 from .net_for_images import NetForImages

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cupresso.export import drawing
-from cupresso.export.drawing import Options
-from cupresso.protos.files import StrPath
+from cupresso.export.drawing import graphviz
+from cupresso.export.drawing.graphviz import Options
+from cupresso.files import StrPath
 from cupresso.protos.place import Place
 from cupresso.protos.upgrades import upgrade_net
 
@@ -15,9 +15,9 @@ from .proto import caffe_pb2
 if TYPE_CHECKING:
     import pydot
 
-LAYER_STYLE_DEFAULT = drawing.LAYER_STYLE
-NEURON_LAYER_STYLE = drawing.IN_PLACE_STYLE
-BLOB_STYLE = drawing.BLOB_STYLE
+LAYER_STYLE_DEFAULT = graphviz.LAYER_STYLE
+NEURON_LAYER_STYLE = graphviz.IN_PLACE_STYLE
+BLOB_STYLE = graphviz.BLOB_STYLE
 
 
 def get_pooling_types_dict() -> dict[int, str]:
@@ -26,22 +26,22 @@ def get_pooling_types_dict() -> dict[int, str]:
 
 def get_edge_label(layer: caffe_pb2.LayerParameter) -> str:
     """The batch size or number of outputs that is written on the way to the layer's tops."""
-    return drawing.edge_label(layer) or '""'
+    return graphviz.edge_label(layer) or '""'
 
 
 def get_layer_lr_mult(layer: caffe_pb2.LayerParameter) -> tuple[float, float]:
     """The lr_mult of the weights and the bias of a Convolution, Deconvolution or InnerProduct."""
-    return drawing.rate_multipliers(layer)
+    return graphviz.rate_multipliers(layer)
 
 
 def get_layer_label(
     layer: caffe_pb2.LayerParameter, rankdir: str, display_lrm: bool = False
 ) -> str:
-    return drawing.layer_label(layer, Options(rankdir, shows_rates=display_lrm))
+    return graphviz.layer_label(layer, Options(rankdir, shows_rates=display_lrm))
 
 
 def choose_color_by_layertype(layertype: str) -> str:
-    return drawing.color(layertype)
+    return graphviz.color(layertype)
 
 
 def get_pydot_graph(
@@ -53,7 +53,7 @@ def get_pydot_graph(
 ) -> pydot.Dot:
     """`rankdir` is "LR", "RL", "TB" or "BT". With no `phase`, the graph has the layers of both."""
     options = Options(rankdir, phase, display_lrm, label_edges)
-    return drawing.build_graph(_upgraded(caffe_net), options)
+    return graphviz.build_graph(_upgraded(caffe_net), options)
 
 
 def draw_net(
@@ -64,7 +64,7 @@ def draw_net(
     display_lrm: bool = False,
 ) -> bytes:
     """The content of an image file of the kind `ext`."""
-    return drawing.render(get_pydot_graph(caffe_net, rankdir, True, phase, display_lrm), ext)
+    return graphviz.render(get_pydot_graph(caffe_net, rankdir, True, phase, display_lrm), ext)
 
 
 def draw_net_to_file(
@@ -75,7 +75,7 @@ def draw_net_to_file(
     display_lrm: bool = False,
 ) -> None:
     """The ending of `filename` sets the format. ".raw" gives the text that Graphviz reads."""
-    drawing.draw_to_file(_upgraded(caffe_net), filename, Options(rankdir, phase, display_lrm))
+    graphviz.draw_to_file(_upgraded(caffe_net), filename, Options(rankdir, phase, display_lrm))
 
 
 def _upgraded(net: caffe_pb2.NetParameter) -> caffe_pb2.NetParameter:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image  # Scripts count on `import caffe` to load PIL.Image, as Caffe's does.
 
-from cupresso.formats.blobs import StoredBlob, to_proto
+from cupresso.formats.models.blobs import StoredBlob, to_proto
 from cupresso.protos.fields import given_fields
 
 from . import resampling

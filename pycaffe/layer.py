@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cupresso.errors import CupressoError
-from cupresso.layers import layer as engine
-from cupresso.layers.live_blob import LiveBlob, LiveParameters
-from cupresso.layers.python import Python, user_classes
-from cupresso.layers.registry import layer_types
+from cupresso.layers.common.python import Python, user_classes
+from cupresso.layers.core import layer as engine
+from cupresso.layers.core.python_blob import LiveBlob, LiveParameters
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
 

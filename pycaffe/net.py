@@ -12,18 +12,18 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.engine import net as engine
-from cupresso.engine.live import Callback, LiveNet
-from cupresso.engine.weights import load_weight_files, share_weights, stored_layers
+from cupresso.engine.execution.live import Callback, LiveNet
+from cupresso.engine.net import net as engine
+from cupresso.engine.net.weights import load_weight_files, share_weights, stored_layers
 from cupresso.errors import CupressoError
-from cupresso.formats.weights import write_weights
-from cupresso.layers.context import Run
-from cupresso.layers.live_blob import LiveBlob, LiveParameters
-from cupresso.layers.memory_data import MemoryData
-from cupresso.layers.registry import layer_types
+from cupresso.formats.models.weights import write_weights
+from cupresso.layers.core.context import Run
+from cupresso.layers.core.python_blob import LiveBlob, LiveParameters
+from cupresso.layers.core.registry import layer_types
+from cupresso.layers.data.memory_data import MemoryData
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net
-from cupresso.protos.spelling import did_you_mean
+from cupresso.spelling import did_you_mean
 
 from .layer import Layer, layer_view
 from .runtime import current_backend, follow_seed, next_seed

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cupresso.protos.files import StrPath
+from cupresso.files import StrPath
 
 from .io import Array, Transformer
 from .net import Net

@@ -15,7 +15,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from google.protobuf.message import Message
 
-from cupresso.protos.spelling import did_you_mean
+from cupresso.spelling import did_you_mean
 
 from .proto import caffe_pb2
 

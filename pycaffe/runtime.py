@@ -9,11 +9,11 @@ from functools import cache
 
 from cupresso.backends.backend import Backend
 from cupresso.backends.cuda import GpuUnavailable
-from cupresso.engine.devices import cpu_backend, gpu_backend
+from cupresso.engine.execution.devices import cpu_backend, gpu_backend
 from cupresso.engine.log import set_min_level
-from cupresso.engine.net import Net
-from cupresso.layers.python import user_classes
-from cupresso.layers.registry import layer_types
+from cupresso.engine.net.net import Net
+from cupresso.layers.common.python import user_classes
+from cupresso.layers.core.registry import layer_types
 
 logger = logging.getLogger("cupresso.pycaffe")
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import ClassVar
 
-from cupresso.engine import solver as engine
-from cupresso.engine.trainers import LiveTrainer
-from cupresso.engine.update_rules import rule_class
+from cupresso.engine.execution.trainers import LiveTrainer
+from cupresso.engine.solver import solver as engine
+from cupresso.engine.solver.update_rules import rule_class
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed, read_solver
 

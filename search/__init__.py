@@ -11,8 +11,8 @@ from .find_architecture import (
 )
 from .model import History, Model, load_model
 from .modelgen import generate_models
-from .results import write_report
 from .task import Task
+from .tuner.results import write_report
 from .tuning import Tuned, tune
 
 __all__ = [

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from ..errors import CupressoError, Diverged
-from ..protos.files import StrPath
-from . import neighbours
-from .arguments import check_count, new_seed
-from .examples import Examples, unbatched
-from .metrics import is_gain, metric_names, scores
+from ..files import StrPath
+from .candidate.metrics import is_gain, metric_names, scores
+from .candidate.storage import make_folder
+from .data.arguments import check_count, new_seed
+from .data.dataset import Examples, unbatched
+from .data.series import Layout, as_series, common_layout
+from .data.targets import Coding, coding_for
 from .model import History, Model
 from .modelgen import generate_models
 from .models.family import Hyperparameters
-from .results import append_results, result_of
-from .series import Layout, as_series, common_layout
-from .storage import make_folder
-from .targets import Coding, coding_for
+from .tuner import neighbours
+from .tuner.results import append_results, result_of
 
 _MOST_PATIENCE = 5
 

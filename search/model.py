@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CupressoError
+from ..files import StrPath
 from ..protos import caffe_pb2 as pb
-from ..protos.files import StrPath
-from .arguments import check_count, new_seed
-from .design import Architecture, Design, Recipe, written_architecture
-from .examples import Examples, unbatched
-from .metrics import metric_names, scores
-from .passes import Predictor, build_net
-from .series import Floats, Layout, Series, as_series, check_layout, common_layout
-from .storage import Saved, read_model, write_model
-from .targets import Coding, as_task, coding_for
+from .candidate.design import Architecture, Design, Recipe, written_architecture
+from .candidate.metrics import metric_names, scores
+from .candidate.predictor import Predictor, build_net
+from .candidate.storage import Saved, read_model, write_model
+from .candidate.training import Training
+from .candidate.weights import Weights
+from .data.arguments import check_count, new_seed
+from .data.dataset import Examples, unbatched
+from .data.series import Floats, Layout, Series, as_series, check_layout, common_layout
+from .data.targets import Coding, as_task, coding_for
 from .task import Task
-from .training import Training
-from .weights import Weights
 
 
 @dataclass

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CupressoError
-from .arguments import check_count, new_seed
-from .metrics import metric_names
-from .space import Candidate, ModelTypes, Space
-from .targets import as_task
+from .candidate.metrics import metric_names
+from .data.arguments import check_count, new_seed
+from .data.targets import as_task
 from .task import Task
+from .tuner.space import Candidate, ModelTypes, Space
 
 _MCFLY_TYPES = ("CNN", "DeepConvLSTM", "ResNet", "InceptionTime")
 

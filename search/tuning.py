@@ -13,20 +13,20 @@ import numpy as np
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError, Diverged
-from ..protos.files import StrPath
-from . import ensemble as ensembles
-from . import neighbours
-from .annealing import ROUNDS, anneal
-from .arguments import check_count, new_seed
-from .examples import Examples
-from .metrics import metric_names, scores
+from ..files import StrPath
+from .candidate.metrics import metric_names, scores
+from .data.arguments import check_count, new_seed
+from .data.dataset import Examples
+from .data.series import Floats, as_series
+from .data.targets import Coding, coding_for
 from .model import History, Model
 from .models import FAMILIES
-from .results import Result, plain, result_of
-from .series import Floats, as_series
-from .space import ModelTypes, Space
-from .study import Study
-from .targets import Coding, coding_for
+from .tuner import ensemble as ensembles
+from .tuner import neighbours
+from .tuner.annealing import ROUNDS, anneal
+from .tuner.results import Result, plain, result_of
+from .tuner.space import ModelTypes, Space
+from .tuner.study import Study
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import importlib
 import logging
 
 from ..errors import CupressoError
-from ..protos.spelling import did_you_mean
-from .caffe_flags import CaffeFlags
+from ..spelling import did_you_mean
+from .actions.caffe_flags import CaffeFlags
 from .entry import run_tool
 from .flags import describe_flags, parse_flags
 
 log = logging.getLogger(__name__)
 
-# Each is the module caffe_<action> of this folder, with `run(flags)` and the FLAGS it reads.
+# Each is a module of the folder `actions`, with `run(flags)` and the FLAGS it reads.
 _ACTIONS = {
     "train": "train or fine-tune a net",
     "test": "score a net",
@@ -39,7 +39,7 @@ def main() -> int:
 
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in _OWN_ACTIONS:
-        importlib.import_module(f".caffe_{argv[0]}", __package__).main(argv[1:])
+        importlib.import_module(f".actions.{argv[0]}", __package__).main(argv[1:])
         return
     flags, words = parse_flags(CaffeFlags, argv, _USAGE)
     if not words:
@@ -52,7 +52,7 @@ def _dispatch(argv: list[str]) -> None:
         raise CupressoError(f'Unknown action "{action}".{hint}')
     if stray:
         raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --solver={stray[0]}')
-    module = importlib.import_module(f".caffe_{action}", __package__)
+    module = importlib.import_module(f".actions.{action}", __package__)
     for name in flags.changed():
         if name not in module.FLAGS:
             log.warning("--%s has no effect on caffe %s.", name, action)

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
-from ..formats.blobs import read_mean, write_mean
-from ..formats.database import open_database
-from ..formats.datum import Image, decode_datum
+from ..formats.databases.database import open_database
+from ..formats.databases.datum import Image, decode_datum
+from ..formats.databases.store import Database, record_name
+from ..formats.models.blobs import read_mean, write_mean
 from ..formats.outputs import refuse_foreign_file
-from ..formats.store import Database, record_name
 from .conversion import backend_named
 from .entry import run_tool
 from .flags import flag, parse_flags

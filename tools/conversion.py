@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
-from ..formats.database import LEVELDB, LMDB, write_database
-from ..formats.datum import Image, encode_datum
-from ..formats.store import Record
-from ..protos.files import StrPath
+from ..files import StrPath
+from ..formats.databases.database import LEVELDB, LMDB, write_database
+from ..formats.databases.datum import Image, encode_datum
+from ..formats.databases.store import Record
 
 logger = logging.getLogger(__name__)
 

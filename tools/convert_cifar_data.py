@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CupressoError
-from ..formats.cifar import read_cifar_batch
+from ..formats.datasets.cifar import read_cifar_batch
 from .conversion import backend_named, write_images
 from .entry import run_tool
 from .flags import parse_flags

@@ -9,11 +9,11 @@ from pathlib import PurePath
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
-from ..formats.database import write_database
+from ..formats.databases.database import write_database
+from ..formats.databases.store import Record
+from ..formats.datasets.lists import ListedImage, read_image_list, read_listed
 from ..formats.decoders import decode_all
 from ..formats.images import ENCODINGS, Channels, decode_image, encode_image, resize
-from ..formats.lists import ListedImage, read_image_list, read_listed
-from ..formats.store import Record
 from ..protos import caffe_pb2 as pb
 from .conversion import backend_named
 from .entry import run_tool

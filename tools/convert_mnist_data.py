@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from ..errors import CupressoError
-from ..formats.idx import read_mnist
+from ..formats.datasets.idx import read_mnist
 from .conversion import backend_named, write_images
 from .entry import run_tool
 from .flags import flag, parse_flags

@@ -2,12 +2,12 @@
 
 import argparse
 
-from ..export.drawing import DIRECTIONS, Options, picture_for
+from ..export.drawing.graphviz import DIRECTIONS, Options, picture_for
+from ..files import read_head
 from ..formats.atomic import write_file
 from ..formats.outputs import refuse_foreign_file
-from ..layers.registry import layer_types
+from ..layers.core.registry import layer_types
 from ..protos import caffe_pb2 as pb
-from ..protos.files import read_head
 from ..protos.prototxt import read_net
 from .entry import run_tool
 from .flags import refuse_overwriting

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from math import prod
 
 from ..backends.backend import Backend
-from ..engine.devices import cpu_backend, gpu_backend
-from ..engine.live import LiveNet
+from ..engine.execution.devices import cpu_backend, gpu_backend
+from ..engine.execution.live import LiveNet
 from ..engine.log import progress_bar
-from ..engine.net import Net
-from ..engine.weights import load_weights
+from ..engine.net.net import Net
+from ..engine.net.weights import load_weights
 from ..errors import CupressoError
-from ..formats.database import new_database
-from ..formats.datum import Image, encode_datum
-from ..layers.context import Run
-from ..layers.registry import layer_types
+from ..formats.databases.database import new_database
+from ..formats.databases.datum import Image, encode_datum
+from ..layers.core.context import Run
+from ..layers.core.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
-from ..protos.spelling import did_you_mean
+from ..spelling import did_you_mean
 from .conversion import backend_named
 from .entry import run_tool
 from .flags import parse_flags

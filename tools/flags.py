@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from .. import __version__
 from ..engine import log
 from ..errors import CupressoError
-from ..protos.spelling import did_you_mean
+from ..spelling import did_you_mean
 
 FlagsT = TypeVar("FlagsT")
 ValueT = TypeVar("ValueT")

@@ -6,10 +6,10 @@ import io
 from pathlib import Path
 
 from ..errors import CupressoError
+from ..files import StrPath, read_head
 from ..formats.atomic import write_file
 from ..formats.outputs import refuse_foreign_file
 from ..formats.training_log import Row, read_tables
-from ..protos.files import StrPath, read_head
 from .entry import run_tool
 
 

@@ -2,9 +2,9 @@
 
 from google.protobuf.message import DecodeError, EncodeError
 
-from ..formats.kinds import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
+from ..files import read_file
+from ..formats.models.file_type import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
 from ..protos import caffe_pb2 as pb
-from ..protos.files import read_file
 from ..protos.place import Place
 from ..protos.upgrades import upgrade_net
 from .upgrading import run_upgrade

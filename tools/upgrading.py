@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CupressoError
+from ..files import StrPath
 from ..formats.atomic import write_file
 from ..formats.outputs import refuse_foreign_file
-from ..protos.files import StrPath
 from .entry import run_tool
 from .flags import parse_flags, refuse_overwriting
 

@@ -8,21 +8,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import ops
 from ..backend import Backend
-from ..loop import Loop
-from ..tensor import Tensor
-from . import depthwise, direct, winograd, winograd_stages
-from .compiler import compiler_for
-from .kernel import Argument, Kernel, Launch
+from ..ir import ops
+from ..ir.loop import Loop
+from ..ir.tensor import Tensor
+from .codegen.kernel import Argument, Kernel, Launch
+from .kernels import conv_depthwise, conv_direct
+from .kernels.maps import lower_map
+from .kernels.matmul import lower_matmul
+from .kernels.pooling import lower_pooling
+from .kernels.reductions import lower_reduce
+from .kernels.scatter import lower_scatter_add
 from .machine import default_threads, host_machine
-from .maps import lower_map
-from .matmul import lower_matmul
-from .memory import aligned_zeros
-from .pooling import lower_pooling
-from .reductions import lower_reduce
-from .scatter import lower_scatter_add
-from .threads import pool_for
+from .runtime.compiler import compiler_for
+from .runtime.memory import aligned_zeros
+from .runtime.thread_pool import pool_for
+from .winograd import lowering as winograd
+from .winograd import staged as winograd_stages
 
 
 class _Jobs(NamedTuple):
@@ -81,10 +83,10 @@ class CpuBackend(Backend):
         return lambda _alive=pointed_to: pool.run(table, scratch)  # type: ignore[misc]
 
     def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
-        if depthwise.suits(op.weights, op.geometry):
-            return depthwise
+        if conv_depthwise.suits(op.weights, op.geometry):
+            return conv_depthwise
         if not winograd.suits(batch, op.weights, op.geometry, self.machine):
-            return direct
+            return conv_direct
         is_wide = winograd_stages.suits(batch, op.weights, op.geometry, self.machine)
         return winograd_stages if is_wide else winograd
 

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from ...errors import CupressoError
 from ..backend import Backend
-from ..expr import Constant
-from ..loop import Loop, unrolled
-from ..ops import Host, Map, Mark, Op
-from ..tensor import Tensor
-from . import primitives
-from .bundles import bundled
-from .device import (
+from ..ir.expr import Constant
+from ..ir.loop import Loop, unrolled
+from ..ir.ops import Host, Map, Mark, Op
+from ..ir.tensor import Tensor
+from .codegen.horizontal_fusion import bundled
+from .codegen.kernel import Launch, Region
+from .kernels import primitives
+from .kernels.gemm import Product
+from .runtime.device import (
     GpuOutOfMemory,
     GpuUnavailable,
     cupy_for,
@@ -28,10 +30,8 @@ from .device import (
     import_nccl,
     nvrtc_hint,
 )
-from .kernel import Launch, Region
-from .products import Product
-from .tuning import with_best_tile
-from .uploads import Uploader
+from .runtime.tuning import with_best_tile
+from .runtime.uploads import Uploader
 
 # Entry points fill their structs by name, which C++ allows from this version on.
 COMPILER_OPTIONS = ("--std=c++20",)

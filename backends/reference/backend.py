@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Backend
-from ..loop import unrolled
-from ..ops import (
+from ..ir.loop import unrolled
+from ..ir.ops import (
     Convolve,
     ConvolveGradients,
     Map,

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import strided
-from ..expr import Kind
-from ..formula import Formula, Step
-from ..tensor import Tensor
+from ..ir.expr import Kind
+from ..ir.formula import Formula, Step
+from ..ir.tensor import Tensor
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..geometry import ConvGeometry, Window
+from ..ir.geometry import ConvGeometry, Window
 
 Array = NDArray[Any]
 Index = tuple[Any, ...]

@@ -1,7 +1,7 @@
 """A net as a graph: each layer through its converter."""
 
-from ...engine.graph import Value
-from ...engine.net import Net
+from ...engine.net.graph import Value
+from ...engine.net.net import Net
 from ...errors import CupressoError
 from . import arithmetic, detection, recurrence, shaping, windows  # noqa: F401 (they register)
 from .graph import CONVERTERS, Graph, Inconvertible, Operation, Site

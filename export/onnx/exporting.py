@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.expr import Shape
-from ...engine.graph import Node, Value
-from ...engine.inference import Inference
-from ...engine.net import Net
+from ...backends.ir.expr import Shape
+from ...engine.execution.inference import Inference
+from ...engine.net.graph import Node, Value
+from ...engine.net.net import Net
 from ...errors import CupressoError
 from .conversion import convert
 from .model import Ports, serialised, session_for

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.expr import Shape
+from ...backends.ir.expr import Shape
 from ...protos import caffe_pb2 as pb
 
 FLOAT, INT64, BOOL = 1, 7, 9  # ONNX's numbers for types

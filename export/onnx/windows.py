@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from ...backends.geometry import Window
-from ...layers.windows import Sliding
+from ...backends.ir.geometry import Window
+from ...layers.vision.window_settings import Sliding
 from ...protos import caffe_pb2 as pb
 from .arithmetic import masked
 from .graph import END, Graph, Inconvertible, Site, converts

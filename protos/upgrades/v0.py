@@ -6,10 +6,10 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ...errors import CupressoError
+from ...spelling import did_you_mean
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
 from ..place import Moves, Place
-from ..spelling import did_you_mean
 
 log = logging.getLogger(__name__)
 

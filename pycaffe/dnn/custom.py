@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cupresso.formats.blobs import from_proto, to_proto
-from cupresso.formats.weights import StoredLayer
-from cupresso.layers.live_blob import LiveBlob
-from cupresso.layers.python import user_classes
+from cupresso.formats.models.blobs import from_proto, to_proto
+from cupresso.formats.models.weights import StoredLayer
+from cupresso.layers.common.python import user_classes
+from cupresso.layers.core.python_blob import LiveBlob
 from cupresso.protos import caffe_pb2 as pb
 
 from ..layer import Layer

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cupresso.errors import CupressoError
 from cupresso.formats.images import resize
-from cupresso.layers.boxes import best_first, survivors
+from cupresso.layers.detection.boxes import best_first, survivors
 
 _CV_8U, _CV_32F = 0, 5
 

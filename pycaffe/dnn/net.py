@@ -10,17 +10,17 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.engine.deploying import Deployment
-from cupresso.engine.devices import cpu_backend, gpu_or_cpu_backend
-from cupresso.engine.graph import Node, Value
-from cupresso.engine.inference import Inference
+from cupresso.engine.execution.devices import cpu_backend, gpu_or_cpu_backend
+from cupresso.engine.execution.inference import Inference
 from cupresso.engine.log import quiet
-from cupresso.engine.weights import stored_layers
+from cupresso.engine.net.deploy import Deployment
+from cupresso.engine.net.graph import Node, Value
+from cupresso.engine.net.weights import stored_layers
 from cupresso.errors import CupressoError
-from cupresso.formats.weights import StoredLayer, parse_weights, read_weights
-from cupresso.layers.registry import layer_types
+from cupresso.formats.models.weights import StoredLayer, parse_weights, read_weights
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos.prototxt import decode_text, parse_net, read_net
-from cupresso.protos.spelling import did_you_mean
+from cupresso.spelling import did_you_mean
 
 from .constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
 from .custom import hand_over, is_custom

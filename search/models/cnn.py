@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..sketch import LECUN, Sketch
+from ..candidate.net_builder import LECUN, Sketch
 from ..task import Task
 from .family import Family, Hyperparameters, Span
 

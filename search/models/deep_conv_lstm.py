@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..sketch import GLOROT, UNPENALISED, Sketch
+from ..candidate.net_builder import GLOROT, UNPENALISED, Sketch
 from .family import Family, Hyperparameters, Span
 
 _ALONG_TIME = {"kernel_size": [3, 1], "pad": [1, 0]}

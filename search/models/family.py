@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from ...errors import CupressoError
-from ..arguments import check_count, check_keywords, new_seed
+from ..candidate.net_builder import Sketch
+from ..data.arguments import check_count, check_keywords, new_seed
 from ..model import Model
-from ..sketch import Sketch
 from ..task import Task
 
 Hyperparameters = dict[str, Any]

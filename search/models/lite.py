@@ -3,7 +3,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sketch import FROZEN, Sketch, same_length
+from ..candidate.net_builder import FROZEN, Sketch, same_length
 from .family import Family, Span
 from .inception_time import halvings
 

@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from ..sketch import Sketch
+from ..candidate.net_builder import Sketch
 from .family import Family, Span
 
 _GROWTH = 1.41

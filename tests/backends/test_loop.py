@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from cupresso.backends.expr import tanh
-from cupresso.backends.tensor import Tensor
+from cupresso.backends.ir.expr import tanh
+from cupresso.backends.ir.tensor import Tensor
 
 from support.programs import relative_error, run
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from cupresso.backends import expr
-from cupresso.backends.random import RandomKey, threefry, uniform
-from cupresso.backends.tensor import Tensor, gather, positions, positions_along
+from cupresso.backends.ir import expr
+from cupresso.backends.ir.random import RandomKey, threefry, uniform
+from cupresso.backends.ir.tensor import Tensor, gather, positions, positions_along
 
 from support.backends import backend_named
 from support.programs import run

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from cupresso.backends.ir.program import Program
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
 
 from support.backends import backend_named
 from support.programs import variable

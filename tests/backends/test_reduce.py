@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cupresso.backends.expr import maximum
+from cupresso.backends.ir.expr import maximum
 
 from support.programs import relative_error, run
 

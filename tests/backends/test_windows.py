@@ -6,8 +6,8 @@ The reference itself is checked here against the definitions, written out as loo
 import numpy as np
 import pytest
 
-from cupresso.backends.expr import maximum, where
-from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.ir.expr import maximum, where
+from cupresso.backends.ir.geometry import ConvGeometry, Window
 
 from support.backends import backend_named
 from support.programs import relative_error, run

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cupresso.engine.solver import Solver
-from cupresso.engine.solver_nets import build_train_net
-from cupresso.layers.context import Run
+from cupresso.engine.solver.nets import build_train_net
+from cupresso.engine.solver.solver import Solver
+from cupresso.layers.core.context import Run
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named

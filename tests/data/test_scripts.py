@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from cupresso.formats.blobs import read_mean
-from cupresso.formats.database import open_database
+from cupresso.formats.databases.database import open_database
+from cupresso.formats.models.blobs import read_mean
 from cupresso.protos.prototxt import read_net, read_solver
 
 from support.peers import external_data

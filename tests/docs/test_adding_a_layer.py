@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import caffe
-from cupresso.backends import expr, tensor
-from cupresso.backends.program import Program
-from cupresso.layers.registry import layer_types
+from cupresso.backends.ir import expr, tensor
+from cupresso.backends.ir.program import Program
+from cupresso.layers.core.registry import layer_types
 
 from support.nets import input_layers, normal
 from support.training import ROOT
@@ -20,7 +20,13 @@ LAYER, TESTS, PYTHON_LAYER, PROTOTXT = re.findall(r"```\w+\n(.*?)```", PAGE, re.
 @pytest.mark.parametrize("name", [*QUICK, pytest.param(ON_THE_EMULATOR, marks=pytest.mark.slow)])
 def test_the_layer_passes_its_tests(name, monkeypatch):
     monkeypatch.setitem(layer_types(), "UnitLength", None)  # so that it is gone afterwards
-    exec(LAYER, {"__name__": "cupresso.layers.unit_length", "__package__": "cupresso.layers"})
+    exec(
+        LAYER,
+        {
+            "__name__": "cupresso.layers.normalization.unit_length",
+            "__package__": "cupresso.layers.normalization",
+        },
+    )
     scope = {}
     exec(TESTS, scope)
     scope[name]()
@@ -44,10 +50,10 @@ def test_the_python_layer_computes_softsign_and_its_slope(folder, monkeypatch):
 
 
 def test_the_functions_and_files_that_it_names_exist():
-    tables = PAGE[PAGE.index("| In `backends/expr.py`") : PAGE.index("| Primitive")]
+    tables = PAGE[PAGE.index("| In `backends/ir/expr.py`") : PAGE.index("| Primitive")]
     functions = set(re.findall(r"`(\w+)`", tables)) - {"abs"}
     assert "where" in functions
     assert functions <= {*dir(expr), *dir(tensor)}
     assert set(re.findall(r"`ops\.(\w+)`", PAGE)) <= set(dir(Program))
     files = set(re.findall(r"`(\w+\.py)`", PAGE)) - {"softsign.py"}
-    assert files <= {path.name for path in (ROOT / "layers").iterdir()}
+    assert files <= {path.name for path in (ROOT / "layers").rglob("*.py")}

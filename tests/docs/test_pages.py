@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from cupresso.formats.datasets.sample import mnist_sample
 from cupresso.formats.images import encode_image
-from cupresso.formats.sample import mnist_sample
 
 from support import comparisons
 from support.training import ROOT

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from cupresso.engine.snapshots import read_snapshot
-from cupresso.engine.solver import Solver
+from cupresso.engine.solver.snapshots import read_snapshot
+from cupresso.engine.solver.solver import Solver
 from cupresso.errors import CupressoError
-from cupresso.formats import blobs
+from cupresso.formats.models import blobs
 from cupresso.tools.caffe import main
 
 from support.commands import run_main

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import caffe
-from cupresso.engine.schedules import Schedule
-from cupresso.engine.solver import Solver
-from cupresso.formats.database import open_database
-from cupresso.formats.datum import decode_batch
-from cupresso.formats.sample import mnist_sample
+from cupresso.engine.solver.schedules import Schedule
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.databases.database import open_database
+from cupresso.formats.databases.datum import decode_batch
+from cupresso.formats.datasets.sample import mnist_sample
 from cupresso.protos.prototxt import parse_solver, read_solver
 
 from support.backends import backend_named

@@ -8,8 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from cupresso.engine.solver import Solver
-from cupresso.formats.blobs import write_mean
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.models.blobs import write_mean
 from cupresso.protos.prototxt import read_net, read_solver
 
 from support.backends import backend_named

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cupresso.layers.relu import ReLU
+from cupresso.layers.activation.relu import ReLU
 
 from support.nets import check_backends_agree, check_gradients, layer, normal
 

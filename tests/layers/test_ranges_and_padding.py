@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from cupresso.errors import CupressoError
-from cupresso.formats.blobs import write_mean
-from cupresso.formats.database import LEVELDB, LMDB, open_database, write_database
-from cupresso.formats.datum import encode_datum
-from cupresso.formats.key_index import KeyIndex
+from cupresso.formats.databases.database import LEVELDB, LMDB, open_database, write_database
+from cupresso.formats.databases.datum import encode_datum
+from cupresso.formats.databases.key_index import KeyIndex
+from cupresso.formats.models.blobs import write_mean
 
 from support.batches import take, take_in_child
 from support.nets import assert_close, build_net, layer, normal

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from google.protobuf.message import Message
 
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import Tensor
-from cupresso.engine.net import Net
-from cupresso.formats.database import LMDB, write_database
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor
+from cupresso.engine.net.net import Net
+from cupresso.formats.databases.database import LMDB, write_database
 from cupresso.formats.images import encode_image
-from cupresso.layers.host import HostLayer
-from cupresso.layers.layer import BackwardContext, Layer
-from cupresso.layers.registry import layer_types
-from cupresso.layers.stream import Stream
+from cupresso.layers.core.host import HostLayer
+from cupresso.layers.core.layer import BackwardContext, Layer
+from cupresso.layers.core.registry import layer_types
+from cupresso.layers.data.stream import Stream
 from cupresso.protos import caffe_pb2 as pb
 
 from support import forks

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.engine.solver import Solver
-from cupresso.formats.blobs import write_mean
-from cupresso.formats.cifar import read_cifar_batch
-from cupresso.formats.sample import mnist_sample
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.datasets.cifar import read_cifar_batch
+from cupresso.formats.datasets.sample import mnist_sample
+from cupresso.formats.models.blobs import write_mean
 from cupresso.protos.prototxt import read_solver
 from cupresso.tools.caffe import main
 

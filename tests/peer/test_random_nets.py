@@ -13,8 +13,8 @@ from fnmatch import filter as matching
 
 import pytest
 
-from cupresso.engine.net import Net
-from cupresso.layers.registry import layer_types
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.registry import layer_types
 
 from support.random_nets import coverage
 from support.random_nets.comparison import Tally, compare, prototxt

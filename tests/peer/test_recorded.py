@@ -5,7 +5,7 @@ import pytest
 
 from cupresso.backends.cpu import backend as cpu_backend
 from cupresso.backends.cpu.machine import host_machine
-from cupresso.engine.solver import Solver
+from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 from cupresso.tools.caffe import main
 

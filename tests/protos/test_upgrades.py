@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
-from cupresso.engine.weights import load_weights
+from cupresso.engine.net.weights import load_weights
 from cupresso.errors import CupressoError
-from cupresso.layers.registry import layer_types
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net, parse_solver
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import caffe
-from cupresso.backends.cpu.contraction import ContractKernel
-from cupresso.layers.python import user_classes
+from cupresso.backends.cpu.kernels.contraction import ContractKernel
+from cupresso.layers.common.python import user_classes
 
 from support.backends import backend_named
 from support.forks import save_model

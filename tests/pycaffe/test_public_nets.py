@@ -9,10 +9,10 @@ import pytest
 
 import caffe
 from cupresso.backends.cpu import CpuBackend
-from cupresso.backends.cpu.compiler import Compiler
-from cupresso.engine.net import Net
-from cupresso.layers.context import Run
-from cupresso.layers.registry import layer_types
+from cupresso.backends.cpu.runtime.compiler import Compiler
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.context import Run
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net, read_solver
 from cupresso.tools.caffe import main

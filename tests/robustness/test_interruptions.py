@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cupresso.engine import snapshots
+from cupresso.engine.solver import snapshots
 from cupresso.errors import CupressoError
 from cupresso.formats import atomic
 from cupresso.tools.caffe import main
@@ -162,7 +162,7 @@ def test_a_folder_that_vanishes_is_made_anew_or_named(caplog):
 def test_a_killed_converter_leaves_nothing_under_the_final_name():
     script = """
 import os, signal
-from cupresso.formats.database import new_database
+from cupresso.formats.databases.database import new_database
 with new_database("new", 1) as put:
     for number in range(12):
         put(b"%02d" % number, bytes(1 << 20))

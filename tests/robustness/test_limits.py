@@ -14,8 +14,8 @@ import pytest
 import caffe
 from cupresso.backends.backend import Backend
 from cupresso.errors import CupressoError
-from cupresso.formats.weights import read_weights
-from cupresso.layers import read_ahead
+from cupresso.formats.models.weights import read_weights
+from cupresso.layers.data import prefetch
 from cupresso.protos.limits import MAX_BYTES, MAX_LAYERS, check_limits
 from cupresso.tools.caffe import main
 
@@ -104,7 +104,7 @@ def test_only_a_python_layer_that_runs_is_imported(folder, monkeypatch):
 
 def finish_reading():
     """A dropped net's database stays open until the batch that it was reading ahead is done."""
-    readers = read_ahead._readers(os.getpid())
+    readers = prefetch._readers(os.getpid())
     count = readers._max_workers
     list(readers.map(threading.Barrier(count).wait, [60] * count))
 

@@ -9,8 +9,8 @@ import pytest
 from cupresso import search
 from cupresso.errors import CupressoError
 from cupresso.search import find_architecture, modelgen
-from cupresso.search.examples import Examples
-from cupresso.search.series import as_series
+from cupresso.search.data.dataset import Examples
+from cupresso.search.data.series import as_series
 
 from support.nets import layer
 from support.series import NAMES, TINY, waves

@@ -9,8 +9,8 @@ import pytest
 import caffe
 from cupresso import search
 from cupresso.errors import CupressoError
-from cupresso.search.ensemble import merged
 from cupresso.search.models import CNN, FAMILIES, LITE, ResNet
+from cupresso.search.tuner.ensemble import merged
 from cupresso.tools.caffe import main
 
 from support.commands import run_main

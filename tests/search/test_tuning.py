@@ -7,8 +7,9 @@ import pytest
 
 from cupresso import search
 from cupresso.errors import CupressoError
-from cupresso.search import annealing, ensemble, tuning
-from cupresso.search.training import Training
+from cupresso.search import tuning
+from cupresso.search.candidate.training import Training
+from cupresso.search.tuner import annealing, ensemble
 
 from support.series import NAMES, TINY, shorten_tuning, waves
 

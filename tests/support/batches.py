@@ -5,7 +5,7 @@ import multiprocessing
 import numpy as np
 
 from cupresso.backends.plan import Workspace
-from cupresso.engine.replay import Replayer
+from cupresso.engine.execution.replay import Replayer
 
 
 def take(net, count):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cupresso.formats.blobs import write_mean
-from cupresso.formats.sample import mnist_sample
+from cupresso.formats.datasets.sample import mnist_sample
+from cupresso.formats.models.blobs import write_mean
 
 from support.nets import Rig, layer, normal
 from support.real_caffe import Job

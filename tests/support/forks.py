@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cupresso.engine.weights import stored_layers
-from cupresso.formats.weights import write_weights
+from cupresso.engine.net.weights import stored_layers
+from cupresso.formats.models.weights import write_weights
 from cupresso.protos.prototxt import parse_net
 
 from support.nets import build_net, input_layers, layer, normal

@@ -10,8 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from cupresso.backends.cpu import CpuBackend, threads
-from cupresso.backends.cpu.kernel import Launch
+from cupresso.backends.cpu import CpuBackend
+from cupresso.backends.cpu.codegen.kernel import Launch
+from cupresso.backends.cpu.runtime import thread_pool
 from cupresso.backends.plan import Plan
 
 _PAGE = mmap.PAGESIZE
@@ -51,14 +52,17 @@ def install(side, set_attribute):
         runs = [prepare(backend, [op]) for op in ops]
         return lambda: [run() for run in runs]
 
-    def run_with_exact_scratch(pool, table, scratch, run=threads.ThreadPool.run):
+    def run_with_exact_scratch(pool, table, scratch, run=thread_pool.ThreadPool.run):
         pool._scratch = guarded(4 * scratch, side)
-        pool._state[[threads._SCRATCH, threads._SCRATCH_SIZE]] = pool._scratch.ctypes.data, scratch
+        pool._state[[thread_pool._SCRATCH, thread_pool._SCRATCH_SIZE]] = (
+            pool._scratch.ctypes.data,
+            scratch,
+        )
         run(pool, table, scratch)
-        pool._state[threads._SCRATCH_SIZE] = 0
+        pool._state[thread_pool._SCRATCH_SIZE] = 0
 
     set_attribute(Plan, "_bind", bind_apart)
     set_attribute(CpuBackend, "allocate", staticmethod(partial(guarded, side=side)))
     set_attribute(CpuBackend, "_jobs", jobs_with_guarded_tables)
     set_attribute(CpuBackend, "prepare", prepare_singly)
-    set_attribute(threads.ThreadPool, "run", run_with_exact_scratch)
+    set_attribute(thread_pool.ThreadPool, "run", run_with_exact_scratch)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import caffe
-from cupresso.engine.solver import Solver
-from cupresso.formats.datum import decode_batch, encode_datum
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.databases.datum import decode_batch, encode_datum
 from cupresso.formats.images import encode_image
-from cupresso.formats.series import read_series
+from cupresso.formats.series.series import read_series
 from cupresso.formats.training_log import read_curves, read_tables
-from cupresso.layers.registry import layer_types
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_solver
 

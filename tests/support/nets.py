@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
+from cupresso.backends.ir.program import Program
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
-from cupresso.engine.net import Net
-from cupresso.layers.context import Run
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.context import Run
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import DType, Tensor
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import DType, Tensor
 
 DTYPES = {"f": DType.REAL, "i": DType.INT, "u": DType.BYTE}
 

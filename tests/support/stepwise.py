@@ -6,7 +6,7 @@ Left to run freely, they part at the first ReLU or max-pooling that rounding dec
 import numpy as np
 
 from cupresso.backends.plan import Workspace
-from cupresso.engine.replay import Replayer
+from cupresso.engine.execution.replay import Replayer
 
 from support.programs import relative_error
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cupresso.engine.solver import Solver
-from cupresso.formats.database import write_database
-from cupresso.formats.datum import encode_datum
-from cupresso.formats.weights import read_weights
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.databases.database import write_database
+from cupresso.formats.databases.datum import encode_datum
+from cupresso.formats.models.weights import read_weights
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cupresso.formats.states import read_state
+from cupresso.formats.models.states import read_state
 from cupresso.tools.caffe import main
 
 from support import comparisons

@@ -4,9 +4,9 @@ import lmdb
 import numpy as np
 import pytest
 
-from cupresso.formats.blobs import read_mean
-from cupresso.formats.database import open_database, write_database
-from cupresso.formats.datum import decode_batch, encode_datum
+from cupresso.formats.databases.database import open_database, write_database
+from cupresso.formats.databases.datum import decode_batch, encode_datum
+from cupresso.formats.models.blobs import read_mean
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.tools import compute_image_mean, convert_cifar_data, convert_mnist_data
 

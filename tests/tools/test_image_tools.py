@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cupresso.formats.blobs import StoredBlob, read_mean, to_proto
-from cupresso.formats.database import open_database
-from cupresso.formats.datum import decode_batch
+from cupresso.formats.databases.database import open_database
+from cupresso.formats.databases.datum import decode_batch
 from cupresso.formats.images import resize
+from cupresso.formats.models.blobs import StoredBlob, read_mean, to_proto
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.tools import (
     compute_image_mean,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cupresso.formats.database import write_database
-from cupresso.formats.datum import encode_datum
+from cupresso.formats.databases.database import write_database
+from cupresso.formats.databases.datum import encode_datum
 from cupresso.tools import (
     caffe,
     compute_image_mean,

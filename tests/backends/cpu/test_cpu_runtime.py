@@ -13,17 +13,18 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from cupresso.backends.cpu import CpuBackend, compiler, machine
-from cupresso.backends.cpu import sparse as sparse_kernel
-from cupresso.backends.cpu.compiler import Compiler
-from cupresso.backends.cpu.gemm import Gemm
-from cupresso.backends.cpu.scatter import ScatterKernel
-from cupresso.backends.cpu.threads import Help, Lead, pool_for
-from cupresso.backends.cpu.winograd_kernels import WinogradBackward
+from cupresso.backends.cpu import CpuBackend, machine
+from cupresso.backends.cpu.kernels import sparse_matmul as sparse_kernel
+from cupresso.backends.cpu.kernels.gemm import Gemm
+from cupresso.backends.cpu.kernels.scatter import ScatterKernel
+from cupresso.backends.cpu.runtime import compiler
+from cupresso.backends.cpu.runtime.compiler import Compiler
+from cupresso.backends.cpu.runtime.thread_pool import Help, Lead, pool_for
+from cupresso.backends.cpu.winograd.kernels import WinogradBackward
 from cupresso.backends.plan import Workspace
-from cupresso.engine.net import Net
-from cupresso.engine.replay import Replayer
-from cupresso.layers.context import Run
+from cupresso.engine.execution.replay import Replayer
+from cupresso.engine.net.net import Net
+from cupresso.layers.core.context import Run
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
@@ -177,7 +178,7 @@ def test_the_cache_saves_compiling_and_survives_damage(monkeypatch, tmp_path):
     assert [compiles(), compiles()] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["formula.py", "cpu/ir.py", "cpu/new/folder.py"])
+@pytest.mark.parametrize("name", ["ir/formula.py", "cpu/codegen/llvm_ir.py", "cpu/new/folder.py"])
 def test_a_change_to_any_source_of_the_back_ends_compiles_anew(name, monkeypatch, tmp_path):
     sources = shutil.copytree(compiler._SOURCES, tmp_path / "backends")
     monkeypatch.setattr(compiler, "_SOURCES", sources)
@@ -202,7 +203,7 @@ def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, tmp_path, caplog
 
 def test_a_process_exits_cleanly_while_its_helpers_spin():
     script = (
-        "from cupresso.backends import cpu, plan, program, tensor;"
+        "from cupresso.backends import cpu, plan; from cupresso.backends.ir import program, tensor;"
         "x, ops = tensor.Tensor.dense((10**6,), persistent=True), program.Program();"
         "ops.assign(x, x + 1);"
         "plan.Plan(ops, plan.Workspace(cpu.CpuBackend(4))).run()"

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cupresso.backends.cpu.winograd_forward import WinogradForward
-from cupresso.backends.cpu.winograd_stages import WinogradToOutputs
-from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.cpu.winograd.forward import WinogradForward
+from cupresso.backends.cpu.winograd.staged import WinogradToOutputs
+from cupresso.backends.ir.geometry import ConvGeometry, Window
+from cupresso.backends.ir.program import Program
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
 
 from support.backends import CPU_WIDTHS, backend_named
 from support.nets import layer, normal, run_layers

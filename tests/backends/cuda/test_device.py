@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cupresso.backends.cuda import CudaBackend, GpuUnavailable, device_count, device_properties
-from cupresso.backends.cuda.device import import_nccl
+from cupresso.backends.cuda.runtime.device import import_nccl
 from cupresso.errors import CupressoError
 
 from support.gpu import emulated_cupy, emulated_environment

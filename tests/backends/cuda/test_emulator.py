@@ -5,10 +5,12 @@ import gc
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, kernel, uploads
+from cupresso.backends.cuda import CudaBackend
 from cupresso.backends.cuda import backend as backend_module
-from cupresso.backends.expr import Constant
-from cupresso.backends.ops import Map
+from cupresso.backends.cuda.codegen import kernel
+from cupresso.backends.cuda.runtime import uploads
+from cupresso.backends.ir.expr import Constant
+from cupresso.backends.ir.ops import Map
 
 from support.gpu import emulated_cupy
 from support.programs import run, variable

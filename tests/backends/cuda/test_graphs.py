@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, uploads
-from cupresso.backends.expr import Constant, maximum
-from cupresso.backends.geometry import ConvGeometry, Window
-from cupresso.backends.ops import Map
+from cupresso.backends.cuda import CudaBackend
+from cupresso.backends.cuda.runtime import uploads
+from cupresso.backends.ir.expr import Constant, maximum
+from cupresso.backends.ir.geometry import ConvGeometry, Window
+from cupresso.backends.ir.ops import Map
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import Tensor
 
 from support.backends import backend_named
 from support.gpu import cuda_backend, emulated_cupy

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda.kernel import Kernel
-from cupresso.backends.cuda.spaces import divisor
-from cupresso.backends.expr import maximum
-from cupresso.backends.geometry import ConvGeometry, Window
-from cupresso.backends.tensor import Tensor, positions
+from cupresso.backends.cuda.codegen.index_space import divisor
+from cupresso.backends.cuda.codegen.kernel import Kernel
+from cupresso.backends.ir.expr import maximum
+from cupresso.backends.ir.geometry import ConvGeometry, Window
+from cupresso.backends.ir.tensor import Tensor, positions
 from cupresso.errors import CupressoError
 
 from support.backends import backend_named

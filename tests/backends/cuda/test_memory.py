@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, tuning
-from cupresso.backends.expr import Constant
-from cupresso.backends.ops import Map
+from cupresso.backends.cuda import CudaBackend
+from cupresso.backends.cuda.runtime import tuning
+from cupresso.backends.ir.expr import Constant
+from cupresso.backends.ir.ops import Map
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor
 from cupresso.backends.plan import Workspace
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import Tensor
 from cupresso.errors import CupressoError
 
 from support.gpu import emulated_cupy

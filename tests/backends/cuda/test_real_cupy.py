@@ -81,5 +81,5 @@ def test_real_cupy_loads_with_a_home_that_cannot_be_written(cupy, tmp_path):
     (tmp_path / "home").touch()
     environment = os.environ | {"HOME": str(tmp_path / "home")}
     environment.pop("CUPY_CACHE_DIR", None)
-    script = "from cupresso.backends.cuda import device; device._import_cupy()"
+    script = "from cupresso.backends.cuda.runtime import device; device._import_cupy()"
     subprocess.run([sys.executable, "-Pc", script], env=environment, check=True)

@@ -6,15 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, device_properties, tuning
-from cupresso.backends.cuda.products import TILES, Product, launches
-from cupresso.backends.geometry import ConvGeometry, Window
+from cupresso.backends.cuda import CudaBackend, device_properties
+from cupresso.backends.cuda.kernels.gemm import TILES, Product, launches
+from cupresso.backends.cuda.runtime import tuning
+from cupresso.backends.ir.geometry import ConvGeometry, Window
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor
 from cupresso.backends.plan import Plan, Workspace
-from cupresso.backends.program import Program
-from cupresso.backends.tensor import Tensor
-from cupresso.engine.solver import Solver
-from cupresso.formats.blobs import write_mean
-from cupresso.layers import resident
+from cupresso.engine.solver.solver import Solver
+from cupresso.formats.models.blobs import write_mean
+from cupresso.layers.data import device_dataset
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
@@ -130,7 +131,7 @@ def test_bundles_and_resident_data_change_no_bit(folder, monkeypatch):
     for is_tuned in (True, False):
         if not is_tuned:
             monkeypatch.setattr(CudaBackend, "tune", lambda self, ops: list(ops))
-            monkeypatch.setattr(resident, "MAX_BYTES", 0)
+            monkeypatch.setattr(device_dataset, "MAX_BYTES", 0)
         solver = build_solver(small_net(random=True), "cuda", max_iter=8, clip_gradients=1)
         solver.solve()
         results.append(weights_of(solver.net))

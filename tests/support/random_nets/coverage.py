@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from cupresso.layers.registry import layer_types
+from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
 from support.forks import FORK_LAYERS

@@ -4,7 +4,7 @@ from math import ceil, prod
 
 import numpy as np
 
-from cupresso.formats.blobs import StoredBlob, to_proto
+from cupresso.formats.models.blobs import StoredBlob, to_proto
 
 from support.random_nets.draft import MAY_SHARE_OR_FREEZE
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cupresso.layers.layer import Layer
+from cupresso.layers.core.layer import Layer
 from cupresso.protos import caffe_pb2 as pb
 
 from support.random_nets.coverage import cases_of_layer

@@ -1,0 +1,1 @@
+"""The building blocks from which CPU kernels are generated as LLVM IR."""

@@ -1,0 +1,199 @@
+"""What map and reduce share: a formula over a block of rows and columns, a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ...ir.formula import Formula, Step
+from ...ir.tensor import POSITIONS, DType, Tensor
+from .interleave import unwoven, woven
+from .kernel import Argument, Arguments, Kernel, Launch
+from .llvm_ir import Function, Index, Int, Pointer, Vector
+from .loop_nest import Axis, Walk, walking
+from .vector_math import constant_arguments, evaluate
+
+_TASK_WORK = 1 << 16  # steps times elements
+_MAX_WOVEN = 8
+_ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
+
+
+class Spacing(Enum):
+    """How far apart the columns of an operand are."""
+
+    SAME = 0
+    NEXT = 1
+    STRIDED = 2
+
+
+@dataclass(frozen=True)
+class Access:
+    name: str
+    element: str | None  # None for positions, which have no memory
+    spacing: Spacing
+    # Views that together fill a run of memory, in the order in which they take turns. They are
+    # read and written as one, which is far quicker than lane by lane.
+    woven: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockKernel(Kernel):
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    accesses: tuple[Access, ...]  # the formula's operands, then the targets
+
+    @contextmanager
+    def blocks(self, code: Function, arguments: Arguments) -> Iterator[Block]:
+        names = [access.name for access in self.accesses]
+        with walking(code, arguments, [*names, "row", "column"]) as offsets:
+            yield Block(self, arguments, offsets)
+
+
+class Block:
+    """One unit of a BlockKernel's walk, as its code sees it."""
+
+    def __init__(self, kernel: BlockKernel, arguments: Arguments, offsets: dict[str, Int]) -> None:
+        self._kernel, self._arguments, self._offsets = kernel, arguments, offsets
+        self.rows = (arguments["rows"] - offsets["row"]).at_most(arguments["row_block"])
+        self.columns = (arguments["columns"] - offsets["column"]).at_most(arguments["column_block"])
+
+    def spans(self, *widths: int) -> list[tuple[Index, Index, int]]:
+        """Start, stop and width of the loops over columns: ever narrower, down to single lanes."""
+        stops = [self.columns // lanes * lanes for lanes in (*widths, 1)]
+        return list(zip([0, *stops], stops, (*widths, 1), strict=False))
+
+    def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
+        def read(step: Step, distance: Vector | None = None) -> Vector:
+            access = self._kernel.accesses[step.literal]
+            offset, stride = self._offset(access, row, column), self._stride(access)
+            if access.element is None:
+                steps = offset.code.iota(lanes) * offset.code.integer(stride).splat(lanes)
+                return (self._arguments[access.name] + offset).splat(lanes) + steps
+            start = self._pointer(access, offset)
+            if distance is not None:
+                vector = start.gather([distance.index(i) + stride * i for i in range(lanes)])
+            elif count := len(access.woven):
+                run = self._run(access, row, column)
+                views = unwoven([(run + n * lanes).load(lanes) for n in range(count)])
+                vector = views[access.woven.index(access.name)]
+            elif access.spacing is Spacing.STRIDED:
+                vector = start.gather([stride * lane for lane in range(lanes)])
+            else:
+                vector = start.load(lanes) if stride else start.broadcast(lanes)
+            return vector.convert("zext", "i32") if vector.element == "i8" else vector
+
+        values = evaluate(self._kernel.steps, self._arguments, lanes, read)
+        return [values[number] for number in self._kernel.outputs]
+
+    def prefetch(self, row: Int, column: Int, lanes: int) -> None:
+        """The next block of rows, in the order of memory while this one is read by columns."""
+        read = column * self.rows + row * lanes
+        for access in self._kernel.accesses[: -len(self._kernel.outputs)]:
+            if access.spacing is Spacing.NEXT and access.element:
+                moves = self._arguments[f"{access.name}_row"].at_most(1)
+                start = self._pointer(access, self._offset(access, self.rows, read * moves))
+                for line in range(0, lanes, 16):
+                    (start + line).prefetch()
+
+    def store(self, row: Index, column: Index, vectors: Sequence[Vector]) -> None:
+        targets = self._kernel.accesses[-len(vectors) :]
+        named = {access.name: vector for access, vector in zip(targets, vectors, strict=True)}
+        for access, vector in zip(targets, vectors, strict=True):
+            start = self._pointer(access, self._offset(access, row, column))
+            if access.woven:
+                if access.name == access.woven[0]:
+                    for n, part in enumerate(woven([named[name] for name in access.woven])):
+                        (start + n * part.lanes).store(part)
+            elif access.spacing is Spacing.STRIDED:
+                start.scatter([self._stride(access) * i for i in range(vector.lanes)], vector)
+            else:
+                start.store(vector)
+
+    def _run(self, access: Access, row: Index, column: Index) -> Pointer:
+        first = replace(access, name=access.woven[0])
+        return self._pointer(first, self._offset(first, row, column))
+
+    def _stride(self, access: Access) -> Index:
+        if access.woven:
+            return len(access.woven)
+        if access.spacing is Spacing.STRIDED:
+            return self._arguments[f"{access.name}_column"]
+        return int(access.spacing.value)
+
+    def _offset(self, access: Access, row: Index, column: Index) -> Int:
+        start = self._offsets[access.name] + self._arguments[f"{access.name}_row"] * row
+        return start + start.code.integer(column) * self._stride(access)
+
+    def _pointer(self, access: Access, offset: Int) -> Pointer:
+        assert access.element is not None
+        return self._arguments.pointer(access.name, access.element) + offset
+
+
+def named_operands(formula: Formula, targets: Sequence[Tensor]) -> dict[str, Tensor]:
+    operands = {f"operand{number}": tensor for number, tensor in enumerate(formula.operands)}
+    return operands | {f"target{number}": tensor for number, tensor in enumerate(targets)}
+
+
+def accesses_of(tensors: Mapping[str, Tensor], columns: Axis) -> tuple[Access, ...]:
+    return tuple(
+        Access(
+            name,
+            None if tensor.buffer is POSITIONS else _ELEMENTS[tensor.buffer.dtype],
+            {0: Spacing.SAME, 1: Spacing.NEXT}.get(columns[name], Spacing.STRIDED),
+            _woven(name, tensors, columns[name]),
+        )
+        for name, tensor in tensors.items()
+    )
+
+
+def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, ...]:
+    own = tensors[name]
+    if not 1 < count <= _MAX_WOVEN or own.buffer is POSITIONS:
+        return ()
+    by_offset = {
+        tensor.offset: other
+        for other, tensor in tensors.items()
+        if other.startswith("target") == name.startswith("target")
+        and tensor == replace(own, offset=tensor.offset)
+    }
+    offsets = range(min(by_offset), min(by_offset) + count)
+    is_whole = sorted(by_offset) == list(offsets) and name in by_offset.values()
+    return tuple(by_offset[offset] for offset in offsets) if is_whole else ()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`outer` counts through the blocks, and moves "row" and "column" to where each starts."""
+
+    outer: Sequence[Axis]
+    rows: Axis
+    columns: Axis
+    row_block: int
+    column_block: int
+
+
+def least_task(formula: Formula) -> int:
+    """The fewest elements that are worth handing to another thread."""
+    return _TASK_WORK // (len(formula.steps) + 2)
+
+
+def launch_blocks(
+    kernel: BlockKernel, formula: Formula, tensors: Mapping[str, Tensor], tiling: Tiling
+) -> Launch:
+    rows, columns = tiling.rows, tiling.columns
+    elements = min(rows.extent, tiling.row_block) * min(columns.extent, tiling.column_block)
+    walk = Walk(tiling.outer, max(1, least_task(formula) // elements))
+    arguments: dict[str, Argument] = {
+        **walk.arguments([*tensors, "row", "column"]),
+        **constant_arguments(formula.constants),
+        "rows": rows.extent,
+        "columns": columns.extent,
+        "row_block": tiling.row_block,
+        "column_block": tiling.column_block,
+    }
+    for name, tensor in tensors.items():
+        arguments[name] = tensor.offset if tensor.buffer is POSITIONS else tensor
+        arguments[f"{name}_row"], arguments[f"{name}_column"] = rows[name], columns[name]
+    return Launch(kernel, arguments, walk.tasks, [x for x in tensors if x.startswith("target")])

@@ -1,0 +1,82 @@
+"""Kernels, which are compiled once, and launches, which give them sizes and memory."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from ...ir.geometry import divide_up
+from ...ir.ops import Op
+from ...ir.tensor import Tensor
+from ..machine import Machine
+from .llvm_ir import Function, Int, Pointer, Vector
+
+TASKS = 16  # what a launch should have
+
+
+class Kernel(ABC):
+    """A frozen dataclass of all that the code depends on: its repr is the key in the cache.
+
+    Sizes and strides are arguments, so a new batch or image size compiles nothing.
+    """
+
+    @abstractmethod
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        """Prints the code of one task."""
+
+
+Argument: TypeAlias = int | float | Tensor | NDArray[Any] | Kernel
+"""A tensor, a table or a kernel is passed as its address, a float as the bits of a float32."""
+
+
+class Arguments:
+    """A kernel's view of its block of 64-bit arguments."""
+
+    def __init__(self, code: Function, names: Sequence[str]) -> None:
+        self._code = code
+        self._slots = {name: slot for slot, name in enumerate(names)}
+        self._loaded: dict[str, Int] = {}
+
+    def __getitem__(self, name: str) -> Int:
+        if name not in self._loaded:
+            with self._code.at_entry():
+                self._loaded[name] = self._code.block[self._slots[name]]
+        return self._loaded[name]
+
+    def pointer(self, name: str, element: str = "float") -> Pointer:
+        return self[name].as_pointer(element)
+
+    def real(self, name: str, lanes: int) -> Vector:
+        """A float argument, in each lane."""
+        return self[name].splat(lanes).convert("bitcast", "float")
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Op):
+    """Tasks run in any order on any thread, so each sum must be cut by shapes alone."""
+
+    kernel: Kernel
+    arguments: Mapping[str, Argument]
+    tasks: int
+    results: Sequence[str]  # the names of the arguments that it writes, if they are given
+    scratch: int = 0  # floats, private to the thread that runs a task
+
+    def _tensors(self, written: bool) -> list[Tensor]:
+        """A kernel may read what it writes, so all its tensors count as read."""
+        given = (
+            [self.arguments.get(x) for x in self.results] if written else self.arguments.values()
+        )
+        return [argument for argument in given if isinstance(argument, Tensor)]
+
+
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
+def even_block(count: int, limit: int, multiple: int = 1) -> int:
+    """A size near `limit` that cuts `count` into nearly equal blocks."""
+    return round_up(divide_up(count, divide_up(count, max(limit, 1))), multiple)

@@ -1,0 +1,107 @@
+"""Outer loops whose number, sizes and strides are given at run time.
+
+A kernel works on one unit, such as a block of rows. The walk counts through the units of a task,
+and tells the kernel the offset of each operand there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from ...ir.geometry import divide_up
+from ...ir.tensor import Tensor
+from .kernel import Argument, Arguments
+from .llvm_ir import Function, Int, Variable
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop, and how far one turn moves each named offset. Those not named stay."""
+
+    extent: int
+    strides: Mapping[str, int]
+    is_batch: bool = False
+
+    def __getitem__(self, name: str) -> int:
+        return self.strides.get(name, 0)
+
+    def blocks(self, size: int, /, **others: int) -> Axis:
+        """The loop over blocks of `size` turns, which also moves `others`."""
+        strides = {name: stride * size for name, stride in self.strides.items()}
+        return Axis(divide_up(self.extent, size), strides | others)
+
+
+ONCE = Axis(1, {})
+
+
+def axes_of(tensors: Mapping[str, Tensor], order: Sequence[int]) -> list[Axis]:
+    """The given axes of tensors of one shape, merged where they are evenly spaced in all.
+
+    Axes of size 1 go, except the first, so that a batch of one picks the same kernels as any other.
+    """
+    shape = next(iter(tensors.values())).shape
+    axes = [
+        Axis(shape[a], {name: tensor.strides[a] for name, tensor in tensors.items()}, a == 0)
+        for a in order
+    ]
+    return merged([axis for axis in axes if axis.extent > 1 or axis.is_batch])
+
+
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    result: list[Axis] = []
+    for inner in axes:
+        outer = result[-1] if result else None
+        if outer and all(outer[name] == inner[name] * inner.extent for name in inner.strides):
+            is_batch = outer.is_batch or inner.is_batch
+            result[-1] = Axis(outer.extent * inner.extent, inner.strides, is_batch)
+        else:
+            result.append(inner)
+    return result
+
+
+@dataclass(frozen=True)
+class Walk:
+    """`axes`, slowest first, in tasks of `per_task` consecutive units."""
+
+    axes: Sequence[Axis]
+    per_task: int
+
+    @property
+    def units(self) -> int:
+        return prod(axis.extent for axis in self.axes)
+
+    @property
+    def tasks(self) -> int:
+        return divide_up(self.units, self.per_task)
+
+    def arguments(self, names: Sequence[str]) -> dict[str, Argument]:
+        loops = [axis for axis in reversed(self.axes) if axis.extent > 1]
+        table = np.array([[axis.extent, *(axis[n] for n in names)] for axis in loops], np.int64)
+        return {"walk": table, "loops": len(loops), "units": self.units, "per_task": self.per_task}
+
+
+@contextmanager
+def task_range(code: Function, per_task: Int, count: Int) -> Iterator[Int]:
+    first = code.task * per_task
+    with code.loop(first, (first + per_task).at_most(count)) as index:
+        yield index
+
+
+@contextmanager
+def walking(code: Function, arguments: Arguments, names: Sequence[str]) -> Iterator[dict[str, Int]]:
+    """The loop over this task's units. Yields the offsets, by the names that `Walk` was given."""
+    with task_range(code, arguments["per_task"], arguments["units"]) as unit:
+        rest = Variable(unit)
+        offsets = {name: Variable(code.integer(0)) for name in names}
+        with code.loop(0, arguments["loops"]) as number:
+            row = arguments.pointer("walk", "i64") + number * (len(names) + 1)
+            index = rest.value % row[0]
+            rest.value //= row[0]
+            for column, offset in enumerate(offsets.values(), 1):
+                offset.value += index * row[column]
+        yield {name: offset.value for name, offset in offsets.items()}

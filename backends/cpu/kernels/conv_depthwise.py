@@ -1,0 +1,193 @@
+"""Convolution with one channel to a group, and its gradients. Vectors run across the channels.
+
+A table for each axis says which coordinate of the source each tap meets. So stride, dilation,
+padding and direction are not part of a kernel, and no input is copied.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...ir.expr import Shape
+from ...ir.geometry import ConvGeometry, Window, divide_up
+from ...ir.ops import Convolve, ConvolveGradients, Epilogue
+from ...ir.tensor import Tensor
+from ..codegen.kernel import Argument, Arguments, Kernel, Launch, round_up
+from ..codegen.llvm_ir import Bit, Function, Int, Pointer
+from ..codegen.loop_nest import Axis, Walk, walking
+from ..machine import Machine
+from .epilogues import Finish, channel_vectors, finish_of
+from .maps import assign
+from .reductions import sum_partials
+
+_MAX_TAPS = 49
+_TASK_ELEMENTS = 1 << 13
+_GRADIENT_TASKS = 32
+
+
+def suits(weights: Tensor, geometry: ConvGeometry) -> bool:
+    one_each = weights.shape[:2] == (geometry.groups, 1)
+    return one_each and geometry.groups > 1 and geometry.window.taps <= _MAX_TAPS
+
+
+@dataclass(frozen=True)
+class _Gathering(Kernel):
+    kernel: Shape
+    lanes: int
+
+    @contextmanager
+    def pixels(self, code: Function, given: Arguments) -> Iterator[tuple[Int, list[Pointer]]]:
+        """Yields each pixel of this task, and for each tap the source's pixel or else zeros."""
+        last = len(self.kernel) - 1
+        with walking(code, given, _counters(last)) as at:
+            line = [(given.pointer("source") + at["image"], Bit(code, "true"))]
+            for axis in range(last):
+                line = self._spread(given, line, axis, at[f"axis{axis}"])
+            with code.loop(0, given["width"]) as x:
+                taps = self._spread(given, line, last, x)
+                yield at["pixel"] + x, [ok.select(tap, given.pointer("zeros")) for tap, ok in taps]
+
+    def _spread(
+        self, given: Arguments, taps: Sequence[tuple[Pointer, Bit]], axis: int, coordinate: Int
+    ) -> list[tuple[Pointer, Bit]]:
+        row = given.pointer(f"offsets{axis}", "i64") + coordinate * self.kernel[axis]
+        offsets = [row[tap] for tap in range(self.kernel[axis])]
+        return [(start + step, inside & (step >= 0)) for start, inside in taps for step in offsets]
+
+
+@dataclass(frozen=True)
+class DepthwiseKernel(_Gathering):
+    finish: Finish
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        channels, lanes = arguments["channels"], self.lanes
+        with (
+            self.pixels(code, arguments) as (pixel, taps),
+            channel_vectors(channels, lanes) as channel,
+        ):
+            total, weights = code.constant(0, lanes), arguments.pointer("weights") + channel
+            for tap in taps:
+                total = (tap + channel).load(lanes).multiply_add(weights.load(lanes), total)
+                weights = (weights + arguments["tap_step"]).opaque()
+            place = arguments.pointer("target") + pixel * channels + channel
+            place.store(self.finish.apply(arguments, total, pixel, channel))
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightsKernel(_Gathering):
+    """Each task sums in its scratch, where a vector that overlaps has a place of its own."""
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        channels, lanes, count = arguments["channels"], self.lanes, prod(self.kernel)
+
+        @contextmanager
+        def vectors() -> Iterator[tuple[Int, list[Pointer]]]:
+            with code.loop(0, channels, lanes) as nominal:
+                sums = code.scratch + nominal * count
+                yield nominal.at_most(channels - lanes), [sums + n * lanes for n in range(count)]
+
+        with vectors() as (_, sums):
+            for total in sums:
+                total.store(code.constant(0, lanes))
+        with self.pixels(code, arguments) as (pixel, taps), vectors() as (channel, sums):
+            dy = (arguments.pointer("dy") + pixel * channels + channel).load(lanes)
+            for tap, total in zip(taps, sums, strict=True):
+                total.store((tap + channel).load(lanes).multiply_add(dy, total.load(lanes)))
+        with vectors() as (channel, sums):
+            for number, total in enumerate(sums):
+                place = arguments.pointer("partials") + (code.task * count + number) * channels
+                (place + channel).store(total.load(lanes))
+
+
+def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
+    tables = _inputs_met(op.geometry.window)
+    return _weighted_sum(op.target, op.x, tables, op.weights, op.epilogue, machine)
+
+
+def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
+    window, launches = op.geometry.window, list[Launch]()
+    if op.x is not None and op.weight_gradient is not None:
+        channels, lanes = op.x.shape[1], machine.lanes_for(op.x.shape[1])
+        lines = op.dy.size // (channels * op.dy.shape[-1])
+        walk, arguments = _gathering(
+            op.dy, op.x, _inputs_met(window), divide_up(lines, _GRADIENT_TASKS)
+        )
+        shape = (walk.tasks, channels, *window.kernel)
+        partials = Tensor.dense(shape, order=(0, *range(2, len(shape)), 1))
+        arguments |= {"dy": op.dy, "partials": partials}
+        kernel = DepthwiseWeightsKernel(window.kernel, lanes)
+        scratch = window.taps * round_up(channels, lanes)
+        launches.append(Launch(kernel, arguments, walk.tasks, ["partials"], scratch))
+        launches += sum_partials(op.weight_gradient[:, 0], partials)
+    if op.target is not None:
+        tables = _outputs_met(window)
+        launches += _weighted_sum(op.target, op.dy, tables, op.weights, op.epilogue, machine)
+    return launches
+
+
+def _weighted_sum(
+    target: Tensor,
+    source: Tensor,
+    tables: Sequence[NDArray[np.int64]],
+    weights: Tensor,
+    epilogue: Epilogue | None,
+    machine: Machine,
+) -> list[Launch]:
+    channels, _, *kernel = weights.shape
+    # Taps that lay a power of two apart would fight over one set of the cache.
+    step = round_up(channels, 32) + 16
+    packed = Tensor.dense((step, *kernel), order=(*range(1, len(kernel) + 1), 0))[:channels]
+    walk, arguments = _gathering(target, source, tables, 1)
+    finish, epilogue_arguments = finish_of(epilogue)
+    arguments |= {**epilogue_arguments, "target": target, "weights": packed, "tap_step": step}
+    summing = DepthwiseKernel(tuple(kernel), machine.lanes_for(channels), finish)
+    return [assign(packed, weights[:, 0]), Launch(summing, arguments, walk.tasks, ["target"])]
+
+
+def _gathering(
+    walked: Tensor, source: Tensor, tables: Sequence[NDArray[np.int64]], least_lines: int
+) -> tuple[Walk, dict[str, Argument]]:
+    batch, channels, *sizes, width = walked.shape
+    counters = _counters(len(sizes))
+    lines = [
+        Axis(size, {name: source.strides[0] if n == 0 else 1, "pixel": prod(sizes[n:]) * width})
+        for n, (name, size) in enumerate(zip(counters, [batch, *sizes], strict=False))
+    ]
+    walk = Walk(lines, max(least_lines, _TASK_ELEMENTS // (width * channels)))
+    arguments: dict[str, Argument] = {
+        **walk.arguments(counters),
+        **{f"offsets{a}": table * source.strides[2 + a] for a, table in enumerate(tables)},
+        "source": source,
+        "zeros": np.zeros(channels, np.float32),
+        "channels": channels,
+        "width": width,
+    }
+    return walk, arguments
+
+
+def _counters(outer_axes: int) -> list[str]:
+    return ["image", *(f"axis{axis}" for axis in range(outer_axes)), "pixel"]
+
+
+def _inputs_met(window: Window) -> list[NDArray[np.int64]]:
+    """For each axis (outputs, taps), with -1 where a tap meets padding."""
+    tables = []
+    for a in range(window.rank):
+        starts = np.arange(window.output[a], dtype=np.int64) * window.stride[a] - window.pad[a]
+        places = starts[:, None] + np.arange(window.kernel[a]) * window.dilation[a]
+        tables.append(np.where((places >= 0) & (places < window.input[a]), places, -1))
+    return tables
+
+
+def _outputs_met(window: Window) -> list[NDArray[np.int64]]:
+    """The inverse: for each axis (inputs, taps)."""
+    tables = []
+    for size, forward in zip(window.input, _inputs_met(window), strict=True):
+        outputs, taps = np.nonzero(forward >= 0)
+        tables.append(np.full((size, forward.shape[1]), -1, np.int64))
+        tables[-1][forward[outputs, taps], taps] = outputs
+    return tables

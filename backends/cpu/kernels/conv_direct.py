@@ -1,0 +1,288 @@
+"""Convolution as a plain sum of products: any rank, stride, dilation and groups.
+
+Nothing here is a kernel. It only describes the loops, as strided views, to the contraction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import gcd, prod
+
+import numpy as np
+
+from ...ir.expr import Constant, Shape
+from ...ir.geometry import ConvGeometry, Window, divide_up
+from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Matmul
+from ...ir.tensor import Tensor, channels_last
+from ..codegen.kernel import TASKS, Launch, even_block
+from ..codegen.loop_nest import ONCE, Axis, merged
+from ..machine import Machine
+from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
+from .epilogues import finish_apart
+from .maps import assign
+from .reductions import sum_partials
+
+# In floats: what stays in a core's second-level cache beside the rest, and in its first.
+_CACHED = 1 << 16
+_CLOSE = 1 << 12
+_ROW_BLOCK, _DEEP = 96, 256
+_WORTH_PACKING = 64
+_WORTH_SHARING = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Patches:
+    """`view` is (batch, channels, *outputs, *taps), of an input that has its zeros around it."""
+
+    view: Tensor
+    groups: int
+
+    @staticmethod
+    def of(padded: Tensor, window: Window, groups: int) -> "_Patches":
+        spatial = padded.strides[2:]
+        shape = (*padded.shape[:2], *window.output, *window.kernel)
+        steps = [a * b for a, b in zip(spatial * 2, window.stride + window.dilation, strict=True)]
+        return _Patches(padded.view(shape, (*padded.strides[:2], *steps)), groups)
+
+    @property
+    def rank(self) -> int:
+        return self.view.rank // 2 - 1
+
+    @property
+    def channels(self) -> int:
+        return self.view.shape[1] // self.groups
+
+    @property
+    def kernel(self) -> Shape:
+        return self.view.shape[2 + self.rank :]
+
+    def pixel_axes(self, name: str, y: Tensor) -> list[Axis]:
+        """The loops over batch and outputs, which move "a" here and `name` in `y`."""
+        axes = [
+            Axis(
+                y.shape[a],
+                {
+                    "a": self.view.strides[a],
+                    name: y.strides[a],
+                    "pixel": y.strides[a] // y.shape[1],
+                },
+            )
+            for a in (0, *range(2, y.rank))
+            if y.shape[a] > 1
+        ]
+        return merged(axes) or [ONCE]
+
+    def filter_axes(self, name: str, width: int) -> list[Axis]:
+        """The loops over taps and channels, which move `name` in (*taps, channels, width)."""
+        axes = [Axis(self.channels, {"a": 1, name: width})]
+        for a in reversed(range(2 + self.rank, self.view.rank)):
+            step = axes[0].extent * axes[0][name]
+            axes.insert(0, Axis(self.view.shape[a], {"a": self.view.strides[a], name: step}))
+        return merged([axis for axis in axes if axis.extent > 1]) or [ONCE]
+
+
+def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
+    patches, padding = _input_patches(op.x, op.geometry)
+    weights = _by_group(op.weights, op.geometry.groups)
+    return padding + _correlate(op.target, patches, weights, op.epilogue, machine)
+
+
+def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
+    launches: list[Launch] = []
+    if op.x is not None and op.weight_gradient is not None:
+        patches, launches = _input_patches(op.x, op.geometry)
+        launches += _weight_gradient(op.weight_gradient, patches, op.dy, machine)
+    if op.target is not None:
+        launches += _input_gradient(op, op.target, machine)
+    return launches
+
+
+def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
+    """A product as a 1x1 convolution, which packs the right side. The left must be row-major."""
+    x = op.left[:, :, None, None]
+    weights = op.right.transpose()[None, :, :, None]
+    return _correlate(op.target[:, :, None], _Patches(x, 1), weights, op.epilogue, machine)
+
+
+def _by_group(weights: Tensor, groups: int) -> Tensor:
+    """(groups, outputs, channels, *taps)"""
+    outputs = weights.shape[0] // groups
+    strides = (outputs * weights.strides[0], *weights.strides)
+    return weights.view((groups, outputs, *weights.shape[1:]), strides)
+
+
+def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[Launch]]:
+    padded, launches = _padded(x, geometry.window.pad, geometry.window.reach)
+    return _Patches.of(padded, geometry.window, geometry.groups), launches
+
+
+def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, list[Launch]]:
+    """At least `sizes` elements on each spatial axis: `before` zeros, then `x`, then zeros."""
+    shape = [max(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)]
+    if tuple(shape) == x.shape[2:]:
+        return x, []
+    inside = padded = Tensor.dense((*x.shape[:2], *shape), order=channels_last(x.rank))
+    launches = []
+    for axis, lead in enumerate(before, 2):
+        end = lead + x.shape[axis]
+        for border in (inside.narrow(axis, 0, lead), inside.narrow(axis, end, padded.shape[axis])):
+            if border.size:
+                launches.append(assign(border, Constant(0.0)))
+        inside = inside.narrow(axis, lead, x.shape[axis])
+    return padded, [*launches, assign(inside, x)]
+
+
+def _correlate(
+    y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None, machine: Machine
+) -> list[Launch]:
+    """`weights` is any view (groups, outputs, channels, *taps)."""
+    groups, outputs = weights.shape[:2]
+    if groups > 1 and epilogue is not None:
+        return _correlate(y, patches, weights, None, machine) + finish_apart(epilogue, y, y)
+
+    # Large weights go in blocks, each of which stays in cache while all images pass by. Deep ones
+    # come from the second cache for each tile, and so are cut further, into what a tile reads.
+    depth = prod(weights.shape[2:])
+    block = column_block(outputs, _CACHED // depth, machine)
+    if y.size * depth > _WORTH_SHARING:
+        block = min(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
+    width = min(block, panel_width(outputs, machine)) if depth > _DEEP else block
+    packed, packing = _packed(weights, width)
+    *pixels, row = patches.pixel_axes("c", y)
+    *taps, step = patches.filter_axes("b", width)
+    height = even_block(row.extent, _ROW_BLOCK // (1 if taps else 2), 12)
+    panels = Axis(packed.shape[1], {"b": packed.strides[1], "c": width, "column": width})
+    together = even_block(panels.extent, divide_up(block, width))
+    contraction = Contraction(
+        a=patches.view,
+        b=packed,
+        c=y,
+        parallel=[
+            Axis(groups, {"a": patches.channels, "b": packed.strides[0], "c": outputs}),
+            panels.blocks(together),
+            *pixels,
+            row.blocks(height, row=height),
+        ],
+        serial=[Axis(together, {**panels.strides, "ahead": height * row["a"] // together})],
+        pairs=taps,
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(outputs, width),
+        depth=Blocked(step.extent, step.extent),
+        streams=not taps,
+        epilogue=epilogue,
+    )
+    return [*packing, contraction.launch(machine)]
+
+
+def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
+    """The weights as (groups, panels, width, channels, *taps), with `width` fastest in memory."""
+    groups, outputs, *filter_shape = weights.shape
+    shape = (groups, divide_up(outputs, width), width, *filter_shape)
+    packed = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
+    group_stride, output_stride, *filter_strides = weights.strides
+    panels = weights.view(
+        shape, (group_stride, width * output_stride, output_stride, *filter_strides)
+    )
+    whole, rest = divmod(outputs, width)
+    parts = [np.s_[:, :whole], np.s_[:, whole:, :rest]]
+    return packed, [assign(packed[part], panels[part]) for part in parts if packed[part].size]
+
+
+def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:
+    """A convolution of `dy` with the flipped weights, for each residue of the stride."""
+    window, groups = op.geometry.window, op.geometry.groups
+    spatial = range(window.rank)
+    last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
+    firsts = [_first_outputs(window, a) for a in spatial]
+    before = [max([0, *(-output for _, output in axis.values())]) for axis in firsts]
+    dy, launches = _padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
+    weights = _by_group(op.weights, groups).transpose(0, 2, 1, *range(3, 3 + window.rank))
+    common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
+    fused = op.epilogue if prod(window.stride) == 1 else None
+
+    if any(len(firsts[a]) < min(window.stride[a], window.input[a]) for a in spatial):
+        launches.append(assign(dx, Constant(0.0)))
+    for residue in product(*firsts):
+        part = dx[:, :, *(slice(residue[a], None, window.stride[a]) for a in spatial)]
+        starts = [firsts[a][residue[a]] for a in spatial]
+        taps = [slice(starts[a][0], None, -window.stride[a] // common[a]) for a in spatial]
+        flipped = weights[:, :, :, *taps]
+        dense = replace(
+            window,
+            output=part.shape[2:],
+            kernel=flipped.shape[3:],
+            stride=(1,) * window.rank,
+            dilation=tuple(window.dilation[a] // common[a] for a in spatial),
+        )
+        source = dy[:, :, *(slice(before[a] + starts[a][1], None) for a in spatial)]
+        launches += _correlate(part, _Patches.of(source, dense, groups), flipped, fused, machine)
+    return launches + ([] if fused else finish_apart(op.epilogue, dx, dx))
+
+
+def _first_outputs(window: Window, axis: int) -> dict[int, tuple[int, int]]:
+    """For each residue of the stride that some tap meets: the last such tap, and its output."""
+    firsts = {}
+    for tap in range(window.kernel[axis]):
+        turns, residue = divmod(tap * window.dilation[axis] - window.pad[axis], window.stride[axis])
+        if residue < window.input[axis]:
+            firsts[residue] = tap, -turns
+    return firsts
+
+
+def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
+    groups, outputs = patches.groups, dy.shape[1] // patches.groups
+    *taps, row = patches.filter_axes("c", outputs)
+    if packs := min(row.extent, outputs) >= _WORTH_PACKING and row["a"] == 1:
+        height, width, chunk = packed_blocks(row.extent, outputs, machine)
+    else:
+        height = even_block(row.extent, _ROW_BLOCK, 12)
+        width = column_block(outputs, _CLOSE * 2 // height, machine)
+        chunk = max(_CLOSE // width, 64)
+    parts = [
+        Axis(groups, {"a": patches.channels, "b": outputs, "c": dw.size // groups}),
+        Axis(outputs, {"b": 1, "c": 1, "column": 1}).blocks(width),
+        *taps,
+        row.blocks(height, row=height),
+    ]
+
+    # The pixels come in chunks small enough to be read again for each tile.
+    *outer, step = patches.pixel_axes("b", dy)
+    depth = step.extent if outer else even_block(step.extent, chunk)
+    lines = ONCE
+    if outer:
+        count = outer[-1].extent
+        fitting = [n for n in range(1, count + 1) if count % n == 0 and (n - 1) * depth < chunk]
+        lines, outer[-1] = Axis(fitting[-1], outer[-1].strides), outer[-1].blocks(fitting[-1])
+    first, *rest = outer or [step.blocks(depth)]
+    first = Axis(first.extent, {**first.strides, "depth": depth})
+
+    # A small gradient is computed whole from each chunk; a large one part by part.
+    # If that makes too few tasks, parts of the batch supply more.
+    is_small = dw.size <= _CLOSE * 4
+    tasks = 1 if is_small else prod(axis.extent for axis in parts)
+    share = divide_up(first.extent, divide_up(TASKS, tasks))
+    slots = first.blocks(share, c=dw.size)
+    rounds = [
+        Axis(axis.extent, {**axis.strides, "round": 1})
+        for axis in (Axis(share, first.strides), *rest)
+    ]
+    shape = (slots.extent, groups, outputs, *dw.shape[1:])
+    partials = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
+    contraction = Contraction(
+        a=patches.view,
+        b=dy,
+        c=partials,
+        parallel=[slots] if is_small else [slots, *parts],
+        serial=[*rounds, *parts] if is_small else rounds,
+        pairs=[lines],
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(outputs, width),
+        depth=Blocked(first.extent * depth if outer else step.extent, depth),
+        packed="ab" if packs else "",
+        deepens=not outer and not taps and row["a"] == 1,
+    )
+    return [contraction.launch(machine), *sum_partials(_by_group(dw, groups), partials)]

@@ -1,0 +1,66 @@
+"""The map primitive."""
+
+from dataclasses import dataclass
+
+from ...ir.expr import Expr
+from ...ir.ops import Map
+from ...ir.tensor import Tensor
+from ..codegen.blocks import (
+    BlockKernel,
+    Spacing,
+    Tiling,
+    accesses_of,
+    launch_blocks,
+    least_task,
+    named_operands,
+)
+from ..codegen.kernel import TASKS, Arguments, Launch, even_block
+from ..codegen.llvm_ir import Function
+from ..codegen.loop_nest import ONCE, axes_of
+from ..machine import Machine
+
+_BLOCK = 8192
+# A transposing copy keeps a cache line open for each column.
+_STRIDED_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class MapKernel(BlockKernel):
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        with self.blocks(code, arguments) as block, code.loop(0, block.rows) as row:
+            for start, stop, lanes in block.spans(machine.lanes):
+                with code.loop(start, stop, lanes) as column:
+                    block.store(row, column, block.evaluate(row, column, lanes))
+
+
+def assign(target: Tensor, value: Expr) -> Launch:
+    return lower_map(Map((target,), (value,)))
+
+
+def lower_map(op: Map) -> Launch:
+    tensors = named_operands(op.formula, op.targets)
+    axes = axes_of(tensors, op.targets[0].order) or [ONCE]
+    # Three colour channels do not fill a vector; the pixels do.
+    too_short = len(axes) > 1 and axes[-1].extent < 4 and not axes[-1].is_batch
+    columns = axes.pop(-2 if too_short else -1)
+    accesses = accesses_of(tensors, columns)
+    strided = [
+        a.name for a in accesses if a.spacing is Spacing.STRIDED and a.element and not a.woven
+    ]
+    if strided:  # the rows then run along that operand's memory
+        axes.sort(key=lambda axis: (axis[strided[0]] != 0, -abs(axis[strided[0]])))
+    rows = axes.pop() if axes else ONCE
+
+    transposes = any(abs(columns[name]) >= 16 for name in strided)
+    # A long formula is worth sharing out even over a small tensor, as in one step of an LSTM.
+    block = min(_BLOCK, max(op.targets[0].size // TASKS, least_task(op.formula), 16))
+    column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else block, 16)
+    row_block = even_block(rows.extent, max(4, block // min(columns.extent, column_block)))
+    outer = [
+        *axes,
+        rows.blocks(row_block, row=row_block),
+        columns.blocks(column_block, column=column_block),
+    ]
+    kernel = MapKernel(op.formula.steps, op.formula.outputs, accesses)
+    tiling = Tiling(outer, rows, columns, row_block, column_block)
+    return launch_blocks(kernel, op.formula, tensors, tiling)

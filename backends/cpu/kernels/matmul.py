@@ -1,0 +1,73 @@
+"""The matmul primitive."""
+
+from dataclasses import replace
+
+from ...ir.ops import Epilogue, Matmul
+from ...ir.tensor import Tensor
+from ..codegen.kernel import Launch, even_block, round_up
+from ..codegen.loop_nest import Axis
+from ..machine import Machine
+from . import sparse_matmul
+from .contraction import Blocked, Contraction, column_block, packed_blocks
+from .conv_direct import lower_rows
+from .epilogues import finish_apart
+from .maps import assign
+
+_DEPTH_BLOCK = 256
+_ROW_BLOCK, _TALL = 96, 1024
+# Floats of the right-hand side that a unit reads again for each of its tiles of rows.
+_PANEL = 1 << 14
+# A right-hand side of more floats, columns and rows than these is copied block by block.
+_CACHED, _WIDE, _DEEP = 1 << 19, 128, 128
+
+
+def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
+    is_tall = op.left.shape[0] >= _TALL
+    repays_packing = op.right.buffer.is_constant or op.is_repeated or is_tall
+    if repays_packing and op.left.strides[1] == 1:
+        return lower_rows(op, machine)
+    if op.right.strides[1] == 1:
+        operands = op.target, op.left, op.right, op.epilogue, machine
+        launches, switch = sparse_matmul.beside(*operands)
+        return [*launches, replace(_product(*operands), switch=switch).launch(machine)]
+    # InnerProduct's weights lie the wrong way round for vectors. Its activations are far smaller,
+    # so turn those, and compute the transpose. Their padding yields columns that nothing reads.
+    (rows, depth), columns = op.left.shape, op.right.shape[1]
+    padded = round_up(rows, machine.lanes)
+    left, result = Tensor.dense((depth, padded)), Tensor.dense((columns, padded))
+    return [
+        assign(left[:, :rows].transpose(), op.left),
+        _product(result, op.right.transpose(), left, None, machine).launch(machine),
+        *finish_apart(op.epilogue, result[:, :rows].transpose(), op.target),
+    ]
+
+
+def _product(
+    c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue | None, machine: Machine
+) -> Contraction:
+    row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})
+    step = Axis(a.shape[1], {"a": a.strides[1], "b": b.strides[0], "depth": 1})
+    column = Axis(b.shape[1], {"b": 1, "c": 1, "column": 1})
+    packed = ""
+    if b.size > _CACHED and column.extent >= _WIDE and step.extent >= _DEEP:
+        packed = "ab" if a.strides[0] == 1 else "b"
+        height, width, depth = packed_blocks(row.extent, column.extent, machine)
+        depth = even_block(step.extent, depth)
+    else:
+        depth = even_block(step.extent, _DEPTH_BLOCK)
+        width = column_block(column.extent, _PANEL // depth, machine)
+        height = even_block(row.extent, _ROW_BLOCK // (1 if width < column.extent else 4), 12)
+    return Contraction(
+        a=a,
+        b=b,
+        c=c,
+        parallel=[column.blocks(width), row.blocks(height)],
+        serial=[step.blocks(depth, round=1)],
+        row=row,
+        step=step,
+        rows=Blocked(row.extent, height),
+        columns=Blocked(column.extent, width),
+        depth=Blocked(step.extent, depth),
+        epilogue=epilogue,
+        packed=packed,
+    )

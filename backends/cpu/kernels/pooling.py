@@ -1,0 +1,176 @@
+"""Pooling and its gradient, of any rank and window.
+
+Both are gathers: each pixel of the target reads a box of the source. Tables give the box's range
+on each axis, so borders need no code of their own and the window is not part of the kernel.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from ...ir.geometry import Window, divide_up
+from ...ir.ops import Pool, PoolGradient, Pooling
+from ...ir.tensor import Tensor
+from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block
+from ..codegen.llvm_ir import Function, Int, Variable, Vector
+from ..codegen.loop_nest import Axis, Walk, walking
+from ..machine import Machine
+from .epilogues import Finish, finish_of
+
+# Vectors of channels that share the loops over one box.
+_MAX_VECTORS = 4
+_TASK_WORK = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Pixel:
+    image: Int
+    coordinates: Sequence[Int]
+    in_plane: Int
+    in_batch: Int
+
+
+@dataclass(frozen=True)
+class PoolKernel(Kernel):
+    method: Pooling
+    backward: bool
+    has_winners: bool
+    rank: int
+    lanes: int
+    vectors: int
+    finish: Finish
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        count, last = arguments["channels"], self.rank - 1
+        with (
+            walking(code, arguments, _counters(self.rank)) as at,
+            code.loop(0, arguments[f"target{last}"]) as x,
+        ):
+            coordinates = [*(at[f"axis{a}"] for a in range(last)), x]
+            target = _pixel(arguments, "target", at["image"], coordinates)
+            with code.loop(0, count, self.lanes * self.vectors) as first:
+                channels = [
+                    (first + vector * self.lanes).at_most(count - self.lanes)
+                    for vector in range(self.vectors)
+                ]
+                is_sum = self.backward or self.method is Pooling.AVERAGE
+                results = (self._sum if is_sum else self._max)(code, arguments, target, channels)
+                for channel, result in zip(channels, results, strict=True):
+                    place = arguments.pointer("target") + target.in_batch * count + channel
+                    place.store(self.finish.apply(arguments, result, target.in_batch, channel))
+
+    def _max(
+        self, code: Function, given: Arguments, target: _Pixel, channels: Sequence[Int]
+    ) -> list[Vector]:
+        lowest = code.constant(float(np.finfo(np.float32).min), self.lanes)
+        best = [Variable(lowest) for _ in channels]
+        winners = [Variable(code.constant(-1, self.lanes, "i32")) for _ in channels]
+        with self._box(code, given, target) as source:
+            start = given.pointer("source") + source.in_batch * given["channels"]
+            for channel, largest, winner in zip(channels, best, winners, strict=True):
+                value = (start + channel).load(self.lanes)
+                wins = value > largest.value
+                winner.value = source.in_plane.splat(self.lanes).where(wins, winner.value)
+                largest.value = value.where(wins, largest.value)
+        if self.has_winners:
+            start = given.pointer("winners", "i32") + target.in_batch * given["channels"]
+            for channel, winner in zip(channels, winners, strict=True):
+                (start + channel).store(winner.value)
+        return [largest.value for largest in best]
+
+    def _sum(
+        self, code: Function, given: Arguments, target: _Pixel, channels: Sequence[Int]
+    ) -> list[Vector]:
+        totals = [Variable(code.constant(0, self.lanes)) for _ in channels]
+        with self._box(code, given, target) as source:
+            offset = source.in_batch * given["channels"]
+            for channel, total in zip(channels, totals, strict=True):
+                value = (given.pointer("source") + offset + channel).load(self.lanes)
+                if self.method is Pooling.MAX:
+                    winner = (given.pointer("winners", "i32") + offset + channel).load(self.lanes)
+                    total.value += value.where(winner.equals(target.in_plane.splat(self.lanes)), 0)
+                elif self.backward:
+                    total.value = value.multiply_add(self._share(given, source), total.value)
+                else:
+                    total.value += value
+        if self.backward:
+            return [total.value for total in totals]
+        return [total.value * self._share(given, target) for total in totals]
+
+    def _share(self, given: Arguments, output: _Pixel) -> Vector:
+        return (given.pointer("shares") + output.in_plane).broadcast(self.lanes)
+
+    @contextmanager
+    def _box(self, code: Function, given: Arguments, target: _Pixel) -> Iterator[_Pixel]:
+        ranges = [
+            given.pointer(f"ranges{axis}", "i64") + coordinate * 2
+            for axis, coordinate in enumerate(target.coordinates)
+        ]
+        bounds = [(entry[0], entry[1]) for entry in ranges]
+        with ExitStack() as loops:
+            coordinates = [loops.enter_context(code.loop(*pair)) for pair in bounds]
+            yield _pixel(given, "source", target.image, coordinates)
+
+
+def _pixel(given: Arguments, name: str, image: Int, coordinates: Sequence[Int]) -> _Pixel:
+    in_plane = coordinates[0]
+    for axis, coordinate in enumerate(coordinates[1:], 1):
+        in_plane = in_plane * given[f"{name}{axis}"] + coordinate
+    return _Pixel(image, coordinates, in_plane, image * given[f"{name}_area"] + in_plane)
+
+
+def _counters(rank: int) -> list[str]:
+    return ["image", *(f"axis{axis}" for axis in range(rank - 1))]
+
+
+def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
+    backward = isinstance(op, PoolGradient)
+    source = op.dy if isinstance(op, PoolGradient) else op.x
+    window, (batch, channels, *sizes) = op.window, op.target.shape
+    finish, epilogue_arguments = finish_of(op.epilogue)
+    lanes = machine.lanes_for(channels)
+    vectors = even_block(divide_up(channels, lanes), _MAX_VECTORS)
+    has_winners = op.winners is not None
+    kernel = PoolKernel(op.method, backward, has_winners, window.rank, lanes, vectors, finish)
+
+    counters = _counters(window.rank)
+    lines = [Axis(size, {name: 1}) for size, name in zip([batch, *sizes], counters, strict=False)]
+    line_work = max(source.size, op.target.size) // prod(axis.extent for axis in lines)
+    walk = Walk(lines, max(1, _TASK_WORK // line_work))
+    arguments: dict[str, Argument] = {
+        **walk.arguments(counters),
+        **epilogue_arguments,
+        **_image_arguments("source", source),
+        **_image_arguments("target", op.target),
+        **{f"ranges{a}": _ranges(window, a, backward) for a in range(window.rank)},
+        "channels": channels,
+    }
+    if op.winners is not None:
+        arguments["winners"] = op.winners
+    if op.method is Pooling.AVERAGE:
+        divisors = np.ones((), np.float32)
+        for axis in range(window.rank):
+            divisors = np.multiply.outer(divisors, np.array(window.divisors(axis), np.float32))
+        with np.errstate(divide="ignore"):  # an empty window averages to NaN, as in Caffe
+            arguments["shares"] = 1 / divisors
+    return Launch(kernel, arguments, walk.tasks, ["target"] if backward else ["target", "winners"])
+
+
+def _image_arguments(name: str, images: Tensor) -> dict[str, Argument]:
+    sizes = {f"{name}{axis}": size for axis, size in enumerate(images.shape[2:])}
+    return {name: images, f"{name}_area": prod(images.shape[2:]), **sizes}
+
+
+def _ranges(window: Window, axis: int, backward: bool) -> Argument:
+    """Start and stop: of the inputs under each output, or of the outputs over each input."""
+    starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad[axis]
+    stops = starts + window.kernel[axis]
+    if backward:
+        inputs = np.arange(window.input[axis])
+        bounds = [np.searchsorted(edges, inputs, "right") for edges in (stops, starts)]
+    else:
+        bounds = [edges.clip(0, window.input[axis]) for edges in (starts, stops)]
+    return np.stack(bounds, axis=1).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Winograd convolution on the CPU."""

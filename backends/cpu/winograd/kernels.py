@@ -1,0 +1,268 @@
+"""The kernels of Winograd convolution.
+
+A task takes a few dozen tiles at a time through transform, product and inverse transform, so that
+the transformed tiles never leave the core's cache. At each point they form a matrix, (tiles,
+channels), and the products are calls of the micro-kernel.
+
+A large kernel is cut into square parts. The input is transformed once for each, shifted to where
+that part lies, and counts as so many more channels.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..codegen.kernel import Arguments, Kernel
+from ..codegen.llvm_ir import Bit, Function, Index, Int, Pointer, Vector
+from ..codegen.loop_nest import task_range
+from ..kernels.epilogues import Finish, channel_vectors
+from ..kernels.gemm import Product
+from ..machine import Machine
+from .transforms import TILES, TileCode, Transform, winograd
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Where a tile lies in one image of the input ("x") or the output ("y")."""
+
+    image: Int
+    number: Int  # within the image
+    corner: Int  # its first pixel, counted through the batch; it may lie outside the image
+    top: Int  # the row and the column of that pixel
+    left: Int
+    width: Int  # of the image
+    rows: Sequence[Bit]  # which are inside
+    columns: tuple[Int, Int]  # the range that is inside
+
+
+class Side:
+    """The input or the output: its images, and the scratch that holds its tiles at the points."""
+
+    def __init__(
+        self, given: Arguments, name: str, tile: TileCode, kernel: int, start: Pointer
+    ) -> None:
+        self._code, self._given, self._name, self._tile = tile.code, given, name, tile
+        self._kernel, self._cuts = kernel, given[f"{name}_cuts"]
+        self.channels, self.pixel = given[f"{name}_channels"], given[f"{name}_pixel"]
+        self.row, self.point = given[f"{name}_row"], given[f"{name}_point"]
+        self.scratch = start + given[f"{name}_scratch"]
+        self.parts = self._cuts * self._cuts
+        self.width = self.parts * self.channels  # of the matrix at a point
+
+    def at(self, point: Int) -> Pointer:
+        return self.scratch + point * self.point
+
+    def locate(self, index: Int, part: Int) -> _Tile:
+        given, side, step = self._given, self._tile.transform.side, TILES[self._kernel]
+        image, number = index // given["image_tiles"], index % given["image_tiles"]
+        height, width = given[f"{self._name}_height"], given[f"{self._name}_width"]
+        top = number // given["row_tiles"] * step - given[f"{self._name}_top"]
+        left = number % given["row_tiles"] * step - given[f"{self._name}_left"]
+        top, left = top + part // self._cuts * self._kernel, left + part % self._cuts * self._kernel
+        rows = [(top + i >= 0) & (top + i < height) for i in range(side)]
+        columns = (0 - left).at_least(0), (width - left).at_most(side)
+        corner = (image * height + top) * width + left
+        return _Tile(image, number, corner, top, left, width, rows, columns)
+
+    def to_points(self, images: Pointer, first: Int, count: Int) -> None:
+        with self._code.loop(0, count) as slot, self._code.loop(0, self.parts) as part:
+            tile, lanes = self.locate(first + slot, part), self._tile.lanes
+            rows = [
+                inside.select(
+                    images + (tile.corner + tile.width * i) * self.pixel,
+                    self._given.pointer("zeros"),
+                )
+                for i, inside in enumerate(tile.rows)
+            ]
+            with channel_vectors(self.channels, lanes) as channel:
+                self._tile.to_points(
+                    lambda j: [(row + (j * self.pixel + channel)).load(lanes) for row in rows],
+                    tile.columns,
+                    self.scratch + slot * self.row + part * self.channels + channel,
+                    self.point,
+                )
+
+    def from_points(
+        self,
+        tile: _Tile,
+        slot: Int,
+        column: Int,
+        store: Callable[[Int, Vector], None],
+        observe: Callable[[Int, Sequence[Vector]], None] | None = None,
+    ) -> None:
+        """Calls `store` for each pixel in the image, and `observe` for each column of the tile."""
+
+        def write(j: Int, values: Sequence[Vector]) -> None:
+            if observe:
+                observe(j, values)
+            for i, (inside, value) in enumerate(zip(tile.rows, values, strict=True)):
+                with self._code.when(inside):
+                    store(tile.corner + tile.width * i + j, value)
+
+        start = self.scratch + slot * self.row + column
+        self._tile.from_points(start, self.point, tile.columns, write)
+
+    def add_tile(
+        self,
+        images: Pointer,
+        index: Int,
+        slot: Int,
+        finish: Finish,
+        channels: tuple[Index, Int] | None = None,
+    ) -> None:
+        """Neighbouring tiles overlap in dx, so an image is cleared first and finished last."""
+        code, given, lanes = self._code, self._given, self._tile.lanes
+        first, stop = channels = channels or (0, self.channels)
+        tile, area = self.locate(index, code.integer(0)), given["x_height"] * given["x_width"]
+        pixels = tile.image * area, (tile.image + 1) * area
+        with (
+            code.when(tile.number.equals(0)),
+            code.loop(*pixels) as pixel,
+            code.loop(first, stop, lanes) as nominal,
+        ):
+            place = images + pixel * self.pixel + nominal.at_most(stop - lanes)
+            place.store(code.constant(0, lanes))
+
+        with code.loop(0, self.parts) as part:
+            shifted = self.locate(index, part)
+            with code.loop(first, stop, lanes) as nominal:
+                channel = nominal.at_most(stop - lanes)
+                is_new = code.iota(lanes) >= (nominal - channel).splat(lanes)
+
+                def add(pixel: Int, value: Vector) -> None:
+                    place = images + pixel * self.pixel + channel
+                    place.store(place.load(lanes) + value.where(is_new, 0))
+
+                self.from_points(shifted, slot, part * self.channels + channel, add)
+
+        if finish.steps:
+            is_last = tile.number.equals(given["image_tiles"] - 1)
+            with code.when(is_last), code.loop(*pixels) as pixel:
+                finish.apply_in_place(given, images + pixel * self.pixel, pixel, channels, lanes)
+
+
+@dataclass(frozen=True)
+class TiledKernel(Kernel):
+    kernel: int
+    lanes: int
+
+    @property
+    def points(self) -> int:
+        return (TILES[self.kernel] + self.kernel - 1) ** 2
+
+    def side(self, code: Function, given: Arguments, name: str, start: Pointer) -> Side:
+        matrices = winograd(self.kernel)
+        tile = self.tile_code(code, matrices.inputs if name == "x" else matrices.outputs)
+        return Side(given, name, tile, self.kernel, start)
+
+    def sides(self, code: Function, given: Arguments) -> tuple[Side, Side]:
+        return self.side(code, given, "x", code.scratch), self.side(code, given, "y", code.scratch)
+
+    def tile_code(self, code: Function, transform: Transform) -> TileCode:
+        return TileCode(code, transform, self.lanes)
+
+    @contextmanager
+    def groups(self, start: Int, given: Arguments) -> Iterator[tuple[Int, Int]]:
+        """Yields the first tile and the number of tiles of each group of a task."""
+        stop = (start + given["per_task"]).at_most(given["tiles"])
+        with start.code.loop(start, stop, given["group"]) as first:
+            yield first, (stop - first).at_most(given["group"])
+
+    def store_taps(self, sums: Pointer, point: Int, taps: Pointer, size: Int) -> None:
+        """Takes a vector of a weight gradient from the points to the taps, `size` apart."""
+        code, side = sums.code, self.kernel
+
+        def write(j: Int, column: Sequence[Vector]) -> None:
+            for i, value in enumerate(column):
+                (taps + (j + i * side) * size).store(value)
+
+        columns = code.integer(0), code.integer(side)
+        self.tile_code(code, winograd(side).weights).from_points(sums, point, columns, write)
+
+    def multiply(
+        self, given: Arguments, source: Side, target: Side, point: Int, tiles: Int
+    ) -> None:
+        Product(
+            a=source.at(point),
+            b=given.pointer("weights") + point * given["weights_point"],
+            c=target.at(point),
+            rows=tiles,
+            columns=target.width,
+            depth=source.width,
+            a_row=source.row,
+            a_step=1,
+            b_step=target.row,
+            c_row=target.row,
+        ).call(given.pointer("gemm"))
+
+
+@dataclass(frozen=True)
+class WinogradWeights(TiledKernel):
+    """Takes `size` weights at each tap to the points."""
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        size, side = arguments["size"], self.kernel
+        with task_range(code, arguments["per_task"], size // self.lanes) as vector:
+            taps = arguments.pointer("taps") + vector * self.lanes
+            self.tile_code(code, winograd(side).weights).to_points(
+                lambda j: [(taps + (j + i * side) * size).load(self.lanes) for i in range(side)],
+                (code.integer(0), code.integer(side)),
+                arguments.pointer("weights") + vector * self.lanes,
+                arguments["weights_point"],
+            )
+
+
+@dataclass(frozen=True)
+class WinogradBackward(TiledKernel):
+    """Both gradients from one transform of dy.
+
+    A slot has whole images, and its own sum for dw. Each row of "shares" gives a task its slot and
+    its first channels of x and y. A launch may leave out a gradient that the kernel has code for.
+    """
+
+    finish: Finish
+    wants_dx: bool
+    wants_dw: bool
+
+    def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
+        x, y = self.sides(code, arguments)
+        share = arguments.pointer("shares", "i64") + code.task * 3
+        slot, x_first, y_first = share[0], share[1], share[2]
+        start, sums = slot * arguments["per_task"], code.scratch + arguments["sums_scratch"]
+        with_dx, with_dw = arguments["with_dx"] > 0, arguments["with_dw"] > 0
+        with self.groups(start, arguments) as (first, count):
+            y.to_points(arguments.pointer("dy") + y_first, first, count)
+            if self.wants_dw:  # transforming x again is cheaper than fetching it from memory
+                with code.when(with_dw):
+                    x.to_points(arguments.pointer("x") + x_first, first, count)
+            with code.loop(0, self.points) as point:
+                if self.wants_dw:
+                    with code.when(with_dw):
+                        Product(
+                            a=x.at(point),
+                            b=y.at(point),
+                            c=sums + point * arguments["sums_point"],
+                            rows=x.width,
+                            columns=y.channels,
+                            depth=count,
+                            a_row=1,
+                            a_step=x.row,
+                            b_step=y.row,
+                            c_row=y.row,
+                            accumulate=first - start,
+                        ).call(arguments.pointer("gemm"))
+                if self.wants_dx:
+                    with code.when(with_dx):
+                        self.multiply(arguments, y, x, point, count)
+            if self.wants_dx:
+                with code.when(with_dx), code.loop(0, count) as tile:
+                    x.add_tile(arguments.pointer("dx"), first + tile, tile, self.finish)
+        if self.wants_dw:
+            inputs, step = arguments["all_inputs"], arguments["partials_row"]
+            size = x.parts * inputs * step
+            taps = arguments.pointer("partials") + slot * size * self.kernel**2 + y_first
+            with code.when(with_dw), code.loop(0, x.width) as row:
+                place = taps + (row // x.channels * inputs + row % x.channels + x_first) * step
+                with code.loop(0, y.row, self.lanes) as column:
+                    source = sums + row * y.row + column
+                    self.store_taps(source, arguments["sums_point"], place + column, size)

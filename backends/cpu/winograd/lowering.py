@@ -1,0 +1,114 @@
+"""Winograd convolution: 3x3 with a quarter of the multiplications, 5x5 and up with a sixth."""
+
+from dataclasses import replace
+from math import prod
+
+from ...ir.geometry import ConvGeometry, divide_up
+from ...ir.ops import Convolve, ConvolveGradients
+from ...ir.tensor import Tensor
+from ..codegen.kernel import Launch, even_block
+from ..kernels.epilogues import finish_apart, finish_of
+from ..kernels.maps import assign
+from ..machine import Machine
+from .forward import WinogradForward, prepare_checks
+from .kernels import WinogradBackward
+from .partition import share_out
+from .problem import GROUP, Problem
+
+# With fewer channels the transforms cost more than the products save.
+_MIN_CHANNELS = 8
+# Beyond so many floats, fetching the weights at the points costs more than a few tiles save.
+_CACHED = 1 << 18
+# Floats of a large kernel at the points. Each thread needs as much again for the gradient.
+_MAX_TRANSFORMED = 1 << 24
+
+
+def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
+    window = geometry.window
+    if geometry.direct or not window.stride == window.dilation == (1, 1):
+        return False
+    problem = Problem.of(batch, weights, geometry, machine)
+    side = window.kernel[0]
+    if not 3 <= side == window.kernel[1] or min(problem.inputs, problem.outputs) < _MIN_CHANNELS:
+        return False
+    tiles, transformed = (
+        batch * problem.image_tiles,
+        problem.points * problem.depth * problem.outputs,
+    )
+    # Small weights take it at any size, so that a new one needs no other kernel.
+    if side in (3, 5):
+        return 2 * tiles >= GROUP or transformed <= _CACHED
+    # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
+    products = problem.image_tiles * problem.points * problem.cuts**2
+    return (
+        2 * products <= prod(window.output) * side**2
+        and tiles >= GROUP
+        and transformed <= _MAX_TRANSFORMED
+    )
+
+
+def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
+    problem = Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
+    tiles = problem.batch * problem.image_tiles
+    per_task = even_block(tiles, min(GROUP, divide_up(tiles, 2)))
+    tiling, scratch = problem.tiling(per_task)
+    fused = op.epilogue if problem.groups == 1 else None
+    finish, epilogue_arguments = finish_of(fused)
+    kernel = WinogradForward(problem.kernel, problem.lanes, finish)
+    launches = []
+    for group in range(problem.groups):
+        weights = problem.transformed(problem.part(op.weights, group, 0), False)
+        checks, measuring = prepare_checks(problem, weights.taps)
+        images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
+        arguments = {**tiling, **weights.arguments, **checks, **images, **epilogue_arguments}
+        launches += [
+            *weights.launches,
+            *measuring,
+            Launch(kernel, arguments, divide_up(tiles, per_task), ["y"], scratch),
+        ]
+    return launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
+
+
+def as_convolution(op: ConvolveGradients) -> tuple[Convolve, list[Launch]]:
+    """A deconvolution of stride 1 as a convolution, and the launches that flip its weights."""
+    assert op.target is not None
+    window, groups = op.geometry.window, op.geometry.groups
+    inputs, outputs = op.weights.shape[0] // groups, op.weights.shape[1]
+    flipped = Tensor.dense((groups * outputs, inputs, *window.kernel))
+    launches = [
+        assign(
+            flipped.narrow(0, group * outputs, outputs).transpose(1, 0, 2, 3),
+            op.weights.narrow(0, group * inputs, inputs)[:, :, ::-1, ::-1],
+        )
+        for group in range(groups)
+    ]
+    pad = tuple(side - 1 - pad for side, pad in zip(window.kernel, window.pad, strict=True))
+    window = replace(window, input=window.output, output=window.input, pad=pad)
+    geometry = ConvGeometry(window, groups)
+    return Convolve(op.target, op.dy, flipped, geometry, epilogue=op.epilogue), launches
+
+
+def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
+    problem = Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
+    fused = op.epilogue if problem.groups == 1 else None
+    finish, epilogue_arguments = finish_of(fused)
+    wanted = op.target is not None, op.x is not None
+    kernel = WinogradBackward(problem.kernel, problem.lanes, finish, *wanted)
+    sharings = share_out(problem, *wanted, machine.threads)
+
+    launches: list[Launch] = []
+    for group in range(problem.groups):
+        arguments = {**epilogue_arguments, "dy": problem.part(op.dy, group)}
+        summing = []
+        if op.target is not None:
+            weights = problem.transformed(problem.part(op.weights, group, 0), True)
+            arguments |= {**weights.arguments, "dx": problem.part(op.target, group)}
+            launches += weights.launches
+        if op.x is not None and op.weight_gradient is not None:
+            partials = problem.at_taps(sharings[-1].slots, problem.depth, problem.outputs)
+            arguments |= {"x": problem.part(op.x, group), "partials": partials}
+            summing = problem.summed(problem.part(op.weight_gradient, group, 0), partials)
+        launches += [*(sharing.launch(kernel, arguments) for sharing in sharings), *summing]
+    if op.target is not None and fused is None:
+        launches += finish_apart(op.epilogue, op.target, op.target)
+    return launches

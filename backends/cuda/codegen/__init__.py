@@ -1,0 +1,1 @@
+"""The building blocks from which the source of CUDA kernels is generated."""

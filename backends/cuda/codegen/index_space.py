@@ -1,0 +1,75 @@
+"""The host's half of common.cuh: how a kernel gets from a flat index to its place in a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from ...ir.expr import Shape
+from ...ir.tensor import Tensor
+from .kernel import Struct, indexable
+
+# Every kernel has room for this many axes, so that it is the same kernel when fewer are needed.
+_MIN_CAPACITY = 4
+
+
+def divisor(value: int) -> Struct:
+    """Division by `value` as a multiplication and a shift (Granlund and Montgomery, 1994)."""
+    value = int(value)  # NumPy's integers would overflow below
+    shift = (value - 1).bit_length()
+    multiplier = 2**32 * (2**shift - value) // value + 1
+    return Struct("Divisor", value=value, multiplier=np.uint32(multiplier), shift=shift)
+
+
+@dataclass(frozen=True)
+class Space:
+    """Axes to iterate over, fastest first. Each stands for a run of a tensor's axes."""
+
+    sizes: Shape
+    axes: Shape  # the fastest tensor axis of each run
+
+    @staticmethod
+    def over(axes: Iterable[int], views: Sequence[Tensor]) -> Space:
+        """`axes`, given slowest first, merged wherever all `views` step evenly across them."""
+        sizes: list[int] = []
+        firsts: list[int] = []
+        for axis in reversed(list(axes)):
+            size = views[0].shape[axis]
+            if size == 1:
+                continue
+            if sizes and all(v.strides[axis] == v.strides[firsts[-1]] * sizes[-1] for v in views):
+                sizes[-1] *= size
+            else:
+                sizes.append(size)
+                firsts.append(axis)
+        return Space(tuple(sizes), tuple(firsts))
+
+    @property
+    def count(self) -> int:
+        return indexable(prod(self.sizes))
+
+    @property
+    def capacity(self) -> int:
+        return max(len(self.sizes), _MIN_CAPACITY)
+
+    @property
+    def place_type(self) -> str:
+        return f"const Place<{self.capacity}>&"
+
+    def struct(self) -> Struct:
+        sizes = [*self.sizes, *[1] * self.capacity][: self.capacity - 1]
+        return Struct(
+            f"Space<{self.capacity}>",
+            count=self.count,
+            rank=len(self.sizes),
+            sizes=[divisor(size) for size in sizes],
+        )
+
+    def strides(self, view: Tensor) -> Struct:
+        steps = [view.strides[axis] for axis in self.axes]
+        return Struct(
+            f"Strides<{self.capacity}>", steps=[*steps, *[0] * self.capacity][: self.capacity]
+        )

@@ -1,0 +1,1 @@
+"""Access to the GPU through CuPy: devices, uploads and autotuning."""

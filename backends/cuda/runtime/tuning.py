@@ -1,0 +1,56 @@
+"""Chooses a product's tile by timing. All add in the same order, so no bit depends on it."""
+
+import hashlib
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING
+
+from ...cache import read_entry, write_entry
+from ...ir.tensor import Buffer, Tensor
+from ..kernels.gemm import TILES, Product, launches
+from .device import GpuOutOfMemory
+
+if TYPE_CHECKING:
+    from ..backend import CudaBackend
+
+_LEAST_FLOPS = 5e7
+_LONGEST = 0.02  # seconds. Trying all tiles on a slower product would delay the start too much.
+_COPIES, _ROUNDS = 8, 4
+
+
+def with_best_tile(op: Product, backend: "CudaBackend") -> Product:
+    if op.tile is None or 2 * op.lines.size * prod(op.right.shape) < _LEAST_FLOPS:
+        return op
+    trial = replace(
+        op,
+        target=_stand_in(op.target),
+        left=_stand_in(op.left),
+        right=_stand_in(op.right),
+        partials=None if op.partials is None else _stand_in(op.partials),
+        epilogue=None,
+    )
+    launch = launches(trial)[0]
+    sizes = [value for value in launch.arguments if not isinstance(value, tuple)]
+    facts = backend.describe(), launch.source, sizes, TILES
+    name = f"tile_{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+    if (choice := read_entry(name)) is None:
+        best = op.tile
+        try:
+            if _seconds(trial, backend, 1, 1) < _LONGEST:
+                best = min(
+                    TILES, key=lambda x: _seconds(replace(trial, tile=x), backend, _COPIES, _ROUNDS)
+                )
+        except GpuOutOfMemory:
+            return op  # A trial needs operands of its own. The net may well fit without them.
+        write_entry(name, choice := bytes([TILES.index(best)]))
+    return replace(op, tile=TILES[choice[0]])
+
+
+def _stand_in(view: Tensor) -> Tensor:
+    """The same view of zeros, so that a trial changes nothing."""
+    buffer = Buffer(max(len(view.span), 1), view.buffer.dtype, persistent=True)
+    return Tensor(buffer, view.shape, view.strides, view.offset - view.span.start)
+
+
+def _seconds(op: Product, backend: "CudaBackend", copies: int, rounds: int) -> float:
+    return min(backend.seconds(backend.prepare([op] * copies), rounds))

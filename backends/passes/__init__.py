@@ -1,0 +1,1 @@
+"""The passes over a program: fusion, constant folding and memory planning."""

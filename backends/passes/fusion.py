@@ -1,0 +1,245 @@
+"""Passes that drop and merge operations, so that layers can be written as their formulas."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from ..ir.expr import Apply, Constant, Expr, Kind
+from ..ir.formula import gathered, nodes, substitute, tensors
+from ..ir.ops import (
+    ConvolveGradients,
+    Epilogue,
+    Fusable,
+    Host,
+    Map,
+    Mark,
+    Op,
+    Pool,
+    Reduce,
+    Reduction,
+    Sums,
+)
+from ..ir.tensor import POSITIONS, Buffer, Tensor, channels_last
+
+# Past this a merged expression gains nothing: it spills registers and is slow to compile.
+_MAX_NODES = 256
+_MAX_SUMS = 4
+
+
+def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    """Drops the operations, and the optional outputs, that nothing needs."""
+    needed = set(kept)
+
+    def wanted(tensor: Tensor | None) -> bool:
+        return tensor is not None and (tensor.buffer.persistent or tensor.buffer in needed)
+
+    live: list[Op] = []
+    for op in reversed(ops):
+        if not isinstance(op, Host | Mark) and not any(map(wanted, op.writes)):
+            continue
+        if isinstance(op, Map) and not all(map(wanted, op.targets)):
+            pairs = [pair for pair in zip(op.targets, op.values, strict=True) if wanted(pair[0])]
+            op = Map(*zip(*pairs, strict=True))
+        elif isinstance(op, Pool) and not wanted(op.winners):
+            op = replace(op, winners=None)
+        elif isinstance(op, ConvolveGradients) and not wanted(op.target):
+            op = replace(op, target=None, epilogue=None)
+        elif isinstance(op, ConvolveGradients) and not wanted(op.weight_gradient):
+            op = replace(op, weight_gradient=None, x=None)
+        needed.update(tensor.buffer for tensor in op.reads)
+        live.append(op)
+    return live[::-1]
+
+
+def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    """Merges maps into the map or reduction that reads them, then into what precedes them."""
+    return _attach_epilogues(_inline_maps(ops, kept), kept)
+
+
+def join_sums(ops: Sequence[Op]) -> list[Op]:
+    """Moves sums up to an earlier one that passes over the same tensor, as in BatchNorm."""
+    uses, groups = _Uses(ops, ()), dict[int, list[Reduce]]()
+    result, latest = dict(enumerate(ops)), dict[Hashable, int]()
+    for index, op in enumerate(ops):
+        if isinstance(op, Host | Mark):
+            latest.clear()
+        if not isinstance(op, Reduce) or op.reduction is not Reduction.SUM:
+            continue
+        whole = [x for x in op.reads if x.shape == op.shape and all(x.strides)]
+        keys = [(x, op.axes, op.target.strides) for x in whole]
+        first = max((latest[key] for key in keys if key in latest), default=index)
+        between = range(first, index)
+        is_free = not uses.written([*op.reads, op.target], between)
+        is_free = is_free and not uses.read(op.target, between)
+        if between and is_free and len(groups[first]) < _MAX_SUMS:
+            uses.add(first, result.pop(index))
+            groups[first].append(op)
+            result[first] = Sums(tuple(groups[first]))
+        else:
+            groups[index] = [op]
+            latest |= dict.fromkeys(keys, index)
+    return list(result.values())
+
+
+class _Uses:
+    """Which operations, by their place in the list, read and write each buffer."""
+
+    def __init__(self, ops: Sequence[Op], kept: Collection[Buffer]) -> None:
+        self.kept = kept
+        self.readers: defaultdict[Buffer, set[int]] = defaultdict(set)
+        self.writers: defaultdict[Buffer, set[int]] = defaultdict(set)
+        for index, op in enumerate(ops):
+            self.add(index, op)
+
+    def add(self, index: int, op: Op) -> None:
+        for tensor in op.reads:
+            self.readers[tensor.buffer].add(index)
+        for tensor in op.writes:
+            self.writers[tensor.buffer].add(index)
+
+    def remove(self, index: int, op: Op) -> None:
+        for tensor in op.reads:
+            self.readers[tensor.buffer].discard(index)
+        for tensor in op.writes:
+            self.writers[tensor.buffer].discard(index)
+
+    def only_reader(self, tensor: Tensor) -> int | None:
+        """The one operation that needs `tensor`, if it is a whole temporary with one writer."""
+        readers = self.all_readers(tensor)
+        return readers[0] if len(readers) == 1 else None
+
+    def all_readers(self, tensor: Tensor) -> list[int]:
+        """In order; or none, unless `tensor` is a whole temporary with one writer."""
+        buffer = tensor.buffer
+        if buffer.persistent or buffer in self.kept or tensor.size != buffer.size:
+            return []
+        return sorted(self.readers[buffer]) if len(self.writers[buffer]) == 1 else []
+
+    def written(self, views: Iterable[Tensor], during: range) -> bool:
+        return any(index in during for view in views for index in self.writers[view.buffer])
+
+    def read(self, view: Tensor, during: range) -> bool:
+        return any(index in during for index in self.readers[view.buffer])
+
+
+def _inline_maps(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    uses = _Uses(ops, kept)
+    result = dict(enumerate(ops))
+    for index in range(len(ops)):
+        producer = result[index]
+        if not isinstance(producer, Map) or len(producer.targets) > 1:
+            continue
+        readers = uses.all_readers(producer.targets[0])
+        if not readers or (readers[1:] and not _is_worth_repeating(producer, uses)):
+            continue
+        if uses.written(producer.reads, range(index + 1, readers[-1] + 1)):
+            continue
+        merged = {n: op for n in readers if (op := _inlined(producer, result[n])) is not None}
+        if len(merged) == len(readers):
+            uses.remove(index, result.pop(index))
+            for later, op in merged.items():
+                uses.add(later, op)
+            result |= merged
+    return list(result.values())
+
+
+def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
+    """Whether it only scales and shifts a tensor that is stored for other readers anyway."""
+    functions = [node.function for node in nodes(producer.values) if isinstance(node, Apply)]
+    if not 0 < len(functions) <= 4 or not set(functions) <= {"add", "subtract", "multiply"}:
+        return False
+    large = [x for x in producer.reads if x.shape == producer.shape]
+    return (
+        len(large) == 1
+        and large[0].is_dense(producer.targets[0].order)
+        and len(uses.readers[large[0].buffer]) > 1
+    )
+
+
+def _inlined(producer: Map, consumer: Op) -> Op | None:
+    """`consumer`, computing for itself what `producer` stored, if it reads each element once."""
+    if not isinstance(consumer, Map | Reduce) or consumer.shape != producer.shape:
+        return None
+    (target,), (value,) = producer.targets, producer.values
+    values = consumer.values if isinstance(consumer, Map) else (consumer.value,)
+    if not _reads_in_place(values, target) or len(list(nodes([value, *values]))) > _MAX_NODES:
+        return None
+    if value.shape != target.shape:
+        value = _widened(value, target)
+    merged = substitute(values, lambda tensor: value if tensor.buffer is target.buffer else tensor)
+    if isinstance(consumer, Map):
+        return replace(consumer, values=merged)
+    return replace(consumer, value=merged[0])
+
+
+def _widened(value: Expr, target: Tensor) -> Expr:
+    if isinstance(value, Tensor):
+        return value.broadcast_to(target.shape)
+    assert isinstance(value, Apply | Constant)
+    return replace(value, shape=target.shape)
+
+
+def _reads_in_place(values: Sequence[Expr], target: Tensor) -> bool:
+    """Whether each position of `values` reads that same position of `target` and no other."""
+    if any(view.buffer is target.buffer for view in gathered(values)):
+        return False
+    return target.is_dense(target.order) and all(
+        view.shape == target.shape and view.is_dense(target.order)
+        for view in tensors(values)
+        if view.buffer is target.buffer
+    )
+
+
+def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    uses = _Uses(ops, kept)
+    result = dict(enumerate(ops))
+    for index, producer in enumerate(ops):
+        if not isinstance(producer, Fusable) or (output := producer.target) is None:
+            continue
+        later = uses.only_reader(output)
+        if later is None or not isinstance(consumer := result[later], Map):
+            continue
+        epilogue = _as_epilogue(consumer, output)
+        if epilogue is None:
+            continue
+        (target,), between = consumer.targets, range(index, later)
+        if uses.read(target, range(index, later + 1)):
+            continue
+        # The map moves up to the producer, unless it needs what is written between them.
+        must_wait = uses.written([*epilogue.operands, target], between)
+        if must_wait and not _can_wait(producer, ops, between, uses):
+            continue
+        is_copy = epilogue.value == output
+        uses.remove(index, producer)
+        uses.remove(later, consumer)
+        place, vacated = (later, index) if must_wait else (index, later)
+        result[place] = replace(producer, target=target, epilogue=None if is_copy else epilogue)
+        uses.add(place, result[place])
+        del result[vacated]
+    return list(result.values())
+
+
+def _can_wait(producer: Op, ops: Sequence[Op], between: range, uses: _Uses) -> bool:
+    """Whether `producer` can move past `between`, and still be timed under its own mark."""
+    if len(producer.writes) > 1 or any(isinstance(ops[index], Host | Mark) for index in between):
+        return False
+    return not uses.written(producer.reads, between)
+
+
+def _as_epilogue(consumer: Map, output: Tensor) -> Epilogue | None:
+    if len(consumer.targets) > 1 or consumer.shape != output.shape:
+        return None
+    (target,), values = consumer.targets, consumer.values
+    if target.kind is not Kind.REAL or not target.is_dense(channels_last(target.rank)):
+        return None
+    if gathered(values) or not _reads_in_place(values, output):
+        return None
+    (value,) = substitute(values, lambda view: output if view.buffer is output.buffer else view)
+    epilogue = Epilogue(output, value)
+    for operand in epilogue.operands:
+        if operand.buffer is POSITIONS or operand.kind is not Kind.REAL:
+            return None
+        rows = operand.broadcast_to(output.shape).as_rows()
+        if rows is None or rows.strides[1] not in (0, 1):
+            return None
+    return epilogue

@@ -1,0 +1,1 @@
+"""Summaries and lint checks of nets and solvers, which need no data."""

@@ -1,0 +1,114 @@
+"""Each layer's shapes and costs, learnt with no data, no weights and none of the user's code."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from ...backends.costs import flops
+from ...backends.ir.expr import Shape
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ...backends.reference import ReferenceBackend
+from ...layers.common.python import Python
+from ...layers.core.context import Run
+from ...layers.core.host import HostLayer
+from ...layers.data.stream import Stream
+from ...protos import caffe_pb2 as pb
+from ...protos.prototxt import Parsed
+from ..log import quiet
+from ..net.builder import check_types, layer_class
+from ..net.graph import Node
+from ..net.layer_selection import Declaration, select_layers
+from ..net.net import Net
+
+log = logging.getLogger(__name__)
+
+_USUAL_IMAGES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "": (3, 224, 224)}
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """A layer as the prototxt has it. `node` is None where the shapes cannot be known."""
+
+    declaration: Declaration
+    node: Node | None
+    parameters: int = 0  # that it owns
+    flops: int = 0  # of a forward pass
+    top_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    layers: Sequence[Surveyed]
+    net: Net | None  # of the layers whose shapes are known
+
+
+def survey(
+    source: Parsed[pb.NetParameter], state: pb.NetState, sample: Shape | None = None
+) -> Survey:
+    """`sample` is the shape of one record, for a data layer whose source is missing."""
+    declarations = select_layers(source, state)
+    check_types(declarations)
+    message, unknown, kept = pb.NetParameter(), set[str](), list[Declaration]()
+    message.CopyFrom(source.message)
+    for each in declarations:
+        spec, kind = message.layer[each.number], layer_class(each.spec.type)
+        is_known = not issubclass(kind, Python) and not unknown.intersection(spec.bottom)
+        if issubclass(kind, Python):
+            log.warning("%s", each.error("its code is not run here, so its tops are unknown."))
+        if issubclass(kind, Stream) and not os.path.exists(getattr(spec, kind.block).source):
+            is_known = _stand_in(each, spec, kind.block, sample)
+        if is_known:
+            kept.append(each)
+        else:
+            unknown.update(spec.top)
+            spec.ClearField("include")
+            spec.exclude.add()  # which every state meets. The other layers keep their places.
+    with quiet():
+        net = Net(Parsed(message, source.place), state, Run(ReferenceBackend())) if kept else None
+    nodes, found = iter(net.nodes if net else ()), {}
+    for each in kept:
+        node = next(
+            x for x in nodes if x.layer.name == each.spec.name and x.layer.spec.top == each.spec.top
+        )
+        found[each.number] = _costs(each, node)
+    return Survey([found.get(each.number, Surveyed(each, None)) for each in declarations], net)
+
+
+def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Shape | None) -> bool:
+    """Makes `spec` an Input, if the size of its records can be told or guessed."""
+    settings, transform = getattr(spec, block), spec.transform_param
+    fact = f'"{settings.source}" is missing'
+    for name in ("scale", "mean_file", "crop_size", "mirror", "rand_skip"):
+        if block == "data_param" and settings.HasField(name):
+            log.warning("%s", each.error(f"{name} has no effect in {block}.", block))
+    if sample is None and spec.type == "HDF5Data":
+        log.warning("%s", each.error(f"{fact}, so the shapes are unknown. Give --shape.", block))
+        return False
+    if sample is None:
+        sample = next(x for name, x in _USUAL_IMAGES.items() if name in settings.source.lower())
+        if spec.type == "ImageData":
+            sides = settings.new_height or sample[1], settings.new_width or sample[2]
+            sample = (3 if settings.is_color else 1, *sides)
+        fact += f", so its images are taken to be {sample}. --shape can say otherwise"
+    log.warning("%s", each.error(f"{fact}.", block))
+    if transform.crop_size or transform.pad:
+        sample = (sample[0], *(transform.crop_size or n + 2 * transform.pad for n in sample[1:]))
+    shapes = [(settings.batch_size, *sample), *[(settings.batch_size,)] * (len(spec.top) - 1)]
+    spec.type = "Input"
+    spec.input_param.shape.extend(pb.BlobShape(dim=shape) for shape in shapes)
+    for name in (block, "transform_param"):
+        spec.ClearField(name)  # type: ignore[arg-type]
+    return True
+
+
+def _costs(each: Declaration, node: Node) -> Surveyed:
+    layer, ops = node.layer, Program()
+    if node.bottoms and not isinstance(layer, HostLayer):
+        layer.record(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms])
+    in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
+    parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
+    top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
+    return Surveyed(each, node, parameters, sum(map(flops, ops.ops)), top_bytes)

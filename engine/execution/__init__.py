@@ -1,0 +1,1 @@
+"""Running a net's forward and backward passes on a device."""

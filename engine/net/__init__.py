@@ -1,0 +1,1 @@
+"""Building a net from its prototxt, and loading its weights."""

@@ -1,0 +1,170 @@
+"""Builds a net's layers in order, and learns their shapes by recording a forward pass."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from math import prod
+
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ...errors import CupressoError
+from ...formats.models.blobs import from_proto
+from ...layers.common.python import Registered, user_classes
+from ...layers.core.context import Context
+from ...layers.core.host import HostLayer
+from ...layers.core.layer import Layer
+from ...layers.core.python_blob import NamedBlob
+from ...layers.core.registry import layer_types
+from ...protos import caffe_pb2 as pb
+from ...protos.fields import given_fields
+from ...spelling import did_you_mean
+from .graph import Node, Value
+from .layer_selection import Declaration
+from .parameters import SharedParameters, load_blob
+
+log = logging.getLogger(__name__)
+
+AUTOMATIC = "(automatic)"
+"""The name of a loss's top when the prototxt gives it none."""
+
+
+def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node]:
+    """Compiles nothing, and allocates only what the prototxt gives inline."""
+    ops, shared = Program(), SharedParameters()
+    latest: dict[str, tuple[Value, Tensor]] = {}
+    overwritten = _overwritten(declarations)
+    nodes, memory = [], 0
+    for declaration in declarations:
+        spec = declaration.spec
+        log.info("Creating Layer %s", spec.name)
+        layer = layer_class(spec.type)(spec, declaration.place, context)
+        _check_declaration(layer)
+        _log_connections(layer)
+        bottoms = [latest[name][0] for name in spec.bottom]
+        names = list(spec.top) or [AUTOMATIC] * layer.is_loss
+        _name_tops(layer, names, overwritten)
+        results = _set_up(layer, [latest[name][1] for name in spec.bottom], ops, shared)
+
+        log.info("Setting up %s", spec.name)
+        weights = list(spec.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
+        tops = []
+        for name, result, weight in zip(names, results, weights[: len(names)], strict=True):
+            tops.append(Value(name, layer.checked_shape(result.shape), weight))
+            latest[name] = tops[-1], result
+            context.blobs[name].reshape(*result.shape)
+            memory += 4 * prod(result.shape)
+            log.info(
+                "Top shape: %s(%d)", "".join(f"{n} " for n in result.shape), prod(result.shape)
+            )
+            if weight:
+                log.info("    with loss weight %g", weight)
+        log.info("Memory required for data: %d", memory)
+        nodes.append(Node(layer, bottoms, tops))
+    return nodes
+
+
+def _set_up(
+    layer: Layer, bottoms: Sequence[Tensor], ops: Program, shared: SharedParameters
+) -> Sequence[Tensor]:
+    """Returns the tops, of which only the shapes count."""
+    named = layer.context.blobs
+    ports = [named[name] for name in layer.spec.bottom], [named[name] for name in layer.spec.top]
+    if isinstance(layer, HostLayer):
+        layer.prepare(*ports)
+        layer.reshape(*ports)
+    layer.setup([bottom.shape for bottom in bottoms])
+    shared.configure(layer)
+    _load_inline_blobs(layer)
+    if isinstance(layer, HostLayer):
+        return [Tensor.dense(top.plain_shape) for top in ports[1]]
+    return layer.record(ops, bottoms or layer.input_tensors).tops
+
+
+def _overwritten(declarations: Sequence[Declaration]) -> set[str]:
+    """The names that in-place layers write."""
+    counts = Counter(top for declaration in declarations for top in declaration.spec.top)
+    return {name for name, count in counts.items() if count > 1}
+
+
+def _name_tops(layer: Layer, names: Sequence[str], overwritten: set[str]) -> None:
+    named = layer.context.blobs
+    for name in names:
+        blob = named.setdefault(name, NamedBlob())
+        if layer.shares_bottom and name not in overwritten:
+            blob.data_mirror = named[layer.spec.bottom[0]].data_mirror
+
+
+def layer_class(kind: str) -> type[Layer]:
+    return layer_types().get(kind, Registered)
+
+
+def check_types(declarations: Sequence[Declaration]) -> None:
+    known = {*layer_types(), *user_classes}
+    unknown = [layer for layer in declarations if layer.spec.type not in known]
+    if not unknown:
+        return
+    first, *others = dict.fromkeys(layer.spec.type for layer in unknown)
+    hint = did_you_mean(first, sorted(known))
+    message = f'unknown layer type "{first}".{hint}'
+    if others:
+        message += f" Also unknown: {', '.join(others)}."
+    if others or not hint or unknown[0].spec.unknown_fields:
+        message += " A Python class can stand in for a fork's layer: see caffe.register_layer."
+    raise unknown[0].error(message if first else "it has no type.", "type")
+
+
+def _check_declaration(layer: Layer) -> None:
+    spec = layer.spec
+    bottoms, tops = len(spec.bottom), len(spec.top) or int(layer.is_loss)
+    for count, allowed, what in (
+        (bottoms, layer.bottom_count, "bottom"),
+        (tops, layer.top_count, "top"),
+    ):
+        if count not in allowed:
+            raise layer.error(f"{spec.type} takes {allowed} {what}(s), but has {count}.")
+    if len(spec.loss_weight) not in (0, tops):
+        raise layer.error(f"give loss_weight for all {tops} tops, or for none.", "loss_weight")
+    if len(spec.propagate_down) not in (0, bottoms):
+        message = f"give propagate_down for all {bottoms} bottoms, or for none."
+        raise layer.error(message, "propagate_down")
+    for name in given_fields(spec):
+        if (
+            name.endswith("_param")
+            and name not in layer.settings
+            and not isinstance(layer, Registered)
+        ):
+            layer.warn(f"{name} has no effect on a {spec.type} layer.", name)
+    warn_of_precision(spec, layer.warn)
+    if spec.loss_param.class_weight and spec.type != "SoftmaxWithLoss":
+        raise layer.error("only SoftmaxWithLoss takes class_weight.", "loss_param")
+
+
+def warn_of_precision(
+    spec: pb.NetParameter | pb.LayerParameter, warn: Callable[[str, str], None]
+) -> None:
+    for name in given_fields(spec):
+        if name.endswith(("ward_type", "ward_math")) or name.startswith("global_grad_scale"):
+            warn("NVCaffe's precision settings have no effect. All is float32.", name)
+            return
+
+
+def _log_connections(layer: Layer) -> None:
+    bottoms = layer.spec.bottom
+    for bottom in bottoms:
+        log.info("%s <- %s", layer.name, bottom)
+    for index, top in enumerate(layer.spec.top):
+        is_in_place = bottoms[index : index + 1] == [top]
+        log.info("%s -> %s%s", layer.name, top, " (in-place)" * is_in_place)
+
+
+def _load_inline_blobs(layer: Layer) -> None:
+    given = layer.spec.blobs
+    if len(given) not in (0, len(layer.blobs)):
+        raise layer.error(f"it has {len(layer.blobs)} parameters, but {len(given)} blobs.", "blobs")
+    for index, proto in enumerate(given):
+        try:
+            stored = from_proto(proto)
+        except CupressoError as error:
+            raise layer.error(str(error), "blobs") from error
+        load_blob(layer, index, stored, "the prototxt")
+    del given[:]

@@ -1,0 +1,60 @@
+"""Stops a training whose gradients or weights are NaN or infinite, and names the layer."""
+
+from ...backends.ir.expr import Expr, is_finite, where
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor, positions
+from ...errors import Diverged
+from ...layers.core.blob import Blob
+from ...layers.core.error_flag import Complaint
+from ...layers.core.layer import Layer
+from ..net.net import Net
+from ..net.streamed_blob import StreamedBlob
+from .arena import Arena
+
+_REMEDY = "Lower base_lr, set clip_gradients, or check the data for NaN and for their scale."
+
+
+class GradientGuard:
+    """Raises the run's error flag, which blocks the update, if a gradient is not finite."""
+
+    def __init__(self, net: Net, arena: Arena) -> None:
+        self._net, self._arena = net, arena
+        # Later passes overwrite the gradients before the host looks, so the row is kept.
+        self._row = Tensor.dense((), persistent=True)
+        self._complaint = Complaint(
+            "its gradient is NaN or infinite at iteration ",
+            f", so training has stopped. {_REMEDY}",
+            self._blame_layer,
+        )
+
+    def record(self, ops: Program, iteration: Expr) -> None:
+        """Find the last row at fault. It is nearest to the loss, where a backward pass starts."""
+        gradients, faults = self._arena.gradients, self._net.context.run.faults
+        rows = positions(gradients.shape[:1])[:, None]
+        row = ops.max(where(is_finite(gradients), -1, rows))
+        ops.assign(self._row, where(faults.none, row, self._row))
+        faults.watch(ops, row >= 0, iteration, self._complaint)
+
+    def _blame_layer(self, message: str) -> Diverged:
+        blob = self._arena.parameter_at(int(self._net.backend.read(self._row)))
+        return Diverged(str(_first_user(self._net, blob).error(message)))
+
+
+def check_weights(net: Net, iteration: int) -> None:
+    """Raise if a parameter is not finite.
+
+    Finite gradients do not rule that out: an update can overflow, and BatchNorm's statistics
+    change in the forward pass.
+    """
+    for blob in net.parameters:
+        blob.send(net.backend)
+        if not StreamedBlob(net.backend, blob.data).is_finite():
+            message = f"its parameters are NaN or infinite at iteration {iteration}, so training "
+            message += f"has stopped and they are not saved. {_REMEDY}"
+            raise Diverged(str(_first_user(net, blob).error(message)))
+
+
+def _first_user(net: Net, parameter: Blob) -> Layer:
+    return next(
+        layer for layer in net.layers if any(b.owner is parameter.owner for b in layer.blobs)
+    )

@@ -1,0 +1,137 @@
+"""Turns the gradients in the arena into an update: clip, average, decay, step, limit."""
+
+import logging
+from collections.abc import Hashable
+
+from ...backends.ir.expr import Expr, sign, sqrt, where
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ...errors import CupressoError
+from ...protos import caffe_pb2 as pb
+from ...protos.prototxt import Parsed
+from ..distributed.process_group import RankFailed, Team
+from ..net.net import Net
+from .arena import Arena
+from .divergence import GradientGuard
+from .max_norm import NormLimits
+from .schedules import Schedule
+from .update_rules import SETTINGS, rule_class
+
+log = logging.getLogger(__name__)
+
+
+class Optimiser:
+    def __init__(self, solver: Parsed[pb.SolverParameter], net: Net, team: Team) -> None:
+        self._spec, self.team = solver.message, team
+        if (kind := self._spec.regularization_type) not in ("L1", "L2"):
+            place = solver.place.child("regularization_type")
+            message = f'{place}: unknown regularization_type "{kind}". Use L1 or L2.'
+            if self._spec.weight_decay:
+                raise CupressoError(message)
+            log.warning("%s", message)
+        self._run, self._net = net.context.run, net
+        self.iter_size = self._spec.iter_size
+        self.schedule = Schedule(solver)
+        self.rule = rule_class(solver)(solver)
+        net.check_room(copies=2 + self.rule.histories)
+        self.arena = Arena(net.backend, net.parameters, self.rule.histories)
+        self.rate = 0.0
+        self.sums = 0  # how often the gradients have been pooled
+        self._limits = NormLimits(net)
+        self._guard = GradientGuard(net, self.arena)
+        # One tensor, since each write is a transfer to the GPU.
+        self._scheduled = Tensor.dense((4,), persistent=True)
+        self._norm = Tensor.dense((), persistent=True)
+        if self._spec.decoupled_weight_decay and not self._spec.weight_decay:
+            place = solver.place.child("decoupled_weight_decay")
+            log.warning("%s: decoupled_weight_decay has no effect without weight_decay.", place)
+
+    def begin(self, iteration: int) -> None:
+        self.schedule.advance(iteration)
+        self.rate = self.schedule.rate(iteration)
+        momentum = self.schedule.momentum(iteration)
+        corrected = self.rate * self.rule.correction(iteration, momentum)
+        self._run.backend.write(self._scheduled, (corrected, self.rate, momentum, iteration))
+
+    def plan_key(self) -> Hashable:
+        """What `record` depends on, of all that Python can change."""
+        spec, backend = self._spec, self._run.backend
+        names = ("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
+        settings = [self.schedule.ramps_momentum, *(getattr(spec, name) for name in names)]
+        places = [
+            (blob.data, id(backend.memory(blob.data.buffer))) for blob in self._net.parameters
+        ]
+        return (backend, *settings, *places)
+
+    def pool_gradients(self) -> None:
+        """Sums them over the ranks. The update then takes the mean."""
+        if self.team.any_failed(False):
+            raise RankFailed("Another rank has failed.")
+        self.sums += 1
+        self.team.sum(self._run.backend, self.arena.gradients)
+
+    def record_clearing(self, ops: Program) -> None:
+        for gradients in [self.arena.gradients, *(diff for diff, _ in self.arena.strays()[1::2])]:
+            ops.assign(gradients, 0)
+
+    def record(self, ops: Program) -> None:
+        strays = self.arena.strays()
+        for stray, part in strays:
+            ops.assign(part, stray)
+        self._guard.record(ops, iteration=self._scheduled[3])
+        self._record_update(ops)
+        for stray, part in strays:
+            ops.assign(stray, part)
+        self._limits.record(ops, self._run.faults.none)
+
+    def _record_update(self, ops: Program) -> None:
+        spec, arena = self._spec, self.arena
+        gradient: Expr = arena.gradients
+        if self.team.size > 1:
+            gradient = gradient * (1 / self.team.size)
+        if spec.clip_gradients >= 0:
+            # Caffe clips the sum over iter_size, before it divides and before decay.
+            ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))
+            is_long = self._norm > spec.clip_gradients
+            gradient = gradient * ops.map(where(is_long, spec.clip_gradients / self._norm, 1))
+        if spec.iter_size > 1:
+            gradient = gradient * (1 / spec.iter_size)
+        pull = sign(arena.weights) if spec.regularization_type == "L1" else arena.weights
+        decay = spec.weight_decay * arena.decay_mult * pull
+        if spec.weight_decay and not spec.decoupled_weight_decay:
+            gradient = gradient + decay
+        corrected_rate, rate, ramped = (self._scheduled[index] for index in range(3))
+        # A constant keeps Caffe's bits: 1 + momentum, say, is then rounded only once.
+        momentum = ramped if self.schedule.ramps_momentum else spec.momentum
+        step, history = self.rule.step(
+            gradient, arena.history, corrected_rate * arena.lr_mult, momentum
+        )
+        if spec.weight_decay and spec.decoupled_weight_decay:
+            step = step + rate * arena.lr_mult * decay
+
+        # As in Caffe, the diffs end up holding the step.
+        changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
+        changes += zip(arena.history, history, strict=True)
+        is_sound = self._run.faults.none
+        ops.assign_all([(array, where(is_sound, new, array)) for array, new in changes])
+
+    def log_update(self, iteration: int, is_displayed: bool) -> None:
+        if self.schedule.has_dropped:
+            step = self.schedule.current_step
+            log.info("MultiStep Status: Iteration %d, step = %d", iteration, step)
+        if is_displayed:
+            log.info("Iteration %d, lr = %g", iteration, self.rate)
+            if self.schedule.ramps_momentum:
+                log.info("    Momentum: %g", self.schedule.momentum(iteration))
+            # Caffe logs this at every iteration, for which a GPU would have to be waited for.
+            self._log_clipping()
+
+    def _log_clipping(self) -> None:
+        limit = self._spec.clip_gradients
+        if limit >= 0 and (norm := float(self._run.backend.read(self._norm))) > limit:
+            log.info(
+                "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g",
+                norm,
+                limit,
+                limit / norm,
+            )

@@ -1,0 +1,310 @@
+"""The training loop, in Caffe's order and with its log."""
+
+import logging
+import secrets
+import time
+from typing import NoReturn
+
+from ...backends.backend import Backend
+from ...errors import CupressoError, Diverged
+from ...layers.core.context import Run, Share
+from ...protos import caffe_pb2 as pb
+from ...protos.prototxt import Parsed
+from ..distributed.process_group import RankFailed, Team
+from ..execution.evaluation import Scores, describe
+from ..execution.replay import Finished
+from ..execution.trainers import FusedTrainer, LiveTrainer
+from ..log import progress_bar
+from ..net.net import Net
+from ..net.weights import load_weights, share_weights, stored_layers
+from ..signals import Requests
+from .divergence import check_weights
+from .early_stopping import Watch
+from .loss_window import LossWindow
+from .metrics import Metrics
+from .nets import build_test_nets, build_train_net
+from .optimiser import Optimiser
+from .settings import check_settings
+from .snapshots import Snapshot, SnapshotWriter
+from .state import Mark, SolverState
+
+log = logging.getLogger(__name__)
+
+# With no display to wait for, a run that has gone wrong still ends this many iterations later.
+# A GPU would have to be waited for, so there the next display does it, if there are any.
+_FAULT_INTERVAL = 50
+
+
+class Solver:
+    def __init__(
+        self,
+        source: Parsed[pb.SolverParameter],
+        backend: Backend,
+        path: str | None = None,
+        keeps_blobs: bool = False,
+        team: Team | None = None,
+    ) -> None:
+        self.spec = spec = source.message
+        check_settings(source)
+        self.team = team = team or Team()
+        seed = team.from_root(spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32))
+        self.run = Run(backend, seed, team.rank)
+        self.net = build_train_net(source, self.run, Share(team.rank, team.size))
+        self.test_nets = build_test_nets(source, self.run)
+        for net in self.test_nets:
+            share_weights(net, self.net)
+        self.optimiser = Optimiser(source, self.net, team)
+        self.iteration = 0
+        self.requests = Requests()
+        self._is_stopping = False  # as all ranks have agreed
+        self.metrics: Metrics | None = None
+        self.scores: list[Scores] = []  # of the latest test, for each test net
+        self.window = LossWindow(self.run, spec.average_loss)
+        self.watch = Watch(source, self.test_nets) if spec.HasField("watch") else None
+        self._state = SolverState(self._nets, self.optimiser, self.window, self.watch)
+        self._snapshots = SnapshotWriter(source, path)
+        self._saved_at: int | None = None
+        self._is_prepared = False
+        self._best_on_disk: pb.WatchedValue | None = None
+
+        for net in self._nets:
+            net.fill()
+        if paths := ",".join(spec.weights):
+            log.info("Finetuning from %s", paths)
+            load_weights(self._nets, paths)
+        team.connect(backend)
+        for blob in self.net.parameters if team.size > 1 and self.net.has_host_layers else ():
+            blob.send(backend)  # A Python layer may have drawn its own.
+            backend.write(blob.data, team.from_root(backend.read(blob.data)))
+            blob.data_written(backend)
+        kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
+        self.trainer = kind(self._nets, self.optimiser, self.window)
+        self._lap = (time.perf_counter(), 0)
+        self._start = (0, 0)  # the iteration and the train net's pass at which `solve` started
+        log.info("Solver scaffolding done.")
+
+    def solve(self) -> None:
+        spec = self.spec
+        if self._takes_snapshots:
+            self.prepare_snapshots()
+            check_weights(self.net, self.iteration)
+        log.info("Solving %s", self.net.name)
+        log.info("Learning Rate Policy: %s", spec.lr_policy)
+        self._lap = (time.perf_counter(), self.iteration)
+        self._is_stopping = self.team.agree(self.requests).stop
+        self._start = self.iteration, self.net.progress().passes
+        with progress_bar(spec.max_iter, min(self.iteration, spec.max_iter)) as bar:
+            while self.iteration < spec.max_iter and not self._is_stopping:
+                if not self._test_if_due(is_solving=True):
+                    break
+                self._iterate(is_solving=True)
+                bar.update(1)
+        self.check()
+        check_weights(self.net, self.iteration)
+        if spec.snapshot_after_train and self._saved_at != self.iteration:
+            self.snapshot()
+        if self.team.agree(self.requests).stop:
+            log.info("Optimization stopped early.")
+            return
+        if self.iteration >= spec.max_iter:
+            self._report_the_end()
+        log.info("Optimization Done.")
+
+    def step(self) -> Finished | None:
+        """One iteration, with any test before it and any snapshot after it. Returns its pass.
+
+        Neither `max_iter` nor `watch` stops it.
+        """
+        return self._iterate(is_solving=False) if self._test_if_due(is_solving=False) else None
+
+    def check(self) -> None:
+        """Raise or log what the kernels have found since the last call. This waits for a GPU."""
+        self.run.faults.check()
+        self.window.warn_if_not_finite()
+
+    def prepare_snapshots(self) -> None:
+        """Makes their folder, and raises if they could not be written."""
+        if self.team.rank == 0 and not self._is_prepared:
+            layers = stored_layers(self.net, self.spec.snapshot_diff)
+            self._snapshots.try_out(layers, self._state.history(), self.spec.max_iter)
+            self._is_prepared = True
+
+    def snapshot(self) -> str:
+        """Returns the path of the solver state, on rank 0."""
+        self.check()
+        bookmark = self._state.bookmark()  # This waits until no rank has found a fault.
+        path = (
+            "" if self.team.rank else self._snapshots.write(self.net.name, self._capture(bookmark))
+        )
+        self._saved_at = self.iteration
+        return path
+
+    def newest_state(self) -> str | None:
+        return self.team.from_root(None if self.team.rank else self._snapshots.newest_state())
+
+    def restore(self, path: str) -> None:
+        self.iteration = self._state.restore(path)
+        # Saving this state again would only push the one that was just read aside.
+        is_saved = self._snapshots.would_write(self.iteration, path)
+        self._saved_at = self.iteration if self.team.from_root(is_saved) else None
+        if self.watch and self.team.rank == 0:
+            self._take_over_best(self.watch)
+
+    @property
+    def _nets(self) -> list[Net]:
+        return [self.net, *self.test_nets]
+
+    @property
+    def _takes_snapshots(self) -> bool:
+        return bool(self.spec.snapshot or self.spec.snapshot_after_train or self.watch)
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iteration % interval == 0
+
+    def _iterate(self, is_solving: bool) -> Finished:
+        spec = self.spec
+        mark = self._state.mark() if is_solving else None
+        self.window.begin(self.iteration)
+        try:
+            finished = self.trainer.iterate(self.iteration)
+        except CupressoError as error:
+            # Once the gradients are pooled, the other ranks have gone on to their update.
+            if mark is None or mark.sums != self.optimiser.sums:
+                raise
+            self._end_failed_iteration(error, mark)
+        if self._is_due(spec.display):
+            self._display(finished)
+        elif self._is_due(_FAULT_INTERVAL) and not (spec.display and self.run.backend.keeps_data):
+            self.check()
+        self.optimiser.log_update(self.iteration, self._is_due(spec.display))
+        self.iteration += 1
+        asked = self.team.agree(self.requests)
+        self._is_stopping = asked.stop
+        if self._is_due(spec.snapshot) or asked.snapshot:
+            self.requests.snapshot = False
+            self.snapshot()
+        return finished
+
+    def _test_if_due(self, is_solving: bool) -> bool:
+        """Returns whether training goes on."""
+        spec = self.spec
+        if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
+            return True
+        self.check()
+        bookmark = self._state.bookmark()
+        try:
+            goes_on = self.team.rank == 0 and self._test(bookmark)
+        except CupressoError as error:
+            if is_solving and not isinstance(error, Diverged):
+                self._save_progress(bookmark)
+            raise
+        if goes_on and is_solving and self.watch and self.watch.stop_reason:
+            log.info("Stopping: %s.", self.watch.stop_reason)
+            goes_on = False
+        if self.team.from_root(goes_on):
+            return True
+        # A resumed run repeats this test, and must find the same batches.
+        self._state.rewind_tests(bookmark)
+        return False
+
+    def _end_failed_iteration(self, error: CupressoError, mark: Mark) -> NoReturn:
+        """Save the run as it was before this iteration. All ranks arrive here together."""
+        self.check()  # After an earlier fault, the weights are not those of this iteration.
+        is_own = not isinstance(error, RankFailed)
+        if is_own:
+            self.team.any_failed(True)
+        iteration, passes = self._start
+        self._state.rewind(mark, passes + (self.iteration - iteration) * self.spec.iter_size)
+        self._save_progress(self._state.bookmark())
+        # The first rank to raise ends them all, so they wait here, and each tells the cause.
+        causes = self.team.gather(str(error) if is_own else "")
+        raise error if is_own else CupressoError(max(causes))
+
+    def _save_progress(self, bookmark: pb.ResumeState) -> None:
+        """Take a snapshot before an error ends the run, unless nothing has been learnt since."""
+        is_new = self.iteration not in (self._start[0], self._saved_at)
+        if is_new and self._takes_snapshots and self.team.rank == 0:
+            try:
+                self._snapshots.write(self.net.name, self._capture(bookmark))
+            except CupressoError as error:
+                log.warning("No snapshot could be taken: %s", error)
+
+    def _report_the_end(self) -> None:
+        bookmark = self._state.bookmark()
+        if self._is_due(self.spec.display):
+            self.window.begin(self.iteration)
+            self.trainer.measure()
+            self.check()
+            log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
+            if self.metrics:
+                self.metrics.write("train", self.iteration, (), loss=self.window.mean())
+        if self._is_due(self.spec.test_interval) and self.team.rank == 0:
+            self._test(bookmark)
+
+    def _test(self, bookmark: pb.ResumeState) -> bool:
+        """Returns whether it finished, which a request to stop prevents.
+
+        A best snapshot resumes from `bookmark`, the start of this iteration.
+        """
+        self.check()
+        check_weights(self.net, self.iteration)
+        self.scores = []
+        for number, tester in enumerate(self.trainer.testers):
+            log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
+            scores = Scores()
+            for _ in range(self.spec.test_iter[number]):
+                if self.requests.stop:
+                    log.info("Test interrupted.")
+                    return False
+                scores.add(tester.run())
+            if self.spec.test_compute_loss:
+                log.info("Test loss: %g", scores.loss)
+            for index, line in enumerate(describe(scores.means)):
+                log.info("    Test net output #%d: %s", index, line)
+            self.scores.append(scores)
+            if self.metrics:
+                self.metrics.write(
+                    "test", self.iteration, scores.means, net=number, loss=scores.loss
+                )
+        if self.watch:
+            seen = self.watch.see(self.iteration, self.scores)
+            if self.watch.beats(seen, self._best_on_disk):
+                bookmark.own.CopyFrom(seen)
+                self._snapshots.write_best(self.net.name, self._capture(bookmark))
+                self._best_on_disk = seen
+        return True
+
+    def _take_over_best(self, watch: Watch) -> None:
+        """The pair on disk may be later, and better, than the state that the run resumes from."""
+        resume = self._snapshots.read_best()
+        is_same_run = resume is not None and resume.seed == self.run.seed
+        self._best_on_disk = watch.recognised(resume.own) if resume and is_same_run else None
+        self._snapshots.own_best(self._best_on_disk is not None)
+        if watch.best and watch.beats(watch.best, self._best_on_disk):
+            log.warning(
+                "The best snapshot, of step %d, is not under snapshot_prefix. "
+                "The best from here on is kept.",
+                watch.best.iter,
+            )
+
+    def _capture(self, bookmark: pb.ResumeState) -> Snapshot:
+        check_weights(self.net, self.iteration)
+        return self._state.capture(self.iteration, bookmark, self.spec.snapshot_diff)
+
+    def _display(self, finished: Finished) -> None:
+        self.check()
+        (then, since), now = self._lap, time.perf_counter()
+        self._lap = (now, self.iteration)
+        log.info(
+            "Iteration %d (%g iter/s, %gs/%d iters), loss = %g",
+            self.iteration,
+            (self.iteration - since) / (now - then),
+            now - then,
+            self.spec.display,
+            self.window.mean(),
+        )
+        for index, line in enumerate(describe(finished.outputs())):
+            log.info("    Train net output #%d: %s", index, line)
+        if self.metrics:
+            facts = {"loss": self.window.mean(), "lr": self.optimiser.rate}
+            self.metrics.write("train", self.iteration, finished.outputs(), **facts)

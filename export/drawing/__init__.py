@@ -1,0 +1,1 @@
+"""Drawings of nets, with Graphviz or as SVG."""

@@ -1,0 +1,1 @@
+"""HTML reports of training logs and of searches."""

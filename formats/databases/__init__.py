@@ -1,0 +1,1 @@
+"""LMDB and LevelDB databases, and the Datum records in them."""

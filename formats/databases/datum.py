@@ -1,0 +1,146 @@
+"""Datum, the record of a database. Errors name no place, which the caller has to add."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from ...errors import CupressoError
+from ...protos import caffe_pb2 as pb
+from ...protos import skim_pb2 as skim
+from ...protos.fields import given_fields
+from ..decoders import decode_all
+from ..images import Channels, decode_image
+
+Image = NDArray[Any]  # (C, H, W), uint8 or float32
+
+_LONGEST_ENDING = 13  # bytes, for a negative label and `encoded: false`
+
+
+class BadRecord(CupressoError):
+    """`number` counts within the batch."""
+
+    def __init__(self, fact: str, number: int) -> None:
+        super().__init__(fact)
+        self.number = number
+
+
+def decode_datum(raw: bytes) -> tuple[Image, int]:
+    """The image, which may be read-only, and its label."""
+    (datum,) = _parse([raw])
+    return _image(datum, raw, Channels.STORED), datum.label
+
+
+def decode_batch(
+    raws: Sequence[bytes], channels: Channels = Channels.STORED
+) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
+    """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W).
+
+    `channels` applies to encoded images only. The first record that is not sound raises BadRecord.
+    """
+    try:
+        return _decode_batch(raws, channels)
+    except CupressoError:
+        for number, raw in enumerate(raws):
+            try:
+                _decode_batch([raw], channels)
+            except CupressoError as error:
+                raise BadRecord(str(error), number) from error
+        raise
+
+
+def _decode_batch(
+    raws: Sequence[bytes], channels: Channels
+) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
+    if (batch := _decode_uniform(raws)) is not None:
+        return batch
+    datums = _parse(raws)
+    labels = np.array([datum.label for datum in datums], np.float32)
+    each = decode_all if datums[0].encoded else map
+    images = list(each(lambda n: _image(datums[n], raws[n], channels), range(len(raws))))
+    alike = len({(image.shape, image.dtype) for image in images}) == 1
+    return (np.stack(images) if alike else images), labels
+
+
+def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] | None:
+    """The usual batch, at the cost of parsing one record. None if the batch is of another kind.
+
+    Each record of it is the same header, then its pixels as bytes, and then at most a label.
+    """
+    (first,) = _parse(raws[:1])
+    if first.encoded or not first.data:
+        return None
+    image = _image(first, raws[0], Channels.STORED)
+    bare = pb.Datum(
+        channels=first.channels, height=first.height, width=first.width, data=first.data
+    )
+    stop = bare.ByteSize()
+    start = stop - image.size
+    if {raw[:start] for raw in raws} != {bare.SerializeToString()[:start]}:
+        return None
+    labels = [_label_in(raw[stop : stop + _LONGEST_ENDING + 1]) for raw in raws]
+    pixels = bytearray().join([raw[start:stop] for raw in raws])
+    if None in labels or len(pixels) != len(raws) * image.size:
+        return None
+    return np.frombuffer(pixels, np.uint8).reshape(-1, *image.shape), np.array(labels, np.float32)
+
+
+@lru_cache(1 << 15)
+def _label_in(ending: bytes) -> int | None:
+    """None if these last bytes of a record say more than its label and that it is not encoded."""
+    try:
+        datum = pb.Datum.FromString(ending)
+    except DecodeError:
+        return None
+    is_plain = not datum.encoded and given_fields(datum).keys() <= {"label", "encoded"}
+    return datum.label if is_plain and len(ending) <= _LONGEST_ENDING else None
+
+
+def encode_datum(image: Image, label: int | None) -> bytes:
+    """uint8 pixels are stored as bytes, and any other type as floats."""
+    channels, height, width = image.shape
+    datum = pb.Datum(channels=channels, height=height, width=width)
+    if label is not None:
+        datum.label = int(label)
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+    else:
+        datum.float_data.extend(image.astype(np.float32).ravel().tolist())
+    return datum.SerializeToString()
+
+
+def _parse(raws: Sequence[bytes]) -> list[pb.Datum]:
+    try:
+        return list(map(pb.Datum.FromString, raws))
+    except DecodeError as error:
+        raise _not_a_datum() from error
+
+
+def _image(datum: pb.Datum, raw: bytes, channels: Channels) -> Image:
+    if datum.encoded:
+        return decode_image(datum.data, channels)
+    shape = (datum.channels, datum.height, datum.width)
+    values = np.frombuffer(datum.data, np.uint8) if datum.data else _floats(raw)
+    if not values.size and not any(shape):
+        raise _not_a_datum()
+    if min(shape) <= 0 or values.size != math.prod(shape):
+        raise CupressoError(
+            f"a record has {values.size} values, which do not fill its "
+            f"channels, height and width of {shape}."
+        )
+    return values.reshape(shape)
+
+
+def _floats(raw: bytes) -> NDArray[np.float32]:
+    floats = skim.DatumFloats.FromString(raw)
+    floats.DiscardUnknownFields()
+    packed = floats.SerializeToString()
+    return np.frombuffer(packed[len(packed) - 4 * len(floats.float_data) :], "<f4")
+
+
+def _not_a_datum() -> CupressoError:
+    return CupressoError("a record is not a Datum. Was the database made for Caffe?")

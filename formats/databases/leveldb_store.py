@@ -1,0 +1,190 @@
+"""LevelDB, through plyvel, which is an extra.
+
+LevelDB cannot open a database just to read it: it takes a lock that shuts out every other reader,
+and rewrites files. So a reader opens a scratch folder of links to the files instead.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import importlib
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...errors import CupressoError
+from ...files import StrPath
+from ..stamps import changed, stamp_of
+from .key_index import KeyIndex
+from .store import Commit, Database, Record, empty, record_name
+
+
+class LevelDb(Database):
+    def __init__(self, path: str) -> None:
+        self._plyvel = import_plyvel(path)
+        self._path, self._folder = path, Path(path).resolve()
+        self._folder_stamp = stamp_of(self._folder)
+        self._stamps = {file: stamp_of(file) for file in self._folder.iterdir()}
+        self._scratch = tempfile.mkdtemp(prefix="cupresso-leveldb-")
+        self._handles: dict[int, Any] = {}
+        self._release = weakref.finalize(self, _release, self._handles, self._scratch, os.getpid())
+        digest = hashlib.blake2b(digest_size=16)
+        for reverse in (False, True):
+            with self._records(reverse=reverse) as records:
+                if (record := next(records, None)) is None:
+                    raise empty(path)
+                digest.update(b"".join(record))
+        self.fingerprint = digest.digest()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, start: bytes | None, count: int) -> tuple[list[bytes], bytes]:
+        found: list[Record] = []
+        while len(found) <= count:
+            with self._records(near=start) as records:
+                if start:
+                    records.seek(start)
+                more = list(itertools.islice(records, count + 1 - len(found)))
+            if not more and not start:
+                raise empty(self._path)
+            found += more
+            start = None
+        return [value for _, value in found[:count]], found[count][0]
+
+    def index(self, start: int, stop: int | None) -> KeyIndex:
+        with self._records(include_value=False) as keys:
+            return KeyIndex(itertools.islice(keys, start, stop), self.fetch)
+
+    def fetch(self, keys: Sequence[bytes]) -> list[bytes]:
+        with self._reading() as handle:
+            return [self._value(handle, key) for key in keys]
+
+    def close(self) -> None:
+        self._release()
+
+    def _value(self, handle: Any, key: bytes) -> bytes:
+        try:
+            value: bytes | None = handle.get(key, verify_checksums=True)
+        except self._plyvel.Error as error:
+            raise self._damaged(record_name(self._path, key), error) from error
+        if value is None:
+            raise CupressoError(
+                f"{record_name(self._path, key)}: the record is missing. "
+                "The database is damaged, or has changed."
+            )
+        return value
+
+    @cached_property
+    def _count(self) -> int:
+        """LevelDB stores no count, so this reads everything."""
+        with self._records(include_value=False) as keys:
+            return sum(1 for _ in keys)
+
+    @contextlib.contextmanager
+    def _records(self, near: bytes | None = None, **options: object) -> Iterator[Any]:
+        with (
+            self._reading(near) as handle,
+            handle.iterator(verify_checksums=True, **options) as records,
+        ):
+            yield records
+            # plyvel reports damage with the next good record, so never if it lies at the end.
+            records.seek_to_start()
+            next(records, None)
+
+    @contextlib.contextmanager
+    def _reading(self, near: bytes | None = None) -> Iterator[Any]:
+        """`near` is the key at which reading starts, for an error to name."""
+        # LevelDB opens its tables as it needs them, and would take a new file for the old one.
+        if (stamp := stamp_of(self._folder)) != self._folder_stamp:
+            self._refuse_changes(".ldb", ".sst")
+            self._folder_stamp = stamp
+        try:
+            yield self._handle()
+        except self._plyvel.Error as error:
+            place = f"{record_name(self._path, near)} or one after it" if near else self._path
+            raise self._damaged(place, error) from error
+
+    def _damaged(self, place: str, error: Exception) -> CupressoError:
+        reason = _reason(error).replace(f"{self._scratch}{os.sep}", "")
+        return CupressoError(f"{place}: cannot be read as a LevelDB ({reason}).")
+
+    def _refuse_changes(self, *suffixes: str) -> None:
+        for file, stamp in self._stamps.items():
+            if file.suffix in suffixes and stamp_of(file) != stamp:
+                raise changed(self._path)
+
+    def _handle(self) -> Any:
+        """A forked child opens its own, since the parent's thread may have held any lock."""
+        if os.getpid() not in self._handles:
+            self._refuse_changes(".ldb", ".sst", ".log")
+            os.makedirs(self._scratch, 0o700, exist_ok=True)
+            view = tempfile.mkdtemp(dir=self._scratch)
+            _link_files(self._folder, Path(view))
+            # Without the checks, LevelDB drops damaged records and says nothing.
+            handle = self._plyvel.DB(view, paranoid_checks=True, max_open_files=100)
+            # Freeing a handle closes it, which in a forked child waits for a thread that is gone.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+            self._handles[os.getpid()] = handle
+        return self._handles[os.getpid()]
+
+
+@contextlib.contextmanager
+def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
+    """`name` is what errors call the database."""
+    plyvel = import_plyvel(name)
+
+    def commit(records: list[Record]) -> None:
+        with database.write_batch() as batch:
+            for key, value in records:
+                batch.put(key, value)
+
+    try:
+        # Uncompressed, because some builds of Caffe have a LevelDB without Snappy.
+        opened = plyvel.DB(str(folder), create_if_missing=True, compression=None)
+        with contextlib.closing(opened) as database:
+            yield commit
+            # Moves the last records from the log into a table, which each reader would have to do.
+            database.compact_range(start=b"\0", stop=b"\0")
+    except plyvel.Error as error:
+        raise CupressoError(f"{name}: cannot be written: {_reason(error)}.") from error
+
+
+def import_plyvel(path: StrPath) -> Any:
+    try:
+        # One interface under two names. The first has no wheels for later Pythons.
+        return importlib.import_module("plyvel" if sys.version_info < (3, 13) else "plyvel_next")
+    except ImportError as error:
+        raise CupressoError(
+            f'{path}: LevelDB needs an extra. Run: pip install "cupresso[leveldb]"'
+        ) from error
+
+
+def _link_files(folder: Path, view: Path) -> None:
+    for file in folder.iterdir():
+        if file.suffix in (".ldb", ".sst"):
+            # LevelDB reads tables under both endings but writes only .ldb, so never into a link.
+            (view / file.name).with_suffix(".sst").symlink_to(file)
+        elif file.suffix == ".log":
+            (view / file.name).symlink_to(file)
+        elif file.name == "CURRENT" or file.name.startswith("MANIFEST-"):
+            shutil.copyfile(file, view / file.name)
+
+
+def _release(handles: dict[int, Any], scratch: str, owner: int) -> None:
+    if os.getpid() == owner:
+        if owner in handles:
+            handles[owner].close()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _reason(error: Exception) -> str:
+    reason = error.args[0]
+    return reason.decode(errors="backslashreplace") if isinstance(reason, bytes) else str(reason)

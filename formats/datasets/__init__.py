@@ -1,0 +1,1 @@
+"""The files in which data sets come, and the lists that name them."""

@@ -1,0 +1,134 @@
+"""Text files that list other files, one on each line."""
+
+import codecs
+import hashlib
+import logging
+import os
+import re
+import time
+from dataclasses import dataclass
+
+from ...errors import CupressoError
+from ...files import StrPath, read_file, unreadable
+from ..images import read_encoded
+from ..models.file_type import MAX_PROTO_BYTES
+from ..stamps import changed
+
+log = logging.getLogger(__name__)
+
+# Spreadsheets and NumPy write a whole number as 3.0.
+_LABEL = re.compile(r"([+-]?[0-9]{1,10})(?:\.0*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class ListedImage:
+    name: str
+    label: int
+    line: int
+
+
+def read_text(path: StrPath, expected: str) -> str:
+    """With plain line ends. Decoded as file names are, so that they lead to the same bytes."""
+    try:
+        text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
+    except UnicodeDecodeError as error:  # Only Windows limits what bytes a name may hold.
+        raise CupressoError(
+            f"{path}: expected {expected}, but the file is not UTF-8. Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise CupressoError(
+            f"{path}: expected {expected}, but this is a binary or UTF-16 file. "
+            "Give a text file, saved as UTF-8."
+        )
+    if not text.strip():
+        raise CupressoError(f"{path}: expected {expected}, but the file is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
+    """Each path after its line. As in Caffe, a line may hold several paths without spaces."""
+    found = []
+    for line, text in _lines(path, expected):
+        words = text.split()
+        is_several = not os.path.exists(text) and os.path.exists(words[0])
+        found += [(line, name) for name in (words if is_several else [text])]
+    return found
+
+
+def read_image_list(path: StrPath) -> list[ListedImage]:
+    """Lines of a name, which may hold spaces, and a label."""
+    lines = _lines(path, "a list of images and labels")
+    if not any(text[-1].isdigit() and len(text.split()) > 1 for _, text in lines):
+        log.warning("%s gives no label after a space, so every image has label 0.", path)
+        return [ListedImage(text, 0, line) for line, text in lines]
+    images = []
+    for line, text in lines:
+        *name, last = text.rsplit(maxsplit=1)
+        label = _LABEL.fullmatch(last)
+        if not name or not label or not -(1 << 31) <= int(label[1]) < 1 << 31:
+            raise CupressoError(
+                f"{path}:{line}: expected a file name, a space and a whole number as its label, "
+                f'but found "{text[:200]}".'
+            )
+        images.append(ListedImage(name[0], int(label[1]), line))
+    return images
+
+
+def read_listed(root: str, name: str) -> bytes:
+    """An image file's content. Caffe joins the two as plain text, so `root` may be a prefix."""
+    try:
+        return read_encoded(root + name)
+    except CupressoError as error:
+        if root and not os.path.exists(root + name) and os.path.exists(f"{root}/{name}"):
+            message = f'{root}{name}: no such file. End the root folder with a slash: "{root}/".'
+            raise CupressoError(message) from error
+        raise
+
+
+class ListedFiles:
+    """The images of a list, as they are now, wherever the working directory moves later.
+
+    A list may name millions, so they are not looked at now. Their times show a later change.
+    """
+
+    def __init__(self, root: str, list_path: str) -> None:
+        self._root, self._directory = root, os.getcwd()
+        # A file server's clock may be ahead of ours, and a list is usually newer than its images.
+        self._opened = max(time.time_ns(), _written_at(list_path))
+
+    def read(self, name: str) -> bytes:
+        root = self._root
+        if not os.path.isabs(root + name) and _working_directory() != self._directory:
+            root = os.path.join(self._directory, root)
+        content = read_listed(root, name)
+        if _written_at(root + name) > self._opened:
+            raise changed(root + name)
+        return content
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _written_at(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if os.name == "nt":  # There st_ctime is the time of creation.
+        return status.st_mtime_ns
+    # An archive can date a file in the future, and chmod moves st_ctime. Only a write moves both.
+    return min(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def fingerprint(*facts: object) -> bytes:
+    """Tells a list that has changed from the one that a snapshot was taken with."""
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
+
+
+def _lines(path: StrPath, expected: str) -> list[tuple[int, str]]:
+    lines = map(str.strip, read_text(path, expected).split("\n"))
+    return [(number, text) for number, text in enumerate(lines, start=1) if text]

@@ -1,0 +1,1 @@
+"""The files of blobs, weights and solver states."""

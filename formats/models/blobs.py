@@ -1,0 +1,163 @@
+"""Arrays as BlobProto messages, and the mean file, which is one such message."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from ...errors import CupressoError
+from ...files import StrPath, read_file
+from ...protos import caffe_pb2 as pb
+from ...protos import skim_pb2 as skim
+from ..atomic import write_file
+from . import wire
+from .file_type import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
+
+MAX_AXES = 32
+MAX_COUNT = (1 << 31) - 1
+
+_MEAN = "a mean file (.binaryproto)"
+_ARRAYS = ("data", "diff", "double_data", "double_diff")
+
+
+@dataclass(frozen=True)
+class StoredBlob:
+    """An array as a file holds it. A `legacy` shape came from num, channels, height and width."""
+
+    data: NDArray[np.float32]
+    diff: NDArray[np.float32] | None = None
+    legacy: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def has_diff(self) -> bool:
+        return self.diff is not None
+
+    def chunks(self, of_diff: bool = False) -> Iterator[NDArray[np.float32]]:
+        """The values in order, as flat, contiguous, little-endian arrays. Writers read these."""
+        yield np.ascontiguousarray(self.diff if of_diff else self.data, "<f4").reshape(-1)
+
+    def is_finite(self) -> bool:
+        # The extremes show any NaN or infinity, and need no array of truth values.
+        return all(np.isfinite([x.min(initial=0), x.max(initial=0)]).all() for x in self.chunks())
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether Caffe would load this into a blob of `shape`."""
+        padding = (1,) * (4 - len(shape)) if self.legacy else ()
+        return self.shape == (*padding, *shape)
+
+
+def from_proto(proto: pb.BlobProto) -> StoredBlob:
+    return decode_blob(memoryview(proto.SerializeToString()))
+
+
+def decode_blob(content: memoryview) -> StoredBlob:
+    """A BlobProto's arrays, as views of `content` where they can be.
+
+    The error for a malformed blob names no place, which the caller has to add.
+    """
+    proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS)
+    legacy = any(proto.HasField(axis) for axis in ("num", "channels", "height", "width"))
+    shape = (
+        (proto.num, proto.channels, proto.height, proto.width) if legacy else tuple(proto.shape.dim)
+    )
+    sizes = [size for size in shape if size]
+    if len(shape) > MAX_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MAX_COUNT:
+        raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
+    rest = skim.BlobArrays.FromString(proto.SerializeToString())
+    packed = {name: _joined([*runs[name], memoryview(getattr(rest, name))]) for name in _ARRAYS}
+    data = _array(packed["data"], packed["double_data"], shape)
+    has_diff = packed["diff"] or packed["double_diff"]
+    diff = _array(packed["diff"], packed["double_diff"], shape) if has_diff else None
+    return StoredBlob(data, diff, legacy)
+
+
+def encode_blob(blob: StoredBlob) -> wire.Encoded:
+    """A BlobProto. The arrays are read only as it is written."""
+    proto = pb.BlobProto()
+    if blob.legacy:
+        proto.num, proto.channels, proto.height, proto.width = blob.shape
+    else:
+        proto.shape.dim.extend(blob.shape)
+    arrays = {proto.DATA_FIELD_NUMBER: blob.chunks()}
+    if blob.has_diff:
+        arrays[proto.DIFF_FIELD_NUMBER] = blob.chunks(of_diff=True)
+    size = 4 * math.prod(blob.shape)
+    fields = [
+        wire.field(number, wire.Encoded(size, (chunk.data for chunk in chunks)))
+        for number, chunks in arrays.items()
+        if size
+    ]
+    return wire.joined(*fields, wire.encoded(proto))
+
+
+def to_proto(blob: StoredBlob) -> pb.BlobProto:
+    return pb.BlobProto.FromString(b"".join(encode_blob(blob).pieces))
+
+
+def stored_size(blobs: Iterable[StoredBlob]) -> int:
+    """The bytes that their arrays take in a file."""
+    return sum(math.prod(blob.shape) * (8 if blob.has_diff else 4) for blob in blobs)
+
+
+def check_proto_size(path: StrPath, blobs: Sequence[StoredBlob]) -> None:
+    """Refuse to write a binary proto that nothing could read back."""
+    size = stored_size(blobs)
+    if size > MAX_PROTO_BYTES - (16 << 20):  # Leaves room for names and layer definitions.
+        raise CupressoError(
+            f"{path}: {size >> 20} MiB of arrays do not fit in a binary proto, which ends at "
+            f"{MAX_PROTO_BYTES >> 20} MiB. Set snapshot_format: HDF5."
+        )
+
+
+def read_array(path: StrPath, kind: str) -> NDArray[np.float32]:
+    """A file of one BlobProto. `kind` says in an error what the file should have been."""
+    if is_hdf5(path, kind):
+        raise wrong_kind(path, kind, "it is an HDF5 file")
+    content = read_file(path, MAX_PROTO_BYTES)
+    if content.startswith(b"\x93NUMPY"):
+        raise wrong_kind(path, kind, "it is a NumPy file")
+    try:
+        return from_proto(pb.BlobProto.FromString(content)).data
+    except (DecodeError, CupressoError) as error:
+        raise damaged(path, kind) from error
+
+
+def read_mean(path: StrPath) -> NDArray[np.float32]:
+    """The mean image, of shape (C, H, W)."""
+    mean = read_array(path, _MEAN)
+    if mean.ndim == 4 and len(mean) == 1:
+        return mean.reshape(mean.shape[1:])
+    if mean.ndim != 3:
+        raise CupressoError(f"{path}: expected a mean of shape (1, C, H, W), got {mean.shape}.")
+    return mean
+
+
+def write_mean(path: StrPath, array: NDArray[Any]) -> None:
+    """Save a mean image of shape (C, H, W)."""
+    blob = StoredBlob(array.astype(np.float32)[np.newaxis], legacy=True)
+    write_file(path, to_proto(blob).SerializeToString())
+
+
+def _joined(runs: Sequence[memoryview]) -> memoryview:
+    runs = [run for run in runs if run]
+    return runs[0] if len(runs) == 1 else memoryview(b"".join(runs))
+
+
+def _array(singles: memoryview, doubles: memoryview, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    content, dtype = (doubles, np.dtype("<f8")) if doubles else (singles, np.dtype("<f4"))
+    if len(content) != math.prod(shape) * dtype.itemsize:
+        raise CupressoError(
+            f"a blob of shape {shape} needs {math.prod(shape)} values, "
+            f"but has {len(content) / dtype.itemsize:.12g}."
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.frombuffer(content, dtype).astype(np.float32, copy=content.readonly)
+    return values.reshape(shape)

@@ -1,0 +1,16 @@
+from ...backends.ir.expr import Expr, tanh
+from ..core.registry import register
+from .base import Elementwise
+
+
+@register("TanH")
+class TanH(Elementwise):
+    """The hyperbolic tangent."""
+
+    settings = ("tanh_param",)
+
+    def value(self, x: Expr) -> Expr:
+        return tanh(x)
+
+    def gradient(self, x: Expr, y: Expr, dy: Expr) -> Expr:
+        return dy * (1 - y * y)

@@ -1,0 +1,1 @@
+"""General-purpose layers, such as InnerProduct, Dropout, Eltwise and Softmax."""

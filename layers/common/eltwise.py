@@ -1,0 +1,83 @@
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ...backends.ir.expr import Constant, Expr, Shape, equal, maximum, where
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.chunked_reduce import fold
+from ..core.layer import BackwardContext, Gradients, Layer, at_least
+from ..core.registry import register
+
+_BLOCK = "eltwise_param"
+
+
+@register("Eltwise")
+class Eltwise(Layer):
+    """The SUM, PROD or MAX of bottoms of one shape. A sum may have a `coeff` for each bottom.
+
+    Of equal maxima, the second bottom gets the gradient, or else the earliest. A product's
+    gradient never divides, whatever `stable_prod_grad` says.
+    """
+
+    bottom_count = at_least(2)
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._param = param = self.spec.eltwise_param
+        if len(param.coeff) not in (0, len(shapes)):
+            message = f"give coeff for all {len(shapes)} bottoms, or for none."
+            raise self.error(message, _BLOCK, "coeff")
+        if param.coeff and param.operation == param.PROD:
+            raise self.error("coeff is for SUM, not PROD. Remove it.", _BLOCK, "coeff")
+        if param.coeff and param.operation == param.MAX:
+            self.warn("coeff has no effect with MAX.", _BLOCK, "coeff")
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        for name, x in zip(self.spec.bottom, bottoms, strict=True):
+            if x.shape != bottoms[0].shape:
+                raise self.error(
+                    f'the bottoms must have one shape, but "{self.spec.bottom[0]}" has '
+                    f'{bottoms[0].shape} and "{name}" has {x.shape}.'
+                )
+        if self._param.operation == self._param.SUM:
+            first, *rest = self._weighted(bottoms)
+            return [fold(ops, operator.add, first, rest)]
+        combine = operator.mul if self._param.operation == self._param.PROD else maximum
+        return [fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
+
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        bottoms, (y,), (dy,) = context.bottoms, context.tops, context.gradients
+        if self._param.operation == self._param.SUM:
+            return self._weighted([dy] * len(bottoms))
+        if self._param.operation == self._param.PROD:
+            return _product_gradients(ops, bottoms, dy)
+        winner = _winner(ops, bottoms, y)
+        return [where(equal(winner, number), dy, 0) for number in range(len(bottoms))]
+
+    def _weighted(self, terms: Sequence[Tensor]) -> list[Expr]:
+        weights = self._param.coeff or [1.0] * len(terms)
+        return [x if weight == 1 else x * weight for x, weight in zip(terms, weights, strict=True)]
+
+
+def _product_gradients(ops: Program, bottoms: Sequence[Tensor], dy: Tensor) -> list[Expr]:
+    """dy times the bottoms before each one, times those after it."""
+
+    def times(product: Tensor, x: Tensor) -> Tensor:
+        return ops.map(product * x)
+
+    *before, last = accumulate(bottoms[:-1], times, initial=dy)
+    after = list(accumulate(bottoms[:0:-1], times))
+    return [*map(operator.mul, before, reversed(after)), last]
+
+
+def _winner(ops: Program, bottoms: Sequence[Tensor], y: Tensor) -> Expr:
+    """The number of the bottom that gets the gradient of a maximum."""
+    if len(bottoms) == 2:
+        return where(bottoms[0] > bottoms[1], 0, 1)
+
+    def claim(winner: Expr, number: int) -> Expr:
+        return where(equal(bottoms[number], y), number, winner)
+
+    weakest_first = [*range(len(bottoms) - 1, 1, -1), 0, 1]
+    return ops.map(fold(ops, claim, Constant(1), weakest_first))

@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from math import prod
+
+from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.layer import BackwardContext, FanIn, Forward, Gradients, Layer
+from ..core.registry import register
+
+
+@register("InnerProduct")
+class InnerProduct(Layer):
+    """A fully connected layer over all axes from `axis` on.
+
+    Weights are (num_output, inputs), or the other way round with `transpose`.
+    """
+
+    settings = ("inner_product_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self._param = param = self.spec.inner_product_param
+        if param.num_output == 0:
+            raise self.error("set num_output in inner_product_param.", "inner_product_param")
+        shape = (param.num_output, prod(shapes[0][self.axis(param.axis, shapes[0]) :]))
+        self.add_blob(shape[::-1] if param.transpose else shape, param.weight_filler)
+        if param.bias_term:
+            self.add_blob((param.num_output,), param.bias_filler)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor]:
+        (x,), weights = bottoms, self._weights
+        axis = self.axis(self._param.axis, x.shape)
+        if (inputs := prod(x.shape[axis:])) != weights.shape[1]:
+            raise self.error(
+                f"the weights take {weights.shape[1]} inputs, "
+                f"but a bottom of shape {x.shape} gives {inputs}."
+            )
+        rows = ops.reshape(x, (prod(x.shape[:axis]), inputs))
+        y: Expr = ops.matmul(rows, weights.transpose())
+        if self._param.bias_term:
+            y = y + self.blobs[1].data
+        return Forward([ops.reshape(y, (*x.shape[:axis], weights.shape[0]))], rows)
+
+    def backward(self, ops: Program, context: BackwardContext[Tensor]) -> Gradients:
+        x, weights = context.saved, self._weights
+        dy = ops.reshape(context.gradients[0], (x.shape[0], weights.shape[0]))
+        dx = ops.reshape(ops.matmul(dy, weights), context.bottoms[0].shape)
+        left, right = (x, dy) if self._param.transpose else (dy, x)
+        return [dx, ops.matmul(left.transpose(), right), ops.sum(dy, 0)[0]]
+
+    def fan_in(self, index: int) -> FanIn:
+        if index == 0 and self._param.transpose:
+            return FanIn(self.blobs[0].shape, (0,))
+        return super().fan_in(index)
+
+    @property
+    def _weights(self) -> Tensor:
+        weights = self.blobs[0].data
+        return weights.transpose() if self._param.transpose else weights

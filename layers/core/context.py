@@ -1,0 +1,64 @@
+"""What layers share: the run that they belong to, and their net's part in it."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ...backends.backend import Backend
+from ...backends.ir.tensor import DType, Tensor
+from .error_flag import Faults
+from .fillers import Generator
+
+if TYPE_CHECKING:
+    from .python_blob import NamedBlob
+
+
+class Run:
+    """One for a solver and all its nets, or for a net on its own."""
+
+    def __init__(self, backend: Backend, seed: int | None = None, rank: int = 0) -> None:
+        self.backend, self._rank = backend, rank
+        self.faults = Faults(backend)
+        self.seed_tensor = Tensor.dense((), DType.INT, persistent=True)
+        self.reseed(secrets.randbits(32) if seed is None else seed)
+        self.generator = Generator(self.seed)  # for fillers
+        self._streams = 0
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed % 2**32
+        own = self.seed + self._rank * 0x9E3779B9  # Ranks share their weights, but not their masks.
+        self.backend.write(self.seed_tensor, (own + 2**31) % 2**32 - 2**31)
+
+    def move_to(self, backend: Backend) -> None:
+        """Memory follows when it is next used. Only nets that keep every blob can move."""
+        self.backend = self.faults.backend = backend
+
+    def new_stream(self) -> int:
+        """A number that tells one use of random numbers from all others in the run."""
+        self._streams += 1
+        return self._streams
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of every `count` batches in a row, a net takes number `rank`."""
+
+    rank: int = 0
+    count: int = 1
+
+    def number(self, taken: int) -> int:
+        """Of this net's next batch, among those of all ranks."""
+        return taken * self.count + self.rank
+
+
+@dataclass(frozen=True)
+class Context:
+    """One for each net. `passes` counts its forward passes, and so keys its random numbers."""
+
+    run: Run
+    share: Share = field(default_factory=Share)
+    passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
+    blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops
+    warnings: set[str] = field(default_factory=set)  # those given so far

@@ -1,0 +1,234 @@
+"""What every layer is."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar, Generic, TypeVar
+
+from ...backends.backend import Backend
+from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.program import Program
+from ...backends.ir.random import RandomKey
+from ...backends.ir.tensor import Tensor
+from ...errors import CupressoError
+from ...protos import caffe_pb2 as pb
+from ...protos.place import Place
+from ...spelling import did_you_mean
+from .blob import Blob, shape_fault
+from .context import Context
+from .fillers import KINDS, Filler
+
+log = logging.getLogger(__name__)
+
+Gradients = Sequence[Expr | None]
+SavedT = TypeVar("SavedT")
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many bottoms or tops a layer takes."""
+
+    least: int
+    most: int | None
+
+    def __contains__(self, count: int) -> bool:
+        return self.least <= count and (self.most is None or count <= self.most)
+
+    def __str__(self) -> str:
+        if self.most is None:
+            return f"at least {self.least}"
+        return str(self.least) if self.least == self.most else f"{self.least} to {self.most}"
+
+
+def exactly(count: int) -> Count:
+    return Count(count, count)
+
+
+def at_least(count: int) -> Count:
+    return Count(count, None)
+
+
+@dataclass(frozen=True)
+class Forward(Generic[SavedT]):
+    """The tops of a forward pass, and the values that it saves for its backward pass."""
+
+    tops: Sequence[Expr]
+    saved: SavedT
+
+
+@dataclass(frozen=True)
+class RecordedForward(Forward[Any]):
+    """A `Forward` in which every top is a tensor."""
+
+    tops: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class BackwardContext(Generic[SavedT]):
+    """The bottoms, tops and saved values of a forward pass, and the gradient of each top."""
+
+    bottoms: Sequence[Tensor]
+    tops: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    saved: SavedT = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class FanIn:
+    """With a parameter reshaped to `shape`, the weights of one output lie along `axes`."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """x * gain + shift. Each is a scalar or (channels,)."""
+
+    gain: Expr
+    shift: Expr
+
+    def then(self, other: "Affine") -> "Affine":
+        return Affine(self.gain * other.gain, self.shift * other.gain + other.shift)
+
+
+class Layer:
+    """`forward` and `backward` record operations, once for each plan; they do not compute.
+
+    A bottom is never overwritten, even by an in-place layer. Recording changes nothing on the
+    layer, so passes may be recorded in any order: `forward` returns what `backward` needs.
+    """
+
+    bottom_count: ClassVar[Count] = exactly(1)
+    top_count: ClassVar[Count] = exactly(1)
+    settings: ClassVar[tuple[str, ...]] = ()  # the blocks that it reads, such as "relu_param"
+    shares_bottom: ClassVar[bool] = False  # to Python, its tops are its bottom's own memory
+    is_loss: ClassVar[bool] = False  # its first top has weight 1, and needs no name
+
+    def __init__(self, spec: pb.LayerParameter, place: Place, context: Context) -> None:
+        self.spec = spec
+        self.place = place
+        self.context = context
+        self.blobs: list[Blob] = []
+        self.state: list[Blob] = []  # what one pass leaves for the next; a resume restores it
+        self.stream = context.run.new_stream()
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        """Checks the settings and adds the parameters, given the first shapes of the bottoms."""
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr] | Forward[Any]:
+        """Returns the tops, or a `Forward` whose `saved` comes back as `context.saved`.
+
+        Shapes may differ from those at set-up, so this is where to check them.
+        """
+        raise NotImplementedError
+
+    def backward(self, ops: Program, context: BackwardContext[Any]) -> Gradients:
+        """The gradient of each bottom, then of each parameter. None, or nothing, if there is none.
+
+        Give them all: those that the net does not need are never computed.
+        """
+        return []
+
+    def record(self, ops: Program, bottoms: Sequence[Tensor]) -> RecordedForward:
+        """Records `forward`, checks the shape of each top and stores it in a tensor."""
+        result = self.forward(ops, bottoms)
+        tops, saved = (result.tops, result.saved) if isinstance(result, Forward) else (result, None)
+        for top in tops:
+            self.checked_shape(top.shape)
+        return RecordedForward([ops.map(top) for top in tops], saved)
+
+    def resize_state(self, shapes: Sequence[Shape]) -> None:
+        """Sizes `state` for bottoms of these shapes. Call it before `record` at new shapes."""
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        """The tensors that a data layer takes as its bottoms. Other layers have none."""
+        return []
+
+    @property
+    def starts_backward(self) -> bool:
+        """Whether the layers above it get gradients for its sake."""
+        return any(blob.lr_mult for blob in self.blobs)
+
+    def affine(self, ops: Program) -> Affine | None:
+        """What it does, if that can be folded into the convolution before it."""
+        return None
+
+    def fan_in(self, index: int) -> FanIn:
+        """For `max_norm`. Override it where a parameter's first axis does not count outputs."""
+        shape = self.blobs[index].shape
+        return FanIn((prod(shape[:1]), prod(shape[1:])), (1,))
+
+    def fill(self) -> None:
+        """Gives first values to the parameters that have none."""
+        for blob in self.blobs:
+            if blob.filler and not blob.owner.is_filled:
+                values = blob.filler.values(blob.shape, self.context.run.generator)
+                self.backend.write(blob.data, values)
+                blob.data_written(self.backend)
+                blob.owner.is_filled = True
+            elif blob.filler and blob.owner is not blob and self.is_training:
+                # Caffe fills a parameter before it shares it, which moves the generator on.
+                blob.filler.values(blob.shape, self.context.run.generator)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def backend(self) -> Backend:
+        return self.context.run.backend
+
+    @property
+    def is_training(self) -> bool:
+        return self.spec.phase == pb.TRAIN
+
+    @property
+    def random_key(self) -> RandomKey:
+        """For numbers that are new at each forward pass, and the same after a resume."""
+        return RandomKey(self.context.run.seed_tensor, self.stream, self.context.passes)
+
+    def add_blob(self, shape: Shape, filler: pb.FillerParameter | None = None) -> Blob:
+        self.blobs.append(Blob(self.checked_shape(shape), self.filler(filler, shape)))
+        return self.blobs[-1]
+
+    def filler(self, spec: pb.FillerParameter | None, shape: Shape) -> Filler:
+        filler = Filler(pb.FillerParameter() if spec is None else spec)
+        kind = filler.spec.type
+        if kind not in KINDS:
+            raise self.error(f'unknown filler type "{kind}".{did_you_mean(kind, KINDS)}')
+        if fault := filler.fault(shape):
+            raise self.error(fault)
+        if ignored := filler.ignored():
+            self.warn(f'a filler of type "{kind}" ignores {" and ".join(ignored)}.')
+        return filler
+
+    def checked_shape(self, sizes: Sequence[int]) -> Shape:
+        shape = tuple(sizes)
+        if fault := shape_fault(shape):
+            raise self.error(fault)
+        return shape
+
+    def axis(self, axis: int, shape: Shape) -> int:
+        """`axis` as an index from 0, where -1 is the last."""
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(f"there is no axis {axis} in a bottom of shape {shape}.")
+        return axis % len(shape)
+
+    def about(self, message: str, *fields: str) -> str:
+        """`message`, after the file, the line of `fields` within the layer, and its name."""
+        place = self.place
+        for name in fields:
+            place = place.child(name)
+        return f'{place}: layer "{self.name}": {message}'
+
+    def error(self, message: str, *fields: str) -> CupressoError:
+        return CupressoError(self.about(message, *fields))
+
+    def warn(self, message: str, *fields: str) -> None:
+        """Once for each net, since a generated one may repeat a mistake in dozens of layers."""
+        if message not in self.context.warnings:
+            self.context.warnings.add(message)
+            log.warning("%s", self.about(message, *fields))

@@ -1,0 +1,200 @@
+"""Blobs as Python sees them: in pycaffe, and in the layers that run on the host."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Protocol, SupportsIndex, overload
+
+from ...backends.backend import Backend
+from ...backends.ir.expr import Shape
+from ...backends.reference import ReferenceBackend
+from ...errors import CupressoError
+from .blob import Blob, shape_fault
+from .int_vec import IntVec
+from .synced_memory import Array, Mirror
+
+
+class LiveBlob(ABC):
+    """`data` and `diff` are C-contiguous, writable and live: the next pass overwrites them."""
+
+    @property
+    @abstractmethod
+    def plain_shape(self) -> Shape:
+        """The shape as a plain tuple, which is quicker for the engine."""
+
+    @property
+    def shape(self) -> IntVec:
+        return IntVec(self.plain_shape)
+
+    @property
+    def data(self) -> Array:
+        return self._mirrors()[0].array(self.plain_shape)
+
+    @property
+    def diff(self) -> Array:
+        return self._mirrors()[1].array(self.plain_shape)
+
+    @property
+    def count(self) -> int:
+        return prod(self.plain_shape)
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def reshape(self, *sizes: SupportsIndex) -> None:
+        """Takes the sizes one by one, as in `blob.reshape(*array.shape)`."""
+        self._set_shape(_as_shape(sizes))
+
+    def __repr__(self) -> str:
+        return f"<Blob of shape {self.shape}>"
+
+    @abstractmethod
+    def _mirrors(self) -> Sequence[Mirror]: ...
+
+    @abstractmethod
+    def _set_shape(self, shape: Shape) -> None: ...
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self.plain_shape) > 4:
+            raise CupressoError(f"A blob of shape {self.shape} has more than 4 axes. Use .shape.")
+        return (*self.plain_shape, 1, 1, 1, 1)[axis]
+
+
+class NamedBlob(LiveBlob):
+    """All that goes by one name in a net: a top, and what in-place layers make of it."""
+
+    def __init__(self) -> None:
+        self.data_mirror, self.diff_mirror = Mirror(), Mirror()
+        self._shape: Shape = (0,)
+
+    @property
+    def plain_shape(self) -> Shape:
+        return self._shape
+
+    def _mirrors(self) -> Sequence[Mirror]:
+        return self.data_mirror, self.diff_mirror
+
+    def _set_shape(self, shape: Shape) -> None:
+        self._shape = shape
+
+
+class ParameterHolder(Protocol):
+    """A layer, as far as its parameters need one."""
+
+    blobs: list[Blob]
+
+    @property
+    def backend(self) -> Backend: ...
+
+
+@dataclass
+class _NoLayer:
+    """Holds the blobs of a BlobVec that a script has made for itself."""
+
+    blobs: list[Blob] = field(default_factory=list)
+    backend: Backend = field(default_factory=ReferenceBackend)
+
+
+class LiveParameter(LiveBlob):
+    """Two of these are equal if they are views of the same memory."""
+
+    def __init__(self, layer: ParameterHolder, blob: Blob) -> None:
+        self._layer, self._blob = layer, blob
+
+    @property
+    def plain_shape(self) -> Shape:
+        return self._blob.shape
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LiveParameter) and self._blob.owner is other._blob.owner
+
+    def __hash__(self) -> int:
+        return hash(self._blob.owner)
+
+    def _mirrors(self) -> Sequence[Mirror]:
+        return self._blob.mirrors(self._layer.backend)
+
+    def _set_shape(self, shape: Shape) -> None:
+        self._blob.reshape(shape)
+
+
+class LiveParameters(MutableSequence[LiveParameter]):
+    """A layer's `blobs`. A parameter that is put into it is shared with where it came from."""
+
+    def __init__(self, layer: ParameterHolder | None = None) -> None:
+        self._layer = layer or _NoLayer()
+
+    def add_blob(self, *sizes: SupportsIndex) -> None:
+        """Appends a parameter full of zeros."""
+        self._layer.blobs.append(Blob(_as_shape(sizes)))
+        self._layer.blobs[-1].is_filled = True
+
+    def insert(self, index: int, value: LiveParameter) -> None:
+        self._layer.blobs.insert(index, _borrowed(value))
+
+    def __len__(self) -> int:
+        return len(self._layer.blobs)
+
+    def __iter__(self) -> Iterator[LiveParameter]:
+        return (LiveParameter(self._layer, blob) for blob in self._layer.blobs)
+
+    @overload
+    def __getitem__(self, index: int) -> LiveParameter: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[LiveParameter]: ...
+
+    def __getitem__(self, index: int | slice) -> LiveParameter | list[LiveParameter]:
+        return list(self)[index]
+
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        blobs = self._layer.blobs
+        if isinstance(index, slice):
+            old = blobs[index]
+            new = [_borrowed(each) for each in (value if isinstance(value, Iterable) else [value])]
+            blobs[index] = new
+        else:
+            old, new = [blobs[index]], [_borrowed(value)]
+            blobs[index] = new[0]
+        for replaced, blob in zip(old, new, strict=False):
+            blob.lr_mult, blob.decay_mult = replaced.lr_mult, replaced.decay_mult
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._layer.blobs[index]
+
+
+def _borrowed(parameter: object) -> Blob:
+    if not isinstance(parameter, LiveParameter):
+        raise TypeError(
+            f"Expected a parameter of a layer or a blob from add_blob, but got {type(parameter)}. "
+            "To copy values, write blob.data[...] = values."
+        )
+    if isinstance(parameter._layer, _NoLayer) and parameter._blob.owner is parameter._blob:
+        return parameter._blob  # The layer becomes its owner, so that its lr_mult counts.
+    blob = Blob(parameter.plain_shape)
+    blob.share(parameter._blob)
+    return blob
+
+
+def _as_shape(sizes: Sequence[SupportsIndex]) -> Shape:
+    shape = tuple(map(operator.index, sizes))
+    if fault := shape_fault(shape):
+        raise CupressoError(f"Cannot reshape: {fault}")
+    return shape

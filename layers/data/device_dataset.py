@@ -1,0 +1,47 @@
+"""A small data set that lives on a GPU as bytes. A batch then travels as its records' numbers."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.backend import Backend
+from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.tensor import DType, Tensor, gather, positions_along
+
+MAX_BYTES = 1 << 29
+
+
+class Resident:
+    def __init__(self, backend: Backend, images: NDArray[np.uint8], labels: NDArray[Any]) -> None:
+        self.shape: Shape = images.shape[1:]
+        self._pixels = Tensor.dense((images.size,), DType.BYTE, persistent=True)
+        self._labels = Tensor.dense(labels.shape, persistent=True)
+        backend.write(self._pixels, images.reshape(-1))
+        backend.write(self._labels, labels)
+
+    @staticmethod
+    def of(
+        backend: Backend, count: int, shape: Shape, batches: Iterable[tuple[Any, NDArray[Any]]]
+    ) -> "Resident | None":
+        """None unless the `count` images all are bytes of `shape`, and fit."""
+        if count * prod(shape) > MAX_BYTES:
+            return None
+        images, labels, done = np.empty((count, *shape), np.uint8), np.empty(count, np.float32), 0
+        for some, their_labels in batches:
+            if any(image.shape != shape or image.dtype != np.uint8 for image in some):
+                return None
+            images[done : done + len(some)], labels[done : done + len(some)] = some, their_labels
+            done += len(some)
+        return Resident(backend, images, labels)
+
+    def pixels(self, numbers: Tensor, places: Expr) -> Expr:
+        """`places` is (batch, channels, height, width), and counts within a channel's plane."""
+        channels, plane = self.shape[0], prod(self.shape[1:])
+        planes = numbers[:, None, None, None] * channels + positions_along(places.shape, 1)
+        return gather(self._pixels, planes * plane + places, 0)
+
+    def labels(self, numbers: Tensor) -> Expr:
+        return gather(self._labels, numbers, 0)

@@ -1,0 +1,61 @@
+import logging
+
+import numpy as np
+
+from ...formats.datasets.lists import ListedFiles, ListedImage, fingerprint, read_image_list
+from ...formats.decoders import decode_all
+from ...formats.images import Channels, Pixels, decode_image, resize
+from ..core.layer import exactly
+from ..core.registry import register
+from .image_stream import ImageStream, Labelled
+from .stream import Position
+
+log = logging.getLogger(__name__)
+
+
+@register("ImageData")
+class ImageData(ImageStream):
+    """Image files from a list of names and labels, resized, then through transform_param.
+
+    Tops: images (N, C, H, W), in BGR order or grey, and labels (N). With shuffle, each epoch has
+    an order of its own.
+    """
+
+    top_count = exactly(2)
+    block = "image_data_param"
+    settings = (block, "transform_param")
+
+    def open(self) -> None:
+        self._param = param = self.spec.image_data_param
+        if bool(param.new_height) != bool(param.new_width):
+            raise self.error("give both new_height and new_width, or neither.", self.block)
+        self.checked_shape((param.new_height, param.new_width))
+        for name in ("force_color", "force_gray"):
+            if getattr(self.spec.transform_param, name):
+                message = f"{name} has no effect on ImageData. Set is_color in {self.block}."
+                self.warn(message, "transform_param", name)
+        with self.blaming_source():
+            self._images = read_image_list(self.source)
+        self._files = ListedFiles(param.root_folder, self.source)
+        log.info("A total of %d images.", len(self._images))
+        self.fingerprint = fingerprint([image.name for image in self._images])
+        self.own_draws = param.shuffle + bool(param.rand_skip)
+        self.shape_like(self._decode(self._images[0]))
+
+    def read(self, position: Position) -> tuple[Labelled, None]:
+        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
+        taken, total = skip + position.records, len(self._images)
+        chosen = [self._images[n] for n in self.record_numbers(taken, total, self._param.shuffle)]
+        cut = self.cut(
+            decode_all(self._decode, chosen),
+            position,
+            lambda number: f"{self.source}:{chosen[number].line}: {chosen[number].name}",
+        )
+        return (cut, np.array([image.label for image in chosen], np.float32)), None
+
+    def _decode(self, image: ListedImage) -> Pixels:
+        param = self._param
+        channels = Channels.COLOR if param.is_color else Channels.GRAY
+        with self.blaming_source(image.line):
+            pixels = decode_image(self._files.read(image.name), channels, image.name)
+        return resize(pixels, param.new_height, param.new_width) if param.new_height else pixels

@@ -1,0 +1,67 @@
+"""What Data and ImageData share: labelled images that go through transform_param."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.ir.expr import Expr
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ...errors import CupressoError
+from ...protos.fields import given_fields
+from ..core.blob import Blob
+from .stream import Position, Stream
+from .transform import Cut, Images, Transform
+
+Labelled = tuple[Cut, NDArray[np.float32]]
+Namer = Callable[[int], str]  # What an error calls the image with this number in a batch.
+
+
+def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
+    """These settings moved to transform_param, and only V1 nets still find them in the block."""
+    for name in given_fields(getattr(layer.spec, layer.block)):
+        if name in names:
+            message = f"{name} has no effect in {layer.block}. Move it to transform_param."
+            layer.warn(message, layer.block, name)
+
+
+class ImageStream(Stream[Labelled]):
+    own_draws = 0  # from Caffe's generator, beyond those of every such layer
+
+    def shape_like(self, first: NDArray[Any]) -> None:
+        """Makes `inputs` for a batch of images like the first."""
+        warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
+        self.first_shape = first.shape
+        self.transform = Transform(self)
+        cut = self.transform.cut([first], 0).repeated(self.batch_size)
+        pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size,))
+        self.inputs = [pixels, labels, self.transform.origins_blob]
+
+    def cut(self, images: Images, position: Position, name: Namer) -> Cut:
+        """If the batch's shapes do not suit the transform, the error names the image to blame."""
+        try:
+            return self.transform.cut(images, position.batches)
+        except CupressoError as error:
+            odd = [n for n, image in enumerate(images) if image.shape != self.first_shape]
+            if not odd:
+                raise
+            number = min(odd, key=lambda n: min(images[n].shape[1:]))
+            fact = f"has shape {images[number].shape}, and the first image {self.first_shape}"
+            raise CupressoError(f"{error} {name(number)} {fact}.") from error
+
+    def fill(self) -> None:
+        # Caffe seeds its reader from the generator that then fills the weights.
+        draws = self.own_draws + (3 if self.transform.is_random else 1)
+        self.context.run.generator.bytes(4 * draws)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        pixels, labels, origins = bottoms
+        return [self.transform.apply(pixels, origins), labels][: len(self.spec.top)]
+
+    def stage(self, batch: Labelled) -> None:
+        cut, labels = batch
+        self.inputs[0] = self.transform.staging(cut, self.inputs[0])
+        self.transform.load(cut, self.inputs[0])
+        self.backend.write(self.inputs[1].data, labels)

@@ -1,0 +1,117 @@
+"""The base of layers that read files: a batch ahead of the step, and with an exact resume."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import CupressoError
+from ...protos import caffe_pb2 as pb
+from .prefetch import ReadAhead
+from .source import Source
+
+log = logging.getLogger(__name__)
+
+BatchT = TypeVar("BatchT")
+
+
+@dataclass(frozen=True)
+class Position:
+    """How much has been taken. A database goes by `key`, that of its next record."""
+
+    batches: int = 0
+    records: int = 0
+    key: bytes | None = None
+
+
+class Stream(Source, Generic[BatchT]):
+    block: ClassVar[str]  # the settings that hold `source` and `batch_size`
+    fingerprint: bytes  # of the source; `open` sets it
+
+    def open(self) -> None:
+        """Checks the settings and the source, and makes `inputs`."""
+        raise NotImplementedError
+
+    def read(self, position: Position) -> tuple[BatchT, bytes | None]:
+        """The batch at `position`, and the key after it. Runs on any thread, and maybe in vain."""
+        raise NotImplementedError
+
+    def stage(self, batch: BatchT) -> None:
+        """Writes a batch into `inputs`."""
+        raise NotImplementedError
+
+    def setup(self, shapes: object) -> None:
+        param = getattr(self.spec, self.block)
+        self.source: str = param.source
+        self.batch_size: int = param.batch_size
+        for name in ("source", "batch_size"):
+            if not getattr(param, name):
+                raise self.error(f"set {name} in {self.block}.", self.block)
+        self._orders: dict[tuple[int, int], NDArray[np.uint32]] = {}
+        self.open()
+        self._reader = ReadAhead(self._read_on, Position())
+
+    def load(self) -> None:
+        self.stage(self._reader.take())
+        self._reader.start_next()
+
+    def progress(self) -> pb.SourceProgress:
+        position = self._reader.position
+        return pb.SourceProgress(
+            layer=self.name,
+            fingerprint=self.fingerprint,
+            key=position.key,
+            batches=position.batches,
+            records=position.records,
+        )
+
+    def seek(self, progress: pb.SourceProgress) -> None:
+        if progress.fingerprint == self.fingerprint:
+            self._reader.seek(Position(progress.batches, progress.records, progress.key or None))
+        else:
+            log.info("%s has changed, so it is read from its first record", self.source)
+            self._reader.seek(Position(progress.batches))
+
+    def generator(self, *occasion: int) -> np.random.Generator:
+        """Numbers that depend on the run's seed, this layer and the occasion, and on no history."""
+        seeds = np.random.SeedSequence([self.context.run.seed, self.stream], spawn_key=occasion)
+        return np.random.default_rng(seeds)
+
+    def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
+        """Which of `total` records make the batch that follows `taken` of them."""
+        numbers: list[int] = []
+        while missing := self.batch_size - len(numbers):
+            epoch, start = divmod(taken + len(numbers), total)
+            if is_shuffled:
+                numbers += self._order(epoch, total)[start : start + missing].tolist()
+            else:
+                numbers += range(total)[start : start + missing]
+        return numbers
+
+    @contextlib.contextmanager
+    def blaming_source(self, line: int | None = None) -> Iterator[None]:
+        """Gives an error from a file the layer's place, and the `line` of the source."""
+        try:
+            yield
+        except CupressoError as error:
+            place = "" if line is None else f"{self.source}:{line}: "
+            raise self.error(f"{place}{error}", self.block, "source") from error
+
+    def _order(self, epoch: int, total: int) -> NDArray[np.uint32]:
+        occasion = self.context.run.seed, epoch  # A resume brings its own seed.
+        if (order := self._orders.get(occasion)) is None:
+            order = np.arange(total, dtype=np.uint32)
+            self.generator(epoch).shuffle(order)
+            self._orders = {occasion: order}
+        return order
+
+    def _read_on(self, position: Position) -> tuple[BatchT, Position]:
+        share, (batches, records, key) = self.context.share, astuple(position)
+        batch, key = self.read(
+            Position(share.number(batches), records + share.rank * self.batch_size, key)
+        )
+        return batch, Position(batches + 1, records + share.count * self.batch_size, key)

@@ -1,0 +1,198 @@
+"""transform_param: (pixel - mean) * scale, padded with zeros, cropped and mirrored.
+
+The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic
+is part of the plan, so a batch travels as bytes. Of images that are on the device already, the
+host only chooses the `origins`, and the plan reads the pixels at the `places` that those give.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.ir.expr import Expr, Shape, to_real, where
+from ...backends.ir.tensor import DType, Tensor, gather, positions_along
+from ...errors import CupressoError
+from ...formats.models.blobs import read_mean
+from ..core.blob import Blob, shape_fault
+from ..core.layer import Layer
+
+_BLOCK = "transform_param"
+_ORIGIN_SIZE = 6
+Images = Sequence[NDArray[Any]] | NDArray[Any]
+Whole = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A batch of crops, and for each a row of `origins` that says where it came from.
+
+    That is its first pixel in the source's plane, the step along x, and the top, bottom, left and
+    right bounds of the part that is not padding.
+    """
+
+    pixels: NDArray[Any]
+    origins: NDArray[np.int32]
+
+    def repeated(self, count: int) -> "Cut":
+        """A batch of one as a batch of `count`, without the memory."""
+        pixels, origins = (np.broadcast_to(a, (count, *a.shape[1:])) for a in astuple(self))
+        return Cut(pixels, origins)
+
+
+def transform_mean(layer: Layer) -> NDArray[np.float32] | None:
+    """A mean file as (C, H, W), or mean values as (1 or C, 1, 1)."""
+    param = layer.spec.transform_param
+    if not param.HasField("mean_file"):
+        values = np.array(param.mean_value, np.float32)
+        return values.reshape(-1, 1, 1) if values.size else None
+    if param.mean_value:
+        raise layer.error("give either mean_file or mean_value, not both.", _BLOCK)
+    try:
+        return read_mean(param.mean_file)
+    except CupressoError as error:
+        raise layer.error(str(error), _BLOCK, "mean_file") from error
+
+
+class Transform:
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._param = param = layer.spec.transform_param
+        self._mean = transform_mean(layer)
+        self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
+        self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
+        self._moves_pixels = bool(param.crop_size or param.mirror or param.pad)
+        self._moves_mean = param.HasField("mean_file") and self._moves_pixels
+        # With no mean, the host's zeros stay zeros.
+        self._masks_padding = bool(param.pad) and self._mean is not None
+
+    @property
+    def is_random(self) -> bool:
+        return self._param.mirror or bool(self._layer.is_training and self._param.crop_size)
+
+    def cut(self, images: Images, number: int) -> Cut:
+        """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
+        layer, count = self._layer, len(images)
+        shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
+        if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
+            first, second = sorted(set(shapes))[:2]
+            remedy = "Resize them to one shape, or set crop_size or batch_size: 1."
+            if len({shape[0] for shape in shapes}) > 1:
+                remedy = "If they are encoded, set force_color or force_gray in transform_param."
+            raise layer.error(f"one batch has images of shape {first} and {second}. {remedy}")
+        if not self._moves_pixels:
+            return Cut(np.asarray(images), np.empty((count, _ORIGIN_SIZE), np.int32))
+
+        sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
+        shape = self._output_shape(shapes[0])
+        corners, steps = self._choose(sizes, shape, number)
+        return Cut(
+            _cut_at(images, sizes, corners, steps, shape), _origins(sizes, corners, steps, shape)
+        )
+
+    def origins(self, whole: Shape, count: int, number: int) -> NDArray[np.int32]:
+        """As `cut` would choose them for `count` images of the shape `whole`."""
+        sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
+        return _origins(sizes, *self._choose(sizes, shape, number), shape)
+
+    def places(self, whole: Shape, origins: Tensor) -> Expr:
+        """Where in its image's plane each pixel of the batch comes from."""
+        shape = (origins.shape[0], *self._output_shape(whole))
+        first, step, *_ = _columns(origins)
+        return first + positions_along(shape, 2) * whole[2] + positions_along(shape, 3) * step
+
+    def _choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
+        """The corner of each crop, and its step along x."""
+        param, layer = self._param, self._layer
+        room = sizes + 2 * param.pad - shape[1:]
+        generator = np.random.default_rng([layer.context.run.seed, layer.stream, number])
+        corners = (generator.integers(room + 1) if layer.is_training else room // 2) - param.pad
+        # Caffe mirrors at random in TEST too.
+        return corners, 1 - 2 * generator.integers(2 if param.mirror else 1, size=len(sizes))
+
+    def staging(self, cut: Cut, blob: Blob | None) -> Blob:
+        """`blob` with the shape and type of `cut`, or else a new one."""
+        dtype = DType.BYTE if cut.pixels.dtype == np.uint8 else DType.REAL
+        if blob is None or blob.data.buffer.dtype is not dtype:
+            blob = Blob(self._layer.checked_shape(cut.pixels.shape), dtype=dtype)
+        blob.reshape(cut.pixels.shape)
+        self.origins_blob.reshape(cut.origins.shape)
+        return blob
+
+    def load(self, cut: Cut, blob: Blob, is_cut: bool = True) -> None:
+        backend = self._layer.backend
+        backend.write(blob.data, cut.pixels)
+        if self._moves_mean or self._masks_padding or not is_cut:
+            backend.write(self.origins_blob.data, cut.origins)
+        if self._mean is not None and not self._mean_blob.is_filled:
+            backend.write(self._mean_blob.data, self._mean)
+            self._mean_blob.is_filled = True
+
+    def apply(self, pixels: Expr, origins: Tensor, is_cut: bool = True) -> Expr:
+        value = to_real(pixels)
+        if self._mean is not None:
+            value = value - self._mean_under(origins)
+        if self._masks_padding or (self._param.pad and not is_cut):
+            _, _, top, bottom, left, right = _columns(origins)
+            y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
+            value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
+        return value * self._param.scale
+
+    def _mean_under(self, origins: Tensor) -> Expr:
+        """A mean file is subtracted where the pixel came from, before crop and mirror."""
+        mean = self._mean_blob.data
+        if not self._moves_mean:
+            return mean
+        channels, height, width = mean.shape
+        index = self.places(mean.shape, origins)
+        return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        param, layer, (channels, height, width) = self._param, self._layer, shape
+        if param.HasField("mean_file") and self._mean_blob.shape != shape:
+            message = f"the mean has shape {self._mean_blob.shape}, but an image has {shape}."
+            raise layer.error(f"{message} Compute it from these images.", _BLOCK, "mean_file")
+        if len(param.mean_value) not in (0, 1, channels):
+            message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
+            raise layer.error(message, _BLOCK, "mean_value")
+        padded = (channels, height + 2 * param.pad, width + 2 * param.pad)
+        if param.pad and (fault := shape_fault(padded)):
+            raise layer.error(f"pad is {param.pad}, and {fault}", _BLOCK, "pad")
+        if param.crop_size > min(padded[1:]):
+            size = f"{padded[1]} by {padded[2]}{' with its padding' if param.pad else ''}"
+            message = f"crop_size is {param.crop_size}, but an image is only {size}."
+            raise layer.error(message, _BLOCK, "crop_size")
+        return (channels, param.crop_size, param.crop_size) if param.crop_size else padded
+
+
+def _columns(origins: Tensor) -> list[Tensor]:
+    return [origins[:, column, None, None, None] for column in range(_ORIGIN_SIZE)]
+
+
+def _inside(sizes: Whole, corners: Whole, shape: Shape) -> list[Whole]:
+    """Where the part of each crop that is not padding starts and stops, before any mirroring."""
+    return [np.clip(edges - corners, 0, shape[1:]) for edges in (0, sizes)]
+
+
+def _cut_at(
+    images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape
+) -> NDArray[Any]:
+    """Crops of `shape`, whose `corners` may lie outside their images."""
+    crops = np.zeros((len(images), *shape), np.result_type(*{image.dtype for image in images}))
+    places = np.column_stack([corners, *_inside(sizes, corners, shape), steps]).tolist()
+    for crop, image, place in zip(crops, images, places, strict=True):
+        y, x, top, left, bottom, right, step = place
+        inside = image[:, y + top : y + bottom, x + left : x + right]
+        crop[:, :, ::step][:, top:bottom, left:right] = inside
+    return crops
+
+
+def _origins(sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> NDArray[np.int32]:
+    (starts, stops), width, is_mirrored = _inside(sizes, corners, shape), shape[2], steps < 0
+    firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + is_mirrored * (width - 1)
+    lefts = np.where(is_mirrored, width - stops[:, 1], starts[:, 1])
+    rights = lefts + stops[:, 1] - starts[:, 1]
+    origins = np.column_stack([firsts, steps, starts[:, 0], stops[:, 0], lefts, rights])
+    return origins.astype(np.int32)

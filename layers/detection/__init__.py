@@ -1,0 +1,1 @@
+"""Layers of object detectors such as SSD and Faster R-CNN."""

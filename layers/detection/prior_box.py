@@ -1,0 +1,97 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isclose, sqrt
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.layer import Layer, exactly
+from ..core.registry import register
+
+_BLOCK = "prior_box_param"
+Pair = tuple[float, float]  # x, then y
+
+
+@dataclass(frozen=True)
+class Priors:
+    """A 0 in `image` stands for the second bottom's size, and in `step` for image over map."""
+
+    sizes: Sequence[Pair]
+    offsets: Sequence[Pair]
+    image: Pair
+    step: Pair
+    variances: Sequence[float]
+    clips: bool
+
+    def over(self, grid: Shape, image: Shape) -> NDArray[Any]:
+        """(1, 2, 4 * boxes), for a map and an image of (height, width)."""
+        extent = np.where(self.image, self.image, image[::-1])
+        step = np.where(self.step, self.step, extent / np.maximum(grid[::-1], 1))
+        cells = np.indices(grid)[::-1].reshape(2, -1).T
+        centres = (cells[:, None, None] + np.array(self.offsets)) * step
+        halves = np.array(self.sizes)[:, None] / 2
+        boxes = np.concatenate([centres - halves, centres + halves], -1) / np.tile(extent, 2)
+        boxes = boxes.clip(0, 1) if self.clips else boxes
+        return np.stack([boxes, np.broadcast_to(self.variances, boxes.shape)]).reshape(1, 2, -1)
+
+
+@register("PriorBox")
+class PriorBox(Layer):
+    """The SSD fork's boxes around each cell of the first bottom. The second is the image.
+
+    The top is (1, 2, 4 * boxes): corners as shares of the image, then variances. For each
+    `min_size` there is a square, one for its `max_size`, and one for each `aspect_ratio` and, with
+    `flip`, its inverse. OpenCV's `width`, `height`, `offset_w` and `offset_h` are read too, and as
+    in OpenCV `clip` is on unless it is turned off.
+    """
+
+    bottom_count = exactly(2)
+    settings = (_BLOCK,)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        param = self.spec.prior_box_param
+        if len(param.variance) not in (0, 1, 4):
+            raise self.error("give variance once or four times.", _BLOCK, "variance")
+        if len(param.offset_w) != len(param.offset_h):
+            raise self.error("give offset_w as often as offset_h.", _BLOCK)
+        self.priors = Priors(
+            self._sizes(),
+            list(zip(param.offset_w, param.offset_h, strict=True)) or [(param.offset,) * 2],
+            (param.img_w or param.img_size, param.img_h or param.img_size),
+            (param.step_w or param.step, param.step_h or param.step),
+            (list(param.variance or [0.1]) * 4)[:4],
+            param.clip,
+        )
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        if any(x.rank != 4 or 0 in x.shape[2:] for x in bottoms):
+            raise self.error(f"it takes two images, not {[x.shape for x in bottoms]}.")
+        priors, (grid, image) = self.priors, (x.shape[2:] for x in bottoms)
+        count = grid[0] * grid[1] * len(priors.sizes) * len(priors.offsets)
+        shape = self.checked_shape((1, 2, 4 * count))
+        return ops.host(lambda: [priors.over(grid, image)], [], [shape])
+
+    def _sizes(self) -> list[Pair]:
+        param = self.spec.prior_box_param
+        given = [*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height]
+        if not (param.min_size or param.width) or not all(0 < x < np.inf for x in given):
+            raise self.error("set min_size. Sizes and aspect ratios must be above 0.", _BLOCK)
+        if len(param.max_size) not in (0, len(param.min_size)) or len(param.width) != len(
+            param.height
+        ):
+            raise self.error("give max_size as often as min_size, and width as height.", _BLOCK)
+        ratios = [1.0]
+        for ratio in param.aspect_ratio:
+            if not any(isclose(ratio, other, abs_tol=1e-6) for other in ratios):
+                ratios += [ratio, 1 / ratio] if param.flip else [ratio]
+        sizes = list(zip(param.width, param.height, strict=True))
+        for number, side in enumerate([] if sizes else param.min_size):
+            squares = [side, *(sqrt(side * most) for most in param.max_size[number : number + 1])]
+            sizes += [(x, x) for x in squares] + [
+                (side * sqrt(r), side / sqrt(r)) for r in ratios[1:]
+            ]
+        return sizes

@@ -1,0 +1,164 @@
+"""Pooling over regions. Their bins are irregular, so this runs on the host."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.layer import BackwardContext, Gradients, Layer, exactly
+from ..core.registry import register
+
+Array = NDArray[Any]
+Bins = tuple[int, list[slice], list[slice]]  # the image, and the rows and columns of the grid
+
+
+class _RegionPooling(Layer):
+    bottom_count = exactly(2)
+    grid: tuple[int, int]
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        x, regions = bottoms
+        if x.rank != 4 or not regions.shape or regions.size != 5 * regions.shape[0]:
+            raise self.error(
+                f"it takes (N, C, H, W) and regions of (R, 5), not {x.shape} and {regions.shape}."
+            )
+        shape = self.checked_shape((regions.shape[0], self._channels(x.shape[1]), *self.grid))
+        return ops.host(partial(self._pool, shape), bottoms, [shape])
+
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        return ops.host(
+            self._spread, [*context.bottoms, *context.gradients], [context.bottoms[0].shape]
+        )
+
+    def _channels(self, given: int) -> int:
+        return given
+
+    def _extent(self, corners: Array) -> tuple[Array, Array]:
+        """Where regions start on the map, and their sizes, as (R, 2) of x and y."""
+        raise NotImplementedError
+
+    def _pool(self, shape: Shape, x: Array, regions: Array) -> list[Array]:
+        raise NotImplementedError
+
+    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+        raise NotImplementedError
+
+    def _bins(self, shape: Shape, regions: Array) -> Iterator[Bins]:
+        regions = regions.reshape(-1, 5).astype(np.float32)
+        if not (
+            np.isfinite(regions).all() and ((regions[:, 0] >= 0) & (regions[:, 0] < shape[0])).all()
+        ):
+            raise self.error(f"a region is not finite, or names none of the {shape[0]} images.")
+        starts, sizes = self._extent(regions[:, 1:])
+        ends = []
+        for axis, (count, limit) in zip(
+            (1, 0), zip(self.grid, shape[2:], strict=True), strict=True
+        ):
+            marks = np.arange(count + 1, dtype=np.float32) * (sizes[:, axis, None] / count)
+            # Whole starts are added last, or float32 would round a mark across a pixel's edge.
+            whole = starts[:, axis, None] if self.spec.type == "ROIPooling" else 0
+            marks += starts[:, axis, None] - whole
+            pairs = np.stack([np.floor(marks[:, :-1]) + whole, np.ceil(marks[:, 1:]) + whole], 2)
+            ends.append(pairs.clip(0, limit).astype(int).tolist())
+        for image, rows, columns in zip(regions[:, 0].astype(int).tolist(), *ends, strict=True):
+            yield image, [slice(*pair) for pair in rows], [slice(*pair) for pair in columns]
+
+
+@register("ROIPooling")
+class ROIPooling(_RegionPooling):
+    """Fast R-CNN's maximum over each bin of a grid on each region. An empty bin gives 0.
+
+    The second bottom is (R, 5), in rows of image, left, top, right and bottom, which
+    `spatial_scale` takes to the first bottom's pixels. The top is (R, C, pooled_h, pooled_w).
+    """
+
+    settings = ("roi_pooling_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        param = self.spec.roi_pooling_param
+        self.grid = param.pooled_h, param.pooled_w
+        if 0 in self.grid:
+            raise self.error("set pooled_h and pooled_w in roi_pooling_param.", *self.settings)
+
+    def _extent(self, corners: Array) -> tuple[Array, Array]:
+        corners = _rounded(corners * np.float32(self.spec.roi_pooling_param.spatial_scale))
+        return corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2] + 1, 1)
+
+    def _pool(self, shape: Shape, x: Array, regions: Array) -> list[Array]:
+        y = np.zeros((shape[0], *self.grid, shape[1]), x.dtype)
+        pixels = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+        for bins, (image, rows, columns) in zip(y, self._bins(x.shape, regions), strict=True):
+            left, right = columns[0].start, columns[-1].stop
+            lines = np.zeros((len(rows), right - left, shape[1]), x.dtype)
+            for line, row in zip(lines, rows, strict=True):
+                if row.stop > row.start:
+                    pixels[image, row, left:right].max(0, out=line)
+            for j, column in enumerate(columns):
+                if column.stop > column.start:
+                    lines[:, column.start - left : column.stop - left].max(1, out=bins[:, j])
+        return [y.transpose(0, 3, 1, 2)]
+
+    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+        dx, channels = np.zeros_like(x), np.arange(x.shape[1])
+        for gradient, (image, rows, columns) in zip(dy, self._bins(x.shape, regions), strict=True):
+            for i, j in np.ndindex(self.grid):
+                if (window := x[image, :, rows[i], columns[j]]).size:
+                    down, across = np.divmod(
+                        window.reshape(len(window), -1).argmax(1), window.shape[2]
+                    )
+                    dx[image, channels, rows[i].start + down, columns[j].start + across] += (
+                        gradient[:, i, j]
+                    )
+        return [dx]
+
+
+@register("PSROIPooling")
+class PSROIPooling(_RegionPooling):
+    """R-FCN's mean over each bin of a grid on each region, in which each bin has its own channels.
+
+    With G = `group_size`, the first bottom has `output_dim` * G * G channels and the top is
+    (R, output_dim, G, G). Regions are as for ROIPooling.
+    """
+
+    settings = ("psroi_pooling_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self.grid = (self.spec.psroi_pooling_param.group_size,) * 2
+
+    def _channels(self, given: int) -> int:
+        outputs = self.spec.psroi_pooling_param.output_dim
+        if not 0 < given == outputs * self.grid[0] ** 2:
+            message = f"output_dim times group_size squared must be the {given} channels."
+            raise self.error(message, *self.settings)
+        return outputs
+
+    def _extent(self, corners: Array) -> tuple[Array, Array]:
+        scale = np.float32(self.spec.psroi_pooling_param.spatial_scale)
+        starts, stops = _rounded(corners[:, :2]) * scale, (_rounded(corners[:, 2:]) + 1) * scale
+        return starts, np.maximum(stops - starts, np.float32(0.1))
+
+    def _pool(self, shape: Shape, x: Array, regions: Array) -> list[Array]:
+        y, maps = np.zeros(shape, x.dtype), x.reshape(len(x), *shape[1:], *x.shape[2:])
+        for bins, (image, rows, columns) in zip(y, self._bins(x.shape, regions), strict=True):
+            for i, j in np.ndindex(self.grid):
+                if (window := maps[image, :, i, j, rows[i], columns[j]]).size:
+                    bins[:, i, j] = window.sum((1, 2)) / window[0].size
+        return [y]
+
+    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+        maps = np.zeros((len(x), *dy.shape[1:], *x.shape[2:]), x.dtype)
+        for gradient, (image, rows, columns) in zip(dy, self._bins(x.shape, regions), strict=True):
+            for i, j in np.ndindex(self.grid):
+                if (window := maps[image, :, i, j, rows[i], columns[j]]).size:
+                    window += gradient[:, i, j, None, None] / window[0].size
+        return [maps.reshape(x.shape)]
+
+
+def _rounded(values: Array) -> Array:
+    """As C rounds: halves go away from zero."""
+    return np.asarray(np.trunc(values + np.copysign(np.float32(0.5), values)))

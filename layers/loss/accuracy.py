@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+
+from ...backends.ir.expr import Expr, equal, maximum
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.layer import Count, Layer, exactly
+from ..core.registry import register
+from .labels import ignore_label, read_labels
+
+
+@register("Accuracy")
+class Accuracy(Layer):
+    """The share of labels among the `top_k` scores. A second top gets it for each class.
+
+    A tie counts against the true class, and so does NaN.
+    """
+
+    bottom_count = exactly(2)
+    top_count = Count(1, 2)
+    settings = ("accuracy_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        (scores, given), param = bottoms, self.spec.accuracy_param
+        labels = read_labels(self, ops, (scores, given), param.axis, ignore_label(param))
+        classes = scores.shape[labels.axis]
+        if param.top_k > classes:
+            message = f"top_k is {param.top_k}, but there are only {classes} classes."
+            raise self.error(message, "accuracy_param", "top_k")
+
+        score = ops.map(labels.pick(scores))
+        rank = ops.sum(~(scores < score), labels.axis)
+        correct = labels.counted & (rank <= param.top_k) & equal(score, score)
+        overall = ops.sum(correct) / maximum(ops.sum(labels.counted), 1)
+
+        others = [axis for axis in range(scores.rank) if axis != labels.axis]
+        hits, cases = (ops.sum(labels.one_hot & mask, others) for mask in (correct, labels.counted))
+        return [overall, ops.reshape(hits / maximum(cases, 1), (classes,))][: len(self.spec.top)]

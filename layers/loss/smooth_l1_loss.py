@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+
+from ...backends.ir.expr import Expr, sign, where
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.layer import BackwardContext, Count, Forward, Gradients
+from ..core.registry import register
+from .base import Loss
+
+
+@register("SmoothL1Loss")
+class SmoothL1Loss(Loss):
+    """Fast R-CNN's loss: the sum of f(a - b) over the batch size.
+
+    With s = `sigma` squared, f(d) is s d d / 2 for |d| below 1 / s, and |d| - 1 / 2s elsewhere. A
+    third bottom multiplies d, and a fourth multiplies f.
+    """
+
+    bottom_count = Count(2, 4)
+    settings = ("smooth_l1_loss_param",)
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
+        a, s = bottoms[0], self.spec.smooth_l1_loss_param.sigma**2
+        if not s > 0:
+            raise self.error("sigma must not be 0.", *self.settings)
+        b, *weights = (self.shaped_like(ops, other, a) for other in bottoms[1:])
+        inside, outside, *_ = *weights, 1, 1
+        d = (a - b) * inside
+        is_small = abs(d) < 1 / s
+        slope = where(is_small, d * s, sign(d)) * inside * outside
+        losses = where(is_small, d * d * (s / 2), abs(d) - 0.5 / s) * outside
+        return Forward([ops.sum(losses) / self.batch_size(a)], slope)
+
+    def backward(self, ops: Program, context: BackwardContext[Expr]) -> Gradients:
+        (a, b), slope = context.bottoms[:2], context.saved
+        da = slope * (context.gradients[0] / self.batch_size(a))
+        return [da, ops.reshape(-da, b.shape)]

@@ -1,0 +1,1 @@
+"""Layers that reshape, join, split or select from blobs."""

@@ -1,0 +1,24 @@
+import operator
+from collections.abc import Sequence
+
+from ...backends.ir.expr import Expr
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import Tensor
+from ..core.chunked_reduce import fold
+from ..core.layer import BackwardContext, Gradients, Layer, at_least
+from ..core.registry import register
+
+
+@register("Split")
+class Split(Layer):
+    """Hands its bottom to several readers and adds up their gradients. Nets insert it."""
+
+    top_count = at_least(1)
+    shares_bottom = True
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        return [bottoms[0]] * len(self.spec.top)
+
+    def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
+        first, *rest = context.gradients
+        return [fold(ops, operator.add, first, rest)]

@@ -1,0 +1,1 @@
+"""Layers that work on the spatial axes, such as convolution and pooling."""

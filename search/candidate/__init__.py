@@ -1,0 +1,1 @@
+"""Building, training and storing one candidate net."""

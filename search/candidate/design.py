@@ -1,0 +1,122 @@
+"""A model's layers, and the nets and the solver that are made of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...errors import CupressoError
+from ...protos import caffe_pb2 as pb
+from ...protos.prototxt import parse_net
+from ..data.dataset import Examples
+from ..data.series import Layout
+from ..data.targets import Coding
+from .net_builder import Sketch
+
+Architecture = Callable[[Sketch, str], str]
+"""Adds the layers from the standardised series to one score for each output."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float
+    regularization_rate: float
+    batch_size: int = 32
+    class_weights: tuple[float, ...] = ()
+    decay_steps: int = 0  # over which the rate warms up and falls to 0; with none, it is constant
+
+
+@dataclass(frozen=True)
+class Design:
+    """`layers` lead from "data", and "mask" if there is one, to "output".
+
+    With classes, "output" is the softmax of "scores". In regression, errors are measured in units
+    of `spreads`, one for each output.
+    """
+
+    layers: Sequence[pb.LayerParameter]
+    layout: Layout
+    coding: Coding
+    spreads: tuple[float, ...] = ()
+
+    @staticmethod
+    def of(architecture: Architecture, layout: Layout, coding: Coding, train: Examples) -> "Design":
+        """Inputs and targets are standardised by the moments of `train`."""
+        net, (mean, spread) = Sketch(layout, coding.outputs, coding.task), train.series.moments()
+        x = net.fixed("Scale", net.fixed("Bias", "data", [-mean]), [1 / spread], name="scaled")
+        scores = architecture(net, net.masked(x))
+        if coding.labels:
+            if scores != "scores":
+                net.layers[-1].top[0] = "scores"
+            net.add("Softmax", "scores", name="output")
+            return Design(net.layers, layout, coding)
+        mean, spread = train.targets.mean(0, np.float64), train.targets.std(0, np.float64)
+        spread = np.where(spread > 0, spread, 1)
+        net.fixed("Scale", scores, [spread, mean], name="output", scale_param={"bias_term": True})
+        return Design(net.layers, layout, coding, tuple(spread.tolist()))
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["data", "mask"] if self.layout.is_masked else ["data"]
+
+    def input_layer(self, batch: int, is_labelled: bool = False) -> pb.LayerParameter:
+        steps, channels = self.layout.steps, self.layout.channels
+        shapes = {"data": [batch, channels, steps], "mask": [batch, 1, steps]}
+        shapes["label"] = [batch] if self.coding.labels else [batch, self.coding.outputs]
+        tops = self.inputs + ["label"] * is_labelled
+        settings = pb.InputParameter(shape=[pb.BlobShape(dim=shapes[top]) for top in tops])
+        return pb.LayerParameter(name="input", type="Input", top=tops, input_param=settings)
+
+    def predicting_net(self, batch: int) -> pb.NetParameter:
+        return pb.NetParameter(layer=[self.input_layer(batch), *self.layers])
+
+    def training_net(self, source: pb.LayerParameter, recipe: Recipe) -> pb.NetParameter:
+        net = Sketch(self.layout, self.coding.outputs, self.coding.task)
+        if self.coding.labels:
+            weights = {"class_weight": recipe.class_weights}
+            net.add("SoftmaxWithLoss", "scores", "label", name="loss", loss_param=weights)
+        else:
+            units = [1 / np.array(self.spreads)]
+            pair = [net.fixed("Scale", x, units, name=f"unit_{x}") for x in ("output", "label")]
+            net.add("EuclideanLoss", *pair, name="loss", loss_weight=[2 / self.coding.outputs])
+            net.add("Power", "output", name="prediction")  # so that it is an output of the net
+        return pb.NetParameter(layer=[source, *self.layers, *net.layers])
+
+    def measuring_net(self, batch: int) -> pb.NetParameter | None:
+        """Each of its passes adds the batch's statistics to those of each BatchNorm."""
+        net = self.predicting_net(batch)
+        places = [n for n, layer in enumerate(net.layer) if layer.type == "BatchNorm"]
+        for place in places:
+            settings = net.layer[place].batch_norm_param
+            settings.use_global_stats, settings.moving_average_fraction = False, 1
+        del net.layer[max(places, default=0) + 1 :]
+        return net if places else None
+
+
+def solver_for(recipe: Recipe, **fields: Any) -> pb.SolverParameter:
+    """Adam as Keras has it. Keras adds r * w^2 to the loss, whose slope is 2 r w."""
+    solver = pb.SolverParameter(type="Adam", momentum=0.9, momentum2=0.999, delta=1e-7, **fields)
+    solver.base_lr, solver.weight_decay = recipe.learning_rate, 2 * recipe.regularization_rate
+    solver.lr_policy = "cosine" if recipe.decay_steps else "fixed"
+    if recipe.decay_steps:
+        solver.max_iter, solver.warmup_iter = recipe.decay_steps, recipe.decay_steps // 20
+    return solver
+
+
+def written_architecture(given: str | pb.NetParameter) -> Architecture:
+    """A user's own layers, which read "series" and end in "scores"."""
+    layers = parse_net(given, "layers").message.layer if isinstance(given, str) else given.layer
+    if not any("scores" in layer.top for layer in layers):
+        raise CupressoError('The layers must read the blob "series", and end in the top "scores".')
+
+    def architecture(net: Sketch, x: str) -> str:
+        net.layers[-1].top[0] = "series"
+        for layer in net.layers:  # so that no name of ours clashes with one of the user's
+            layer.name = f"input_{layer.name}"
+            for blobs in (layer.bottom, layer.top):
+                blobs[:] = [b if b in ("data", "mask", "series") else f"input_{b}" for b in blobs]
+        net.layers += layers
+        return "scores"
+
+    return architecture

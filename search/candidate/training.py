@@ -1,0 +1,120 @@
+"""One candidate's solver, fed from arrays. Only while this exists is the candidate in memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...backends.backend import strided
+from ...engine.log import quiet
+from ...engine.net.weights import copy_layers
+from ...engine.solver.solver import Solver
+from ...errors import Diverged
+from ...formats.models.blobs import StoredBlob
+from ...formats.models.weights import StoredLayer
+from ...layers.core.blob import Blob
+from ...protos.prototxt import Parsed
+from ..data.dataset import Examples
+from ..data.series import Floats, Rows, Series
+from .design import Design, Recipe, solver_for
+from .predictor import PLACE, Predictor, backend_for, check_output, feed, output_of
+from .weights import Weights
+
+_NEVER = 2**31 - 1
+_MOST_MEASURED = 2048  # series, for BatchNorm's statistics
+
+
+class Training:
+    def __init__(
+        self,
+        design: Design,
+        recipe: Recipe,
+        examples: Examples,
+        seed: int,
+        gpu: int | None = None,
+        start: Weights | None = None,
+    ) -> None:
+        self._examples, self._generator = examples, np.random.default_rng(seed)
+        # An epoch's batches have one size: that needs one plan, and leaves BatchNorm no tiny one.
+        self.epoch_steps = -(-len(examples) // recipe.batch_size)
+        self._batch = batch = -(-len(examples) // self.epoch_steps)
+        self._batches = self._endless_batches()
+        others = [design.predicting_net(1), *filter(None, [design.measuring_net(batch)])]
+        spec = solver_for(recipe, max_iter=_NEVER, random_seed=seed, test_net_param=others)
+        spec.train_net_param.CopyFrom(design.training_net(design.input_layer(batch, True), recipe))
+        spec.test_iter[:] = [1] * len(others)
+        spec.test_interval, spec.test_initialization = _NEVER, False
+        with quiet():
+            self._solver = solver = Solver(Parsed(spec, PLACE), backend_for(gpu))
+            if start is not None:
+                copy_layers([solver.net], list(start), "the model's weights")
+        check_output(solver.test_nets[0], design)
+        self._predictor = Predictor(solver.test_nets[0], solver.trainer.testers[0])
+        self._is_measured = start is not None
+
+    @property
+    def steps(self) -> int:
+        return self._solver.iteration
+
+    def end_decay_at(self, steps: int) -> None:
+        spec = self._solver.spec
+        spec.max_iter, spec.warmup_iter = steps, min(spec.warmup_iter, steps // 20)
+
+    def step(self) -> tuple[Floats, Floats]:
+        """Returns the batch's outputs and targets."""
+        batch = self._examples[next(self._batches)]
+        feed(self._solver.net, batch.series, batch.targets)
+        self._is_measured = False
+        finished = self._solver.step()
+        assert finished is not None
+        self._solver.run.faults.check()
+        _finite(np.array(finished.loss(), np.float32))  # A solver alone would train on.
+        return _finite(output_of(finished, len(batch))), batch.targets
+
+    def predict(self, series: Series) -> Floats:
+        self._measure()
+        return _finite(self._predictor(series))
+
+    def weights(self) -> Weights:
+        """On a CPU they may be the net's own memory, so take no step after this."""
+        self._measure()
+        layers = self._solver.test_nets[0].layers
+        return Weights(
+            StoredLayer(layer.name, dict(enumerate(map(self._stored, layer.blobs))))
+            for layer in layers
+        )
+
+    def _stored(self, blob: Blob) -> StoredBlob:
+        backend, span = self._solver.run.backend, blob.data.span
+        flat = backend.download(backend.memory(blob.data.buffer)[span.start : span.stop])
+        return StoredBlob(_finite(strided(flat, blob.data, span.start)))
+
+    def _measure(self) -> None:
+        """Running averages lag far behind the weights when an epoch is a few steps."""
+        if self._is_measured or len(self._solver.test_nets) < 2:
+            return
+        net, runner = self._solver.test_nets[1], self._solver.trainer.testers[1]
+        for layer in net.layers:
+            for blob in layer.blobs if layer.spec.type == "BatchNorm" else ():
+                net.backend.write(blob.data, 0)
+        # Its own generator, so that validating changes nothing in the training.
+        epoch = self._epoch(np.random.default_rng(0))
+        for rows in epoch[: -(-_MOST_MEASURED // self._batch)]:
+            feed(net, self._examples.series[rows])
+            runner.run()
+        self._is_measured = True
+
+    def _epoch(self, generator: np.random.Generator) -> Rows:
+        """A row for each batch. The last is filled up from the first."""
+        return np.resize(
+            generator.permutation(len(self._examples)), (self.epoch_steps, self._batch)
+        )
+
+    def _endless_batches(self) -> Iterator[Rows]:
+        while True:
+            yield from self._epoch(self._generator)
+
+
+def _finite(values: Floats) -> Floats:
+    if not np.isfinite([values.min(), values.max()]).all():
+        raise Diverged("Training has led to NaN or infinity. Lower the learning rate.")
+    return values

@@ -1,0 +1,1 @@
+"""The search space, the study of trials, the ensemble and the results."""

@@ -1,0 +1,46 @@
+"""A training whose rate falls to zero at its end, and which ends in time."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+import numpy as np
+
+from ..candidate.metrics import scores
+from ..candidate.training import Training
+from ..data.dataset import Examples
+from ..data.series import Floats
+from ..model import Model
+
+ROUNDS = 10
+_LEAST_STEPS = 4
+
+
+def anneal(
+    model: Model, train: Examples, steps: int, seconds: float
+) -> Iterator[tuple[Training, dict[str, float]]]:
+    """Yields after each tenth, with the scores of its batches. At the end, the model has weights.
+
+    If `steps` would take more than `seconds`, the caller's own work included, there are fewer.
+    """
+    deadline = time.monotonic() + seconds
+    model.recipe = replace(model.recipe, decay_steps=steps)
+    training, batches = model.start(train), list[tuple[Floats, Floats]]()
+    end, paced_from = steps, (0, 0.0)
+    for done in range(1, ROUNDS + 1):
+        while not batches or training.steps < ceil(end * done / ROUNDS):
+            batches.append(training.step())
+            now = time.monotonic()
+            if training.steps == 1:  # which has compiled kernels, and says nothing of the pace
+                paced_from = (1, now)
+            elif training.steps >= _LEAST_STEPS:
+                pace = (now - paced_from[1]) / (training.steps - paced_from[0])
+                end = int(min(steps, training.steps + max(deadline - now, 0) / max(pace, 1e-9)))
+                training.end_decay_at(max(end, training.steps + 1))
+        outputs, targets = map(np.concatenate, zip(*batches, strict=True))
+        yield training, scores(outputs, targets, model.metrics, model.recipe.class_weights)
+        batches = []
+        if training.steps >= end:
+            break
+    model.finish(training)

@@ -1,0 +1,35 @@
+"""The baseline: nearest neighbours by Euclidean distance between raw series."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import CupressoError
+from ..data.dataset import Examples
+from ..data.series import Floats, Series, resampled
+from ..data.targets import Coding
+
+_BLOCK = 1 << 22  # values in memory at once
+
+
+def predict(train: Examples, series: Series, coding: Coding, k: int = 1) -> Floats:
+    """The share of the `k` neighbours in each class, or the mean of their targets."""
+    if not 1 <= k <= len(train):
+        raise CupressoError(f"k is {k}, but must lie between 1 and {len(train)}.")
+    centre = train.series.moments()[0]  # Distances between large offsets would cancel.
+    size = max(1, min(_BLOCK // train.series.values[0].size, 2048))
+    nearest = []
+    for start in range(0, len(series), size):
+        ours = _flat(series[start : start + size], centre)
+        parts = (_flat(train.series[n : n + size], centre) for n in range(0, len(train), size))
+        distances = np.hstack([np.square(part).sum(1) - 2 * ours @ part.T for part in parts])
+        ranked = distances.argmin(1)[:, None] if k == 1 else distances.argsort(1, kind="stable")
+        nearest.append(ranked[:, :k])
+    targets = train.targets[np.vstack(nearest)]
+    votes = np.equal.outer(targets, np.arange(coding.outputs)) if coding.labels else targets
+    return np.asarray(votes.mean(1), np.float32)
+
+
+def _flat(series: Series, centre: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Shorter series are stretched to the full length."""
+    stretched = np.array([resampled(x, series.layout.steps) for x in series.each()])
+    return np.reshape(stretched - centre, (len(series), -1))

@@ -1,0 +1,1 @@
+"""The actions of the `caffe` command, a module for each."""

@@ -1,0 +1,205 @@
+"""`caffe search`"""
+
+import logging
+import os
+from dataclasses import dataclass
+from math import sqrt
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import CupressoError
+from ...export.reports.charts import import_plotly
+from ...export.reports.search_report import Confusion, search_report
+from ...formats.atomic import write_file
+from ...formats.series.series import read_series
+from ...formats.series.series_file import SeriesFile
+from ...formats.series.series_table import TableHints
+from ...search.candidate.metrics import is_gain, metric_names, scores
+from ...search.candidate.ownership import (
+    MODEL_FILES,
+    TRAINING_FILES,
+    earlier_facts,
+    refuse_foreign_files,
+)
+from ...search.candidate.storage import make_folder, write_model
+from ...search.data.dataset import Examples
+from ...search.data.series import as_series
+from ...search.data.targets import Coding, coding_for
+from ...search.models import FAMILIES
+from ...search.tuner import neighbours
+from ...search.tuner.results import (
+    refuse_foreign_report,
+    refuse_foreign_results,
+    write_report,
+    write_results,
+)
+from ...search.tuning import DEFAULT_BUDGET, Tuned, digest_of, tune
+from ..flags import flag, parse_flags, refuse_overwriting
+
+log = logging.getLogger(__name__)
+
+_USAGE = """
+caffe search --train FILE [--test FILE] --output DIR
+caffe search --results FILE --output DIR
+
+Finds and trains a net for time series. Files are .ts, .tsv, CSV or .npz.
+"""
+
+
+@dataclass(frozen=True)
+class _Flags:
+    train: str = flag("", "The labelled series to learn from.")
+    test: str = flag("", "Series to score the final model on. They play no part in its choice.")
+    output: str = flag("", "The folder for the model and the report. A search there is resumed.")
+    budget: int | None = flag(
+        None, f"Seconds for it all; {DEFAULT_BUDGET} unless --trials is given."
+    )
+    trials: int | None = flag(None, "How many candidates. With no --budget, a run repeats exactly.")
+    seed: int = flag(0, "Of the split, the candidates and their training; 0 by default.")
+    sampler: str = flag("tpe", "tpe, which also prunes, or random.")
+    ensemble: int = flag(5, "At most so many are trained on all the data. 0 only searches.")
+    families: str = flag(",".join(FAMILIES), "The kinds of net to try.")
+    task: str = flag("", "classification or regression, if the labels leave a doubt.")
+    label_column: str = flag("", "In a table: the name of the labels' column, first or last.")
+    balanced: bool = flag(False, "Weigh each class alike, however few series it has.")
+    storage: str = flag("", "A file or a database's URL for Optuna; DIR/study.log by default.")
+    gpu: int | None = flag(None, "The number of a GPU to train on.")
+    results: str = flag("", "Only draw this results file, which may be mcfly's, as a report.")
+
+
+def main(argv: list[str]) -> None:
+    flags, stray = parse_flags(_Flags, argv, _USAGE)
+    if stray:
+        raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --train={stray[0]}')
+    if not flags.output or bool(flags.train) == bool(flags.results):
+        raise CupressoError("Give --train, the labelled series, and --output, a folder.")
+    import_plotly("search")  # A missing extra shows before the search, not after it.
+    if flags.results:
+        write_report(flags.results, report := make_folder(flags.output) / "report.html")
+        log.info("Wrote %s", report)
+    else:
+        _search(flags)
+
+
+def _search(flags: _Flags) -> None:
+    train, test, coding, file = _read(flags)
+    folder, weights = make_folder(flags.output), None
+    if flags.balanced and not coding.labels:
+        raise CupressoError("--balanced has no meaning in regression.")
+    if flags.balanced:
+        counts = np.bincount(train.targets.astype(int), minlength=coding.outputs).clip(1)
+        weights = dict(zip(coding.labels, len(train) / coding.outputs / counts, strict=True))
+    storage, digest = flags.storage or str(folder / "study.log"), digest_of(train)
+    if flags.ensemble:
+        _refuse_to_lose_files(flags, storage, digest)
+    tuned = tune(
+        train.series,
+        file.labels,
+        budget=flags.budget,
+        trials=flags.trials,
+        sampler=flags.sampler,
+        storage=storage,
+        seed=flags.seed,
+        ensemble=flags.ensemble,
+        task=coding.task,
+        model_types=[name.strip() for name in flags.families.split(",")],
+        class_weight=weights,
+        gpu=flags.gpu,
+    )
+    if tuned.model is None:
+        return
+    tuned.model.columns = file.columns
+    write_model(folder, tuned.model.saved, test or train, digest)
+    write_results(folder / "results.json", tuned.results)
+    (metric,) = metric_names(None, coding.task)
+    part, ours, theirs = "validation", tuned.best[metric], tuned.baseline[metric]
+    confusion = _validation_confusion(tuned, coding)
+    if test:
+        outputs = tuned.model.predict(test.series)
+        nearest = neighbours.predict(train, test.series, coding)
+        part, ours, theirs = (
+            "test",
+            *(scores(x, test.targets, [metric])[metric] for x in (outputs, nearest)),
+        )
+        if coding.labels:
+            title = "The final model on the test set"
+            confusion = Confusion.of(title, coding.labels, test.targets, outputs.argmax(1))
+    lines = [_line("1-NN", metric, theirs), _line(part, metric, ours)]
+    write_file(
+        folder / "report.html", search_report(tuned.results, lines[::-1], confusion).encode()
+    )
+    log.info("The model and report.html are in %s", folder)
+    if theirs > ours if is_gain(metric) else theirs < ours:
+        log.warning("1-NN beats the model. Try a larger --budget, or more data.")
+    print(*lines, sep="\n")
+
+
+def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
+    """A search replaces only what an earlier search of the same data has written."""
+    folder = Path(flags.output)
+    for name in (*MODEL_FILES, *TRAINING_FILES, "results.json", "report.html"):
+        refuse_overwriting(str(folder / name), [flags.train, flags.test, storage])
+    refuse_foreign_files(folder, MODEL_FILES + TRAINING_FILES)
+    refuse_foreign_results(folder / "results.json")
+    refuse_foreign_report(folder / "report.html")
+    facts = earlier_facts(folder)
+    if "searched" in facts:
+        is_ours = facts["searched"] == digest
+    else:  # The first release did not record the data, but its study refuses other data.
+        is_ours = not facts or "://" in storage or os.path.exists(storage)
+    if not is_ours:
+        raise CupressoError(
+            f"{folder} holds a model that is not from a search of {flags.train}. "
+            "Move it away, or give another --output."
+        )
+
+
+def _read(flags: _Flags) -> tuple[Examples, Examples | None, Coding, SeriesFile]:
+    """The test file is read now only so that a mistake in it costs no search."""
+    first = read_series(flags.train, TableHints(flags.label_column))
+    files = [(flags.train, first)]
+    if flags.test:
+        hints = TableHints(flags.label_column, first.label_column, first.columns)
+        files.append((flags.test, read_series(flags.test, hints)))
+    for path, file in files:
+        if file.labels is None:
+            raise CupressoError(
+                f"{path}: there are no labels in it. In a table, give --label_column."
+            )
+    coding = coding_for(first.labels, flags.train, flags.task.lower() or first.task)
+    series = as_series(first.series, flags.train)
+    train, *test = (
+        Examples.of(
+            series if file is first else file.series,
+            file.labels,
+            coding,
+            series.layout,
+            (path, path),
+        )
+        for path, file in files
+    )
+    layout = series.layout
+    task = f"{coding.outputs} classes" if coding.labels else "regression"
+    steps = f"{'up to ' * layout.is_masked}{layout.steps}"
+    log.info(
+        "%d series of %s steps and %d channel(s); %s", len(series), steps, layout.channels, task
+    )
+    if layout.steps < layout.channels:
+        log.warning("%s has more channels than steps. Are its axes swapped?", flags.train)
+    return train, test[0] if test else None, coding, first
+
+
+def _validation_confusion(tuned: Tuned, coding: Coding) -> Confusion | None:
+    complete = [result for result in tuned.results if result["status"] == "complete"]
+    best = min(complete, key=lambda result: result["score"])
+    title = f"Candidate {best['number']}, the best, on the validation set"
+    return (
+        Confusion(title, list(map(str, coding.labels)), best["confusion"])
+        if coding.labels
+        else None
+    )
+
+
+def _line(who: str, metric: str, value: float) -> str:
+    return f"{who} accuracy = {value:.4f}" if is_gain(metric) else f"{who} RMSE = {sqrt(value):.6g}"
