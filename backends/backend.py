@@ -22,7 +22,9 @@ class Backend(ABC):
     real: type[np.floating[Any]] = np.float32
     fuses = True
     joins_sums = False
-    keeps_data = False  # whether it is far enough from the host to hold small data sets itself
+    has_device_memory = (
+        False  # whether it is far enough from the host to hold small data sets itself
+    )
 
     @abstractmethod
     def describe(self) -> str:

@@ -14,7 +14,7 @@ from .plan import Plan, Workspace
 
 _FREE_STEPS = ("load", "constant", "position", "gather", "where")
 _LONG_ENOUGH = 0.01  # seconds
-_MOST_FLOATS = 1 << 26
+_MAX_FLOATS = 1 << 26
 
 
 def flops(op: ops.Op) -> int:
@@ -32,7 +32,7 @@ def flops(op: ops.Op) -> int:
             steps = sum(step.function not in _FREE_STEPS for step in op.formula.steps)
             return prod(op.shape) * (steps + isinstance(op, ops.Reduce))
         case Loop():
-            return op.turns * sum(map(flops, op.body))
+            return op.steps * sum(map(flops, op.body))
     return 0
 
 
@@ -79,6 +79,6 @@ def _rate(backend: Backend, record: Callable[[Program, int], float]) -> float:
             plan.run()
             backend.synchronize()
             laps.append(time.perf_counter() - start)
-        if min(laps) > _LONG_ENOUGH or size >= _MOST_FLOATS:
+        if min(laps) > _LONG_ENOUGH or size >= _MAX_FLOATS:
             return work / min(laps)
         size *= 4

@@ -19,7 +19,7 @@ SUITES = {
 }
 _MARKERS = "not caffe and not external and not install"
 # After a fault in a kernel every later launch fails too, and only the first failures inform.
-_MOST_FAILURES = 20
+_MAX_FAILURES = 20
 _MISSING_PEER = re.compile(r"ModuleNotFoundError: No module named '(cv2|onnx|onnxruntime|torch)'")
 
 
@@ -27,7 +27,7 @@ def run(note: Note, suite: str, keywords: str) -> None:
     os.chdir(ROOT)
     os.environ |= {"CUPRESSO_TEST_GPU": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-    options += ["-m", _MARKERS, "-k", keywords, f"--maxfail={_MOST_FAILURES}"]
+    options += ["-m", _MARKERS, "-k", keywords, f"--maxfail={_MAX_FAILURES}"]
     tally = _Tally(note)
     status = pytest.main([*SUITES[suite], *options], plugins=[tally])
     counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.counts.items())

@@ -15,7 +15,7 @@ from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 
 _SLOWEST = 15
-_MOST_COPIES = 20
+_MAX_COPIES = 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool) -> None:
     note(milliseconds=times, summary=summarise(times))
 
     # Last of all, since operations that run out of order leave nonsense in the weights.
-    timed = [_time_alone(backend, op, min(steps, _MOST_COPIES), rounds) for op in finished.plan.ops]
+    timed = [_time_alone(backend, op, min(steps, _MAX_COPIES), rounds) for op in finished.plan.ops]
     timed.sort(key=lambda entry: -entry["microseconds"])
     note(launches=sum(len(entry["kernels"]) for entry in timed), slowest=timed[:_SLOWEST])
 

@@ -11,7 +11,7 @@ from cupresso.backends.ir.program import Program
 from cupresso.backends.ir.tensor import Tensor, channels_last
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.engine.net.net import Net
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.layers.core.layer import BackwardContext
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
@@ -34,7 +34,7 @@ def forward_and_backward(shape: Sequence[int], kind: str) -> Callable[[], None]:
     text = f'layer {{ type: "Input" top: "x" input_param {{ shape {{ dim: {list(shape)} }} }} }}'
     text += f'layer {{ bottom: "x" top: "y" type: {kind} }}'
     backend, ops, order = CpuBackend(), Program(), channels_last(len(shape))
-    layer = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Run(backend)).layers[1]
+    layer = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Session(backend)).layers[1]
     x = Tensor.dense(shape, order=order, persistent=True)
     forward = layer.record(ops, [x])
     y = ops.keep(*forward.tops)

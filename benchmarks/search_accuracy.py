@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-_MOST_SECONDS = 180
+_MAX_SECONDS = 180
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
                 float(words[-1]),
             )
             is_worse = ours > theirs if metric == "RMSE" else ours < theirs
-            faults = "  MISSED 1-NN" * is_worse + "  MISSED the time" * (seconds > _MOST_SECONDS)
+            faults = "  MISSED 1-NN" * is_worse + "  MISSED the time" * (seconds > _MAX_SECONDS)
             print(
                 f"{folder.name:24}{metric:10}{ours:9.4f}{theirs:9.4f}{seconds:9.0f}{faults}",
                 flush=True,

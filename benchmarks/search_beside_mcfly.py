@@ -20,7 +20,7 @@ from cupresso.search.data.dataset import Examples
 from cupresso.search.data.series import as_series
 from cupresso.search.data.targets import coding_for
 
-_MOST_SHARE, _MOST_MEGABYTES = 0.2, 600
+_MAX_SHARE, _MAX_MEGABYTES = 0.2, 600
 _THREADS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -52,8 +52,8 @@ def main() -> None:
             _prepare(path, arguments.seed, Path(folder))
             ours, megabytes = _run(sys.executable, "cupresso.search", folder)
             share = ours / _run(arguments.python, "mcfly", folder)[0]
-        verdict = "met" if share <= _MOST_SHARE and megabytes < _MOST_MEGABYTES else "MISSED"
-        print(f"  {share:.3f} of the time; target {_MOST_SHARE} in {_MOST_MEGABYTES} MB: {verdict}")
+        verdict = "met" if share <= _MAX_SHARE and megabytes < _MAX_MEGABYTES else "MISSED"
+        print(f"  {share:.3f} of the time; target {_MAX_SHARE} in {_MAX_MEGABYTES} MB: {verdict}")
 
 
 def _prepare(path: str, seed: int, folder: Path) -> None:

@@ -13,7 +13,7 @@ from cupresso.engine.solver.nets import build_train_net
 from cupresso.formats.databases.database import open_database
 from cupresso.formats.databases.datum import decode_batch
 from cupresso.formats.models.blobs import read_mean
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed
 
@@ -27,7 +27,7 @@ class TorchTrainer:
     """
 
     def __init__(self, solver: Parsed[pb.SolverParameter], device: str, channels_last: bool):
-        net = build_train_net(solver, Run(ReferenceBackend(), solver.message.random_seed))
+        net = build_train_net(solver, Session(ReferenceBackend(), solver.message.random_seed))
         self._format = torch.channels_last if channels_last else torch.contiguous_format
         model = Model(net, device, self._format)
         self.model: Any = model

@@ -12,7 +12,7 @@ ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 
 # Beyond this, the threads only queue for the interpreter.
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def decode_all(decode: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
@@ -27,10 +27,10 @@ def decode_all(decode: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> li
 
 @cache
 def _thread_count() -> int:
-    return min(usable_cores(), _MOST_THREADS)
+    return min(usable_cores(), _MAX_THREADS)
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Keyed by process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(_MOST_THREADS, "cupresso-decoder")
+    return ThreadPoolExecutor(_MAX_THREADS, "cupresso-decoder")

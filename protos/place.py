@@ -32,7 +32,7 @@ class _Document:
 
 
 @dataclass(frozen=True, repr=False)
-class Place:
+class SourceLocation:
     """A field of a document. It prints as `lenet.prototxt:41`.
 
     Most places are never printed, so one holds only the way to its field until then.
@@ -42,17 +42,17 @@ class Place:
     _steps: Steps = ()
 
     @staticmethod
-    def of_text(name: str, text: str) -> "Place":
-        return Place(_Document(name, text))
+    def of_text(name: str, text: str) -> "SourceLocation":
+        return SourceLocation(_Document(name, text))
 
     @staticmethod
-    def unknown(name: str) -> "Place":
+    def unknown(name: str) -> "SourceLocation":
         """For a message built in memory: this place and all below it print as `name`."""
-        return Place.of_text(name, "")
+        return SourceLocation.of_text(name, "")
 
-    def child(self, field: str, index: int = 0) -> "Place":
+    def child(self, field: str, index: int = 0) -> "SourceLocation":
         """The index-th occurrence of `field`. If there is none, it prints as this place does."""
-        return Place(self._document, (*self._steps, (field, index)))
+        return SourceLocation(self._document, (*self._steps, (field, index)))
 
     def record_moves(self, moves: Moves) -> None:
         """Fields below this one were rearranged. All places now follow them back to the text."""
@@ -74,4 +74,4 @@ class Place:
         return self._document.name if line is None else f"{self._document.name}:{line}"
 
     def __repr__(self) -> str:
-        return f"Place({self})"
+        return f"SourceLocation({self})"

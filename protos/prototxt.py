@@ -20,7 +20,7 @@ from .diagnosis import Fault
 from .foreign import cut_foreign_fields
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
-from .place import Place
+from .place import SourceLocation
 from .upgrades import upgrade_net, upgrade_solver
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -46,7 +46,7 @@ class Parsed(Generic[MessageT]):
     """A message, and the place from which the lines of its fields can be found."""
 
     message: MessageT
-    place: Place
+    place: SourceLocation
 
 
 def read_net(path: StrPath, known_types: Container[str] | None = None) -> Parsed[pb.NetParameter]:
@@ -135,7 +135,7 @@ def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
     except text_format.ParseError as refusal:
         fault = Fault(name, text, _offset(text, refusal))
         raise fault.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
-    place = Place.of_text(name, text)
+    place = SourceLocation.of_text(name, text)
     if missing := cast(Any, message).FindInitializationErrors():  # The stubs lack this method.
         raise _incomplete(missing[0], place)
     return Parsed(message, place)
@@ -174,7 +174,7 @@ def _offset(text: str, refusal: text_format.ParseError) -> int:
     return sum(len(earlier) + 1 for earlier in text.split("\n", line - 1)[:-1]) + column - 1
 
 
-def _incomplete(path: str, place: Place) -> CupressoError:
+def _incomplete(path: str, place: SourceLocation) -> CupressoError:
     """The error for a required field, which protobuf names like `layer[3].clip_param.min`."""
     *steps, (field, _) = re.findall(r"(\w+)(?:\[(\d+)\])?", path)
     for step, index in steps:

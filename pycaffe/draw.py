@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cupresso.export.drawing import graphviz
 from cupresso.export.drawing.graphviz import Options
 from cupresso.files import StrPath
-from cupresso.protos.place import Place
+from cupresso.protos.place import SourceLocation
 from cupresso.protos.upgrades import upgrade_net
 
 from .proto import caffe_pb2
@@ -81,5 +81,5 @@ def draw_net_to_file(
 def _upgraded(net: caffe_pb2.NetParameter) -> caffe_pb2.NetParameter:
     copy = caffe_pb2.NetParameter()
     copy.CopyFrom(net)
-    upgrade_net(copy, Place.unknown(net.name or "<net>"))
+    upgrade_net(copy, SourceLocation.unknown(net.name or "<net>"))
     return copy

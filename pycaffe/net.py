@@ -17,7 +17,7 @@ from cupresso.engine.net import net as engine
 from cupresso.engine.net.weights import load_weight_files, share_weights, stored_layers
 from cupresso.errors import CupressoError
 from cupresso.formats.models.weights import write_weights
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.layers.core.python_blob import LiveBlob, LiveParameters
 from cupresso.layers.core.registry import layer_types
 from cupresso.layers.data.memory_data import MemoryData
@@ -69,7 +69,7 @@ class Net:
         state = source.message.state
         state.phase, state.level = phase, level
         state.stage.extend(stages or ())
-        net = engine.Net(source, state, Run(current_backend(), next_seed()))
+        net = engine.Net(source, state, Session(current_backend(), next_seed()))
         if weights is not None:
             load_weight_files([net], [os.fsdecode(weights)])
         net.fill()

@@ -16,21 +16,21 @@ from .candidate.storage import make_folder
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples, unbatched
 from .data.series import Layout, as_series, common_layout
-from .data.targets import Coding, coding_for
+from .data.targets import LabelEncoder, coding_for
 from .model import History, Model
 from .modelgen import generate_models
 from .models.family import Hyperparameters
 from .tuner import neighbours
 from .tuner.results import append_results, result_of
 
-_MOST_PATIENCE = 5
+_MAX_PATIENCE = 5
 
 
 @dataclass(frozen=True)
 class _Splits:
     train: Examples
     validation: Examples
-    coding: Coding
+    coding: LabelEncoder
     layout: Layout
 
     @staticmethod
@@ -179,7 +179,7 @@ class _Trainer:
         for number, (model, hyperparameters, model_type) in enumerate(models):
             if self.verbose:
                 print(f"Training model {number}, {model_type}", flush=True)
-            model.settle(splits.layout, splits.coding, splits.train)
+            model.build(splits.layout, splits.coding, splits.train)
             model.recipe = replace(model.recipe, **settings)
             is_sound = self._train_one(model, splits, patience)
             for name, values in last.items():
@@ -206,5 +206,5 @@ class _Trainer:
 
     def _patience(self) -> int | None:
         if self.patience == "auto":
-            return min(check_count(self.epochs, "nr_epochs") // 10, _MOST_PATIENCE)
+            return min(check_count(self.epochs, "nr_epochs") // 10, _MAX_PATIENCE)
         return None if self.patience is None else check_count(self.patience, "The patience", 0)

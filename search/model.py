@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..errors import CupressoError
 from ..files import StrPath
 from ..protos import caffe_pb2 as pb
-from .candidate.design import Architecture, Design, Recipe, written_architecture
+from .candidate.design import Architecture, Design, TrainingConfig, written_architecture
 from .candidate.metrics import metric_names, scores
 from .candidate.predictor import Predictor, build_net
 from .candidate.storage import Saved, read_model, write_model
@@ -20,7 +20,7 @@ from .candidate.weights import Weights
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples, unbatched
 from .data.series import Floats, Layout, Series, as_series, check_layout, common_layout
-from .data.targets import Coding, as_task, coding_for
+from .data.targets import LabelEncoder, as_task, coding_for
 from .task import Task
 
 
@@ -62,7 +62,7 @@ class Model:
         self._architecture = layers if callable(layers) else written_architecture(layers)
         self.x_shape = (None, *x_shape[1:], 1)[:3]
         self.outputs, self.task = check_count(outputs, "The number of outputs"), as_task(task)
-        self.recipe = Recipe(float(learning_rate), float(regularization_rate))
+        self.recipe = TrainingConfig(float(learning_rate), float(regularization_rate))
         self.metrics = metric_names(metrics, self.task)
         self.seed = new_seed()
         self.gpu: int | None = None
@@ -114,7 +114,7 @@ class Model:
         if self._design is None:
             coding = coding_for(y, "y", self.task, self.outputs)
             layout = common_layout(series, others or series)
-            self.settle(layout, coding, Examples.of(series, y, coding, layout, ("x", "y")))
+            self.build(layout, coding, Examples.of(series, y, coding, layout, ("x", "y")))
         train, validation = self.examples(series, y), None
         if others:
             validation = self.examples(others, y_val, ("The validation data", "The validation y"))
@@ -187,7 +187,7 @@ class Model:
             raise CupressoError("The model has not been trained. Call fit first.")
         return Saved(self.design, self._weights, self.recipe, self.metrics, self.columns)
 
-    def settle(self, layout: Layout, coding: Coding, train: Examples) -> None:
+    def build(self, layout: Layout, coding: LabelEncoder, train: Examples) -> None:
         """Fixes the layers for this data, unless earlier data has."""
         _, steps, channels = self.x_shape
         if self._design is None:
@@ -253,7 +253,9 @@ class Model:
         labels = tuple(range(self.outputs)) if self.task is Task.classification else ()
         blank = as_series(np.zeros((1, steps, channels)), "x")
         train = Examples(blank, np.zeros((1, self.outputs), np.float32))
-        return Design.of(self._architecture, blank.layout, Coding(self.outputs, labels), train)
+        return Design.of(
+            self._architecture, blank.layout, LabelEncoder(self.outputs, labels), train
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_predictor": None}

@@ -39,7 +39,7 @@ def generate_models(
     space = Space(model_types, shapes, metric_names(metrics, kind), ranges)
     seed, candidates = new_seed() if seed is None else seed, []
     for number in range(check_count(number_of_models, "number_of_models")):
-        name = space.dealt(number, seed)
+        name = space.family_for(number, seed)
         drawn = space.hyperparameters(name, new_seed(seed, number, 1))
         candidates.append(space.candidate(name, drawn, kind, new_seed(seed, number, 2)))
         candidates[-1].model.gpu = gpu

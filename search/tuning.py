@@ -18,7 +18,7 @@ from .candidate.metrics import metric_names, scores
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples
 from .data.series import Floats, as_series
-from .data.targets import Coding, coding_for
+from .data.targets import LabelEncoder, coding_for
 from .model import History, Model
 from .models import FAMILIES
 from .tuner import ensemble as ensembles
@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 DEFAULT_BUDGET = 150
 # Shares of the budget. The rest is for saving and scoring.
 _SEARCHING, _FINISHING = 0.35, 0.6
-_LEAST_TRIALS = 8  # No trial takes more than one such part of the search's time.
+_MIN_TRIALS = 8  # No trial takes more than one such part of the search's time.
 # Epochs, and the least number of steps, if time allows.
 _TRIAL_LENGTH, _FINAL_LENGTH = (20, 300), (100, 1500)
-_VALIDATION, _MOST_VALIDATED = 0.25, 1000
+_VALIDATION, _MAX_VALIDATED = 0.25, 1000
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _Tuner:
     def __init__(
         self,
         examples: Examples,
-        coding: Coding,
+        coding: LabelEncoder,
         space: Space,
         seed: int,
         class_weights: Sequence[float],
@@ -111,7 +111,7 @@ class _Tuner:
         self.class_weights, self.gpu = tuple(class_weights), gpu
         self.metrics = metric_names(None, coding.task)
         self.trained: list[int] = []
-        held = min(max(round(_VALIDATION * len(examples)), 1), _MOST_VALIDATED)
+        held = min(max(round(_VALIDATION * len(examples)), 1), _MAX_VALIDATED)
         # The sample comes first, and has every class.
         kept = max(len(examples) - held, len(coding.labels), 2)
         if kept >= len(examples):
@@ -129,7 +129,7 @@ class _Tuner:
         ) as bar:
             shown = 0
             while len(results := study.results()) < most_trials:
-                spent, share = time.monotonic() - start, seconds / min(_LEAST_TRIALS, most_trials)
+                spent, share = time.monotonic() - start, seconds / min(_MIN_TRIALS, most_trials)
                 bar.update((reached := int(spent) if is_timed else len(results)) - shown)
                 shown = reached
                 if spent > seconds - share / 2 and results:
@@ -198,7 +198,7 @@ class _Tuner:
 
     def _model(self, name: str, drawn: dict[str, Any], seed: int, train: Examples) -> Model:
         model = self.space.candidate(name, drawn, self.coding.task, seed).model
-        model.settle(self.examples.series.layout, self.coding, train)
+        model.build(self.examples.series.layout, self.coding, train)
         model.recipe = replace(
             model.recipe, batch_size=self.batch, class_weights=self.class_weights
         )

@@ -15,7 +15,7 @@ from ..engine.net.weights import load_weights
 from ..errors import CupressoError
 from ..formats.databases.database import new_database
 from ..formats.databases.datum import Image, encode_datum
-from ..layers.core.context import Run
+from ..layers.core.context import Session
 from ..layers.core.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
@@ -77,7 +77,7 @@ def _backend(mode: str = "CPU", device: str = "0") -> Backend:
 def _trained_net(model: str, weights: str, backend: Backend) -> LiveNet:
     source = read_net(model, layer_types())
     source.message.state.phase = pb.TEST
-    net = Net(source, source.message.state, Run(backend))
+    net = Net(source, source.message.state, Session(backend))
     load_weights([net], weights)
     net.fill()
     return LiveNet(net)

@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from ..files import read_file
 from ..formats.models.file_type import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
 from ..protos import caffe_pb2 as pb
-from ..protos.place import Place
+from ..protos.place import SourceLocation
 from ..protos.upgrades import upgrade_net
 from .upgrading import run_upgrade
 
@@ -25,7 +25,7 @@ def _upgraded(path: str) -> bytes:
         net = pb.NetParameter.FromString(read_file(path, MAX_PROTO_BYTES))
         if not net.layer and not net.layers:
             raise wrong_kind(path, _EXPECTED, "it holds no layers")
-        upgrade_net(net, Place.unknown(path))
+        upgrade_net(net, SourceLocation.unknown(path))
         return net.SerializeToString()
     except (DecodeError, EncodeError) as error:
         raise damaged(path, _EXPECTED) from error

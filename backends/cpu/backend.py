@@ -99,10 +99,10 @@ class CpuBackend(Backend):
         # Each turn moves the addresses in a block as far as the first does, and nothing else.
         early = [[self._jobs(launch) for launch in op.body] for _ in op.each_turn(2)]
         first, second = (np.concatenate([job.blocks for job in early[n]]) for n in (0, -1))
-        blocks = first + np.arange(op.turns)[:, None] * (second - first)
+        blocks = first + np.arange(op.steps)[:, None] * (second - first)
         starts = np.cumsum([0, *(job.blocks.nbytes for job in early[0][:-1])])
-        table = np.tile(np.concatenate([job.table for job in early[0]]), (op.turns, 1))
-        rows = blocks.ctypes.data + np.arange(op.turns)[:, None] * first.nbytes
+        table = np.tile(np.concatenate([job.table for job in early[0]]), (op.steps, 1))
+        rows = blocks.ctypes.data + np.arange(op.steps)[:, None] * first.nbytes
         table[:, 1] = (rows + starts).ravel()
         return _Jobs(table, blocks, max(job.scratch for job in early[0]))
 

@@ -20,7 +20,7 @@ from ..ir.tensor import Tensor
 from .codegen.horizontal_fusion import bundled
 from .codegen.kernel import Launch, Region
 from .kernels import primitives
-from .kernels.gemm import Product
+from .kernels.gemm import Gemm
 from .runtime.device import (
     GpuOutOfMemory,
     GpuUnavailable,
@@ -55,7 +55,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     eager = False
-    keeps_data = True
+    has_device_memory = True
 
     def __init__(self, device: int = 0, uses_tf32: bool = False) -> None:
         self.device, self.uses_tf32 = device, uses_tf32
@@ -88,7 +88,7 @@ class CudaBackend(Backend):
 
     def lower(self, op: Op) -> Sequence[Op]:
         return [
-            replace(part, uses_tf32=self.uses_tf32) if isinstance(part, Product) else part
+            replace(part, uses_tf32=self.uses_tf32) if isinstance(part, Gemm) else part
             for part in primitives.lower(op)
         ]
 
@@ -98,7 +98,7 @@ class CudaBackend(Backend):
             if is_apart:
                 result += group
                 continue
-            best = (with_best_tile(op, self) if isinstance(op, Product) else op for op in group)
+            best = (with_best_tile(op, self) if isinstance(op, Gemm) else op for op in group)
             result += bundled([x for op in best for x in primitives.launches(op) if x.blocks])
         return result
 

@@ -11,21 +11,21 @@ from .tensor import Buffer, Tensor
 
 
 @dataclass(frozen=True)
-class Frame:
+class LoopSlice:
     """At turn t, the memory of `row` is that of `rows[t]`."""
 
     rows: Tensor
     row: Tensor
 
     @staticmethod
-    def over(rows: Tensor) -> "Frame":
+    def over(rows: Tensor) -> "LoopSlice":
         first = rows[0]
         buffer = Buffer(len(first.span), rows.buffer.dtype, persistent=True)
         offset = first.offset - first.span.start
-        return Frame(rows, Tensor(buffer, first.shape, first.strides, offset))
+        return LoopSlice(rows, Tensor(buffer, first.shape, first.strides, offset))
 
-    def move_to(self, turn: int) -> None:
-        span = self.rows[turn].span
+    def move_to(self, step: int) -> None:
+        span = self.rows[step].span
         self.row.buffer.memory = self.rows.buffer.memory[span.start : span.stop]
 
 
@@ -33,15 +33,15 @@ class Frame:
 class Loop(Op):
     """Within one turn, a frame that is written overlaps no other."""
 
-    turns: int
+    steps: int
     body: tuple[Op, ...]
-    frames: tuple[Frame, ...]
+    frames: tuple[LoopSlice, ...]
 
     def each_turn(self, count: int | None = None) -> Iterator[None]:
         """Moves the frames to each turn in order, or to the first `count`."""
-        for turn in range(self.turns)[:count]:
+        for step in range(self.steps)[:count]:
             for frame in self.frames:
-                frame.move_to(turn)
+                frame.move_to(step)
             yield
         for frame in self.frames:  # or they would keep a workspace alive that has been let go
             frame.row.buffer.memory = None

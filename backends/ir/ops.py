@@ -172,12 +172,12 @@ class Pool(Fusable):
     """Windows have no dilation.
 
     MAX starts from the lowest finite float32 and takes what is strictly greater, in row-major
-    order. `winners`, if wanted, gets that element's row-major index among the spatial axes of the
-    input, or -1. AVERAGE divides by the product of `Window.divisors`.
+    order. `argmax_indices`, if wanted, gets that element's row-major index among the spatial axes
+    of the input, or -1. AVERAGE divides by the product of `Window.divisors`.
     """
 
     target: Tensor = field(metadata=WRITTEN)
-    winners: Tensor | None = field(metadata=WRITTEN)
+    argmax_indices: Tensor | None = field(metadata=WRITTEN)
     method: Pooling
     x: Tensor
     window: Window
@@ -185,12 +185,12 @@ class Pool(Fusable):
 
 @dataclass(frozen=True, eq=False)
 class PoolGradient(Fusable):
-    """`winners` is given for MAX only."""
+    """`argmax_indices` is given for MAX only."""
 
     target: Tensor = field(metadata=WRITTEN)
     method: Pooling
     dy: Tensor
-    winners: Tensor | None
+    argmax_indices: Tensor | None
     window: Window
 
 

@@ -15,12 +15,12 @@ from . import ops
 from .expr import Constant, Expr, Kind, Operand, Shape, as_expr, to_int, to_real
 from .formula import gathered, tensors
 from .geometry import ConvGeometry, Window
-from .loop import Frame, Loop
+from .loop import Loop, LoopSlice
 from .ops import Pooling, Reduction
 from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strides
 
 Axes = int | Sequence[int] | None
-Turn = Callable[[Tensor], Tensor]
+StepIndexer = Callable[[Tensor], Tensor]
 """Takes a tensor with a row for each turn of a loop, and gives the row of the current turn."""
 
 
@@ -41,20 +41,20 @@ class Program:
         self.ops.append(ops.Mark(label))
 
     @contextmanager
-    def loop(self, turns: int, backwards: bool = False) -> Iterator[Turn]:
+    def loop(self, steps: int, backwards: bool = False) -> Iterator[StepIndexer]:
         """What the block records is repeated. It is not fused, and holds no loop or host step."""
-        frames: dict[Tensor, Frame] = {}
+        frames: dict[Tensor, LoopSlice] = {}
 
         def at(rows: Tensor) -> Tensor:
-            _expect_shape(rows, (turns, *rows.shape[1:]))
-            if turns == 0:
+            _expect_shape(rows, (steps, *rows.shape[1:]))
+            if steps == 0:
                 return Tensor.dense(rows.shape[1:], rows.buffer.dtype)
-            return frames.setdefault(rows, Frame.over(rows[::-1] if backwards else rows)).row
+            return frames.setdefault(rows, LoopSlice.over(rows[::-1] if backwards else rows)).row
 
         start = len(self.ops)
         yield at
         body = tuple(self.ops[start:])
-        self.ops[start:] = [Loop(turns, body, tuple(frames.values()))] if turns and body else []
+        self.ops[start:] = [Loop(steps, body, tuple(frames.values()))] if steps and body else []
 
     def map(self, value: Expr) -> Tensor:
         """`value` as a tensor. Truth values become 0 and 1."""
@@ -162,9 +162,9 @@ class Program:
         """The maxima, and where in its plane each one was found."""
         _expect_shape(x, (*x.shape[:2], *window.input))
         shape = (*x.shape[:2], *window.output)
-        y, winners = _activation(shape), _activation(shape, DType.INT)
-        self._record(ops.Pool(y, winners, Pooling.MAX, self.channels_last(x), window))
-        return y, winners
+        y, argmax_indices = _activation(shape), _activation(shape, DType.INT)
+        self._record(ops.Pool(y, argmax_indices, Pooling.MAX, self.channels_last(x), window))
+        return y, argmax_indices
 
     def average_pool(self, x: Expr, window: Window) -> Tensor:
         _expect_shape(x, (*x.shape[:2], *window.input))
@@ -172,15 +172,18 @@ class Program:
         self._record(ops.Pool(y, None, Pooling.AVERAGE, self.channels_last(x), window))
         return y
 
-    def pool_gradient(self, dy: Expr, window: Window, winners: Tensor | None) -> Tensor:
-        """The gradient of `max_pool` if `winners` is given, else of `average_pool`."""
+    def pool_gradient(self, dy: Expr, window: Window, argmax_indices: Tensor | None) -> Tensor:
+        """The gradient of `max_pool` if `argmax_indices` is given, else of `average_pool`."""
         _expect_shape(dy, (*dy.shape[:2], *window.output))
         dx = _activation((*dy.shape[:2], *window.input))
         method = Pooling.AVERAGE
-        if winners is not None:
-            _expect_shape(winners, dy.shape)
-            method, winners = Pooling.MAX, self.dense(winners, channels_last(winners.rank))
-        self._record(ops.PoolGradient(dx, method, self.channels_last(dy), winners, window))
+        if argmax_indices is not None:
+            _expect_shape(argmax_indices, dy.shape)
+            method, argmax_indices = (
+                Pooling.MAX,
+                self.dense(argmax_indices, channels_last(argmax_indices.rank)),
+            )
+        self._record(ops.PoolGradient(dx, method, self.channels_last(dy), argmax_indices, window))
         return dx
 
     def scatter_add(self, rows: Expr, index: Expr, count: int) -> Tensor:

@@ -40,8 +40,8 @@ def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
         if isinstance(op, Map) and not all(map(wanted, op.targets)):
             pairs = [pair for pair in zip(op.targets, op.values, strict=True) if wanted(pair[0])]
             op = Map(*zip(*pairs, strict=True))
-        elif isinstance(op, Pool) and not wanted(op.winners):
-            op = replace(op, winners=None)
+        elif isinstance(op, Pool) and not wanted(op.argmax_indices):
+            op = replace(op, argmax_indices=None)
         elif isinstance(op, ConvolveGradients) and not wanted(op.target):
             op = replace(op, target=None, epilogue=None)
         elif isinstance(op, ConvolveGradients) and not wanted(op.weight_gradient):

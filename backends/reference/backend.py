@@ -70,8 +70,8 @@ class ReferenceBackend(Backend):
                 return windows.max_pool(view(op.x), op.window)
             case Pool():
                 return [windows.average_pool(view(op.x), op.window)]
-            case PoolGradient() if op.winners is not None:
-                return [windows.max_pool_gradient(view(op.dy), view(op.winners), op.window)]
+            case PoolGradient() if op.argmax_indices is not None:
+                return [windows.max_pool_gradient(view(op.dy), view(op.argmax_indices), op.window)]
             case PoolGradient():
                 return [windows.average_pool_gradient(view(op.dy), op.window)]
             case ScatterAdd():

@@ -64,18 +64,18 @@ def weight_gradient(x: Array, dy: Array, geometry: ConvGeometry) -> Array:
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     y = np.full((*x.shape[:2], *window.output), np.finfo(np.float32).min, x.dtype)
-    winners = np.full(y.shape, -1)
+    argmax_indices = np.full(y.shape, -1)
     for _, inputs, outputs in _taps(window):
         better = x[inputs] > y[outputs]
         y[outputs] = np.where(better, x[inputs], y[outputs])
-        winners[outputs] = np.where(better, _plane(window)[inputs], winners[outputs])
-    return y, winners
+        argmax_indices[outputs] = np.where(better, _plane(window)[inputs], argmax_indices[outputs])
+    return y, argmax_indices
 
 
-def max_pool_gradient(dy: Array, winners: Array, window: Window) -> Array:
+def max_pool_gradient(dy: Array, argmax_indices: Array, window: Window) -> Array:
     dx = np.zeros((*dy.shape[:2], *window.input), dy.dtype)
     for _, inputs, outputs in _taps(window):
-        dx[inputs] += np.where(winners[outputs] == _plane(window)[inputs], dy[outputs], 0)
+        dx[inputs] += np.where(argmax_indices[outputs] == _plane(window)[inputs], dy[outputs], 0)
     return dx
 
 

@@ -10,7 +10,7 @@ from ...layers.recurrent.base import Recurrent
 from ...layers.vision.convolution import Convolution
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
-from .summary import Surveyed
+from .summary import LayerSummary
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _SAFE_IN_PLACE = {"BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Exp", "Flatten
 _SAFE_IN_PLACE |= {"ReLU6", "Scale", "Sigmoid", "Softmax", "TanH", "Threshold"}
 
 
-def warn_of_net(layers: Sequence[Surveyed], iter_size: int = 1) -> None:
+def warn_of_net(layers: Sequence[LayerSummary], iter_size: int = 1) -> None:
     writers: dict[str, pb.LayerParameter] = {}
     for each in layers:
         spec = each.declaration.spec
@@ -37,12 +37,14 @@ def warn_of_net(layers: Sequence[Surveyed], iter_size: int = 1) -> None:
         log.warning("%s", each.declaration.error(fact))
 
 
-def warn_of_solver(solver: Parsed[pb.SolverParameter], layers: Sequence[Surveyed]) -> None:
+def warn_of_solver(solver: Parsed[pb.SolverParameter], layers: Sequence[LayerSummary]) -> None:
     for field, fact in _solver_traps(solver.message, layers):
         log.warning("%s: %s", solver.place.child(field), fact)
 
 
-def _layer_traps(each: Surveyed, below: pb.LayerParameter | None, iter_size: int) -> Iterator[str]:
+def _layer_traps(
+    each: LayerSummary, below: pb.LayerParameter | None, iter_size: int
+) -> Iterator[str]:
     spec, node = each.declaration.spec, each.node
     if spec.phase == pb.TEST and spec.transform_param.mirror:
         yield "mirror flips images at random in TEST too, so scores vary from run to run."
@@ -67,7 +69,7 @@ def _layer_traps(each: Surveyed, below: pb.LayerParameter | None, iter_size: int
 
 
 def _solver_traps(
-    spec: pb.SolverParameter, layers: Sequence[Surveyed]
+    spec: pb.SolverParameter, layers: Sequence[LayerSummary]
 ) -> Iterator[tuple[str, str]]:
     if spec.type == "Adam" and not spec.HasField("momentum"):
         yield "type", "Adam's first decay is momentum, which is 0 by default. Set momentum: 0.9."

@@ -12,7 +12,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...backends.reference import ReferenceBackend
 from ...layers.common.python import Python
-from ...layers.core.context import Run
+from ...layers.core.context import Session
 from ...layers.core.host import HostLayer
 from ...layers.data.stream import Stream
 from ...protos import caffe_pb2 as pb
@@ -29,7 +29,7 @@ _USUAL_IMAGES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "": (3, 224, 224)}
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class LayerSummary:
     """A layer as the prototxt has it. `node` is None where the shapes cannot be known."""
 
     declaration: Declaration
@@ -40,14 +40,14 @@ class Surveyed:
 
 
 @dataclass(frozen=True)
-class Survey:
-    layers: Sequence[Surveyed]
+class NetSummary:
+    layers: Sequence[LayerSummary]
     net: Net | None  # of the layers whose shapes are known
 
 
-def survey(
+def summarize(
     source: Parsed[pb.NetParameter], state: pb.NetState, sample: Shape | None = None
-) -> Survey:
+) -> NetSummary:
     """`sample` is the shape of one record, for a data layer whose source is missing."""
     declarations = select_layers(source, state)
     check_types(declarations)
@@ -67,14 +67,18 @@ def survey(
             spec.ClearField("include")
             spec.exclude.add()  # which every state meets. The other layers keep their places.
     with quiet():
-        net = Net(Parsed(message, source.place), state, Run(ReferenceBackend())) if kept else None
+        net = (
+            Net(Parsed(message, source.place), state, Session(ReferenceBackend())) if kept else None
+        )
     nodes, found = iter(net.nodes if net else ()), {}
     for each in kept:
         node = next(
             x for x in nodes if x.layer.name == each.spec.name and x.layer.spec.top == each.spec.top
         )
         found[each.number] = _costs(each, node)
-    return Survey([found.get(each.number, Surveyed(each, None)) for each in declarations], net)
+    return NetSummary(
+        [found.get(each.number, LayerSummary(each, None)) for each in declarations], net
+    )
 
 
 def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Shape | None) -> bool:
@@ -104,11 +108,11 @@ def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Sh
     return True
 
 
-def _costs(each: Declaration, node: Node) -> Surveyed:
+def _costs(each: Declaration, node: Node) -> LayerSummary:
     layer, ops = node.layer, Program()
     if node.bottoms and not isinstance(layer, HostLayer):
         layer.record(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms])
     in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
     parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
     top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
-    return Surveyed(each, node, parameters, sum(map(flops, ops.ops)), top_bytes)
+    return LayerSummary(each, node, parameters, sum(map(flops, ops.ops)), top_bytes)

@@ -13,7 +13,7 @@ from ...backends.cuda.runtime.device import bus_id, import_nccl
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ..signals import Requests
-from .process_group import T, Team
+from .process_group import ProcessGroup, T
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def _count_in(variable: str) -> int:
     return int(text) if text.isdecimal() else 1
 
 
-class MpiTeam(Team):
+class MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         try:
             from mpi4py import MPI
@@ -66,12 +66,12 @@ class MpiTeam(Team):
         card = bus_id(gpu.device) if gpu and import_nccl() else None
         cards = self.gather((self._mpi.Get_processor_name(), card))
         if gpu and all(card for _, card in cards) and len(set(cards)) == self.size:
-            name = self.from_root(import_nccl().get_unique_id() if self.rank == 0 else b"")
+            name = self.broadcast(import_nccl().get_unique_id() if self.rank == 0 else b"")
             self._nccl = gpu.communicator(self.size, name, self.rank)
         elif gpu and self.rank == 0:
             log.warning("Gradients pass through the host. NCCL needs its library and a GPU a rank.")
 
-    def sum(self, backend: Backend, tensor: Tensor) -> None:
+    def all_reduce(self, backend: Backend, tensor: Tensor) -> None:
         memory = backend.memory(tensor.buffer)
         if self._nccl is not None and isinstance(backend, CudaBackend):
             backend.all_reduce(self._nccl, memory)
@@ -82,14 +82,14 @@ class MpiTeam(Team):
         if isinstance(backend, CudaBackend):
             backend.upload(memory, values)
 
-    def from_root(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         shared: T = self._world.bcast(value)
         return shared
 
     def gather(self, value: T) -> list[T]:
         return list(self._world.allgather(value))
 
-    def agree(self, requests: Requests) -> Requests:
+    def sync_signals(self, requests: Requests) -> Requests:
         flags = np.array([requests.stop, requests.snapshot], np.int32)
         self._world.Allreduce(self._mpi.IN_PLACE, flags)
         return Requests(*map(bool, flags))

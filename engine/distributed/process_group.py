@@ -14,7 +14,7 @@ class RankFailed(CupressoError):
     """Another rank could not finish its passes, so there are no gradients to sum."""
 
 
-class Team:
+class ProcessGroup:
     """This is a team of one. In a larger one, all ranks must call each method at the same point."""
 
     rank = local_rank = 0  # among all, and among those on this machine
@@ -23,10 +23,10 @@ class Team:
     def connect(self, backend: Backend) -> None:
         """Before the first sum."""
 
-    def sum(self, backend: Backend, tensor: Tensor) -> None:
+    def all_reduce(self, backend: Backend, tensor: Tensor) -> None:
         """Adds up a whole buffer, in place."""
 
-    def from_root(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         return value
 
     def gather(self, value: T) -> list[T]:
@@ -35,8 +35,8 @@ class Team:
 
     def any_failed(self, has_failed: bool) -> bool:
         """Whether any rank has failed in this iteration's passes. Each asks once, after its own."""
-        return self.agree(Requests(stop=has_failed)).stop
+        return self.sync_signals(Requests(stop=has_failed)).stop
 
-    def agree(self, requests: Requests) -> Requests:
+    def sync_signals(self, requests: Requests) -> Requests:
         """What any rank has been asked to do."""
         return Requests(requests.stop, requests.snapshot)

@@ -26,7 +26,7 @@ from ..net.net import Net
 
 Array = NDArray[Any]
 # Plans for other input sizes are kept up to this number, and these bytes of packed weights.
-_MOST_PLANS, _MOST_BYTES = 64, 256 << 20
+_MAX_PLANS, _MAX_BYTES = 64, 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ class Inference:
         sizes = [planned.plan.constant_bytes for planned in self._plans.values()]
         stages = max(map(len, self._routes.values()))
         while len(sizes) > stages and (
-            len(sizes) > _MOST_PLANS or sum(sizes[:-stages]) > _MOST_BYTES
+            len(sizes) > _MAX_PLANS or sum(sizes[:-stages]) > _MAX_BYTES
         ):
             self._plans.popitem(last=False)
             del sizes[0]

@@ -41,7 +41,7 @@ class FusedTrainer:
             for last in (False, True)
         }
         self._update: Plan | None = None
-        if optimiser.team.size > 1:
+        if optimiser.process_group.size > 1:
             optimiser.record(ops := Program())
             self._update = Plan(ops, Workspace(self._net.backend), tunes=True)
 
@@ -50,7 +50,7 @@ class FusedTrainer:
         last = self._optimiser.iter_size - 1
         passes = [self._passes[part == 0, part == last].run() for part in range(last + 1)]
         if self._update:
-            self._optimiser.pool_gradients()
+            self._optimiser.all_reduce_gradients()
             self._update.run()
         return passes[-1]
 
@@ -102,7 +102,7 @@ class LiveTrainer:
         self._optimiser.begin(iteration)
         for blob in parameters:
             blob.send(backend)
-        self._optimiser.pool_gradients()
+        self._optimiser.all_reduce_gradients()
         self._replay("update", self._optimiser.record)
         for blob in parameters:
             blob.data_written(backend)

@@ -8,7 +8,7 @@ from ...backends.ir.expr import Shape
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob
 from ...formats.models.weights import StoredLayer
-from ...layers.core.context import Run
+from ...layers.core.context import Session
 from ...layers.core.fillers import Filler
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
@@ -63,7 +63,7 @@ class Deployment:
                 raise CupressoError(f'{self.source.place}: the input "{name}" has no shape yet.')
             spec.input_param.CopyFrom(pb.InputParameter(shape=[pb.BlobShape(dim=x) for x in found]))
         with quiet():
-            net = Net(Parsed(message, self.source.place), self._state, Run(backend, 0))
+            net = Net(Parsed(message, self.source.place), self._state, Session(backend, 0))
             loaded = copy_layers([net], _fitted(weights[0], net), weights[1]) if weights else set()
         loaded |= {blob for blob in net.parameters if blob.is_filled}
         # A filler may be all that a layer needs, as in upsampling. Zeros or noise never are.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
-from ...protos.place import Place
+from ...protos.place import SourceLocation
 from ...protos.prototxt import Parsed
 
 
@@ -13,7 +13,7 @@ class Declaration:
     """A layer as the prototxt has it. The spec is the net's own copy."""
 
     spec: pb.LayerParameter
-    place: Place
+    place: SourceLocation
     number: int = -1  # in the file
 
     def error(self, message: str, field: str = "", index: int = 0) -> CupressoError:

@@ -12,7 +12,7 @@ from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob, from_proto, to_proto
 from ...layers.core.blob import Blob
-from ...layers.core.context import Context, Run, Share
+from ...layers.core.context import Context, Session, Shard
 from ...layers.core.host import HostLayer
 from ...layers.core.layer import BackwardContext, Layer
 from ...layers.data.source import Source
@@ -42,11 +42,11 @@ class Net:
         self,
         source: Parsed[pb.NetParameter],
         state: pb.NetState,
-        run: Run,
-        share: Share | None = None,
+        run: Session,
+        share: Shard | None = None,
     ) -> None:
         self.name, self.place = source.message.name, source.place
-        self.context = Context(run, share or Share())
+        self.context = Context(run, share or Shard())
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         warn_of_precision(

@@ -53,7 +53,7 @@ class Arena:
     def parameter_at(self, row: int) -> Blob:
         return self._parameters[bisect_right(self._starts, row * _ROW) - 1]
 
-    def strays(self) -> list[tuple[Tensor, Tensor]]:
+    def external_parameters(self) -> list[tuple[Tensor, Tensor]]:
         """The data and diffs that are now shared with another net, each with its part here.
 
         They are not moved back in, since the other net's solver may have an arena too.

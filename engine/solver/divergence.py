@@ -5,7 +5,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor, positions
 from ...errors import Diverged
 from ...layers.core.blob import Blob
-from ...layers.core.error_flag import Complaint
+from ...layers.core.error_flag import DeferredError
 from ...layers.core.layer import Layer
 from ..net.net import Net
 from ..net.streamed_blob import StreamedBlob
@@ -21,7 +21,7 @@ class GradientGuard:
         self._net, self._arena = net, arena
         # Later passes overwrite the gradients before the host looks, so the row is kept.
         self._row = Tensor.dense((), persistent=True)
-        self._complaint = Complaint(
+        self._complaint = DeferredError(
             "its gradient is NaN or infinite at iteration ",
             f", so training has stopped. {_REMEDY}",
             self._blame_layer,
@@ -32,7 +32,7 @@ class GradientGuard:
         gradients, faults = self._arena.gradients, self._net.context.run.faults
         rows = positions(gradients.shape[:1])[:, None]
         row = ops.max(where(is_finite(gradients), -1, rows))
-        ops.assign(self._row, where(faults.none, row, self._row))
+        ops.assign(self._row, where(faults.is_clear, row, self._row))
         faults.watch(ops, row >= 0, iteration, self._complaint)
 
     def _blame_layer(self, message: str) -> Diverged:

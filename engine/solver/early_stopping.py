@@ -14,7 +14,7 @@ from ..net.net import Net
 log = logging.getLogger(__name__)
 
 
-class Watch:
+class EarlyStopping:
     """Seeing a test twice changes nothing, because a resume repeats the test that it starts on."""
 
     def __init__(self, solver: Parsed[pb.SolverParameter], test_nets: Sequence[Net]) -> None:
@@ -25,7 +25,7 @@ class Watch:
         self.stop_reason: str | None = None  # as of the latest test
         _check(solver, test_nets)
 
-    def see(self, iteration: int, scores: Sequence[Scores]) -> pb.WatchedValue:
+    def update(self, iteration: int, scores: Sequence[Scores]) -> pb.WatchedValue:
         spec = self._spec
         (output,) = (o for o in scores[spec.test_net].means if o.name == self.output)
         value = _as_logged(float(output.values.mean()))
@@ -46,7 +46,7 @@ class Watch:
             return not math.isnan(new.value)
         return self._sign * new.value > self._sign * old.value
 
-    def recognised(self, saved: pb.WatchedValue) -> pb.WatchedValue | None:
+    def restore(self, saved: pb.WatchedValue) -> pb.WatchedValue | None:
         """A value from a solver state, if that watched the same thing."""
         return saved if saved.subject == self._subject else None
 

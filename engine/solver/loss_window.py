@@ -8,13 +8,13 @@ import numpy as np
 from ...backends.ir.expr import equal, is_finite, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import DType, Tensor, positions
-from ...layers.core.context import Run
+from ...layers.core.context import Session
 
 log = logging.getLogger(__name__)
 
 
 class LossWindow:
-    def __init__(self, run: Run, size: int) -> None:
+    def __init__(self, run: Session, size: int) -> None:
         self._run = run
         run.backend.check_room(4 * size, "average_loss")
         self._ring = Tensor.dense((size,), persistent=True)

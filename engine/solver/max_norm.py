@@ -23,9 +23,9 @@ class NormLimits:
                     key = blob.owner, layer.fan_in(index)
                     self._limits[key] = min(spec.max_norm, self._limits.get(key, spec.max_norm))
 
-    def record(self, ops: Program, is_sound: Expr) -> None:
+    def record(self, ops: Program, no_error: Expr) -> None:
         for (blob, fan_in), limit in self._limits.items():
             weights = ops.reshape(blob.data, fan_in.shape)
             norms = sqrt(ops.sum(weights * weights, fan_in.axes))
-            factors = ops.map(where(is_sound & (norms > limit), limit / norms, 1))
+            factors = ops.map(where(no_error & (norms > limit), limit / norms, 1))
             ops.assign(weights, weights * factors)

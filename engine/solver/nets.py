@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from ...errors import CupressoError
-from ...layers.core.context import Run, Share
+from ...layers.core.context import Session, Shard
 from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
@@ -21,12 +21,12 @@ NetSource = tuple[Parsed[pb.NetParameter], pb.NetState]
 
 
 def build_train_net(
-    solver: Parsed[pb.SolverParameter], run: Run, share: Share | None = None
+    solver: Parsed[pb.SolverParameter], run: Session, share: Shard | None = None
 ) -> Net:
     return Net(*train_source(solver), run, share)
 
 
-def build_test_nets(solver: Parsed[pb.SolverParameter], run: Run) -> list[Net]:
+def build_test_nets(solver: Parsed[pb.SolverParameter], run: Session) -> list[Net]:
     return [Net(*source, run) for source in test_sources(solver)]
 
 

@@ -9,7 +9,7 @@ from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
-from ..distributed.process_group import RankFailed, Team
+from ..distributed.process_group import ProcessGroup, RankFailed
 from ..net.net import Net
 from .arena import Arena
 from .divergence import GradientGuard
@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Optimiser:
-    def __init__(self, solver: Parsed[pb.SolverParameter], net: Net, team: Team) -> None:
-        self._spec, self.team = solver.message, team
+    def __init__(
+        self, solver: Parsed[pb.SolverParameter], net: Net, process_group: ProcessGroup
+    ) -> None:
+        self._spec, self.process_group = solver.message, process_group
         if (kind := self._spec.regularization_type) not in ("L1", "L2"):
             place = solver.place.child("regularization_type")
             message = f'{place}: unknown regularization_type "{kind}". Use L1 or L2.'
@@ -63,32 +65,35 @@ class Optimiser:
         ]
         return (backend, *settings, *places)
 
-    def pool_gradients(self) -> None:
+    def all_reduce_gradients(self) -> None:
         """Sums them over the ranks. The update then takes the mean."""
-        if self.team.any_failed(False):
+        if self.process_group.any_failed(False):
             raise RankFailed("Another rank has failed.")
         self.sums += 1
-        self.team.sum(self._run.backend, self.arena.gradients)
+        self.process_group.all_reduce(self._run.backend, self.arena.gradients)
 
     def record_clearing(self, ops: Program) -> None:
-        for gradients in [self.arena.gradients, *(diff for diff, _ in self.arena.strays()[1::2])]:
+        for gradients in [
+            self.arena.gradients,
+            *(diff for diff, _ in self.arena.external_parameters()[1::2]),
+        ]:
             ops.assign(gradients, 0)
 
     def record(self, ops: Program) -> None:
-        strays = self.arena.strays()
-        for stray, part in strays:
+        external_parameters = self.arena.external_parameters()
+        for stray, part in external_parameters:
             ops.assign(part, stray)
         self._guard.record(ops, iteration=self._scheduled[3])
         self._record_update(ops)
-        for stray, part in strays:
+        for stray, part in external_parameters:
             ops.assign(stray, part)
-        self._limits.record(ops, self._run.faults.none)
+        self._limits.record(ops, self._run.faults.is_clear)
 
     def _record_update(self, ops: Program) -> None:
         spec, arena = self._spec, self.arena
         gradient: Expr = arena.gradients
-        if self.team.size > 1:
-            gradient = gradient * (1 / self.team.size)
+        if self.process_group.size > 1:
+            gradient = gradient * (1 / self.process_group.size)
         if spec.clip_gradients >= 0:
             # Caffe clips the sum over iter_size, before it divides and before decay.
             ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))
@@ -112,8 +117,8 @@ class Optimiser:
         # As in Caffe, the diffs end up holding the step.
         changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
         changes += zip(arena.history, history, strict=True)
-        is_sound = self._run.faults.none
-        ops.assign_all([(array, where(is_sound, new, array)) for array, new in changes])
+        no_error = self._run.faults.is_clear
+        ops.assign_all([(array, where(no_error, new, array)) for array, new in changes])
 
     def log_update(self, iteration: int, is_displayed: bool) -> None:
         if self.schedule.has_dropped:

@@ -10,14 +10,14 @@ from ...protos.prototxt import Parsed
 
 log = logging.getLogger(__name__)
 
-_LEAST = {
+_MINIMUMS = {
     **dict.fromkeys(("iter_size", "average_loss"), 1),
     **dict.fromkeys(("min_lr", "min_lr_iter", "warmup_iter", "final_momentum_iter"), 0),
 }
 
 
 def check_settings(source: Parsed[pb.SolverParameter]) -> None:
-    for name, least in _LEAST.items():
+    for name, least in _MINIMUMS.items():
         if (value := getattr(source.message, name)) < least:
             message = f"{name} is {value:g}, but must be at least {least}."
             raise CupressoError(f"{source.place.child(name)}: {message}")

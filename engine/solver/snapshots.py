@@ -88,7 +88,7 @@ class SnapshotWriter:
             log.info("Snapshotting to %s file %s", kind, weights_path)
             write_weights(weights_path, net_name, snapshot.layers, self._hdf5)
             log.info("Snapshotting solver state to %s file %s", kind, state_path)
-            self._write_state(state_path, _sealed(snapshot, weights_path))
+            self._write_state(state_path, _with_checksums(snapshot, weights_path))
         return state_path
 
     def write_best(self, net_name: str, snapshot: Snapshot) -> None:
@@ -103,7 +103,7 @@ class SnapshotWriter:
             self._make_room(weights_path, state_path)
             write_weights(weights_path + _PENDING, net_name, snapshot.layers, self._hdf5)
             copy_permissions(weights_path, weights_path + _PENDING)
-            self._write_state(state_path, _sealed(snapshot, weights_path))
+            self._write_state(state_path, _with_checksums(snapshot, weights_path))
             os.replace(weights_path + _PENDING, weights_path)
         log.info("Saved the best weights as %s", weights_path)
 
@@ -224,7 +224,7 @@ def _refuse_diverged(snapshot: Snapshot, weights_path: str) -> None:
             raise CupressoError(f"{weights_path}: {message}")
 
 
-def _sealed(snapshot: Snapshot, weights_path: str) -> StoredState:
+def _with_checksums(snapshot: Snapshot, weights_path: str) -> StoredState:
     """The state, naming its weights and holding the checksums of both."""
     state = replace(snapshot.state, learned_net=weights_path)
     assert state.resume is not None

@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from ...backends.backend import Backend
 from ...errors import CupressoError, Diverged
-from ...layers.core.context import Run, Share
+from ...layers.core.context import Session, Shard
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
-from ..distributed.process_group import RankFailed, Team
+from ..distributed.process_group import ProcessGroup, RankFailed
 from ..execution.evaluation import Scores, describe
 from ..execution.replay import Finished
 from ..execution.trainers import FusedTrainer, LiveTrainer
@@ -19,7 +19,7 @@ from ..net.net import Net
 from ..net.weights import load_weights, share_weights, stored_layers
 from ..signals import Requests
 from .divergence import check_weights
-from .early_stopping import Watch
+from .early_stopping import EarlyStopping
 from .loss_window import LossWindow
 from .metrics import Metrics
 from .nets import build_test_nets, build_train_net
@@ -42,25 +42,27 @@ class Solver:
         backend: Backend,
         path: str | None = None,
         keeps_blobs: bool = False,
-        team: Team | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         self.spec = spec = source.message
         check_settings(source)
-        self.team = team = team or Team()
-        seed = team.from_root(spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32))
-        self.run = Run(backend, seed, team.rank)
-        self.net = build_train_net(source, self.run, Share(team.rank, team.size))
+        self.process_group = process_group = process_group or ProcessGroup()
+        seed = process_group.broadcast(
+            spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32)
+        )
+        self.run = Session(backend, seed, process_group.rank)
+        self.net = build_train_net(source, self.run, Shard(process_group.rank, process_group.size))
         self.test_nets = build_test_nets(source, self.run)
         for net in self.test_nets:
             share_weights(net, self.net)
-        self.optimiser = Optimiser(source, self.net, team)
+        self.optimiser = Optimiser(source, self.net, process_group)
         self.iteration = 0
         self.requests = Requests()
         self._is_stopping = False  # as all ranks have agreed
         self.metrics: Metrics | None = None
         self.scores: list[Scores] = []  # of the latest test, for each test net
         self.window = LossWindow(self.run, spec.average_loss)
-        self.watch = Watch(source, self.test_nets) if spec.HasField("watch") else None
+        self.watch = EarlyStopping(source, self.test_nets) if spec.HasField("watch") else None
         self._state = SolverState(self._nets, self.optimiser, self.window, self.watch)
         self._snapshots = SnapshotWriter(source, path)
         self._saved_at: int | None = None
@@ -72,10 +74,12 @@ class Solver:
         if paths := ",".join(spec.weights):
             log.info("Finetuning from %s", paths)
             load_weights(self._nets, paths)
-        team.connect(backend)
-        for blob in self.net.parameters if team.size > 1 and self.net.has_host_layers else ():
+        process_group.connect(backend)
+        for blob in (
+            self.net.parameters if process_group.size > 1 and self.net.has_host_layers else ()
+        ):
             blob.send(backend)  # A Python layer may have drawn its own.
-            backend.write(blob.data, team.from_root(backend.read(blob.data)))
+            backend.write(blob.data, process_group.broadcast(backend.read(blob.data)))
             blob.data_written(backend)
         kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
         self.trainer = kind(self._nets, self.optimiser, self.window)
@@ -91,7 +95,7 @@ class Solver:
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", spec.lr_policy)
         self._lap = (time.perf_counter(), self.iteration)
-        self._is_stopping = self.team.agree(self.requests).stop
+        self._is_stopping = self.process_group.sync_signals(self.requests).stop
         self._start = self.iteration, self.net.progress().passes
         with progress_bar(spec.max_iter, min(self.iteration, spec.max_iter)) as bar:
             while self.iteration < spec.max_iter and not self._is_stopping:
@@ -103,7 +107,7 @@ class Solver:
         check_weights(self.net, self.iteration)
         if spec.snapshot_after_train and self._saved_at != self.iteration:
             self.snapshot()
-        if self.team.agree(self.requests).stop:
+        if self.process_group.sync_signals(self.requests).stop:
             log.info("Optimization stopped early.")
             return
         if self.iteration >= spec.max_iter:
@@ -124,7 +128,7 @@ class Solver:
 
     def prepare_snapshots(self) -> None:
         """Makes their folder, and raises if they could not be written."""
-        if self.team.rank == 0 and not self._is_prepared:
+        if self.process_group.rank == 0 and not self._is_prepared:
             layers = stored_layers(self.net, self.spec.snapshot_diff)
             self._snapshots.try_out(layers, self._state.history(), self.spec.max_iter)
             self._is_prepared = True
@@ -132,22 +136,26 @@ class Solver:
     def snapshot(self) -> str:
         """Returns the path of the solver state, on rank 0."""
         self.check()
-        bookmark = self._state.bookmark()  # This waits until no rank has found a fault.
+        resume_state = self._state.resume_state()  # This waits until no rank has found a fault.
         path = (
-            "" if self.team.rank else self._snapshots.write(self.net.name, self._capture(bookmark))
+            ""
+            if self.process_group.rank
+            else self._snapshots.write(self.net.name, self._capture(resume_state))
         )
         self._saved_at = self.iteration
         return path
 
     def newest_state(self) -> str | None:
-        return self.team.from_root(None if self.team.rank else self._snapshots.newest_state())
+        return self.process_group.broadcast(
+            None if self.process_group.rank else self._snapshots.newest_state()
+        )
 
     def restore(self, path: str) -> None:
         self.iteration = self._state.restore(path)
         # Saving this state again would only push the one that was just read aside.
         is_saved = self._snapshots.would_write(self.iteration, path)
-        self._saved_at = self.iteration if self.team.from_root(is_saved) else None
-        if self.watch and self.team.rank == 0:
+        self._saved_at = self.iteration if self.process_group.broadcast(is_saved) else None
+        if self.watch and self.process_group.rank == 0:
             self._take_over_best(self.watch)
 
     @property
@@ -174,11 +182,13 @@ class Solver:
             self._end_failed_iteration(error, mark)
         if self._is_due(spec.display):
             self._display(finished)
-        elif self._is_due(_FAULT_INTERVAL) and not (spec.display and self.run.backend.keeps_data):
+        elif self._is_due(_FAULT_INTERVAL) and not (
+            spec.display and self.run.backend.has_device_memory
+        ):
             self.check()
         self.optimiser.log_update(self.iteration, self._is_due(spec.display))
         self.iteration += 1
-        asked = self.team.agree(self.requests)
+        asked = self.process_group.sync_signals(self.requests)
         self._is_stopping = asked.stop
         if self._is_due(spec.snapshot) or asked.snapshot:
             self.requests.snapshot = False
@@ -191,20 +201,20 @@ class Solver:
         if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
             return True
         self.check()
-        bookmark = self._state.bookmark()
+        resume_state = self._state.resume_state()
         try:
-            goes_on = self.team.rank == 0 and self._test(bookmark)
+            goes_on = self.process_group.rank == 0 and self._test(resume_state)
         except CupressoError as error:
             if is_solving and not isinstance(error, Diverged):
-                self._save_progress(bookmark)
+                self._save_progress(resume_state)
             raise
         if goes_on and is_solving and self.watch and self.watch.stop_reason:
             log.info("Stopping: %s.", self.watch.stop_reason)
             goes_on = False
-        if self.team.from_root(goes_on):
+        if self.process_group.broadcast(goes_on):
             return True
         # A resumed run repeats this test, and must find the same batches.
-        self._state.rewind_tests(bookmark)
+        self._state.rewind_tests(resume_state)
         return False
 
     def _end_failed_iteration(self, error: CupressoError, mark: Mark) -> NoReturn:
@@ -212,25 +222,25 @@ class Solver:
         self.check()  # After an earlier fault, the weights are not those of this iteration.
         is_own = not isinstance(error, RankFailed)
         if is_own:
-            self.team.any_failed(True)
+            self.process_group.any_failed(True)
         iteration, passes = self._start
         self._state.rewind(mark, passes + (self.iteration - iteration) * self.spec.iter_size)
-        self._save_progress(self._state.bookmark())
+        self._save_progress(self._state.resume_state())
         # The first rank to raise ends them all, so they wait here, and each tells the cause.
-        causes = self.team.gather(str(error) if is_own else "")
+        causes = self.process_group.gather(str(error) if is_own else "")
         raise error if is_own else CupressoError(max(causes))
 
-    def _save_progress(self, bookmark: pb.ResumeState) -> None:
+    def _save_progress(self, resume_state: pb.ResumeState) -> None:
         """Take a snapshot before an error ends the run, unless nothing has been learnt since."""
         is_new = self.iteration not in (self._start[0], self._saved_at)
-        if is_new and self._takes_snapshots and self.team.rank == 0:
+        if is_new and self._takes_snapshots and self.process_group.rank == 0:
             try:
-                self._snapshots.write(self.net.name, self._capture(bookmark))
+                self._snapshots.write(self.net.name, self._capture(resume_state))
             except CupressoError as error:
                 log.warning("No snapshot could be taken: %s", error)
 
     def _report_the_end(self) -> None:
-        bookmark = self._state.bookmark()
+        resume_state = self._state.resume_state()
         if self._is_due(self.spec.display):
             self.window.begin(self.iteration)
             self.trainer.measure()
@@ -238,13 +248,13 @@ class Solver:
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
             if self.metrics:
                 self.metrics.write("train", self.iteration, (), loss=self.window.mean())
-        if self._is_due(self.spec.test_interval) and self.team.rank == 0:
-            self._test(bookmark)
+        if self._is_due(self.spec.test_interval) and self.process_group.rank == 0:
+            self._test(resume_state)
 
-    def _test(self, bookmark: pb.ResumeState) -> bool:
+    def _test(self, resume_state: pb.ResumeState) -> bool:
         """Returns whether it finished, which a request to stop prevents.
 
-        A best snapshot resumes from `bookmark`, the start of this iteration.
+        A best snapshot resumes from `resume_state`, the start of this iteration.
         """
         self.check()
         check_weights(self.net, self.iteration)
@@ -267,18 +277,18 @@ class Solver:
                     "test", self.iteration, scores.means, net=number, loss=scores.loss
                 )
         if self.watch:
-            seen = self.watch.see(self.iteration, self.scores)
+            seen = self.watch.update(self.iteration, self.scores)
             if self.watch.beats(seen, self._best_on_disk):
-                bookmark.own.CopyFrom(seen)
-                self._snapshots.write_best(self.net.name, self._capture(bookmark))
+                resume_state.own.CopyFrom(seen)
+                self._snapshots.write_best(self.net.name, self._capture(resume_state))
                 self._best_on_disk = seen
         return True
 
-    def _take_over_best(self, watch: Watch) -> None:
+    def _take_over_best(self, watch: EarlyStopping) -> None:
         """The pair on disk may be later, and better, than the state that the run resumes from."""
         resume = self._snapshots.read_best()
         is_same_run = resume is not None and resume.seed == self.run.seed
-        self._best_on_disk = watch.recognised(resume.own) if resume and is_same_run else None
+        self._best_on_disk = watch.restore(resume.own) if resume and is_same_run else None
         self._snapshots.own_best(self._best_on_disk is not None)
         if watch.best and watch.beats(watch.best, self._best_on_disk):
             log.warning(
@@ -287,9 +297,9 @@ class Solver:
                 watch.best.iter,
             )
 
-    def _capture(self, bookmark: pb.ResumeState) -> Snapshot:
+    def _capture(self, resume_state: pb.ResumeState) -> Snapshot:
         check_weights(self.net, self.iteration)
-        return self._state.capture(self.iteration, bookmark, self.spec.snapshot_diff)
+        return self._state.capture(self.iteration, resume_state, self.spec.snapshot_diff)
 
     def _display(self, finished: Finished) -> None:
         self.check()

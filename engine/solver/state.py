@@ -11,7 +11,7 @@ from ...protos import caffe_pb2 as pb
 from ..net.net import Net
 from ..net.streamed_blob import StreamedBlob
 from ..net.weights import copy_layers, layers_without_weights, stored_layers
-from .early_stopping import Watch
+from .early_stopping import EarlyStopping
 from .loss_window import LossWindow
 from .optimiser import Optimiser
 from .snapshots import Snapshot, read_snapshot
@@ -35,9 +35,9 @@ class SolverState:
     nets: Sequence[Net]
     optimiser: Optimiser
     window: LossWindow
-    watch: Watch | None
+    watch: EarlyStopping | None
 
-    def bookmark(self) -> pb.ResumeState:
+    def resume_state(self) -> pb.ResumeState:
         """The part that forward passes change. All ranks must ask together."""
         own = self.nets[0].progress().SerializeToString()
         return pb.ResumeState(
@@ -45,7 +45,9 @@ class SolverState:
             seed=self.nets[0].context.run.seed,
             losses=self.window.losses(),
             nets=[net.progress() for net in self.nets],
-            other_ranks=map(pb.NetProgress.FromString, self.optimiser.team.gather(own)[1:]),
+            other_ranks=map(
+                pb.NetProgress.FromString, self.optimiser.process_group.gather(own)[1:]
+            ),
         )
 
     def mark(self) -> Mark:
@@ -59,18 +61,18 @@ class SolverState:
         self.optimiser.schedule.current_step = mark.current_step
         self.window.take_back()
 
-    def rewind_tests(self, bookmark: pb.ResumeState) -> None:
-        for net, progress in zip(self.nets[1:], bookmark.nets[1:], strict=True):
+    def rewind_tests(self, resume_state: pb.ResumeState) -> None:
+        for net, progress in zip(self.nets[1:], resume_state.nets[1:], strict=True):
             net.seek(progress)
 
     def history(self) -> list[StreamedBlob]:
         parts = self.optimiser.arena.history_parts
         return [StreamedBlob(self.nets[0].backend, part) for part in parts]
 
-    def capture(self, iteration: int, bookmark: pb.ResumeState, with_diffs: bool) -> Snapshot:
+    def capture(self, iteration: int, resume_state: pb.ResumeState, with_diffs: bool) -> Snapshot:
         net, optimiser = self.nets[0], self.optimiser
         resume = pb.ResumeState(best=self.watch.best if self.watch else None)
-        resume.MergeFrom(bookmark)
+        resume.MergeFrom(resume_state)
         state = StoredState(iteration, "", optimiser.schedule.current_step, self.history(), resume)
         return Snapshot(state, stored_layers(net, with_diffs))
 
@@ -89,7 +91,7 @@ class SolverState:
             net.backend.write(part, stored.data.reshape(part.shape))
         self.optimiser.schedule.current_step = state.current_step
         if self.watch:
-            self.watch.best = self.watch.recognised((state.resume or pb.ResumeState()).best)
+            self.watch.best = self.watch.restore((state.resume or pb.ResumeState()).best)
             self.watch.stop_reason = None
         if state.resume is None:
             log.warning("%s holds no place in the data, so reading starts from the top.", path)
@@ -98,7 +100,7 @@ class SolverState:
         self.window.restore(state.resume.losses)
         for each, progress in zip(self.nets, state.resume.nets, strict=False):
             each.seek(progress)
-        rank, others = self.optimiser.team.rank, state.resume.other_ranks
+        rank, others = self.optimiser.process_group.rank, state.resume.other_ranks
         if 0 < rank <= len(others):
             net.seek(others[rank - 1])
         return state.iteration

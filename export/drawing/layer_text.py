@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from ...protos import caffe_pb2 as pb
 
 if TYPE_CHECKING:
-    from ...engine.analysis.summary import Surveyed
+    from ...engine.analysis.summary import LayerSummary
 
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def shapes_of(layer: "Surveyed") -> str:
+def shapes_of(layer: "LayerSummary") -> str:
     if layer.node is None:
         return "?"
     shapes = ["x".join(map(str, top.shape)) or "scalar" for top in layer.node.tops]

@@ -6,7 +6,7 @@ Graphviz would need a program that pip cannot install, and spreads a deep net ov
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from ...engine.analysis.summary import Surveyed
+from ...engine.analysis.summary import LayerSummary
 from .layer_text import printable, shapes_of, window_of
 
 _ROW, _LANE, _MARGIN, _LETTER = 26, 16, 16, 7.8  # pixels
@@ -22,7 +22,7 @@ _COLOURS = {
 STYLE = "font: 13px monospace; background: white"
 
 
-def draw_svg(title: str, layers: Sequence[Surveyed]) -> bytes:
+def draw_svg(title: str, layers: Sequence[LayerSummary]) -> bytes:
     lanes, links = _layout(layers)
     rows = [_cells(layer) for layer in layers]
     lefts = [_MARGIN + _LANE * (max(lanes, default=0) + 1.5)]
@@ -50,7 +50,7 @@ def draw_svg(title: str, layers: Sequence[Surveyed]) -> bytes:
     return bytes(ElementTree.tostring(svg, "utf-8", xml_declaration=True))
 
 
-def _layout(layers: Sequence[Surveyed]) -> tuple[list[int], list[tuple[int, int, str]]]:
+def _layout(layers: Sequence[LayerSummary]) -> tuple[list[int], list[tuple[int, int, str]]]:
     """Each row's lane, and the links as (writing row, reading row, blob)."""
     writers, links = dict[str, int](), []
     for row, layer in enumerate(layers):
@@ -66,7 +66,7 @@ def _layout(layers: Sequence[Surveyed]) -> tuple[list[int], list[tuple[int, int,
     return lanes, links
 
 
-def _cells(layer: Surveyed) -> list[str]:
+def _cells(layer: LayerSummary) -> list[str]:
     spec, details = layer.declaration.spec, []
     if spec.HasField("convolution_param"):
         details = window_of(spec.convolution_param)

@@ -6,18 +6,18 @@ from math import log
 
 import numpy as np
 
-from .graph import BOOL, Graph, Inconvertible, Site, converts
+from .graph import BOOL, Graph, Inconvertible, LayerContext, converts
 
 _PLAIN = {"AbsVal": "Abs", "BNLL": "Softplus", "Sigmoid": "Sigmoid", "TanH": "Tanh"}
 
 
 @converts(*_PLAIN)
-def _plain(g: Graph, site: Site) -> str:
+def _plain(g: Graph, site: LayerContext) -> str:
     return g.add(_PLAIN[site.spec.type], site.x)
 
 
 @converts("ReLU", "ReLU6")
-def _relu(g: Graph, site: Site) -> str:
+def _relu(g: Graph, site: LayerContext) -> str:
     is_capped = site.spec.type == "ReLU6"
     if slope := (site.spec.relu6_param if is_capped else site.spec.relu_param).negative_slope:
         y = g.add("LeakyRelu", site.x, alpha=slope)
@@ -26,65 +26,65 @@ def _relu(g: Graph, site: Site) -> str:
 
 
 @converts("PReLU")
-def _prelu(g: Graph, site: Site) -> str:
+def _prelu(g: Graph, site: LayerContext) -> str:
     return g.add("PRelu", site.x, site.weights[0].reshape(-1, *[1] * (site.rank - 2)))
 
 
 @converts("ELU")
-def _elu(g: Graph, site: Site) -> str:
+def _elu(g: Graph, site: LayerContext) -> str:
     return g.add("Elu", site.x, alpha=site.spec.elu_param.alpha)
 
 
 @converts("Clip")
-def _clip(g: Graph, site: Site) -> str:
+def _clip(g: Graph, site: LayerContext) -> str:
     return g.add("Clip", site.x, site.spec.clip_param.min, site.spec.clip_param.max)
 
 
 @converts("Swish")
-def _swish(g: Graph, site: Site) -> str:
+def _swish(g: Graph, site: LayerContext) -> str:
     return g.add("Mul", site.x, g.add("Sigmoid", g.affine(site.x, site.spec.swish_param.beta, 0)))
 
 
 @converts("Threshold")
-def _threshold(g: Graph, site: Site) -> str:
+def _threshold(g: Graph, site: LayerContext) -> str:
     return g.real(g.add("Greater", site.x, site.spec.threshold_param.threshold))
 
 
 @converts("Power")
-def _power(g: Graph, site: Site) -> str:
+def _power(g: Graph, site: LayerContext) -> str:
     param = site.spec.power_param
     x = g.affine(site.x, param.scale, param.shift)
     return x if param.power == 1 else g.add("Pow", x, param.power)
 
 
 @converts("Exp")
-def _exp(g: Graph, site: Site) -> str:
+def _exp(g: Graph, site: LayerContext) -> str:
     param = site.spec.exp_param
     factor = 1 if param.base == -1 else log(param.base)
     return g.add("Exp", g.affine(site.x, param.scale * factor, param.shift * factor))
 
 
 @converts("Log")
-def _log(g: Graph, site: Site) -> str:
+def _log(g: Graph, site: LayerContext) -> str:
     param = site.spec.log_param
     y = g.add("Log", g.affine(site.x, param.scale, param.shift))
     return g.affine(y, 1 if param.base == -1 else 1 / log(param.base), 0)
 
 
 @converts("Dropout")
-def _dropout(g: Graph, site: Site) -> str:
+def _dropout(g: Graph, site: LayerContext) -> str:
     if site.layer.is_training:
         raise Inconvertible("phase: TRAIN draws random numbers")
     return g.affine(site.x, site.layer.factor, 0)
 
 
 @converts("Softmax")
-def _softmax(g: Graph, site: Site) -> str:
+def _softmax(g: Graph, site: LayerContext) -> str:
     return g.add("Softmax", site.x, axis=site.spec.softmax_param.axis)
 
 
 @converts("Eltwise")
-def _eltwise(g: Graph, site: Site) -> str:
+def _eltwise(g: Graph, site: LayerContext) -> str:
     param, terms = site.spec.eltwise_param, site.bottoms
     if param.coeff and param.operation == param.SUM:
         terms = [g.affine(x, gain, 0) for x, gain in zip(terms, param.coeff, strict=True)]
@@ -93,7 +93,7 @@ def _eltwise(g: Graph, site: Site) -> str:
 
 
 @converts("Scale", "Bias")
-def _scale(g: Graph, site: Site) -> str:
+def _scale(g: Graph, site: LayerContext) -> str:
     is_scale, y = site.spec.type == "Scale", site.x
     axis = (site.spec.scale_param if is_scale else site.spec.bias_param).axis % max(site.rank, 1)
     operands = [
@@ -110,13 +110,13 @@ def _scale(g: Graph, site: Site) -> str:
 
 
 @converts("Axpy")
-def _axpy(g: Graph, site: Site) -> str:
+def _axpy(g: Graph, site: LayerContext) -> str:
     a, x, y = site.bottoms
     return g.add("Add", g.add("Mul", x, g.reshape(a, [0, 0], [1] * (len(site.shapes[1]) - 2))), y)
 
 
 @converts("InnerProduct")
-def _inner_product(g: Graph, site: Site) -> str:
+def _inner_product(g: Graph, site: LayerContext) -> str:
     param = site.spec.inner_product_param
     axis = param.axis % site.rank
     y = g.add(
@@ -126,12 +126,12 @@ def _inner_product(g: Graph, site: Site) -> str:
 
 
 @converts("Embed")
-def _embed(g: Graph, site: Site) -> str:
-    return g.add("Gather", sum(site.weights[1:], site.weights[0]), g.whole(site.x))
+def _embed(g: Graph, site: LayerContext) -> str:
+    return g.add("Gather", sum(site.weights[1:], site.weights[0]), g.to_int(site.x))
 
 
 @converts("Reduction")
-def _reduction(g: Graph, site: Site) -> str:
+def _reduction(g: Graph, site: LayerContext) -> str:
     param = site.spec.reduction_param
     axes = list(range(param.axis % site.rank, site.rank))
     kinds = {param.ASUM: "ReduceL1", param.SUMSQ: "ReduceSumSquare", param.MEAN: "ReduceMean"}
@@ -141,13 +141,13 @@ def _reduction(g: Graph, site: Site) -> str:
 
 
 @converts("Maxout")
-def _maxout(g: Graph, site: Site) -> str:
+def _maxout(g: Graph, site: LayerContext) -> str:
     pieces = g.reshape(site.x, [0, site.top_shapes[0][1], -1], g.sizes(site.x, 2))
     return g.add("ReduceMax", pieces, axes=[2], keepdims=0)
 
 
 @converts("Mask")
-def masked(g: Graph, site: Site, x: str | None = None) -> str:
+def masked(g: Graph, site: LayerContext, x: str | None = None) -> str:
     """`x`, or the first bottom, with zeros where the second bottom has them."""
     shape, mask = site.shapes[1], site.bottoms[1]
     has_channel = len(shape) > 2 and shape[1:] == (1, *site.shapes[0][2 : len(shape)])
@@ -158,7 +158,7 @@ def masked(g: Graph, site: Site, x: str | None = None) -> str:
 
 
 @converts("BatchNorm")
-def _batch_norm(g: Graph, site: Site) -> str:
+def _batch_norm(g: Graph, site: LayerContext) -> str:
     param, (means, variances, weight, *learned) = site.spec.batch_norm_param, site.weights
     share = 1 if learned else 1 / weight if weight else 0
     scale, bias = learned or (np.ones_like(means), np.zeros_like(means))
@@ -175,7 +175,7 @@ def _batch_norm(g: Graph, site: Site) -> str:
 
 
 @converts("MVN")
-def _mvn(g: Graph, site: Site) -> str:
+def _mvn(g: Graph, site: LayerContext) -> str:
     param, x = site.spec.mvn_param, g.widened(site.x, 0, site.rank, 4 - site.rank)
     centred, _, variance = _moments(g, x, [1, 2, 3] if param.across_channels else [2, 3])
     if not param.normalize_variance:
@@ -184,7 +184,7 @@ def _mvn(g: Graph, site: Site) -> str:
 
 
 @converts("LRN")
-def _lrn(g: Graph, site: Site) -> str:
+def _lrn(g: Graph, site: LayerContext) -> str:
     param = site.spec.lrn_param
     is_across, side = param.norm_region == param.ACROSS_CHANNELS, param.local_size
     if is_across and min(param.alpha, param.beta) > 0:
@@ -198,7 +198,7 @@ def _lrn(g: Graph, site: Site) -> str:
 
 
 @converts("Normalize", "NormalizeBBox")
-def _normalize(g: Graph, site: Site) -> str:
+def _normalize(g: Graph, site: LayerContext) -> str:
     param = site.layer.param
     squares = g.add(
         "ReduceSumSquare", site.x, axes=list(range(1, site.rank if param.across_spatial else 2))

@@ -4,7 +4,7 @@ from ...engine.net.graph import Value
 from ...engine.net.net import Net
 from ...errors import CupressoError
 from . import arithmetic, detection, recurrence, shaping, windows  # noqa: F401 (they register)
-from .graph import CONVERTERS, Graph, Inconvertible, Operation, Site
+from .graph import CONVERTERS, Graph, Inconvertible, LayerContext, Operation
 
 
 def convert(net: Net) -> tuple[Graph, dict[Value, str]]:
@@ -20,7 +20,9 @@ def convert(net: Net) -> tuple[Graph, dict[Value, str]]:
         weights = [net.backend.read(blob.data) for blob in layer.blobs]
         graph.label = layer.name
         try:
-            tops = CONVERTERS[layer.spec.type](graph, Site(layer, bottoms, below, above, weights))
+            tops = CONVERTERS[layer.spec.type](
+                graph, LayerContext(layer, bottoms, below, above, weights)
+            )
             names |= zip(node.tops, [tops] if isinstance(tops, str) else tops, strict=True)
         except Inconvertible as reason:
             refused.append(f'"{layer.name}" ({layer.spec.type}: {reason})')

@@ -6,13 +6,13 @@ from math import inf
 import numpy as np
 
 from ...protos import caffe_pb2 as pb
-from .graph import BOOL, END, Graph, Inconvertible, Site, converts
+from .graph import BOOL, END, Graph, Inconvertible, LayerContext, converts
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 @converts("PriorBox")
-def _prior_box(g: Graph, site: Site) -> str:
+def _prior_box(g: Graph, site: LayerContext) -> str:
     priors = site.layer.priors
     grid, image = (g.real(g.add("Gather", g.sizes(x), [3, 2])) for x in site.bottoms)
 
@@ -35,7 +35,7 @@ def _prior_box(g: Graph, site: Site) -> str:
 
 
 @converts("DetectionOutput")
-def _detection_output(g: Graph, site: Site) -> str:
+def _detection_output(g: Graph, site: LayerContext) -> str:
     """Each class of each image is suppressed on its own, as one entry of ONNX's batch."""
     param, nms = site.spec.detection_output_param, site.spec.detection_output_param.nms_param
     if nms.eta < 1:
@@ -71,7 +71,7 @@ def _detection_output(g: Graph, site: Site) -> str:
 
 
 @converts("Proposal")
-def _proposal(g: Graph, site: Site) -> Sequence[str]:
+def _proposal(g: Graph, site: LayerContext) -> Sequence[str]:
     param, anchors = site.spec.proposal_param, site.layer.anchors
     scores, offsets = (g.add("Transpose", x, perm=[0, 2, 3, 1]) for x in site.bottoms[:2])
     scores, facts = (
@@ -98,13 +98,13 @@ def _proposal(g: Graph, site: Site) -> Sequence[str]:
 
 
 @converts("ROIPooling")
-def _roi_pooling(g: Graph, site: Site) -> str:
+def _roi_pooling(g: Graph, site: LayerContext) -> str:
     regions, scale = g.reshape(site.bottoms[1], [-1, 5]), site.spec.roi_pooling_param.spatial_scale
     return g.add("MaxRoiPool", site.x, regions, pooled_shape=site.layer.grid, spatial_scale=scale)
 
 
 @converts("PSROIPooling")
-def _psroi_pooling(g: Graph, site: Site) -> str:
+def _psroi_pooling(g: Graph, site: LayerContext) -> str:
     """A bin's mean is a product with a row of weights on each axis, and one for its image."""
     param, regions = site.spec.psroi_pooling_param, g.reshape(site.bottoms[1], [-1, 1, 5])
     side, corners = param.group_size, g.cut(regions, 2, 1)
@@ -127,13 +127,15 @@ def _psroi_pooling(g: Graph, site: Site) -> str:
         )
         weights.append(g.add("Div", inside, g.add("Max", g.add("ReduceSum", inside, [2]), 1.0)))
     images = g.add(
-        "Equal", g.whole(g.reshape(g.cut(regions, 2, 0, 1), [-1, 1])), g.whole(_range(g, site.x, 0))
+        "Equal",
+        g.to_int(g.reshape(g.cut(regions, 2, 0, 1), [-1, 1])),
+        g.to_int(_range(g, site.x, 0)),
     )
     maps = g.reshape(site.x, [0, -1, side, side], g.sizes(site.x, 2))
     return g.add("Einsum", maps, *weights, g.real(images), equation="ndijhw,rjw,rih,rn->rdij")
 
 
-def _decoded(g: Graph, site: Site) -> str:
+def _decoded(g: Graph, site: LayerContext) -> str:
     param, codes = site.spec.detection_output_param, pb.PriorBoxParameter
     edge, both = int(not param.normalized_bbox), g.cut(site.bottoms[2], 0, 0, 1)
     priors, variances = (g.reshape(g.cut(both, 1, n, n + 1), [-1, 4]) for n in (0, 1))

@@ -18,7 +18,7 @@ from .model import Ports, serialised, session_for
 Array = NDArray[Any]
 TOLERANCE = 1e-3  # relative L2, for nets hundreds of layers deep on an input of noise
 # A last bit can change what these choose, so each is tried on ONNX Runtime's own bottoms.
-_CHOOSING = ("ArgMax", "DetectionOutput", "Filter", "Proposal", "Threshold")
+_DISCONTINUOUS = ("ArgMax", "DetectionOutput", "Filter", "Proposal", "Threshold")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def export(net: Net) -> Exported:
     errors = [trial.compare(shapes)]
 
     ports: dict[str, list[int | str | None]] = {value.name: list(value.shape) for value in inputs}
-    for axes, growth in trial.freedoms(graph.fixes_size):
+    for axes, growth in trial.dynamic_axes(graph.fixes_size):
         grown = {
             x: tuple(n + growth * ((x, a) in axes) for a, n in enumerate(x.shape)) for x in inputs
         }
@@ -66,7 +66,7 @@ class _Trial:
         self._choosing = [
             node
             for node in net.nodes
-            if node.layer.spec.type in _CHOOSING
+            if node.layer.spec.type in _DISCONTINUOUS
             or (node.layer.spec.type == "Pooling" and node.tops[1:])
         ]
         touched = [value for node in self._choosing for value in node.bottoms + node.tops]
@@ -88,7 +88,9 @@ class _Trial:
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise _Mismatch(f"{self.net.place}: ONNX Runtime refuses the model: {error}") from error
 
-    def freedoms(self, is_size_fixed: bool) -> Iterator[tuple[dict[tuple[Value, int], str], int]]:
+    def dynamic_axes(
+        self, is_size_fixed: bool
+    ) -> Iterator[tuple[dict[tuple[Value, int], str], int]]:
         """Axes of the inputs that might vary together, with their names, and how much to try."""
         inputs = [value for value in self.inference.inputs if value.shape]
         regions = [value for value in inputs if self._holds_regions(value)]

@@ -93,7 +93,7 @@ class Graph:
     def real(self, x: str) -> str:
         return self.add("Cast", x, to=FLOAT)
 
-    def whole(self, x: str) -> str:
+    def to_int(self, x: str) -> str:
         return self.add("Cast", x, to=INT64)
 
     def filled(self, shape: Any, value: float) -> str:
@@ -101,7 +101,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Site:
+class LayerContext:
     """A layer in its place. The shapes are those that the net was built with."""
 
     layer: Any
@@ -124,8 +124,8 @@ class Site:
         return len(self.shapes[0])
 
 
-Converter = TypeVar("Converter", bound=Callable[[Graph, Site], str | Sequence[str]])
-CONVERTERS: dict[str, Callable[[Graph, Site], str | Sequence[str]]] = {}
+Converter = TypeVar("Converter", bound=Callable[[Graph, LayerContext], str | Sequence[str]])
+CONVERTERS: dict[str, Callable[[Graph, LayerContext], str | Sequence[str]]] = {}
 
 
 def converts(*kinds: str) -> Callable[[Converter], Converter]:

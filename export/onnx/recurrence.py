@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from .graph import Graph, Site, converts
+from .graph import Graph, LayerContext, converts
 
 
 @converts("LSTM", "RNN")
-def _recurrent(g: Graph, site: Site) -> Sequence[str]:
+def _recurrent(g: Graph, site: LayerContext) -> Sequence[str]:
     """Without `expose_hidden`, each run starts from a state of zeros."""
     param, count = site.spec.recurrent_param, len(site.layer.state_names)
     x, cont, *rest = site.bottoms
@@ -31,7 +31,7 @@ def _recurrent(g: Graph, site: Site) -> Sequence[str]:
 
 
 @converts("LSTMUnit")
-def _lstm_unit(g: Graph, site: Site) -> Sequence[str]:
+def _lstm_unit(g: Graph, site: LayerContext) -> Sequence[str]:
     c, gates, cont = site.bottoms
     return _cell(g, c, gates, g.add("Unsqueeze", cont, [2]))
 

@@ -10,13 +10,13 @@ from ...backends.ir.geometry import Window
 from ...layers.vision.window_settings import Sliding
 from ...protos import caffe_pb2 as pb
 from .arithmetic import masked
-from .graph import END, Graph, Inconvertible, Site, converts
+from .graph import END, Graph, Inconvertible, LayerContext, converts
 
 _MAX, _AVE = pb.PoolingParameter.MAX, pb.PoolingParameter.AVE
 
 
 @converts("Convolution", "Deconvolution", "DepthwiseConvolution", "ConvolutionDepthwise", "Im2col")
-def _convolution(g: Graph, site: Site) -> Sequence[str]:
+def _convolution(g: Graph, site: LayerContext) -> Sequence[str]:
     sliding = Sliding.of(site.layer, site.shapes[0])
     axis, groups, weights = sliding.axis, site.spec.convolution_param.group, list(site.weights)
     if not sliding.kernel:
@@ -40,7 +40,7 @@ def _convolution(g: Graph, site: Site) -> Sequence[str]:
 
 
 @converts("Pooling")
-def _pooling(g: Graph, site: Site) -> Sequence[str]:
+def _pooling(g: Graph, site: LayerContext) -> Sequence[str]:
     param, x, window = site.spec.pooling_param, site.x, site.layer.window_for(site.shapes[0])
     if site.bottoms[1:]:
         counts = g.add("GlobalAveragePool", masked(g, site, g.filled(g.sizes(x), 1)))
@@ -61,7 +61,7 @@ def _pooling(g: Graph, site: Site) -> Sequence[str]:
 
 
 @converts("SPP")
-def _spp(g: Graph, site: Site) -> str:
+def _spp(g: Graph, site: LayerContext) -> str:
     param, levels = site.spec.spp_param, []
     for level in range(param.pyramid_height):
         window = site.layer.window_for(site.shapes[0][2:], 2**level)
@@ -69,7 +69,9 @@ def _spp(g: Graph, site: Site) -> str:
     return g.join(*(g.add("Flatten", y) for y in levels), axis=1) if levels[1:] else levels[0]
 
 
-def _pool(g: Graph, site: Site, method: int, window: Window, rounds_up: bool | None) -> list[str]:
+def _pool(
+    g: Graph, site: LayerContext, method: int, window: Window, rounds_up: bool | None
+) -> list[str]:
     """With `rounds_up` None, the padding at the end is worked out for the present size."""
     ends = list(window.pad)
     if rounds_up is None:
@@ -110,7 +112,7 @@ def _pool(g: Graph, site: Site, method: int, window: Window, rounds_up: bool | N
 
 
 @converts("Upsample")
-def _upsample(g: Graph, site: Site) -> str:
+def _upsample(g: Graph, site: LayerContext) -> str:
     param, scales = site.spec.upsample_param, site.layer.scales
     if len(site.bottoms) == 1:
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -121,12 +123,12 @@ def _upsample(g: Graph, site: Site) -> str:
     zeros = g.filled(g.join(g.sizes(site.x, 0, 2), g.add("ReduceProd", sides)), 0)
     values, places = (g.reshape(x, [0, 0, -1]) for x in site.bottoms)
     return g.reshape(
-        g.add("ScatterElements", zeros, g.whole(places), values, axis=2), [0, 0], sides
+        g.add("ScatterElements", zeros, g.to_int(places), values, axis=2), [0, 0], sides
     )
 
 
 @converts("Interp")
-def _interp(g: Graph, site: Site) -> str:
+def _interp(g: Graph, site: LayerContext) -> str:
     param, x = site.spec.interp_param, site.x
     if param.pad_beg or param.pad_end:
         x = g.add("Slice", x, [-param.pad_beg] * 2, [param.pad_end or END] * 2, [2, 3])

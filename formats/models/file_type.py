@@ -10,7 +10,7 @@ MAX_PROTO_BYTES = 1 << 31
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-_STRANGERS = [
+_WRONG_FILE_SIGNATURES = [
     (rb"\Z", "it is empty"),
     (rb"version https://git-lfs", "it is a Git LFS pointer. Fetch the file with `git lfs pull`"),
     (
@@ -30,7 +30,7 @@ def is_hdf5(path: StrPath, expected: str) -> bool:
     head = read_head(path, 4096)
     if any(head.startswith(_HDF5_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
         return True
-    for pattern, fact in _STRANGERS:
+    for pattern, fact in _WRONG_FILE_SIGNATURES:
         if re.match(pattern, head):
             raise wrong_kind(path, expected, fact)
     return False

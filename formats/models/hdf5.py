@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 # h5py reports a damaged or oddly arranged file as any of these.
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, OverflowError)
 # gzip reaches about 1000. A file can also declare any amount of data that it does not hold.
-_MOST_COMPRESSION = 2000
+_MAX_COMPRESSION = 2000
 # Each map holds a file descriptor, so only the largest arrays get one.
-_LEAST_MAPPED = 32 << 20
+_MIN_MAPPED = 32 << 20
 # We take no lock. But libhdf5 opens a file that this process has open only in the same way again.
 _WAYS_TO_OPEN: tuple[dict[str, bool], ...] = (
     {"locking": False},
@@ -124,7 +124,7 @@ def read_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
 
 def map_floats(dataset: h5py.Dataset) -> NDArray[np.float32]:
     """Like `read_floats`, but a large plain array is a view of the file, which must not change."""
-    if dataset.dtype == np.float32 and dataset.nbytes >= _LEAST_MAPPED:
+    if dataset.dtype == np.float32 and dataset.nbytes >= _MIN_MAPPED:
         offset = dataset.id.get_offset()  # None unless it is stored in one piece
         if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
             with contextlib.suppress(OSError):  # Some file systems cannot map.
@@ -150,7 +150,7 @@ def _refuse_outside_data(path: StrPath, file: h5py.File, whole: bool) -> None:
             "Save the arrays in the file itself."
         )
 
-    names, room = links(file), _MOST_COMPRESSION * os.path.getsize(path)
+    names, room = links(file), _MAX_COMPRESSION * os.path.getsize(path)
     # All links come first: opening an object may follow a soft link to an external one.
     for name in names:
         if isinstance(file.get(name, getlink=True), h5py.ExternalLink):

@@ -16,7 +16,7 @@ from .series_file import MISSING, is_number
 log = logging.getLogger(__name__)
 
 _QUOTED = re.compile(r'"[^"]*"')
-_SAMPLED_ROWS, _MOST_TITLES = 50, 1000
+_SAMPLED_ROWS, _MAX_TITLES = 50, 1000
 _TOTALS = ("total", "totals", "sum", "grand total")
 
 
@@ -55,7 +55,7 @@ class Table:
 def parse(text: str, name: str, names: Sequence[str]) -> Table:
     """A cell that is one of `names` marks the header, which may otherwise be all numbers."""
     rows, start, named = _rows(text, name), 0, None
-    for start, row in enumerate(rows[:_MOST_TITLES]):
+    for start, row in enumerate(rows[:_MAX_TITLES]):
         following = rows[start + 1 : start + _SAMPLED_ROWS]
         if named is None and _has_name(row, following, names):
             named = row

@@ -16,7 +16,7 @@ _FEW = 8
 
 class _Saved(NamedTuple):
     pieces: Tensor  # the bottom, as (batch, units, pieces, *spatial)
-    winners: Tensor  # the number of each unit's largest piece
+    argmax_indices: Tensor  # the number of each unit's largest piece
 
 
 @register("Maxout")
@@ -32,25 +32,25 @@ class Maxout(Layer):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         pieces = self._split(ops, bottoms[0])
         if pieces.shape[2] > _FEW:
-            winners = ops.argmax(pieces, 2)[:, :, 0]
-            return Forward([ops.max(pieces, 2)[:, :, 0]], _Saved(pieces, winners))
+            argmax_indices = ops.argmax(pieces, 2)[:, :, 0]
+            return Forward([ops.max(pieces, 2)[:, :, 0]], _Saved(pieces, argmax_indices))
         best: Expr = Constant(-inf)
         winner: Expr = Constant(0)
         for number in range(pieces.shape[2]):
             wins = pieces[:, :, number] > best
             best, winner = where(wins, pieces[:, :, number], best), where(wins, number, winner)
-        y, winners = ops.map_all([best, winner])
-        return Forward([y], _Saved(pieces, winners))
+        y, argmax_indices = ops.map_all([best, winner])
+        return Forward([y], _Saved(pieces, argmax_indices))
 
     def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
-        (x,), (dy,), (pieces, winners) = context.bottoms, context.gradients, context.saved
+        (x,), (dy,), (pieces, argmax_indices) = context.bottoms, context.gradients, context.saved
         shape = pieces.shape
         dx = ops.empty(shape, [pieces])
         if shape[2] > _FEW:
-            won = equal(winners[:, :, None], positions_along(shape, 2))
+            won = equal(argmax_indices[:, :, None], positions_along(shape, 2))
             ops.assign(dx, where(won, dy[:, :, None], 0))
         else:
-            shares = [where(equal(winners, number), dy, 0) for number in range(shape[2])]
+            shares = [where(equal(argmax_indices, number), dy, 0) for number in range(shape[2])]
             ops.assign_all([(dx[:, :, number], share) for number, share in enumerate(shares)])
         return [ops.reshape(dx, x.shape)]
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from ...backends.ir.expr import Constant, Expr, Shape, equal, maximum, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
-from ..core.chunked_reduce import fold
+from ..core.chunked_reduce import chunked_reduce
 from ..core.layer import BackwardContext, Gradients, Layer, at_least
 from ..core.registry import register
 
@@ -42,9 +42,9 @@ class Eltwise(Layer):
                 )
         if self._param.operation == self._param.SUM:
             first, *rest = self._weighted(bottoms)
-            return [fold(ops, operator.add, first, rest)]
+            return [chunked_reduce(ops, operator.add, first, rest)]
         combine = operator.mul if self._param.operation == self._param.PROD else maximum
-        return [fold(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
+        return [chunked_reduce(ops, combine, bottoms[1], [bottoms[0], *bottoms[2:]])]
 
     def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
         bottoms, (y,), (dy,) = context.bottoms, context.tops, context.gradients
@@ -80,4 +80,4 @@ def _winner(ops: Program, bottoms: Sequence[Tensor], y: Tensor) -> Expr:
         return where(equal(bottoms[number], y), number, winner)
 
     weakest_first = [*range(len(bottoms) - 1, 1, -1), 0, 1]
-    return ops.map(fold(ops, claim, Constant(1), weakest_first))
+    return ops.map(chunked_reduce(ops, claim, Constant(1), weakest_first))

@@ -10,7 +10,7 @@ from ...backends.ir.expr import Shape
 from ...backends.ir.tensor import DType, Tensor, dense_strides
 from ...formats.models.blobs import MAX_AXES, MAX_COUNT
 from .fillers import Filler
-from .synced_memory import Mirror
+from .synced_memory import SyncedMemory
 
 
 class Blob:
@@ -22,7 +22,7 @@ class Blob:
         self.is_filled = False
         self.lr_mult = self.decay_mult = 1.0
         self._lender: Blob | None = None
-        self._mirrors: tuple[Mirror, Mirror] | None = None
+        self._mirrors: tuple[SyncedMemory, SyncedMemory] | None = None
         self._data = Tensor.dense(shape, dtype, persistent=True)
         self._diff = Tensor.dense(shape, persistent=True)
 
@@ -60,11 +60,11 @@ class Blob:
             self._diff = Tensor.dense(shape, persistent=True)
             self._lender = self._mirrors = None
 
-    def mirrors(self, backend: Backend) -> tuple[Mirror, Mirror]:
+    def mirrors(self, backend: Backend) -> tuple[SyncedMemory, SyncedMemory]:
         """The data and the diff for Python. On a CPU they are the very memory."""
         owner = self.owner
         if owner._mirrors is None:
-            owner._mirrors = Mirror(), Mirror()
+            owner._mirrors = SyncedMemory(), SyncedMemory()
             for mirror, tensor in zip(owner._mirrors, (owner.data, owner.diff), strict=True):
                 mirror.adopt(backend, tensor)
         return owner._mirrors

@@ -12,7 +12,7 @@ TermT = TypeVar("TermT")
 _TERMS_PER_PASS = 8
 
 
-def fold(
+def chunked_reduce(
     ops: Program, combine: Callable[[Expr, TermT], Expr], start: Expr, terms: Sequence[TermT]
 ) -> Expr:
     """From the left. Many terms take several passes over one tensor, which fusion leaves apart."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .python_blob import NamedBlob
 
 
-class Run:
+class Session:
     """One for a solver and all its nets, or for a net on its own."""
 
     def __init__(self, backend: Backend, seed: int | None = None, rank: int = 0) -> None:
@@ -42,7 +42,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Of every `count` batches in a row, a net takes number `rank`."""
 
     rank: int = 0
@@ -57,8 +57,8 @@ class Share:
 class Context:
     """One for each net. `passes` counts its forward passes, and so keys its random numbers."""
 
-    run: Run
-    share: Share = field(default_factory=Share)
+    run: Session
+    share: Shard = field(default_factory=Shard)
     passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
     blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops
     warnings: set[str] = field(default_factory=set)  # those given so far

@@ -12,7 +12,7 @@ from ...errors import CupressoError
 
 
 @dataclass(frozen=True)
-class Complaint:
+class DeferredError:
     """A message, in the two parts that stand around the offending value."""
 
     before: str
@@ -23,19 +23,19 @@ class Complaint:
 class Faults:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._complaints: dict[Complaint, int] = {}
+        self._complaints: dict[DeferredError, int] = {}
         self._first = Tensor.dense((2,), persistent=True)  # its number from 1, and its value
 
     @property
-    def none(self) -> Expr:
+    def is_clear(self) -> Expr:
         return equal(self._first[0], 0)
 
-    def watch(self, ops: Program, wrong: Expr, value: Expr, complaint: Complaint) -> None:
+    def watch(self, ops: Program, wrong: Expr, value: Expr, complaint: DeferredError) -> None:
         """If `wrong` holds anywhere and this is the first fault, notes the largest such `value`."""
         number = self._complaints.setdefault(complaint, len(self._complaints) + 1)
         if wrong.shape:
             wrong, value = ops.max(wrong) > 0, ops.max(where(wrong, value, -inf))
-        is_first = wrong & self.none
+        is_first = wrong & self.is_clear
         slots = (self._first[0], number), (self._first[1], value)
         ops.assign_all([(slot, where(is_first, new, slot)) for slot, new in slots])
 

@@ -13,7 +13,7 @@ from ...backends.ir.random import RandomKey
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
-from ...protos.place import Place
+from ...protos.place import SourceLocation
 from ...spelling import did_you_mean
 from .blob import Blob, shape_fault
 from .context import Context
@@ -106,7 +106,7 @@ class Layer:
     shares_bottom: ClassVar[bool] = False  # to Python, its tops are its bottom's own memory
     is_loss: ClassVar[bool] = False  # its first top has weight 1, and needs no name
 
-    def __init__(self, spec: pb.LayerParameter, place: Place, context: Context) -> None:
+    def __init__(self, spec: pb.LayerParameter, place: SourceLocation, context: Context) -> None:
         self.spec = spec
         self.place = place
         self.context = context

@@ -15,7 +15,7 @@ from ...backends.reference import ReferenceBackend
 from ...errors import CupressoError
 from .blob import Blob, shape_fault
 from .int_vec import IntVec
-from .synced_memory import Array, Mirror
+from .synced_memory import Array, SyncedMemory
 
 
 class LiveBlob(ABC):
@@ -66,7 +66,7 @@ class LiveBlob(ABC):
         return f"<Blob of shape {self.shape}>"
 
     @abstractmethod
-    def _mirrors(self) -> Sequence[Mirror]: ...
+    def _mirrors(self) -> Sequence[SyncedMemory]: ...
 
     @abstractmethod
     def _set_shape(self, shape: Shape) -> None: ...
@@ -81,14 +81,14 @@ class NamedBlob(LiveBlob):
     """All that goes by one name in a net: a top, and what in-place layers make of it."""
 
     def __init__(self) -> None:
-        self.data_mirror, self.diff_mirror = Mirror(), Mirror()
+        self.data_mirror, self.diff_mirror = SyncedMemory(), SyncedMemory()
         self._shape: Shape = (0,)
 
     @property
     def plain_shape(self) -> Shape:
         return self._shape
 
-    def _mirrors(self) -> Sequence[Mirror]:
+    def _mirrors(self) -> Sequence[SyncedMemory]:
         return self.data_mirror, self.diff_mirror
 
     def _set_shape(self, shape: Shape) -> None:
@@ -128,7 +128,7 @@ class LiveParameter(LiveBlob):
     def __hash__(self) -> int:
         return hash(self._blob.owner)
 
-    def _mirrors(self) -> Sequence[Mirror]:
+    def _mirrors(self) -> Sequence[SyncedMemory]:
         return self._blob.mirrors(self._layer.backend)
 
     def _set_shape(self, shape: Shape) -> None:

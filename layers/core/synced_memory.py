@@ -20,7 +20,7 @@ from ...backends.ir.tensor import Tensor
 Array = NDArray[np.float32]
 
 
-class Mirror:
+class SyncedMemory:
     def __init__(self) -> None:
         self._store: Array = np.zeros(0, np.float32)
         self._window: Callable[[], Array | None] = lambda: None  # what all views are based on

@@ -17,10 +17,10 @@ from ...formats.images import Channels
 from ..core.blob import Blob
 from ..core.layer import Count
 from ..core.registry import register
-from .device_dataset import Resident
+from .device_dataset import DeviceDataset
 from .image_stream import ImageStream, Labelled, Namer
 from .stream import Position
-from .transform import Cut, Images
+from .transform import CroppedBatch, Images
 
 
 @register("Data")
@@ -54,13 +54,13 @@ class Data(ImageStream):
             records, _ = self._database.read(start, 1)
             images, _ = self._decode(records, partial(self._name_after, start))
         self.shape_like(images[0])
-        self._resident: Resident | None = None
-        self._may_move_in = self.backend.keeps_data
+        self._resident: DeviceDataset | None = None
+        self._may_move_in = self.backend.has_device_memory
 
     def load(self) -> None:
         if self._may_move_in:  # Not before, since a net may be built and never run.
             self._may_move_in = False
-            self._move_in()
+            self._upload()
         super().load()
 
     def close(self) -> None:
@@ -80,7 +80,10 @@ class Data(ImageStream):
             (key,) = self._index.keys([following % total])
         if self._resident:
             origins = self.transform.origins(self._resident.shape, len(numbers), position.batches)
-            return (Cut(np.array(numbers, np.int32), origins), np.empty(0, np.float32)), key
+            return (
+                CroppedBatch(np.array(numbers, np.int32), origins),
+                np.empty(0, np.float32),
+            ), key
         with self.blaming_source():
             records = self._index.values(numbers)
         return self._batch(records, position, partial(self._name_among, self._index, numbers)), key
@@ -116,7 +119,7 @@ class Data(ImageStream):
     def _name_among(self, index: Index, numbers: Sequence[int], number: int) -> str:
         return record_name(self.source, index.keys([numbers[number]])[0])
 
-    def _move_in(self) -> None:
+    def _upload(self) -> None:
         count = len(self._index or self._database)
 
         def batches() -> Iterator[tuple[Any, NDArray[Any]]]:
@@ -126,7 +129,7 @@ class Data(ImageStream):
                 yield self._decode(index.values(numbers), partial(self._name_among, index, numbers))
 
         with self.blaming_source():
-            self._resident = Resident.of(self.backend, count, self.first_shape, batches())
+            self._resident = DeviceDataset.of(self.backend, count, self.first_shape, batches())
         if self._resident:
             self.inputs = [Blob((self.batch_size,), dtype=DType.INT), self.transform.origins_blob]
 

@@ -14,7 +14,7 @@ from ...backends.ir.tensor import DType, Tensor, gather, positions_along
 MAX_BYTES = 1 << 29
 
 
-class Resident:
+class DeviceDataset:
     def __init__(self, backend: Backend, images: NDArray[np.uint8], labels: NDArray[Any]) -> None:
         self.shape: Shape = images.shape[1:]
         self._pixels = Tensor.dense((images.size,), DType.BYTE, persistent=True)
@@ -25,7 +25,7 @@ class Resident:
     @staticmethod
     def of(
         backend: Backend, count: int, shape: Shape, batches: Iterable[tuple[Any, NDArray[Any]]]
-    ) -> "Resident | None":
+    ) -> "DeviceDataset | None":
         """None unless the `count` images all are bytes of `shape`, and fit."""
         if count * prod(shape) > MAX_BYTES:
             return None
@@ -35,7 +35,7 @@ class Resident:
                 return None
             images[done : done + len(some)], labels[done : done + len(some)] = some, their_labels
             done += len(some)
-        return Resident(backend, images, labels)
+        return DeviceDataset(backend, images, labels)
 
     def pixels(self, numbers: Tensor, places: Expr) -> Expr:
         """`places` is (batch, channels, height, width), and counts within a channel's plane."""

@@ -13,9 +13,9 @@ from ...errors import CupressoError
 from ...protos.fields import given_fields
 from ..core.blob import Blob
 from .stream import Position, Stream
-from .transform import Cut, Images, Transform
+from .transform import CroppedBatch, Images, Transform
 
-Labelled = tuple[Cut, NDArray[np.float32]]
+Labelled = tuple[CroppedBatch, NDArray[np.float32]]
 Namer = Callable[[int], str]  # What an error calls the image with this number in a batch.
 
 
@@ -39,7 +39,7 @@ class ImageStream(Stream[Labelled]):
         pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size,))
         self.inputs = [pixels, labels, self.transform.origins_blob]
 
-    def cut(self, images: Images, position: Position, name: Namer) -> Cut:
+    def cut(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
         """If the batch's shapes do not suit the transform, the error names the image to blame."""
         try:
             return self.transform.cut(images, position.batches)

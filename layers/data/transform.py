@@ -26,7 +26,7 @@ Whole = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Cut:
+class CroppedBatch:
     """A batch of crops, and for each a row of `origins` that says where it came from.
 
     That is its first pixel in the source's plane, the step along x, and the top, bottom, left and
@@ -36,10 +36,10 @@ class Cut:
     pixels: NDArray[Any]
     origins: NDArray[np.int32]
 
-    def repeated(self, count: int) -> "Cut":
+    def repeated(self, count: int) -> "CroppedBatch":
         """A batch of one as a batch of `count`, without the memory."""
         pixels, origins = (np.broadcast_to(a, (count, *a.shape[1:])) for a in astuple(self))
-        return Cut(pixels, origins)
+        return CroppedBatch(pixels, origins)
 
 
 def transform_mean(layer: Layer) -> NDArray[np.float32] | None:
@@ -72,7 +72,7 @@ class Transform:
     def is_random(self) -> bool:
         return self._param.mirror or bool(self._layer.is_training and self._param.crop_size)
 
-    def cut(self, images: Images, number: int) -> Cut:
+    def cut(self, images: Images, number: int) -> CroppedBatch:
         """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
         layer, count = self._layer, len(images)
         shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
@@ -83,12 +83,12 @@ class Transform:
                 remedy = "If they are encoded, set force_color or force_gray in transform_param."
             raise layer.error(f"one batch has images of shape {first} and {second}. {remedy}")
         if not self._moves_pixels:
-            return Cut(np.asarray(images), np.empty((count, _ORIGIN_SIZE), np.int32))
+            return CroppedBatch(np.asarray(images), np.empty((count, _ORIGIN_SIZE), np.int32))
 
         sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
         shape = self._output_shape(shapes[0])
         corners, steps = self._choose(sizes, shape, number)
-        return Cut(
+        return CroppedBatch(
             _cut_at(images, sizes, corners, steps, shape), _origins(sizes, corners, steps, shape)
         )
 
@@ -112,7 +112,7 @@ class Transform:
         # Caffe mirrors at random in TEST too.
         return corners, 1 - 2 * generator.integers(2 if param.mirror else 1, size=len(sizes))
 
-    def staging(self, cut: Cut, blob: Blob | None) -> Blob:
+    def staging(self, cut: CroppedBatch, blob: Blob | None) -> Blob:
         """`blob` with the shape and type of `cut`, or else a new one."""
         dtype = DType.BYTE if cut.pixels.dtype == np.uint8 else DType.REAL
         if blob is None or blob.data.buffer.dtype is not dtype:
@@ -121,7 +121,7 @@ class Transform:
         self.origins_blob.reshape(cut.origins.shape)
         return blob
 
-    def load(self, cut: Cut, blob: Blob, is_cut: bool = True) -> None:
+    def load(self, cut: CroppedBatch, blob: Blob, is_cut: bool = True) -> None:
         backend = self._layer.backend
         backend.write(blob.data, cut.pixels)
         if self._moves_mean or self._masks_padding or not is_cut:

@@ -28,7 +28,7 @@ def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
     return above[np.argsort(-scores[above], kind="stable")[: most if most >= 0 else None]]
 
 
-def survivors(
+def non_max_suppression(
     boxes: Array, overlap: float, edge: int = 0, eta: float = 1, most: int = -1
 ) -> list[int]:
     """Non-maximum suppression, from the first box on. Each survivor shrinks `overlap` by `eta`."""

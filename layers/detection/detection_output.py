@@ -8,7 +8,7 @@ from ...protos.fields import given_fields
 from ..core.host import Blobs, HostLayer
 from ..core.layer import Count
 from ..core.registry import register
-from .boxes import Array, best_first, from_centres, survivors
+from .boxes import Array, best_first, from_centres, non_max_suppression
 
 _BLOCK = "detection_output_param"
 
@@ -88,7 +88,7 @@ class DetectionOutput(HostLayer):
             )
             if param.clip:
                 boxes = boxes.clip(0, limits if edge else 1)
-            kept = survivors(boxes, nms.nms_threshold, edge, nms.eta, param.keep_top_k)
+            kept = non_max_suppression(boxes, nms.nms_threshold, edge, nms.eta, param.keep_top_k)
             rows = np.full((len(kept), 7), label, np.float32)
             rows[:, 2], rows[:, 3:] = scores[chosen[kept], label], boxes[kept]
             found.append(rows)

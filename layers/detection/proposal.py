@@ -5,7 +5,7 @@ import numpy as np
 from ..core.host import Blobs, HostLayer
 from ..core.layer import Count, exactly
 from ..core.registry import register
-from .boxes import Array, best_first, from_centres, survivors
+from .boxes import Array, best_first, from_centres, non_max_suppression
 
 _BLOCK = "proposal_param"
 
@@ -61,5 +61,7 @@ class Proposal(HostLayer):
         boxes = boxes.clip(0, np.tile([width - 1, height - 1], 2))
         is_large = (boxes[:, 2:] - boxes[:, :2] + 1 >= param.min_size * scale).all(1)
         chosen = best_first(np.where(is_large, scores, -inf), -inf, param.pre_nms_topn or -1)
-        chosen = chosen[survivors(boxes[chosen], param.nms_thresh, 1, most=param.post_nms_topn)]
+        chosen = chosen[
+            non_max_suppression(boxes[chosen], param.nms_thresh, 1, most=param.post_nms_topn)
+        ]
         return np.pad(boxes[chosen], ((0, 0), (1, 0))), scores[chosen, None]

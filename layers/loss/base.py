@@ -6,7 +6,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ..core.layer import Layer, exactly
 
-LEAST_PROBABILITY = 1e-20
+MIN_PROBABILITY = 1e-20
 """Where the losses that take a logarithm stop, so that they stay finite."""
 
 

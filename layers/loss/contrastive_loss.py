@@ -9,7 +9,7 @@ from ..core.registry import register
 from .base import Loss
 
 # Caffe adds this to the distance in the gradient, which would be infinite for an equal pair.
-_LEAST_DISTANCE = 1e-4
+_MIN_DISTANCE = 1e-4
 
 
 class _Saved(NamedTuple):
@@ -40,7 +40,7 @@ class ContrastiveLoss(Loss):
             slopes = where(costs > 0, -1.0, 0.0)
         else:
             shortfall = maximum(param.margin - sqrt(squares), 0)
-            costs, slopes = shortfall * shortfall, -shortfall / (sqrt(squares) + _LEAST_DISTANCE)
+            costs, slopes = shortfall * shortfall, -shortfall / (sqrt(squares) + _MIN_DISTANCE)
         differ = equal(to_int(ops.reshape(labels, squares.shape)), 0)
         loss = ops.sum(where(differ, costs, squares)) / (2 * self.batch_size(a))
         return Forward([loss], _Saved(difference, where(differ, slopes, 1)))

@@ -10,7 +10,7 @@ from ...formats.models.blobs import read_array
 from ..common.softmax import softmax, softmax_gradient
 from ..core.layer import BackwardContext, Count, Forward, Gradients
 from ..core.registry import register
-from .base import LEAST_PROBABILITY, Loss
+from .base import MIN_PROBABILITY, Loss
 from .labels import Labels, ignore_label, normaliser, read_labels
 
 _BLOCK = "infogain_loss_param"
@@ -67,7 +67,7 @@ class InfogainLoss(Loss):
         probabilities = softmax(ops, scores, labels.axis)
         batch = prod(scores.shape[: labels.axis])
         divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
-        losses = -gains * log(maximum(probabilities, LEAST_PROBABILITY))
+        losses = -gains * log(maximum(probabilities, MIN_PROBABILITY))
         loss = ops.sum(where(labels.counted, losses, 0)) / divisor
         tops = [loss, probabilities][: len(self.spec.top) or 1]
         return Forward(tops, _Saved(labels, gains, probabilities, divisor))

@@ -7,7 +7,7 @@ from ...backends.ir.expr import Expr, Shape, equal, maximum, to_int
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor, gather, positions_along
 from ...protos import caffe_pb2 as pb
-from ..core.error_flag import Complaint
+from ..core.error_flag import DeferredError
 from ..core.layer import Layer
 
 
@@ -43,7 +43,7 @@ def read_labels(
     values = ops.reshape(given, shape)
     index = to_int(values)
     counted = equal(index, index) if ignored is None else ~equal(index, ignored)
-    complaint = Complaint(
+    complaint = DeferredError(
         layer.about("label "),
         f" is out of range for {classes} classes. Labels run from 0 to {classes - 1}; "
         "raise num_output, or set ignore_label to skip one.",

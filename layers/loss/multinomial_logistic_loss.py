@@ -6,7 +6,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ..core.layer import BackwardContext, Forward, Gradients
 from ..core.registry import register
-from .base import LEAST_PROBABILITY, Loss
+from .base import MIN_PROBABILITY, Loss
 from .labels import Labels, read_labels
 
 
@@ -25,7 +25,7 @@ class MultinomialLogisticLoss(Loss):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         rows = self.as_rows(ops, bottoms[0])
         labels = read_labels(self, ops, (rows, bottoms[1]), 1, None)
-        chosen = ops.map(maximum(labels.pick(rows), LEAST_PROBABILITY))
+        chosen = ops.map(maximum(labels.pick(rows), MIN_PROBABILITY))
         return Forward([ops.sum(-log(chosen)) / self.batch_size(rows)], _Saved(labels, chosen))
 
     def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:

@@ -11,7 +11,7 @@ from ..core.registry import register
 from .labels import Labels, ignore_label, normaliser, read_labels
 
 # The smallest normal float32. It caps the loss of one prediction at Caffe's well-known 87.3365.
-_LEAST_PROBABILITY = 2.0**-126
+_MIN_PROBABILITY = 2.0**-126
 
 
 class _Saved(NamedTuple):
@@ -48,7 +48,7 @@ class SoftmaxWithLoss(Layer):
         probabilities = softmax(ops, scores, labels.axis)
         batch = prod(scores.shape[: labels.axis])
         divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
-        losses = -log(maximum(labels.pick(probabilities), _LEAST_PROBABILITY))
+        losses = -log(maximum(labels.pick(probabilities), _MIN_PROBABILITY))
         loss = ops.sum(where(labels.counted, self._weighted(losses, labels), 0)) / divisor
         tops = [loss, probabilities][: len(self.spec.top) or 1]
         return Forward(tops, _Saved(labels, probabilities, divisor))

@@ -9,11 +9,11 @@ from ..core.broadcasts import aligned
 from ..core.layer import Affine, BackwardContext, Count, Forward, Gradients, Layer
 from ..core.registry import register
 from .mask import real_part
-from .moments import Part
+from .moments import MaskedAxes
 
 
 class _Saved(NamedTuple):
-    part: Part
+    part: MaskedAxes
     gain: Tensor  # 1 / sqrt(variance + eps)
     plain: Expr  # the result before any learned scale and bias
 
@@ -55,26 +55,26 @@ class BatchNorm(Layer):
             message = f"the statistics are for {channels} channels, but the bottom has shape"
             raise self.error(f"{message} {x.shape}.")
         part = real_part(self, ops, bottoms, (0, *range(2, x.rank)))
-        centre, spread = (
+        mean, variance = (
             self._stored(ops, self._sums(x)) if self._uses_stored else self._measured(ops, x, part)
         )
-        gain = ops.map(1 / sqrt(spread + self._param.eps))
-        plain = part.only((x - centre) * gain)
+        gain = ops.map(1 / sqrt(variance + self._param.eps))
+        plain = part.masked((x - mean) * gain)
         saved = _Saved(part, gain, plain)
         if not self._learned(x):
             return Forward([plain], saved)
         scale, bias = self._learned(x)
-        return Forward([part.only(plain * scale + bias)], saved)
+        return Forward([part.masked(plain * scale + bias)], saved)
 
     def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:
         (dy,), learned = context.gradients, self._learned(context.tops[0])
         part, gain = context.saved.part, context.saved.gain
         plain = context.saved.plain if learned else context.tops[0]
-        dx = part.only(dy) if self._uses_stored else part.standardised_gradient(ops, plain, dy)
+        dx = part.masked(dy) if self._uses_stored else part.standardised_gradient(ops, plain, dy)
         if not learned:
             return [dx * gain]
         shape = self.blobs[0].shape
-        sums = (ops.sum(part.only(x), part.axes) for x in (dy * plain, dy))
+        sums = (ops.sum(part.masked(x), part.axes) for x in (dy * plain, dy))
         unlearned = [None] * (len(context.bottoms) + 2)
         return [dx * gain * learned[0], *unlearned, *(ops.reshape(x, shape) for x in sums)]
 
@@ -86,10 +86,10 @@ class BatchNorm(Layer):
     def affine(self, ops: Program) -> Affine | None:
         if not self._uses_stored or len(self.spec.bottom) > 1:
             return None
-        centre, spread = self._stored(ops, [blob.data for blob in self.blobs[:3]])
+        mean, variance = self._stored(ops, [blob.data for blob in self.blobs[:3]])
         scale, bias = [blob.data for blob in self.blobs[3:]] or (Constant(1.0), Constant(0.0))
-        gain = scale / sqrt(spread + self._param.eps)
-        return Affine(gain, bias - centre * gain)
+        gain = scale / sqrt(variance + self._param.eps)
+        return Affine(gain, bias - mean * gain)
 
     def _freeze(self) -> None:
         """In the spec, so that sharing by name sees it, and so does Caffe in a saved model."""
@@ -118,15 +118,15 @@ class BatchNorm(Layer):
         share = where(equal(weight, 0), 0, 1 / weight)
         return ops.map(means * share), variances * share
 
-    def _measured(self, ops: Program, x: Tensor, part: Part) -> tuple[Tensor, Expr]:
+    def _measured(self, ops: Program, x: Tensor, part: MaskedAxes) -> tuple[Tensor, Expr]:
         """The batch's mean and variance, which also join the sums."""
-        centre = part.mean(ops, x)
-        spread = part.variance(ops, x - centre)
+        mean = part.mean(ops, x)
+        variance = part.variance(ops, x - mean)
         if x.size:
             count, kept = part.count, self._param.moving_average_fraction
             means, variances, weight = self._sums(x)
-            unbiased = spread * (count / maximum(count - 1, 1.0))
-            pairs = (means, centre), (variances, unbiased)
+            unbiased = variance * (count / maximum(count - 1, 1.0))
+            pairs = (means, mean), (variances, unbiased)
             if self.blobs[3:]:
                 ops.assign_all(
                     [(old, old + (new - old) / (weight * kept + 1)) for old, new in pairs]
@@ -134,4 +134,4 @@ class BatchNorm(Layer):
             else:
                 ops.assign_all([(old, old * kept + new) for old, new in pairs])
             ops.assign(weight, weight * kept + 1)
-        return centre, spread
+        return mean, variance

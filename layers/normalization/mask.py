@@ -7,7 +7,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ..core.layer import BackwardContext, Forward, Gradients, Layer, exactly
 from ..core.registry import register
-from .moments import Part
+from .moments import MaskedAxes
 
 
 @register("Mask")
@@ -42,7 +42,9 @@ def is_real(layer: Layer, x: Tensor, mask: Tensor) -> Expr:
     return ~equal(spread[(*[slice(None)] * spread.rank, *[None] * (x.rank - spread.rank))], 0)
 
 
-def real_part(layer: Layer, ops: Program, bottoms: Sequence[Tensor], axes: Sequence[int]) -> Part:
+def real_part(
+    layer: Layer, ops: Program, bottoms: Sequence[Tensor], axes: Sequence[int]
+) -> MaskedAxes:
     """Of the first bottom: all of it, unless there is a mask."""
     x = bottoms[0]
-    return Part.of(ops, x.shape, axes, is_real(layer, x, bottoms[1]) if bottoms[1:] else None)
+    return MaskedAxes.of(ops, x.shape, axes, is_real(layer, x, bottoms[1]) if bottoms[1:] else None)

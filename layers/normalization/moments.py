@@ -10,7 +10,7 @@ from ...backends.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Part:
+class MaskedAxes:
     """The elements that a mean takes: those along `axes` for which `is_real`, if given, holds."""
 
     axes: Sequence[int]
@@ -18,18 +18,20 @@ class Part:
     count: Operand  # at least 1, so that the mean of nothing is 0
 
     @staticmethod
-    def of(ops: Program, shape: Shape, axes: Sequence[int], is_real: Expr | None = None) -> "Part":
+    def of(
+        ops: Program, shape: Shape, axes: Sequence[int], is_real: Expr | None = None
+    ) -> "MaskedAxes":
         count = prod(shape[axis] for axis in axes if is_real is None or is_real.shape[axis] == 1)
         if is_real is None:
-            return Part(axes, None, float(max(count, 1)))
-        return Part(axes, is_real, ops.map(maximum(ops.sum(is_real, axes) * count, 1)))
+            return MaskedAxes(axes, None, float(max(count, 1)))
+        return MaskedAxes(axes, is_real, ops.map(maximum(ops.sum(is_real, axes) * count, 1)))
 
-    def only(self, value: Expr) -> Expr:
+    def masked(self, value: Expr) -> Expr:
         return value if self.is_real is None else where(self.is_real, value, 0)
 
     def mean(self, ops: Program, value: Expr) -> Tensor:
         """The axes stay, with size 1."""
-        return ops.map(ops.sum(self.only(value), self.axes) * (1 / self.count))
+        return ops.map(ops.sum(self.masked(value), self.axes) * (1 / self.count))
 
     def variance(self, ops: Program, centred: Expr) -> Tensor:
         """A pass of its own, since E(x * x) - E(x) ** 2 cancels when the mean is large."""
@@ -37,4 +39,4 @@ class Part:
 
     def standardised_gradient(self, ops: Program, y: Expr, dy: Tensor) -> Expr:
         """The gradient of x, times the deviation, where y = (x - mean) / deviation."""
-        return self.only(dy - self.mean(ops, dy) - y * self.mean(ops, dy * y))
+        return self.masked(dy - self.mean(ops, dy) - y * self.mean(ops, dy * y))

@@ -6,11 +6,11 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ..core.layer import BackwardContext, Forward, Gradients, Layer
 from ..core.registry import register
-from .moments import Part
+from .moments import MaskedAxes
 
 
 class _Saved(NamedTuple):
-    part: Part
+    part: MaskedAxes
     gain: Tensor | None  # 1 / (deviation + eps), with normalize_variance
 
 
@@ -29,7 +29,7 @@ class MVN(Layer):
         if x.rank > 4:
             raise self.error(f"it takes up to 4 axes, but the bottom has shape {x.shape}.")
         x = ops.reshape(x, (*x.shape, 1, 1, 1, 1)[:4])
-        part = Part.of(ops, x.shape, (1, 2, 3) if param.across_channels else (2, 3))
+        part = MaskedAxes.of(ops, x.shape, (1, 2, 3) if param.across_channels else (2, 3))
         centred = x - part.mean(ops, x)
         if not param.normalize_variance:
             return Forward([centred], _Saved(part, None))

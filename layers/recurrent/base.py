@@ -5,7 +5,7 @@ from math import prod
 from typing import ClassVar, NamedTuple
 
 from ...backends.ir.expr import Expr, Shape, zeros
-from ...backends.ir.program import Program, Turn
+from ...backends.ir.program import Program, StepIndexer
 from ...backends.ir.tensor import Tensor, dense_strides
 from ..core.blob import Blob
 from ..core.layer import BackwardContext, Forward, Gradients, Layer
@@ -33,15 +33,17 @@ class Recurrent(Layer):
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]]  # "h" comes first
 
-    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
-        """Stores the state after one step. `recalled` is W_h h, and still lacks cont.
+    def step(
+        self, ops: Program, at: StepIndexer, saved: Unrolled, hidden_projection: Tensor
+    ) -> None:
+        """Stores the state after one step. `hidden_projection` is W_h h, and still lacks cont.
 
         It may overwrite its row of `saved.inputs` with what the backward pass needs.
         """
         raise NotImplementedError
 
     def step_back(
-        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+        self, ops: Program, at: StepIndexer, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
     ) -> None:
         """Stores in `targets` the gradient of one step's input, and then those of the cells.
 
@@ -94,8 +96,8 @@ class Recurrent(Layer):
         saved = Unrolled(x, static, bottoms[1][:, :, None], inputs, hidden, cells, cells_before)
         weights = self._turned(ops, self.blobs[2 + self._has_static], steps)
         with ops.loop(steps) as at:
-            recalled = ops.matmul(at(hidden[:-1]), weights)
-            self.step(ops, at, saved, recalled)
+            hidden_projection = ops.matmul(at(hidden[:-1]), weights)
+            self.step(ops, at, saved, hidden_projection)
         final = [hidden[steps:], *(cell[None] for cell in cells)]
         for target, value in zip(state, final, strict=False):
             ops.assign(target, value)

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...backends.ir.expr import Expr, tanh
-from ...backends.ir.program import Program, Turn
+from ...backends.ir.program import Program, StepIndexer
 from ...backends.ir.tensor import Tensor
 from ..activation.sigmoid import sigmoid
 from ..core.layer import BackwardContext, Count, Forward, Gradients, Layer, exactly
@@ -82,17 +82,19 @@ class LSTM(Recurrent):
             self.backend.write(forget, self.backend.read(forget) + forget_bias)
             bias.data_written(self.backend)
 
-    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
+    def step(
+        self, ops: Program, at: StepIndexer, saved: Unrolled, hidden_projection: Tensor
+    ) -> None:
         gates, h, cont = _gates(at(saved.inputs)), at(saved.hidden[1:]), at(saved.cont)
         (c,), (c_before,) = saved.cells, saved.cells_before
-        inputs = [a + cont * b for a, b in zip(gates, _gates(recalled), strict=True)]
+        inputs = [a + cont * b for a, b in zip(gates, _gates(hidden_projection), strict=True)]
         cell = _Cell.of(inputs, c, cont)
         targets = (*gates, at(c_before), c, h)
         values = (cell.i, cell.f, cell.o, cell.g, cell.c_before, *cell.outputs())
         ops.assign_all(list(zip(targets, values, strict=True)))
 
     def step_back(
-        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+        self, ops: Program, at: StepIndexer, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
     ) -> None:
         (d_input, dc), (c_before,) = targets, saved.cells_before
         i, f, o, g = _gates(at(saved.inputs))

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...backends.ir.expr import Expr, Shape, tanh
-from ...backends.ir.program import Program, Turn
+from ...backends.ir.program import Program, StepIndexer
 from ...backends.ir.tensor import Tensor
 from ..core.layer import BackwardContext, Count, Forward, Gradients
 from ..core.registry import register
@@ -43,12 +43,14 @@ class RNN(Recurrent):
         gradients = super().backward(ops, replace(context, gradients=[dh]))
         return [*gradients, ops.matmul(rows.transpose(), h), ops.sum(rows, 0)[0]]
 
-    def step(self, ops: Program, at: Turn, saved: Unrolled, recalled: Tensor) -> None:
-        given, h = at(saved.inputs), at(saved.hidden[1:])
-        ops.assign(h, tanh(given + at(saved.cont) * recalled))
+    def step(
+        self, ops: Program, at: StepIndexer, saved: Unrolled, hidden_projection: Tensor
+    ) -> None:
+        input_projection, h = at(saved.inputs), at(saved.hidden[1:])
+        ops.assign(h, tanh(input_projection + at(saved.cont) * hidden_projection))
 
     def step_back(
-        self, ops: Program, at: Turn, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
+        self, ops: Program, at: StepIndexer, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
     ) -> None:
         (d_input,), h = targets, at(saved.hidden[1:])
         ops.assign(d_input, dh * (1 - h * h))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ...backends.ir.expr import Expr
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
-from ..core.chunked_reduce import fold
+from ..core.chunked_reduce import chunked_reduce
 from ..core.layer import BackwardContext, Gradients, Layer, at_least
 from ..core.registry import register
 
@@ -21,4 +21,4 @@ class Split(Layer):
 
     def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
         first, *rest = context.gradients
-        return [fold(ops, operator.add, first, rest)]
+        return [chunked_reduce(ops, operator.add, first, rest)]

@@ -11,7 +11,7 @@ from .convolution import Convolution
 from .patches import patches, tap_axes, taps
 
 # Bilinear upsampling blends 4 pixels, or 8 in three dimensions; bicubic blends 16.
-_MOST_BLENDED = 16
+_MAX_BLENDED = 16
 
 
 @register("Deconvolution")
@@ -57,7 +57,7 @@ class Deconvolution(Convolution):
         return (
             self._param.group == self._channels == self._param.num_output
             and set(window.dilation) == {1}
-            and prod(_blended(window)) <= _MOST_BLENDED
+            and prod(_blended(window)) <= _MAX_BLENDED
         )
 
 

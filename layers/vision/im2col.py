@@ -9,7 +9,7 @@ from ...backends.ir.tensor import Tensor
 from ...protos.fields import given_fields
 from ..core.layer import BackwardContext, Forward, Gradients, Layer
 from ..core.registry import register
-from .patches import fold, patches, tap_axes
+from .patches import col2im, patches, tap_axes
 from .window_settings import CONVOLUTION, Sliding
 
 _FOR_WEIGHTS = ("num_output", "group", "bias_term", "weight_filler", "bias_filler")
@@ -51,4 +51,4 @@ class Im2col(Layer):
         window, swap = context.saved
         split = (prod(shape[:axis]), shape[axis], *window.kernel, *window.output)
         parts = ops.reshape(context.gradients[0], split).transpose(*swap)
-        return [ops.reshape(fold(ops, parts, window), shape)]
+        return [ops.reshape(col2im(ops, parts, window), shape)]

@@ -20,7 +20,7 @@ def patches(ops: Program, x: Expr, window: Window) -> Tensor:
     return _windows_of(canvas, window)
 
 
-def fold(ops: Program, parts: Tensor, window: Window) -> Tensor:
+def col2im(ops: Program, parts: Tensor, window: Window) -> Tensor:
     """The gradient of `patches`: each pixel is the sum of the `parts` that lie on it."""
     canvas, inside = _blank_canvas(ops, parts.shape[:2], window, DType.REAL)
     # Windows may overlap, but one tap of all of them does not.

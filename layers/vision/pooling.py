@@ -8,8 +8,8 @@ from ...protos.fields import given_fields
 from ..core.layer import BackwardContext, Count, Forward, Gradients, Layer
 from ..core.registry import register
 from ..normalization.mask import real_part
-from ..normalization.moments import Part
-from .pooling_methods import Plain, Pooled, pool, pooling_window, spatial_sizes
+from ..normalization.moments import MaskedAxes
+from .pooling_methods import Pooled, PoolResult, pool, pooling_window, spatial_sizes
 from .window_settings import per_axis
 
 _BLOCK = "pooling_param"
@@ -45,7 +45,7 @@ class Pooling(Layer):
                 "Set round_mode: FLOOR."
             )
 
-    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Part | Pooled]:
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[MaskedAxes | Pooled]:
         window = self.window_for(bottoms[0].shape)
         if len(bottoms) > 1:
             part = real_part(self, ops, bottoms, range(2, bottoms[0].rank))
@@ -53,16 +53,16 @@ class Pooling(Layer):
         pooled = pool(self, ops, bottoms[0], self._param.pool, window, self.random_key)
         if len(self.spec.top) == 1:
             return Forward([pooled.y], pooled)
-        assert isinstance(pooled, Plain)
-        assert pooled.winners is not None
-        return Forward([pooled.y, to_real(pooled.winners)], pooled)
+        assert isinstance(pooled, PoolResult)
+        assert pooled.argmax_indices is not None
+        return Forward([pooled.y, to_real(pooled.argmax_indices)], pooled)
 
-    def backward(self, ops: Program, context: BackwardContext[Part | Pooled]) -> Gradients:
+    def backward(self, ops: Program, context: BackwardContext[MaskedAxes | Pooled]) -> Gradients:
         saved = context.saved
-        if isinstance(saved, Part):
+        if isinstance(saved, MaskedAxes):
             share = ops.map(context.gradients[0] / saved.count)
             x = context.bottoms[0]
-            return [ops.like(saved.only(share.broadcast_to(x.shape)), x)]
+            return [ops.like(saved.masked(share.broadcast_to(x.shape)), x)]
         return [saved.gradient(ops, context.gradients[0])]
 
     def window_for(self, shape: Shape) -> Window:

@@ -10,7 +10,7 @@ from ...backends.ir.random import RandomKey, uniform
 from ...backends.ir.tensor import Tensor, channels_last, positions
 from ...protos import caffe_pb2 as pb
 from ..core.layer import Layer
-from .patches import fold, patches, tap_axes, taps
+from .patches import col2im, patches, tap_axes, taps
 
 # A usual window takes one pass, and a global one needs no formula of its own.
 _TAPS_PER_PASS = 8
@@ -24,19 +24,19 @@ class Pooled(Protocol):
 
 
 @dataclass(frozen=True)
-class Plain:
-    """An average, or else one element of each window, whose index in its plane is in `winners`."""
+class PoolResult:
+    """Each window's average, or else the element that `argmax_indices` locates in its plane."""
 
     y: Tensor
-    winners: Tensor | None
+    argmax_indices: Tensor | None
     window: Window
 
     def gradient(self, ops: Program, dy: Tensor) -> Expr:
-        return ops.pool_gradient(dy, self.window, self.winners)
+        return ops.pool_gradient(dy, self.window, self.argmax_indices)
 
 
 @dataclass(frozen=True)
-class _Expected:
+class StochasticMean:
     """What stochastic pooling draws on average: the sum of squares over the sum."""
 
     y: Tensor
@@ -47,16 +47,16 @@ class _Expected:
     def gradient(self, ops: Program, dy: Tensor) -> Expr:
         y, dy = (ops.reshape(each, self.sums.shape) for each in (self.y, dy))
         parts = ops.map((2 * self.windows - y) * _ratio(dy, self.sums))
-        return fold(ops, parts, self.window)
+        return col2im(ops, parts, self.window)
 
 
 def pool(
     layer: Layer, ops: Program, x: Tensor, method: int, window: Window, key: RandomKey
 ) -> Pooled:
     if method == pb.PoolingParameter.MAX:
-        return Plain(*ops.max_pool(x, window), window)
+        return PoolResult(*ops.max_pool(x, window), window)
     if method == pb.PoolingParameter.AVE:
-        return Plain(ops.average_pool(x, window), None, window)
+        return PoolResult(ops.average_pool(x, window), None, window)
     windows = patches(ops, x, window)
     sums = ops.sum(windows, tap_axes(windows))
     shape = (*x.shape[:2], *window.output)
@@ -64,7 +64,7 @@ def pool(
         thresholds = (1 - uniform(key, shape)) * ops.reshape(sums, shape)
         return _draw(ops, windows, thresholds, window)
     squares = ops.sum(windows * windows, tap_axes(windows))
-    return _Expected(ops.reshape(_ratio(squares, sums), shape), windows, sums, window)
+    return StochasticMean(ops.reshape(_ratio(squares, sums), shape), windows, sums, window)
 
 
 def pooling_window(
@@ -94,7 +94,7 @@ def _ratio(numerator: Expr, sums: Tensor) -> Expr:
     return where(equal(sums, 0), 0, numerator / sums)
 
 
-def _draw(ops: Program, windows: Tensor, thresholds: Expr, window: Window) -> Plain:
+def _draw(ops: Program, windows: Tensor, thresholds: Expr, window: Window) -> PoolResult:
     """Takes the tap at which the running sum of each window reaches its threshold."""
     # Counted from 1, so that the zeros around the image become -1, which is no winner.
     numbers = patches(ops, positions((1, 1, *window.input)) + 1, window)
@@ -113,4 +113,4 @@ def _draw(ops: Program, windows: Tensor, thresholds: Expr, window: Window) -> Pl
             y, winner = where(wins, value, y), where(wins, number - 1, winner)
             left = where(left > 0, left - value, left)
         ops.assign_all(list(zip(stored, (left, y, winner), strict=True)))
-    return Plain(stored[1], stored[2], window)
+    return PoolResult(stored[1], stored[2], window)

@@ -1,13 +1,13 @@
 """Bring old nets and solvers into today's form, so that nothing else has to know the old ones.
 
-Each step changes the message in place and tells the Place where the fields have gone.
+Each step changes the message in place and tells the SourceLocation where the fields have gone.
 """
 
 import logging
 
 from ...errors import CupressoError
 from .. import caffe_pb2 as pb
-from ..place import Place
+from ..place import SourceLocation
 from .inputs import upgrade_inputs
 from .v0 import upgrade_v0
 from .v1 import upgrade_v1
@@ -19,7 +19,7 @@ _SOLVER_TYPES = {
 }
 
 
-def upgrade_net(net: pb.NetParameter, place: Place) -> None:
+def upgrade_net(net: pb.NetParameter, place: SourceLocation) -> None:
     if net.layers and net.layer:
         raise CupressoError(
             f'{place.child("layers")}: the net has old "layers" blocks as well as "layer" blocks, '
@@ -34,7 +34,7 @@ def upgrade_net(net: pb.NetParameter, place: Place) -> None:
     _freeze_batch_statistics(net, place)
 
 
-def upgrade_solver(solver: pb.SolverParameter, place: Place) -> None:
+def upgrade_solver(solver: pb.SolverParameter, place: SourceLocation) -> None:
     if solver.HasField("solver_type"):
         if solver.HasField("type"):
             message = "give either type or solver_type, not both."
@@ -49,7 +49,7 @@ def upgrade_solver(solver: pb.SolverParameter, place: Place) -> None:
         upgrade_net(net, place.child("test_net_param", index))
 
 
-def _freeze_batch_statistics(net: pb.NetParameter, place: Place) -> None:
+def _freeze_batch_statistics(net: pb.NetParameter, place: SourceLocation) -> None:
     """BatchNorm once needed three `param` blocks to keep the solver off its statistics."""
     for index, layer in enumerate(net.layer):
         if layer.type != "BatchNorm" or len(layer.param) != 3:

@@ -4,12 +4,12 @@ import logging
 
 from ...errors import CupressoError
 from .. import caffe_pb2 as pb
-from ..place import Moves, Place
+from ..place import Moves, SourceLocation
 
 log = logging.getLogger(__name__)
 
 
-def upgrade_inputs(net: pb.NetParameter, place: Place) -> None:
+def upgrade_inputs(net: pb.NetParameter, place: SourceLocation) -> None:
     if shapes := _shapes(net, place):
         layer = pb.LayerParameter(name="input", type="Input", top=net.input)
         layer.input_param.shape.extend(shapes)
@@ -19,7 +19,7 @@ def upgrade_inputs(net: pb.NetParameter, place: Place) -> None:
         net.ClearField(field)
 
 
-def _shapes(net: pb.NetParameter, place: Place) -> list[pb.BlobShape]:
+def _shapes(net: pb.NetParameter, place: SourceLocation) -> list[pb.BlobShape]:
     count = len(net.input)
     if not net.input_shape and not net.input_dim:
         if count:  # Old weight files name their inputs in this way.

@@ -9,7 +9,7 @@ from ...errors import CupressoError
 from ...spelling import did_you_mean
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
-from ..place import Moves, Place
+from ..place import Moves, SourceLocation
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ _RENAMED_FIELDS = {
 _INNER = ("layer", 0)
 
 
-def upgrade_v0(net: pb.NetParameter, place: Place) -> None:
+def upgrade_v0(net: pb.NetParameter, place: SourceLocation) -> None:
     _fold_padding(net, place)
     moves: Moves = {}
     for index, layer in enumerate(net.layers):
@@ -73,7 +73,7 @@ def upgrade_v0(net: pb.NetParameter, place: Place) -> None:
     place.record_moves(moves)
 
 
-def _fold_padding(net: pb.NetParameter, place: Place) -> None:
+def _fold_padding(net: pb.NetParameter, place: SourceLocation) -> None:
     """Each reader of a padding layer takes over its `pad` and its bottom."""
     paddings: dict[str, int] = {}  # by top
     moves: Moves = {}
@@ -103,7 +103,7 @@ def _fold_padding(net: pb.NetParameter, place: Place) -> None:
     place.record_moves(moves)
 
 
-def _convert(layer: pb.V1LayerParameter, place: Place) -> Moves:
+def _convert(layer: pb.V1LayerParameter, place: SourceLocation) -> Moves:
     kind, inner = layer.layer.type, place.child(*_INNER)
     if kind not in _TYPES:
         fact = f'unknown layer type "{kind}" in a V0 net.{did_you_mean(kind, _TYPES)}'
@@ -140,5 +140,5 @@ def _assign(message: Message, field: str, value: Any) -> None:
         current.MergeFrom(value)
 
 
-def _about(layer: pb.V1LayerParameter, place: Place, fact: str) -> str:
+def _about(layer: pb.V1LayerParameter, place: SourceLocation, fact: str) -> str:
     return f'{place}: layer "{layer.layer.name or layer.name}": {fact}'

@@ -2,7 +2,7 @@
 
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
-from ..place import Moves, Place
+from ..place import Moves, SourceLocation
 
 # The names that are not simply the enum's words, capitalised and joined.
 _IRREGULAR_TYPES = {
@@ -36,7 +36,7 @@ _DATA_SETTINGS = {
 _TRANSFORMATIONS = ("scale", "mean_file", "crop_size", "mirror")
 
 
-def upgrade_v1(net: pb.NetParameter, place: Place) -> None:
+def upgrade_v1(net: pb.NetParameter, place: SourceLocation) -> None:
     moves: Moves = {}
     for index, old in enumerate(net.layers):
         new = net.layer.add()

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cupresso.errors import CupressoError
 from cupresso.formats.images import resize
-from cupresso.layers.detection.boxes import best_first, survivors
+from cupresso.layers.detection.boxes import best_first, non_max_suppression
 
 _CV_8U, _CV_32F = 0, 5
 
@@ -64,7 +64,7 @@ def NMSBoxes(
         raise CupressoError(f"There are {len(boxes)} boxes, but {len(given)} scores.")
     boxes[:, 2:] += boxes[:, :2]
     chosen = best_first(given, score_threshold, top_k or -1)
-    kept = chosen[survivors(boxes[chosen], nms_threshold, eta=eta)]
+    kept = chosen[non_max_suppression(boxes[chosen], nms_threshold, eta=eta)]
     return kept.astype(np.int32) if len(kept) else ()
 
 

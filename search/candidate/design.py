@@ -11,15 +11,15 @@ from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import parse_net
 from ..data.dataset import Examples
 from ..data.series import Layout
-from ..data.targets import Coding
-from .net_builder import Sketch
+from ..data.targets import LabelEncoder
+from .net_builder import NetBuilder
 
-Architecture = Callable[[Sketch, str], str]
+Architecture = Callable[[NetBuilder, str], str]
 """Adds the layers from the standardised series to one score for each output."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingConfig:
     learning_rate: float
     regularization_rate: float
     batch_size: int = 32
@@ -37,24 +37,26 @@ class Design:
 
     layers: Sequence[pb.LayerParameter]
     layout: Layout
-    coding: Coding
+    coding: LabelEncoder
     spreads: tuple[float, ...] = ()
 
     @staticmethod
-    def of(architecture: Architecture, layout: Layout, coding: Coding, train: Examples) -> "Design":
+    def of(
+        architecture: Architecture, layout: Layout, coding: LabelEncoder, train: Examples
+    ) -> "Design":
         """Inputs and targets are standardised by the moments of `train`."""
-        net, (mean, spread) = Sketch(layout, coding.outputs, coding.task), train.series.moments()
-        x = net.fixed("Scale", net.fixed("Bias", "data", [-mean]), [1 / spread], name="scaled")
+        net, (mean, std) = NetBuilder(layout, coding.outputs, coding.task), train.series.moments()
+        x = net.fixed("Scale", net.fixed("Bias", "data", [-mean]), [1 / std], name="scaled")
         scores = architecture(net, net.masked(x))
         if coding.labels:
             if scores != "scores":
                 net.layers[-1].top[0] = "scores"
             net.add("Softmax", "scores", name="output")
             return Design(net.layers, layout, coding)
-        mean, spread = train.targets.mean(0, np.float64), train.targets.std(0, np.float64)
-        spread = np.where(spread > 0, spread, 1)
-        net.fixed("Scale", scores, [spread, mean], name="output", scale_param={"bias_term": True})
-        return Design(net.layers, layout, coding, tuple(spread.tolist()))
+        mean, std = train.targets.mean(0, np.float64), train.targets.std(0, np.float64)
+        std = np.where(std > 0, std, 1)
+        net.fixed("Scale", scores, [std, mean], name="output", scale_param={"bias_term": True})
+        return Design(net.layers, layout, coding, tuple(std.tolist()))
 
     @property
     def inputs(self) -> list[str]:
@@ -71,8 +73,8 @@ class Design:
     def predicting_net(self, batch: int) -> pb.NetParameter:
         return pb.NetParameter(layer=[self.input_layer(batch), *self.layers])
 
-    def training_net(self, source: pb.LayerParameter, recipe: Recipe) -> pb.NetParameter:
-        net = Sketch(self.layout, self.coding.outputs, self.coding.task)
+    def training_net(self, source: pb.LayerParameter, recipe: TrainingConfig) -> pb.NetParameter:
+        net = NetBuilder(self.layout, self.coding.outputs, self.coding.task)
         if self.coding.labels:
             weights = {"class_weight": recipe.class_weights}
             net.add("SoftmaxWithLoss", "scores", "label", name="loss", loss_param=weights)
@@ -94,7 +96,7 @@ class Design:
         return net if places else None
 
 
-def solver_for(recipe: Recipe, **fields: Any) -> pb.SolverParameter:
+def solver_for(recipe: TrainingConfig, **fields: Any) -> pb.SolverParameter:
     """Adam as Keras has it. Keras adds r * w^2 to the loss, whose slope is 2 r w."""
     solver = pb.SolverParameter(type="Adam", momentum=0.9, momentum2=0.999, delta=1e-7, **fields)
     solver.base_lr, solver.weight_decay = recipe.learning_rate, 2 * recipe.regularization_rate
@@ -110,7 +112,7 @@ def written_architecture(given: str | pb.NetParameter) -> Architecture:
     if not any("scores" in layer.top for layer in layers):
         raise CupressoError('The layers must read the blob "series", and end in the top "scores".')
 
-    def architecture(net: Sketch, x: str) -> str:
+    def architecture(net: NetBuilder, x: str) -> str:
         net.layers[-1].top[0] = "series"
         for layer in net.layers:  # so that no name of ours clashes with one of the user's
             layer.name = f"input_{layer.name}"

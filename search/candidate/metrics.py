@@ -11,7 +11,7 @@ from ..data.series import Floats
 from ..task import Task
 
 Matrix = NDArray[np.float64]
-_LEAST_PROBABILITY = 1e-7
+_MIN_PROBABILITY = 1e-7
 
 
 def _accuracy(outputs: Matrix, wanted: Matrix) -> float:
@@ -64,6 +64,6 @@ def scores(
         loss = _squared(found, wanted)
     else:
         wanted = np.equal.outer(targets, np.arange(found.shape[1])).astype(np.float64)
-        losses = -np.log(np.maximum((found * wanted).sum(1), _LEAST_PROBABILITY))
+        losses = -np.log(np.maximum((found * wanted).sum(1), _MIN_PROBABILITY))
         loss = float(np.mean(losses * (wanted @ class_weights if class_weights else 1)))
     return {"loss": loss} | {name: _METRICS[name](found, wanted) for name in names}

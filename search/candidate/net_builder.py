@@ -19,7 +19,7 @@ UNPENALISED = {"decay_mult": 0}
 _STEM_KERNEL = 9
 
 
-class Sketch:
+class NetBuilder:
     """Each method adds layers and returns the name of their last top."""
 
     def __init__(self, layout: Layout, outputs: int, task: Task) -> None:

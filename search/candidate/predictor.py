@@ -14,17 +14,17 @@ from ...engine.log import quiet
 from ...engine.net.net import Net
 from ...engine.net.weights import copy_layers
 from ...errors import CupressoError
-from ...layers.core.context import Run
+from ...layers.core.context import Session
 from ...protos import caffe_pb2 as pb
-from ...protos.place import Place
+from ...protos.place import SourceLocation
 from ...protos.prototxt import Parsed
 from ..data.series import Floats, Series
 from .design import Design
 from .weights import Weights
 
-PLACE = Place.unknown("the model")
+PLACE = SourceLocation.unknown("the model")
 # A predicting pass takes at most so many series, and so many of their steps.
-_MOST_SERIES, _MOST_STEPS = 64, 1 << 13
+_MAX_SERIES, _MAX_STEPS = 64, 1 << 13
 
 
 class Predictor:
@@ -40,7 +40,7 @@ class Predictor:
 
     def __call__(self, series: Series) -> Floats:
         """All passes have one size, and so one plan. The last is filled up with repeats."""
-        most = max(1, min(_MOST_SERIES, _MOST_STEPS // series.layout.steps))
+        most = max(1, min(_MAX_SERIES, _MAX_STEPS // series.layout.steps))
         passes = -(-len(series) // most)
         outputs = []
         for rows in np.resize(np.arange(len(series)), (passes, -(-len(series) // passes))):
@@ -53,7 +53,7 @@ def build_net(design: Design, gpu: int | None = None) -> Net:
     """For prediction, with no weights yet."""
     with quiet():
         source = Parsed(design.predicting_net(1), PLACE)
-        net = Net(source, pb.NetState(phase=pb.TEST), Run(backend_for(gpu)))
+        net = Net(source, pb.NetState(phase=pb.TEST), Session(backend_for(gpu)))
     check_output(net, design)
     return net
 

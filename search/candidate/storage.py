@@ -20,8 +20,8 @@ from ...protos.limits import MAX_BYTES
 from ...protos.prototxt import read_net
 from ..data.dataset import Examples
 from ..data.series import Layout
-from ..data.targets import UNKNOWN, Coding
-from .design import Design, Recipe, solver_for
+from ..data.targets import UNKNOWN, LabelEncoder
+from .design import Design, TrainingConfig, solver_for
 from .ownership import (
     FACTS,
     MODEL_FILES,
@@ -42,7 +42,7 @@ _STEPS = 1000
 class Saved:
     design: Design
     weights: Weights
-    recipe: Recipe
+    recipe: TrainingConfig
     metrics: Sequence[str]
     columns: Sequence[str] = ()  # of the table that it was trained on
 
@@ -116,8 +116,11 @@ def read_model(path: StrPath) -> Saved:
         facts = json.loads(read_file(folder / FACTS, MAX_BYTES))
         if facts["version"] > VERSION:
             raise CupressoError(f"{path}: a later version of Cupresso wrote this model. Upgrade.")
-        coding, layout = Coding(facts["outputs"], tuple(facts["labels"])), Layout(**facts["layout"])
-        recipe = Recipe(
+        coding, layout = (
+            LabelEncoder(facts["outputs"], tuple(facts["labels"])),
+            Layout(**facts["layout"]),
+        )
+        recipe = TrainingConfig(
             **facts["recipe"] | {"class_weights": tuple(facts["recipe"]["class_weights"])}
         )
         spreads, metrics, columns = (tuple(facts[x]) for x in ("spreads", "metrics", "columns"))

@@ -15,19 +15,19 @@ from ...layers.core.blob import Blob
 from ...protos.prototxt import Parsed
 from ..data.dataset import Examples
 from ..data.series import Floats, Rows, Series
-from .design import Design, Recipe, solver_for
+from .design import Design, TrainingConfig, solver_for
 from .predictor import PLACE, Predictor, backend_for, check_output, feed, output_of
 from .weights import Weights
 
 _NEVER = 2**31 - 1
-_MOST_MEASURED = 2048  # series, for BatchNorm's statistics
+_MAX_MEASURED = 2048  # series, for BatchNorm's statistics
 
 
 class Training:
     def __init__(
         self,
         design: Design,
-        recipe: Recipe,
+        recipe: TrainingConfig,
         examples: Examples,
         seed: int,
         gpu: int | None = None,
@@ -98,7 +98,7 @@ class Training:
                 net.backend.write(blob.data, 0)
         # Its own generator, so that validating changes nothing in the training.
         epoch = self._epoch(np.random.default_rng(0))
-        for rows in epoch[: -(-_MOST_MEASURED // self._batch)]:
+        for rows in epoch[: -(-_MAX_MEASURED // self._batch)]:
             feed(net, self._examples.series[rows])
             runner.run()
         self._is_measured = True

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from ...formats.models.weights import StoredLayer
 
-_MOST_IN_MEMORY = 1 << 20  # bytes
+_MAX_IN_MEMORY = 1 << 20  # bytes
 
 
 class Weights:
@@ -19,7 +19,7 @@ class Weights:
         self._layers = [StoredLayer(layer.name, layer.blobs) for layer in layers if layer.blobs]
         self._path: str | None = None
         size = sum(blob.data.nbytes for layer in self._layers for blob in layer.blobs.values())
-        if size > _MOST_IN_MEMORY:
+        if size > _MAX_IN_MEMORY:
             descriptor, self._path = tempfile.mkstemp(prefix="cupresso-weights-")
             weakref.finalize(self, _remove, self._path, os.getpid())
             with open(descriptor, "wb") as file:

@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 
 from ...errors import CupressoError
 from .series import Floats, Layout, Rows, Series, as_series
-from .targets import Coding
+from .targets import LabelEncoder
 
 
 @dataclass(frozen=True)
 class Examples:
     series: Series
-    targets: Floats  # as `Coding.encode` gives them
+    targets: Floats  # as `LabelEncoder.encode` gives them
 
     @staticmethod
-    def of(x: Any, y: Any, coding: Coding, layout: Layout, names: tuple[str, str]) -> "Examples":
+    def of(
+        x: Any, y: Any, coding: LabelEncoder, layout: Layout, names: tuple[str, str]
+    ) -> "Examples":
         series, targets = as_series(x, names[0]), coding.encode(y, names[1])
         if len(series) != len(targets):
             raise CupressoError(

@@ -21,7 +21,7 @@ _FEW_CLASSES = 20
 
 
 @dataclass(frozen=True)
-class Coding:
+class LabelEncoder:
     """`labels` names the classes in the order of the outputs, and is empty for regression."""
 
     outputs: int
@@ -77,11 +77,11 @@ class Coding:
 
 def coding_for(
     given: Any, name: str, task: str | None = None, outputs: int | None = None
-) -> Coding:
+) -> LabelEncoder:
     """From the training labels. `task` and `outputs` are read off them unless given."""
     y = _checked(given, name)
     if as_task(task or _guess_task(y, name)) is Task.regression:
-        coding = Coding(outputs or y[0].size)
+        coding = LabelEncoder(outputs or y[0].size)
         if not np.ptp(coding.encode(y, name), axis=0).any():
             raise CupressoError(f"{name} has one value throughout, so there is nothing to learn.")
         return coding
@@ -93,7 +93,7 @@ def coding_for(
         raise CupressoError(
             f"{name} has {len(labels)} classes, but the model has {outputs} outputs."
         )
-    coding = Coding(len(labels), labels)
+    coding = LabelEncoder(len(labels), labels)
     if len(np.unique(coding.encode(y, name))) < 2:
         raise CupressoError(f'{name} has a single class, "{_plain(found[0])}". Give at least two.')
     return coding

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..candidate.net_builder import LECUN, Sketch
+from ..candidate.net_builder import LECUN, NetBuilder
 from ..task import Task
 from .family import Family, Hyperparameters, Span
 
@@ -25,7 +25,7 @@ class CNN(Family):
 
     def sketch(
         self,
-        net: Sketch,
+        net: NetBuilder,
         x: str,
         filters: Sequence[int],
         fc_hidden_nodes: int,

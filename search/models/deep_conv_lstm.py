@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..candidate.net_builder import GLOROT, UNPENALISED, Sketch
+from ..candidate.net_builder import GLOROT, UNPENALISED, NetBuilder
 from .family import Family, Hyperparameters, Span
 
 _ALONG_TIME = {"kernel_size": [3, 1], "pad": [1, 0]}
@@ -26,7 +26,9 @@ class DeepConvLSTM(Family):
             "lstm_dims": [draw("lstm_dims", n) for n in range(draw("lstm_layers"))],
         }
 
-    def sketch(self, net: Sketch, x: str, filters: Sequence[int], lstm_dims: Sequence[int]) -> str:
+    def sketch(
+        self, net: NetBuilder, x: str, filters: Sequence[int], lstm_dims: Sequence[int]
+    ) -> str:
         cont, x = _continuation(net, x), _permute(net, x, 0, 2, 1)
         x = net.add("Reshape", x, reshape_param={"shape": {"dim": [1]}, "axis": 1, "num_axes": 0})
         for count in filters:
@@ -44,11 +46,11 @@ class DeepConvLSTM(Family):
         return net.dense(net.add("Dropout", x), net.outputs)
 
 
-def _permute(net: Sketch, x: str, *order: int) -> str:
+def _permute(net: NetBuilder, x: str, *order: int) -> str:
     return net.add("Permute", x, permute_param={"order": order})
 
 
-def _continuation(net: Sketch, x: str) -> str:
+def _continuation(net: NetBuilder, x: str) -> str:
     """(steps, batch): 0 at the first step, and 1 after it."""
     x = _permute(net, x, 2, 0, 1)
     x = net.add("Reduction", x, reduction_param={"axis": 2}, propagate_down=[False])
@@ -57,7 +59,7 @@ def _continuation(net: Sketch, x: str) -> str:
     return net.add("Concat", *filled, concat_param={"axis": 0})
 
 
-def _split_at(net: Sketch, x: str, step: int, keeps_both: bool = False) -> list[str]:
+def _split_at(net: NetBuilder, x: str, step: int, keeps_both: bool = False) -> list[str]:
     """The steps before and from `step`, where time is the first axis and has that many."""
     if net.steps == 1:
         return [x]

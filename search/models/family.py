@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from ...errors import CupressoError
-from ..candidate.net_builder import Sketch
+from ..candidate.net_builder import NetBuilder
 from ..data.arguments import check_count, check_keywords, new_seed
 from ..model import Model
 from ..task import Task
@@ -19,7 +19,7 @@ from ..task import Task
 Hyperparameters = dict[str, Any]
 
 
-class Dice(Protocol):
+class Sampler(Protocol):
     """Draws with both ends included. An Optuna trial is such a thing."""
 
     def suggest_int(self, name: str, low: int, high: int) -> int: ...
@@ -97,13 +97,14 @@ class Family:
         self._ranges = ranges
 
     def generate_hyperparameters(self) -> Hyperparameters:
-        return self.throw(RandomDice(new_seed()))
+        return self.sample(RandomDice(new_seed()))
 
-    def throw(self, dice: Dice) -> Hyperparameters:
+    def sample(self, sampler: Sampler) -> Hyperparameters:
         drawn: Hyperparameters = {
-            name: 10 ** dice.suggest_float(f"log_{name}", *self._exponents(name)) for name in _RATES
+            name: 10 ** sampler.suggest_float(f"log_{name}", *self._exponents(name))
+            for name in _RATES
         }
-        steps, stride = self.x_shape[1], self._stride(dice)
+        steps, stride = self.x_shape[1], self._stride(sampler)
 
         def draw(name: str, position: int | None = None) -> int:
             span = self.spans[name]
@@ -111,7 +112,7 @@ class Family:
             if name == "max_kernel_size" and steps:
                 low, high = (min(end, -(-steps // stride)) for end in (low, high))
             label = f"{self.model_name}_{name}{'' if position is None else position}"
-            return dice.suggest_int(label + f"_at_{stride}" * ("kernel" in name), low, high)
+            return sampler.suggest_int(label + f"_at_{stride}" * ("kernel" in name), low, high)
 
         return drawn | self.draw(draw) | ({"stride": stride} if stride > 1 else {})
 
@@ -136,10 +137,10 @@ class Family:
         """The arguments of `sketch`. `draw` takes a key of `spans` and, in a list, a position."""
         return {name: draw(name) for name in self.spans}
 
-    def sketch(self, net: Sketch, x: str, *args: Any, **kwargs: Any) -> str:
+    def sketch(self, net: NetBuilder, x: str, *args: Any, **kwargs: Any) -> str:
         raise NotImplementedError
 
-    def _layers(self, stride: int, shape: Hyperparameters, net: Sketch, x: str) -> str:
+    def _layers(self, stride: int, shape: Hyperparameters, net: NetBuilder, x: str) -> str:
         return self.sketch(net, net.shorten(x, stride, self.stem_filters), **shape)
 
     def _exponents(self, name: str) -> list[float]:
@@ -153,11 +154,11 @@ class Family:
             defaults = defaults[::-1]  # Then "low" is the larger rate.
         return sorted(d if x is None else -abs(x) for x, d in zip(given, defaults, strict=True))
 
-    def _stride(self, dice: Dice) -> int:
+    def _stride(self, sampler: Sampler) -> int:
         """The least, doubled any number of times."""
         defaults, steps = STRIDE.usual, self.x_shape[1]
         if self.is_quick and steps:
             fewest, most = _QUICK_STEPS
             defaults = 1 << ((steps - 1) // most).bit_length(), max(steps // fewest, 1)
         low, high = STRIDE.ends(self._ranges, defaults)
-        return low << dice.suggest_int("log_stride", 0, int(log2(high // low)))
+        return low << sampler.suggest_int("log_stride", 0, int(log2(high // low)))

@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from ..candidate.net_builder import Sketch
+from ..candidate.net_builder import NetBuilder
 from .family import Family, Span
 
 _BOTTLENECK = 32
@@ -18,7 +18,7 @@ class InceptionTime(Family):
 
     def sketch(
         self,
-        net: Sketch,
+        net: NetBuilder,
         x: str,
         filters_number: int,
         network_depth: int = 6,

@@ -3,7 +3,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..candidate.net_builder import FROZEN, Sketch, same_length
+from ..candidate.net_builder import FROZEN, NetBuilder, same_length
 from .family import Family, Span
 from .inception_time import halvings
 
@@ -21,7 +21,7 @@ class LITE(Family):
     }
 
     def sketch(
-        self, net: Sketch, x: str, filters_number: int = 32, max_kernel_size: int = 40
+        self, net: NetBuilder, x: str, filters_number: int = 32, max_kernel_size: int = 40
     ) -> str:
         kernels, detectors = halvings(max_kernel_size), _detectors(max(max_kernel_size, 2))
         branches = [net.convolve(x, filters_number, kernel) for kernel in kernels]

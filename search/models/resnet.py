@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from ..candidate.net_builder import Sketch
+from ..candidate.net_builder import NetBuilder
 from .family import Family, Span
 
 _GROWTH = 1.41
@@ -18,7 +18,7 @@ class ResNet(Family):
 
     def sketch(
         self,
-        net: Sketch,
+        net: NetBuilder,
         x: str,
         min_filters_number: int,
         max_kernel_size: int,

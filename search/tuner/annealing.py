@@ -14,7 +14,7 @@ from ..data.series import Floats
 from ..model import Model
 
 ROUNDS = 10
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 
 
 def anneal(
@@ -34,7 +34,7 @@ def anneal(
             now = time.monotonic()
             if training.steps == 1:  # which has compiled kernels, and says nothing of the pace
                 paced_from = (1, now)
-            elif training.steps >= _LEAST_STEPS:
+            elif training.steps >= _MIN_STEPS:
                 pace = (now - paced_from[1]) / (training.steps - paced_from[0])
                 end = int(min(steps, training.steps + max(deadline - now, 0) / max(pace, 1e-9)))
                 training.end_decay_at(max(end, training.steps + 1))

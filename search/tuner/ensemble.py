@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...protos import caffe_pb2 as pb
-from ..candidate.net_builder import Sketch
+from ..candidate.net_builder import NetBuilder
 from ..candidate.weights import Weights
 from ..model import Model
 from .results import Result
 
-_MOST_OF_A_FAMILY = 2
+_MAX_PER_FAMILY = 2
 
 
 def choose(results: Sequence[Result], count: int, margin: float) -> list[Result]:
@@ -23,7 +23,7 @@ def choose(results: Sequence[Result], count: int, margin: float) -> list[Result]
     close = [x for x in ranked if x["score"] <= 1.5 * ranked[0]["score"] + margin]
     seen, keys = Counter[str](), []
     for place, result in enumerate(close):
-        keys.append((seen[result["modeltype"]] // _MOST_OF_A_FAMILY, place))
+        keys.append((seen[result["modeltype"]] // _MAX_PER_FAMILY, place))
         seen[result["modeltype"]] += 1
     ordered = [close[place] for _, place in sorted(keys)]
     return (ordered * count)[:count]
@@ -35,7 +35,7 @@ def merged(members: Sequence[Model]) -> Model:
     if len(members) == 1:
         return members[0]
     design, weights = first.design, []
-    net = Sketch(design.layout, design.coding.outputs, design.coding.task)
+    net = NetBuilder(design.layout, design.coding.outputs, design.coding.task)
     for number, member in enumerate(members):
         prefix = f"member{number}_"
         net.layers += [_renamed(layer, prefix, design.inputs) for layer in member.design.layers]

@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 from ...errors import CupressoError
 from ..data.dataset import Examples
 from ..data.series import Floats, Series, resampled
-from ..data.targets import Coding
+from ..data.targets import LabelEncoder
 
 _BLOCK = 1 << 22  # values in memory at once
 
 
-def predict(train: Examples, series: Series, coding: Coding, k: int = 1) -> Floats:
+def predict(train: Examples, series: Series, coding: LabelEncoder, k: int = 1) -> Floats:
     """The share of the `k` neighbours in each class, or the mean of their targets."""
     if not 1 <= k <= len(train):
         raise CupressoError(f"k is {k}, but must lie between 1 and {len(train)}.")

@@ -13,7 +13,7 @@ from ...spelling import did_you_mean
 from ..data.arguments import check_keywords, new_seed
 from ..model import Model
 from ..models import FAMILIES, Family
-from ..models.family import Dice, Hyperparameters, RandomDice
+from ..models.family import Hyperparameters, RandomDice, Sampler
 from ..task import Task
 
 ModelTypes = str | type | Sequence[str | type]
@@ -46,18 +46,20 @@ class Space:
             self.families[family.model_name] = family
             if isinstance(family, Family):
                 family.is_quick = is_quick
-                family.throw(RandomDice(0))  # A bad range shows now, and not after an hour.
+                family.sample(RandomDice(0))  # A bad range shows now, and not after an hour.
 
-    def dealt(self, number: int, seed: int) -> str:
+    def family_for(self, number: int, seed: int) -> str:
         """The family of candidate `number`. Each round has them all, in a new order."""
         turn, place = divmod(number, len(self.families))
         order = np.random.default_rng(new_seed(seed, turn, 0)).permutation(len(self.families))
         return list(self.families)[int(order[place])]
 
-    def hyperparameters(self, name: str, seed: int, dice: Dice | None = None) -> Hyperparameters:
+    def hyperparameters(
+        self, name: str, seed: int, sampler: Sampler | None = None
+    ) -> Hyperparameters:
         family = self.families[name]
         if isinstance(family, Family):
-            return family.throw(dice or RandomDice(seed))
+            return family.sample(sampler or RandomDice(seed))
         with _seeded(seed):
             return dict(family.generate_hyperparameters())
 

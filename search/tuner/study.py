@@ -71,7 +71,7 @@ class Study:
         samplers, trial = self._optuna.samplers, self._study.ask()
         seed, names = new_seed(self._seed, trial.number, 1), list(space.families)
         if self._is_random or trial.number < _DEALT_ROUNDS * len(names):
-            family = {"family": space.dealt(trial.number, self._seed)}
+            family = {"family": space.family_for(trial.number, self._seed)}
             with warnings.catch_warnings(action="ignore"):  # It calls itself experimental.
                 sampler = samplers.PartialFixedSampler(family, samplers.RandomSampler(seed))
         else:

@@ -177,9 +177,12 @@ def pooling_arrays(channels, window):
 
 def both_poolings(window):
     def build(ops, x, dy):
-        largest, winners = ops.max_pool(x, window)
-        gradients = ops.pool_gradient(dy, window, winners), ops.pool_gradient(dy, window, None)
-        return maximum(largest, -9), winners, ops.average_pool(x, window), *gradients
+        largest, argmax_indices = ops.max_pool(x, window)
+        gradients = (
+            ops.pool_gradient(dy, window, argmax_indices),
+            ops.pool_gradient(dy, window, None),
+        )
+        return maximum(largest, -9), argmax_indices, ops.average_pool(x, window), *gradients
 
     return build
 
@@ -188,14 +191,14 @@ def both_poolings(window):
 def test_the_reference_pools_by_the_definition_and_its_gradients_are_adjoint(name):
     channels, window = POOLINGS[name]
     x, dy = (array.astype(float) for array in pooling_arrays(channels, window))
-    largest, winners, mean, *gradients = run(EXACT, both_poolings(window), x, dy)
+    largest, argmax_indices, mean, *gradients = run(EXACT, both_poolings(window), x, dy)
     for output in np.ndindex(window.output):
         places = np.array([place for _, place in inputs_of(window, output)])
         values = x[:, :, places[:, 0], places[:, 1]]
         first = places[values.argmax(-1)] @ (window.input[1], 1)
         area = window.taps if any(window.pad) else len(places)
         np.testing.assert_array_equal(largest[..., *output], values.max(-1))
-        np.testing.assert_array_equal(winners[..., *output], first)
+        np.testing.assert_array_equal(argmax_indices[..., *output], first)
         np.testing.assert_allclose(mean[..., *output], values.sum(-1) / area)
     for y, dx in zip((largest, mean), gradients, strict=True):
         np.testing.assert_allclose(np.vdot(dx, x), np.vdot(dy, y))
@@ -215,7 +218,7 @@ def test_max_pooling_ignores_nan_and_takes_epilogues(backend):
     def build(ops, x, dy):
         x = ops.channels_last(x)
         alone, _ = ops.max_pool(x, window)
-        _, winners = ops.max_pool(x, window)
-        return alone + 1, where(x > 0, ops.pool_gradient(dy, window, winners) + 1, 0)
+        _, argmax_indices = ops.max_pool(x, window)
+        return alone + 1, where(x > 0, ops.pool_gradient(dy, window, argmax_indices) + 1, 0)
 
     assert_conforms(backend, build, x, dy)

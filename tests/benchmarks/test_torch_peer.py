@@ -8,7 +8,7 @@ import pytest
 
 from cupresso.engine.solver.nets import build_train_net
 from cupresso.engine.solver.solver import Solver
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
@@ -87,7 +87,7 @@ def test_a_twin_has_our_nets_parameters_and_sizes(module, torch, name, folder):
     spec = workloads.prepare(recipe, folder, noise=True)
     spec.net_param.layer[0].data_param.ClearField("num_records")
     source = parse_solver(str(spec), "solver")
-    net = build_train_net(source, Run(backend_named("reference")))
+    net = build_train_net(source, Session(backend_named("reference")))
     weighted = [node for node in net.nodes if node.layer.blobs]
     ours = [x.shape for n in weighted if n.layer.spec.type != "BatchNorm" for x in n.layer.blobs]
     kinds = "Convolution", "InnerProduct"

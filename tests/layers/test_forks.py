@@ -10,7 +10,7 @@ from cupresso.errors import CupressoError
 from support.forks import CASES, REGIONS, X, save_model
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -167,7 +167,9 @@ def test_dropout_without_scale_train_keeps_the_survivors_as_they_are():
 
 def test_scale_bias_keeps_running_means_that_test_then_uses():
     text, ones = layer("BatchNorm", "batch_norm_param { scale_bias: true }"), np.ones(8)
-    rig = Rig(text, X, parameters={"layer": [0 * ones, 0 * ones, np.zeros(1), 2 * ones, ones]})
+    rig = LayerHarness(
+        text, X, parameters={"layer": [0 * ones, 0 * ones, np.zeros(1), 2 * ones, ones]}
+    )
     trained = rig.run().tops["y"]
     learnt = [rig.net.backend.read(blob.data) for blob in rig.net.parameters]
     assert_close(learnt[1], X["x"].var((0, 2, 3), ddof=1))

@@ -20,7 +20,7 @@ from cupresso.layers.data.stream import Stream
 from cupresso.protos import caffe_pb2 as pb
 
 from support import forks
-from support.nets import Rig, build_net, input_layers, layer, normal
+from support.nets import LayerHarness, build_net, input_layers, layer, normal
 from support.pictures import noise
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
@@ -151,7 +151,7 @@ SEQUENCES = "".join(
 def test_backward_follows_its_own_forward_pass_and_not_the_latest(
     text, inputs, other_shapes, monkeypatch
 ):
-    expected, record_forward = Rig(text, inputs).run().arrays(), Net.record_forward
+    expected, record_forward = LayerHarness(text, inputs).run().arrays(), Net.record_forward
 
     def record_at_two_shapes(net, ops):
         traces = []
@@ -164,7 +164,7 @@ def test_backward_follows_its_own_forward_pass_and_not_the_latest(
         return traces[0]
 
     monkeypatch.setattr(Net, "record_forward", record_at_two_shapes)
-    np.testing.assert_equal(Rig(text, inputs).run().arrays(), expected)
+    np.testing.assert_equal(LayerHarness(text, inputs).run().arrays(), expected)
     assert np.abs(expected["gradient x"]).max() > 0
 
 

@@ -5,7 +5,7 @@ import pytest
 from cupresso.errors import CupressoError
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos import prototxt
-from cupresso.protos.place import Place
+from cupresso.protos.place import SourceLocation
 from cupresso.protos.prototxt import parse_net, parse_solver, read_net, read_solver
 
 from support.corpus import corpus_entries
@@ -88,7 +88,7 @@ def test_places_follow_fields_and_stop_at_the_nearest_one_present():
     assert str(settings.child("kernel_size", 1)) == "n:8"
     assert str(settings.child("weight_filler").child("kernel_size")) == "n:6"
     assert str(root.child("layer", 2)) == "n"
-    assert str(Place.unknown("made").child("layer")) == "made"
+    assert str(SourceLocation.unknown("made").child("layer")) == "made"
 
 
 def test_places_reach_into_a_net_inside_a_solver():

@@ -11,7 +11,7 @@ import caffe
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.cpu.runtime.compiler import Compiler
 from cupresso.engine.net.net import Net
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net, read_solver
@@ -69,7 +69,7 @@ def test_a_deploy_net_builds_or_names_what_it_lacks():
             Net(
                 read_net(entry["path"], layer_types()),
                 pb.NetState(phase="TEST"),
-                Run(backend_named("reference")),
+                Session(backend_named("reference")),
             )
         except caffe.CupressoError as error:
             failures[entry["file"]] = message = str(error)

@@ -8,7 +8,7 @@ import pytest
 
 from cupresso.errors import CupressoError
 
-from support.nets import Rig, check_backends_agree, check_gradients, layer, run_layers
+from support.nets import LayerHarness, check_backends_agree, check_gradients, layer, run_layers
 from support.real_caffe import pass_job, run_jobs
 
 
@@ -108,7 +108,7 @@ def _check_agreement(cases, backends, channels_last):
 def _check_against_caffe(cases, folder):
     """Caffe aborts if it is asked for the gradient of an index, so nothing forces those."""
     rigs = [
-        Rig(
+        LayerHarness(
             case.text("it"),
             case.named_inputs("it"),
             "cpu",

@@ -8,7 +8,7 @@ import numpy as np
 from cupresso.formats.datasets.sample import mnist_sample
 from cupresso.formats.models.blobs import write_mean
 
-from support.nets import Rig, layer, normal
+from support.nets import LayerHarness, layer, normal
 from support.real_caffe import Job
 from support.training import (
     ROOT,
@@ -36,7 +36,7 @@ def _loss(settings):
     return layer("SoftmaxWithLoss", settings, "x label"), _LABELLED
 
 
-# Prototxt, inputs, and perhaps the options of a Rig.
+# Prototxt, inputs, and perhaps the options of a LayerHarness.
 PASSES = {
     "convolution": _one("Convolution", "convolution", "num_output: 2 kernel_size: 3 stride: 2"),
     "dilated": _one(
@@ -69,7 +69,7 @@ PASSES = {
 
 def rig_for(name, backend="reference"):
     text, inputs, *options = PASSES[name]
-    return Rig(text, inputs, backend, **dict(*options))
+    return LayerHarness(text, inputs, backend, **dict(*options))
 
 
 def _filled(name, filler):

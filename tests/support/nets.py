@@ -17,7 +17,7 @@ import pytest
 from cupresso.backends.ir.program import Program
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.engine.net.net import Net
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
@@ -54,7 +54,7 @@ def input_layers(shapes):
 
 def build_net(text, backend="reference", phase="TRAIN", seed=0, **state):
     """A net with no weights yet. Messages call its file net.prototxt."""
-    run = Run(backend_named(backend), seed)
+    run = Session(backend_named(backend), seed)
     return Net(parse_net(text, "net.prototxt"), pb.NetState(phase=phase, **state), run)
 
 
@@ -79,7 +79,7 @@ class Result:
         return arrays
 
 
-class Rig:
+class LayerHarness:
     """Layers above Input blobs, planned once and run as often as wanted.
 
     `parameters` holds a list for some of the layers. An output with a loss weight takes no top
@@ -166,8 +166,8 @@ class Rig:
 
 
 def run_layers(text, inputs, backend="reference", **options):
-    """One pass. `options` are those of Rig."""
-    return Rig(text, inputs, backend, **options).run()
+    """One pass. `options` are those of LayerHarness."""
+    return LayerHarness(text, inputs, backend, **options).run()
 
 
 def check_gradients(text, inputs, skip=(), tolerance=1e-6, **options):
@@ -176,7 +176,7 @@ def check_gradients(text, inputs, skip=(), tolerance=1e-6, **options):
     `skip` names inputs that have no gradient, such as labels, and (layer name, index) of such
     parameters.
     """
-    rig, step = Rig(text, inputs, "float64", **options), 1e-6
+    rig, step = LayerHarness(text, inputs, "float64", **options), 1e-6
     result = rig.run()
     cases = {name: (array, result.gradients.get(name)) for name, array in rig.inputs.items()}
     for (name, index), (_, array) in rig.owned_parameters().items():

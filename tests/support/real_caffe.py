@@ -82,7 +82,7 @@ def read_arrays(path):
 
 
 def pass_job(rig, backward=True):
-    """What a `support.nets.Rig` runs. The results are named as in `Result.arrays`."""
+    """What a `support.nets.LayerHarness` runs. The results are named as in `Result.arrays`."""
     given = {f"input {name}": array for name, array in rig.inputs.items()}
     given |= {f"dy {name}": array for name, array in rig.top_gradients.items()}
     for (name, index), (_, array) in rig.owned_parameters().items():

@@ -9,7 +9,7 @@ from ...backends.cuda import GpuUnavailable, device_count
 from ...engine.execution.devices import cpu_backend, gpu_backend
 from ...engine.net.net import Net
 from ...errors import CupressoError
-from ...layers.core.context import Run
+from ...layers.core.context import Session
 from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import read_net
@@ -49,7 +49,7 @@ class CaffeFlags:
     def build_net(self, purpose: str, phase: "pb.Phase.ValueType") -> Net:
         source = read_net(self.require("model", purpose), layer_types())
         source.message.state.phase = phase
-        return Net(source, self.apply_state(source.message.state), Run(self.backend()))
+        return Net(source, self.apply_state(source.message.state), Session(self.backend()))
 
     def batches(self) -> int:
         if self.iterations < 1:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ...engine.analysis.lint import warn_of_net, warn_of_solver
-from ...engine.analysis.summary import Survey, Surveyed, survey
+from ...engine.analysis.summary import LayerSummary, NetSummary, summarize
 from ...engine.log import quiet
 from ...engine.net.weights import share_weights
-from ...engine.solver.early_stopping import Watch
+from ...engine.solver.early_stopping import EarlyStopping
 from ...engine.solver.nets import test_sources, train_source
 from ...engine.solver.schedules import Schedule
 from ...engine.solver.settings import check_settings
@@ -39,7 +39,7 @@ class NetFlags:
     def sample(self) -> tuple[int, ...] | None:
         return sizes_in(self.shape, "shape") if self.shape else None
 
-    def survey(self, path: str) -> tuple[str, Survey]:
+    def summarize(self, path: str) -> tuple[str, NetSummary]:
         """Of a net, or of a solver's training net. Also returns the phase."""
         if self.phase.upper() not in ("", "TRAIN", "TEST"):
             raise CupressoError(f'--phase is "{self.phase}", but takes TRAIN or TEST.')
@@ -55,7 +55,7 @@ class NetFlags:
         phase, state = self.phase.upper() or ("TRAIN" if trains else "TEST"), source.message.state
         state.phase, state.level = pb.Phase.Value(phase), self.level or state.level
         state.stage.extend(filter(None, self.stage.split(",")))
-        return phase, survey(source, state, self.sample)
+        return phase, summarize(source, state, self.sample)
 
 
 def main(argv: list[str]) -> None:
@@ -65,7 +65,7 @@ def main(argv: list[str]) -> None:
     if is_solver(paths[0]):
         _check_solver(paths[0], flags)
         return
-    phase, found = flags.survey(paths[0])
+    phase, found = flags.summarize(paths[0])
     warn_of_net(found.layers)
     _print(f"{paths[0]}, in {phase}", found)
     rules = [
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
         for rule in (*x.include, *x.exclude)
     ]
     if phase == "TRAIN" and not flags.phase and any(rule.HasField("phase") for rule in rules):
-        _, found = replace(flags, phase="TEST").survey(paths[0])
+        _, found = replace(flags, phase="TEST").summarize(paths[0])
         warn_of_net(found.layers)
         _print(f"\n{paths[0]}, in TEST", found)
 
@@ -86,14 +86,14 @@ def _check_solver(path: str, flags: NetFlags) -> None:
     Schedule(solver)
     rule = rule_class(solver)(solver)
     with quiet():
-        train = survey(*train_source(solver), flags.sample)
-        tests = [survey(*source, flags.sample) for source in test_sources(solver)]
+        train = summarize(*train_source(solver), flags.sample)
+        tests = [summarize(*source, flags.sample) for source in test_sources(solver)]
     nets = [test.net for test in tests if test.net and all(x.node for x in test.layers)]
     for net in nets if train.net else ():
         assert train.net
         share_weights(net, train.net)
     if solver.message.HasField("watch") and len(nets) == len(tests):
-        Watch(solver, nets)
+        EarlyStopping(solver, nets)
     warn_of_solver(solver, train.layers)
     warn_of_net(train.layers, solver.message.iter_size)
     _print("The training net", train)
@@ -108,7 +108,7 @@ def _check_solver(path: str, flags: NetFlags) -> None:
         _print(f"\nTest net #{number}", test)
 
 
-def _print(title: str, found: Survey) -> None:
+def _print(title: str, found: NetSummary) -> None:
     rows = [("Layer", "Type", "Tops", "Parameters", "FLOPs", "Memory"), *map(_row, found.layers)]
     known = [layer for layer in found.layers if layer.node]
     parameters, flops = sum(x.parameters for x in known), sum(x.flops for x in known)
@@ -121,7 +121,7 @@ def _print(title: str, found: Survey) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells))
 
 
-def _row(layer: Surveyed) -> tuple[str, str, str, str, str, str]:
+def _row(layer: LayerSummary) -> tuple[str, str, str, str, str, str]:
     spec = layer.declaration.spec
     start = printable(spec.name), printable(spec.type), shapes_of(layer)
     if layer.node is None:

@@ -36,6 +36,6 @@ def main(argv: list[str]) -> None:
         raise CupressoError(f"{output}: the name must end in .svg. draw_net has other formats.")
     refuse_overwriting(output, [model])
     refuse_foreign_file(output, "a drawing by caffe draw", has_in_head(b"<svg ", STYLE.encode()))
-    phase, found = flags.survey(model)
+    phase, found = flags.summarize(model)
     write_file(output, draw_svg(f"{Path(model).name}, in {phase}", found.layers))
     log.info("Wrote %s", output)

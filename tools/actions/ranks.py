@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from ...engine.distributed.mpi import INSTALL_HINT, MpiTeam, launched_ranks, slurm_tasks
-from ...engine.distributed.process_group import Team
+from ...engine.distributed.mpi import INSTALL_HINT, MpiProcessGroup, launched_ranks, slurm_tasks
+from ...engine.distributed.process_group import ProcessGroup
 from ...engine.log import silence
 from ...errors import CupressoError
 
@@ -48,7 +48,7 @@ def relaunch(count: int) -> NoReturn:
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
+def joined_team() -> Iterator[ProcessGroup]:
     """Rank 0 alone logs, but any rank reports its own error, and that ends them all."""
     if launched_ranks() == 1:
         if (tasks := slurm_tasks()) > 1:
@@ -57,17 +57,19 @@ def joined_team() -> Iterator[Team]:
                 "together, give srun --mpi=pmix or --mpi=pmi2.",
                 tasks,
             )
-        yield Team()
+        yield ProcessGroup()
         return
-    team = MpiTeam()
-    if team.rank:
+    process_group = MpiProcessGroup()
+    if process_group.rank:
         silence()
     from ...backends.cpu.machine import default_threads
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, default_threads() // team.neighbours())))
+    os.environ.setdefault(
+        "OMP_NUM_THREADS", str(max(1, default_threads() // process_group.neighbours()))
+    )
     try:
-        yield team
+        yield process_group
     except BaseException as error:
         is_known = isinstance(error, CupressoError | OSError | MemoryError | KeyboardInterrupt)
-        log.error("Rank %d: %s", team.rank, error, exc_info=not is_known)
-        team.abort()
+        log.error("Rank %d: %s", process_group.rank, error, exc_info=not is_known)
+        process_group.abort()

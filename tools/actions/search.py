@@ -25,7 +25,7 @@ from ...search.candidate.ownership import (
 from ...search.candidate.storage import make_folder, write_model
 from ...search.data.dataset import Examples
 from ...search.data.series import as_series
-from ...search.data.targets import Coding, coding_for
+from ...search.data.targets import LabelEncoder, coding_for
 from ...search.models import FAMILIES
 from ...search.tuner import neighbours
 from ...search.tuner.results import (
@@ -155,7 +155,7 @@ def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
         )
 
 
-def _read(flags: _Flags) -> tuple[Examples, Examples | None, Coding, SeriesFile]:
+def _read(flags: _Flags) -> tuple[Examples, Examples | None, LabelEncoder, SeriesFile]:
     """The test file is read now only so that a mistake in it costs no search."""
     first = read_series(flags.train, TableHints(flags.label_column))
     files = [(flags.train, first)]
@@ -190,7 +190,7 @@ def _read(flags: _Flags) -> tuple[Examples, Examples | None, Coding, SeriesFile]
     return train, test[0] if test else None, coding, first
 
 
-def _validation_confusion(tuned: Tuned, coding: Coding) -> Confusion | None:
+def _validation_confusion(tuned: Tuned, coding: LabelEncoder) -> Confusion | None:
     complete = [result for result in tuned.results if result["status"] == "complete"]
     best = min(complete, key=lambda result: result["score"])
     title = f"Candidate {best['number']}, the best, on the validation set"

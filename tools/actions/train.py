@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from ...backends.backend import Backend
 from ...backends.cuda.runtime.device import cupy_for, device_count
 from ...engine.distributed.mpi import launched_ranks
-from ...engine.distributed.process_group import Team
+from ...engine.distributed.process_group import ProcessGroup
 from ...engine.execution.devices import gpu_or_cpu_backend
 from ...engine.signals import Effect, listening
 from ...engine.solver.metrics import Metrics, open_metrics
@@ -33,11 +33,11 @@ def run(flags: CaffeFlags) -> Solver:
             cupy_for(max(gpus))
         read_solver(flags.require("solver", "the solver to train with"))
         relaunch(len(gpus))
-    with joined_team() as team:
-        return _train(flags, team)
+    with joined_team() as process_group:
+        return _train(flags, process_group)
 
 
-def _train(flags: CaffeFlags, team: Team) -> Solver:
+def _train(flags: CaffeFlags, process_group: ProcessGroup) -> Solver:
     path = flags.require("solver", "the solver to train with")
     is_named = flags.snapshot not in ("", "auto")
     if is_named and flags.weights:
@@ -51,9 +51,11 @@ def _train(flags: CaffeFlags, team: Team) -> Solver:
     if is_named or flags.weights:
         spec.weights[:] = filter(None, [flags.weights])
 
-    if team.size > 1:
-        log.info("Training on %d ranks, each with a batch of its own", team.size)
-    solver = Solver(source, _backend(flags, spec, team.local_rank), path, team=team)
+    if process_group.size > 1:
+        log.info("Training on %d ranks, each with a batch of its own", process_group.size)
+    solver = Solver(
+        source, _backend(flags, spec, process_group.local_rank), path, process_group=process_group
+    )
     if state := solver.newest_state() if flags.snapshot == "auto" else flags.snapshot:
         log.info("Resuming from %s", state)
         solver.restore(state)
@@ -61,7 +63,7 @@ def _train(flags: CaffeFlags, team: Team) -> Solver:
         log.info("There is no snapshot to resume from, so training starts afresh")
     log.info("Starting Optimization")
     with listening(solver.requests, effects), ExitStack() as files:
-        if flags.metrics and team.rank == 0:
+        if flags.metrics and process_group.rank == 0:
             refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
             file = open_metrics(flags.metrics, solver.iteration if state else None)
             solver.metrics = Metrics(files.enter_context(file))

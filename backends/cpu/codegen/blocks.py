@@ -9,14 +9,14 @@ from enum import Enum
 
 from ...ir.formula import Formula, Step
 from ...ir.tensor import POSITIONS, DType, Tensor
-from .interleave import unwoven, woven
+from .interleave import deinterleave, interleave
 from .kernel import Argument, Arguments, Kernel, Launch
 from .llvm_ir import Function, Index, Int, Pointer, Vector
-from .loop_nest import Axis, Walk, walking
+from .loop_nest import Axis, LoopNest, walking
 from .vector_math import constant_arguments, evaluate
 
 _TASK_WORK = 1 << 16  # steps times elements
-_MAX_WOVEN = 8
+_MAX_INTERLEAVED = 8
 _ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
 
 
@@ -35,7 +35,7 @@ class Access:
     spacing: Spacing
     # Views that together fill a run of memory, in the order in which they take turns. They are
     # read and written as one, which is far quicker than lane by lane.
-    woven: tuple[str, ...] = ()
+    interleaved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Block:
             start = self._pointer(access, offset)
             if distance is not None:
                 vector = start.gather([distance.index(i) + stride * i for i in range(lanes)])
-            elif count := len(access.woven):
+            elif count := len(access.interleaved):
                 run = self._run(access, row, column)
-                views = unwoven([(run + n * lanes).load(lanes) for n in range(count)])
-                vector = views[access.woven.index(access.name)]
+                views = deinterleave([(run + n * lanes).load(lanes) for n in range(count)])
+                vector = views[access.interleaved.index(access.name)]
             elif access.spacing is Spacing.STRIDED:
                 vector = start.gather([stride * lane for lane in range(lanes)])
             else:
@@ -102,9 +102,11 @@ class Block:
         named = {access.name: vector for access, vector in zip(targets, vectors, strict=True)}
         for access, vector in zip(targets, vectors, strict=True):
             start = self._pointer(access, self._offset(access, row, column))
-            if access.woven:
-                if access.name == access.woven[0]:
-                    for n, part in enumerate(woven([named[name] for name in access.woven])):
+            if access.interleaved:
+                if access.name == access.interleaved[0]:
+                    for n, part in enumerate(
+                        interleave([named[name] for name in access.interleaved])
+                    ):
                         (start + n * part.lanes).store(part)
             elif access.spacing is Spacing.STRIDED:
                 start.scatter([self._stride(access) * i for i in range(vector.lanes)], vector)
@@ -112,12 +114,12 @@ class Block:
                 start.store(vector)
 
     def _run(self, access: Access, row: Index, column: Index) -> Pointer:
-        first = replace(access, name=access.woven[0])
+        first = replace(access, name=access.interleaved[0])
         return self._pointer(first, self._offset(first, row, column))
 
     def _stride(self, access: Access) -> Index:
-        if access.woven:
-            return len(access.woven)
+        if access.interleaved:
+            return len(access.interleaved)
         if access.spacing is Spacing.STRIDED:
             return self._arguments[f"{access.name}_column"]
         return int(access.spacing.value)
@@ -150,7 +152,7 @@ def accesses_of(tensors: Mapping[str, Tensor], columns: Axis) -> tuple[Access, .
 
 def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, ...]:
     own = tensors[name]
-    if not 1 < count <= _MAX_WOVEN or own.buffer is POSITIONS:
+    if not 1 < count <= _MAX_INTERLEAVED or own.buffer is POSITIONS:
         return ()
     by_offset = {
         tensor.offset: other
@@ -184,7 +186,7 @@ def launch_blocks(
 ) -> Launch:
     rows, columns = tiling.rows, tiling.columns
     elements = min(rows.extent, tiling.row_block) * min(columns.extent, tiling.column_block)
-    walk = Walk(tiling.outer, max(1, least_task(formula) // elements))
+    walk = LoopNest(tiling.outer, max(1, least_task(formula) // elements))
     arguments: dict[str, Argument] = {
         **walk.arguments([*tensors, "row", "column"]),
         **constant_arguments(formula.constants),

@@ -12,11 +12,11 @@ from .llvm_ir import Vector
 Places = tuple[int, ...]
 
 
-def unwoven(run: Sequence[Vector]) -> list[Vector]:
+def deinterleave(run: Sequence[Vector]) -> list[Vector]:
     return _through(run, [*_stages(len(run), run[0].lanes)])
 
 
-def woven(views: Sequence[Vector]) -> list[Vector]:
+def interleave(views: Sequence[Vector]) -> list[Vector]:
     return _through(views, [*_stages(len(views), views[0].lanes)][::-1])
 
 

@@ -65,7 +65,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
 
 
 @dataclass(frozen=True)
-class Walk:
+class LoopNest:
     """`axes`, slowest first, in tasks of `per_task` consecutive units."""
 
     axes: Sequence[Axis]
@@ -94,7 +94,7 @@ def task_range(code: Function, per_task: Int, count: Int) -> Iterator[Int]:
 
 @contextmanager
 def walking(code: Function, arguments: Arguments, names: Sequence[str]) -> Iterator[dict[str, Int]]:
-    """The loop over this task's units. Yields the offsets, by the names that `Walk` was given."""
+    """Loop over this task's units, and yield the offsets by the names given to `LoopNest`."""
     with task_range(code, arguments["per_task"], arguments["units"]) as unit:
         rest = Variable(unit)
         offsets = {name: Variable(code.integer(0)) for name in names}

@@ -18,9 +18,9 @@ from ...ir.ops import Epilogue
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block, round_up
 from ..codegen.llvm_ir import Function, Int, Pointer
-from ..codegen.loop_nest import Axis, Walk, walking
+from ..codegen.loop_nest import Axis, LoopNest, walking
 from ..machine import Machine
-from .epilogues import Finish, finish_of
+from .epilogues import EpilogueSpec, finish_of
 from .gemm import STREAM_WORDS, Gemm, Product, panel_vectors
 from .sparse_matmul import is_sparse
 
@@ -36,7 +36,7 @@ _Stream = Sequence[Int | Pointer]  # as in a Product
 @dataclass(frozen=True)
 class ContractKernel(Kernel):
     lanes: int
-    finish: Finish
+    finish: EpilogueSpec
     gives_way: bool  # to the sparse kernel
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
@@ -168,7 +168,7 @@ class Contraction:
         sizes = {"row": self.rows, "column": self.columns, "depth": self.depth}
         serial = prod(axis.extent for axis in self.serial)
         work = serial * len(offsets) * prod(min(size.count, size.block) for size in sizes.values())
-        walk = Walk([*self.parallel, *self.serial], serial * max(1, _TASK_WORK // work))
+        walk = LoopNest([*self.parallel, *self.serial], serial * max(1, _TASK_WORK // work))
         finish, epilogue_arguments = finish_of(self.epilogue)
         arguments: dict[str, Argument] = {
             **walk.arguments(_OFFSETS),

@@ -18,9 +18,9 @@ from ...ir.ops import Convolve, ConvolveGradients, Epilogue
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, round_up
 from ..codegen.llvm_ir import Bit, Function, Int, Pointer
-from ..codegen.loop_nest import Axis, Walk, walking
+from ..codegen.loop_nest import Axis, LoopNest, walking
 from ..machine import Machine
-from .epilogues import Finish, channel_vectors, finish_of
+from .epilogues import EpilogueSpec, channel_vectors, finish_of
 from .maps import assign
 from .reductions import sum_partials
 
@@ -61,7 +61,7 @@ class _Gathering(Kernel):
 
 @dataclass(frozen=True)
 class DepthwiseKernel(_Gathering):
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         channels, lanes = arguments["channels"], self.lanes
@@ -150,14 +150,14 @@ def _weighted_sum(
 
 def _gathering(
     walked: Tensor, source: Tensor, tables: Sequence[NDArray[np.int64]], least_lines: int
-) -> tuple[Walk, dict[str, Argument]]:
+) -> tuple[LoopNest, dict[str, Argument]]:
     batch, channels, *sizes, width = walked.shape
     counters = _counters(len(sizes))
     lines = [
         Axis(size, {name: source.strides[0] if n == 0 else 1, "pixel": prod(sizes[n:]) * width})
         for n, (name, size) in enumerate(zip(counters, [batch, *sizes], strict=False))
     ]
-    walk = Walk(lines, max(least_lines, _TASK_ELEMENTS // (width * channels)))
+    walk = LoopNest(lines, max(least_lines, _TASK_ELEMENTS // (width * channels)))
     arguments: dict[str, Argument] = {
         **walk.arguments(counters),
         **{f"offsets{a}": table * source.strides[2 + a] for a, table in enumerate(tables)},

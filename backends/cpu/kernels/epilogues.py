@@ -20,7 +20,7 @@ from .maps import assign
 
 
 @dataclass(frozen=True)
-class Finish:
+class EpilogueSpec:
     """The part of a kernel's key that stands for its epilogue. With no steps it changes nothing."""
 
     steps: tuple[Step, ...] = ()
@@ -56,9 +56,9 @@ class Finish:
         (start + last).store(tail)
 
 
-def finish_of(epilogue: Epilogue | None) -> tuple[Finish, Mapping[str, Argument]]:
+def finish_of(epilogue: Epilogue | None) -> tuple[EpilogueSpec, Mapping[str, Argument]]:
     if epilogue is None:
-        return Finish(), {}
+        return EpilogueSpec(), {}
     arguments = dict(constant_arguments(epilogue.formula.constants))
     by_channel = []
     for number, operand in enumerate(epilogue.formula.operands):
@@ -66,7 +66,7 @@ def finish_of(epilogue: Epilogue | None) -> tuple[Finish, Mapping[str, Argument]
         assert rows is not None
         arguments |= {f"epilogue{number}": rows, f"epilogue{number}_pixel": rows.strides[0]}
         by_channel.append(rows.strides[1] != 0)
-    return Finish(epilogue.formula.steps, tuple(by_channel)), arguments
+    return EpilogueSpec(epilogue.formula.steps, tuple(by_channel)), arguments
 
 
 def finish_apart(epilogue: Epilogue | None, result: Expr, target: Tensor) -> list[Launch]:

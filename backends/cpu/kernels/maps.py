@@ -45,7 +45,7 @@ def lower_map(op: Map) -> Launch:
     columns = axes.pop(-2 if too_short else -1)
     accesses = accesses_of(tensors, columns)
     strided = [
-        a.name for a in accesses if a.spacing is Spacing.STRIDED and a.element and not a.woven
+        a.name for a in accesses if a.spacing is Spacing.STRIDED and a.element and not a.interleaved
     ]
     if strided:  # the rows then run along that operand's memory
         axes.sort(key=lambda axis: (axis[strided[0]] != 0, -abs(axis[strided[0]])))

@@ -16,9 +16,9 @@ from ...ir.ops import Pool, PoolGradient, Pooling
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block
 from ..codegen.llvm_ir import Function, Int, Variable, Vector
-from ..codegen.loop_nest import Axis, Walk, walking
+from ..codegen.loop_nest import Axis, LoopNest, walking
 from ..machine import Machine
-from .epilogues import Finish, finish_of
+from .epilogues import EpilogueSpec, finish_of
 
 # Vectors of channels that share the loops over one box.
 _MAX_VECTORS = 4
@@ -37,11 +37,11 @@ class _Pixel:
 class PoolKernel(Kernel):
     method: Pooling
     backward: bool
-    has_winners: bool
+    has_argmax: bool
     rank: int
     lanes: int
     vectors: int
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         count, last = arguments["channels"], self.rank - 1
@@ -67,17 +67,17 @@ class PoolKernel(Kernel):
     ) -> list[Vector]:
         lowest = code.constant(float(np.finfo(np.float32).min), self.lanes)
         best = [Variable(lowest) for _ in channels]
-        winners = [Variable(code.constant(-1, self.lanes, "i32")) for _ in channels]
+        argmax_indices = [Variable(code.constant(-1, self.lanes, "i32")) for _ in channels]
         with self._box(code, given, target) as source:
             start = given.pointer("source") + source.in_batch * given["channels"]
-            for channel, largest, winner in zip(channels, best, winners, strict=True):
+            for channel, largest, winner in zip(channels, best, argmax_indices, strict=True):
                 value = (start + channel).load(self.lanes)
                 wins = value > largest.value
                 winner.value = source.in_plane.splat(self.lanes).where(wins, winner.value)
                 largest.value = value.where(wins, largest.value)
-        if self.has_winners:
+        if self.has_argmax:
             start = given.pointer("winners", "i32") + target.in_batch * given["channels"]
-            for channel, winner in zip(channels, winners, strict=True):
+            for channel, winner in zip(channels, argmax_indices, strict=True):
                 (start + channel).store(winner.value)
         return [largest.value for largest in best]
 
@@ -133,13 +133,13 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
     finish, epilogue_arguments = finish_of(op.epilogue)
     lanes = machine.lanes_for(channels)
     vectors = even_block(divide_up(channels, lanes), _MAX_VECTORS)
-    has_winners = op.winners is not None
-    kernel = PoolKernel(op.method, backward, has_winners, window.rank, lanes, vectors, finish)
+    has_argmax = op.argmax_indices is not None
+    kernel = PoolKernel(op.method, backward, has_argmax, window.rank, lanes, vectors, finish)
 
     counters = _counters(window.rank)
     lines = [Axis(size, {name: 1}) for size, name in zip([batch, *sizes], counters, strict=False)]
     line_work = max(source.size, op.target.size) // prod(axis.extent for axis in lines)
-    walk = Walk(lines, max(1, _TASK_WORK // line_work))
+    walk = LoopNest(lines, max(1, _TASK_WORK // line_work))
     arguments: dict[str, Argument] = {
         **walk.arguments(counters),
         **epilogue_arguments,
@@ -148,8 +148,8 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
         **{f"ranges{a}": _ranges(window, a, backward) for a in range(window.rank)},
         "channels": channels,
     }
-    if op.winners is not None:
-        arguments["winners"] = op.winners
+    if op.argmax_indices is not None:
+        arguments["winners"] = op.argmax_indices
     if op.method is Pooling.AVERAGE:
         divisors = np.ones((), np.float32)
         for axis in range(window.rank):

@@ -25,7 +25,7 @@ from ..codegen.loop_nest import ONCE, Axis, axes_of
 from ..machine import Machine
 
 _TARGET = "target0"
-_FEWEST_ROWS, _MOST_ROWS = 32, 256
+_FEWEST_ROWS, _MAX_ROWS = 32, 256
 _BLOCK = 4096
 
 
@@ -114,7 +114,7 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
         reduced.sort(key=lambda axis: axis.extent)
         rows, columns = reduced.pop(), kept.pop()
         # Long rows come few at a time, so that a block is one run of memory.
-        limit = min(max(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MOST_ROWS)
+        limit = min(max(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MAX_ROWS)
         whole = op.reduction is Reduction.ARGMAX
         row_block = rows.extent if whole else even_block(rows.extent, limit)
         column_block = even_block(columns.extent, max(64, 2 * _BLOCK * len(parts) // row_block), 64)

@@ -15,13 +15,13 @@ from ..codegen.kernel import Argument, Arguments, Kernel, Launch
 from ..codegen.llvm_ir import Bit, Function, Variable
 from ..codegen.loop_nest import task_range
 from ..machine import Machine
-from .epilogues import Finish, finish_of
+from .epilogues import EpilogueSpec, finish_of
 from .reductions import lower_reduce
 
 _VECTORS, _ROWS = 8, 16
 # It loads a vector for each multiplication. So it needs far fewer, and the right side in cache.
-_MOST_DENSITY, _MOST_CACHED = 1 / 6, 1 << 20
-_LEAST_WORK = 1 << 22
+_MAX_DENSITY, _MAX_CACHED = 1 / 6, 1 << 20
+_MIN_WORK = 1 << 22
 
 
 def is_sparse(arguments: Arguments) -> Bit:
@@ -31,7 +31,7 @@ def is_sparse(arguments: Arguments) -> Bit:
 
 @dataclass(frozen=True)
 class SparseKernel(Kernel):
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         given, lanes, width = arguments, machine.lanes, _VECTORS * machine.lanes
@@ -64,11 +64,11 @@ def beside(
 ) -> tuple[list[Launch], dict[str, Argument]]:
     """The launches, if the product is worth a try, and the arguments of `is_sparse`."""
     (rows, depth), columns = a.shape, b.shape[1]
-    if columns < _VECTORS * machine.lanes or b.size > _MOST_CACHED or rows * b.size < _LEAST_WORK:
+    if columns < _VECTORS * machine.lanes or b.size > _MAX_CACHED or rows * b.size < _MIN_WORK:
         return [], {}
     nonzeros, poison = Tensor.dense((1, 1)), Tensor.dense((1, 1))
     switch: dict[str, Argument] = {"nonzeros": nonzeros, "poison": poison}
-    switch["few"] = a.size * _MOST_DENSITY
+    switch["few"] = a.size * _MAX_DENSITY
     finish, epilogue_arguments = finish_of(epilogue)
     arguments = {**switch, **epilogue_arguments, "a": a, "b": b, "c": c}
     arguments |= {"rows": rows, "depth": depth, "columns": columns, "c_row": c.strides[0]}

@@ -23,7 +23,7 @@ from ...ir.ops import Reduce, Reduction
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Launch
 from ..codegen.llvm_ir import Bit, Function, Index, Int, Pointer, Variable, Vector
-from ..kernels.epilogues import Finish, channel_vectors
+from ..kernels.epilogues import EpilogueSpec, channel_vectors
 from ..kernels.gemm import Product
 from ..kernels.reductions import lower_reduce
 from ..machine import Machine
@@ -32,7 +32,7 @@ from .problem import Problem
 from .transforms import TILES, winograd
 
 # For a kernel's side, how many times the norm of a tile may exceed that of one of its windows.
-_MOST_CONTRAST = {3: 64, 4: 64, 5: 256}
+_MAX_CONTRAST = {3: 64, 4: 64, 5: 256}
 # As shares of the sum of an output's absolute terms: a bound on its rounding error, and the size
 # below which that error may be a thousandth of the output.
 _NOISE, _FAINT = 6e-8, 4e-5
@@ -44,7 +44,7 @@ _MOSTLY_ZEROS = 0.85
 
 @dataclass(frozen=True)
 class WinogradForward(TiledKernel):
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x, y = self.sides(code, arguments)
@@ -96,7 +96,7 @@ def prepare_checks(problem: Problem, taps: Tensor) -> tuple[dict[str, Argument],
         "has_empty_windows": int(has_empty_windows),
         "noise": _NOISE * growth,
         "faint": _FAINT * growth,
-        "least_share": (growth * problem.cuts / _MOST_CONTRAST[part]) ** 2,
+        "least_share": (growth * problem.cuts / _MAX_CONTRAST[part]) ** 2,
     }
     return arguments, launches
 
@@ -122,7 +122,7 @@ class OutputTile:
         self._several = several.splat(self._lanes).convert("sitofp", "float")
         self._has_marks = Variable(Bit(code, "false"))
 
-    def store(self, slot: Int, finish: Finish) -> None:
+    def store(self, slot: Int, finish: EpilogueSpec) -> None:
         code = self._code
         for entry in range(self._side):
             self._first[entry], self._stop[entry] = self._y.channels, 0
@@ -185,7 +185,7 @@ class OutputTile:
                 value = (pixel + channel).load(self._lanes)
                 total.value = (value * gain).multiply_add(value, total.value)
 
-    def _store_vector(self, slot: Int, channel: Int, finish: Finish) -> None:
+    def _store_vector(self, slot: Int, channel: Int, finish: EpilogueSpec) -> None:
         """Stores a vector of channels of the whole tile, and marks the doubtful results."""
         code, given, lanes, y = self._code, self._given, self._lanes, self._y
         terms = self._sum_of_terms(y.scratch + slot * y.row + channel)
@@ -229,7 +229,7 @@ class OutputTile:
             total = line.multiply_add(row_factor, total)
         return total
 
-    def _sum_directly(self, column: Int, channels: tuple[Int, Int], finish: Finish) -> None:
+    def _sum_directly(self, column: Int, channels: tuple[Int, Int], finish: EpilogueSpec) -> None:
         """Copies the strip of input under a column of outputs, with its padding, and multiplies."""
         code, given, x, y = self._code, self._given, self._x, self._y
         window, strip, (first, stop) = given["window"], code.scratch, channels

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ..codegen.kernel import Arguments, Kernel
 from ..codegen.llvm_ir import Bit, Function, Index, Int, Pointer, Vector
 from ..codegen.loop_nest import task_range
-from ..kernels.epilogues import Finish, channel_vectors
+from ..kernels.epilogues import EpilogueSpec, channel_vectors
 from ..kernels.gemm import Product
 from ..machine import Machine
 from .transforms import TILES, TileCode, Transform, winograd
@@ -107,7 +107,7 @@ class Side:
         images: Pointer,
         index: Int,
         slot: Int,
-        finish: Finish,
+        finish: EpilogueSpec,
         channels: tuple[Index, Int] | None = None,
     ) -> None:
         """Neighbouring tiles overlap in dx, so an image is cleared first and finished last."""
@@ -220,7 +220,7 @@ class WinogradBackward(TiledKernel):
     its first channels of x and y. A launch may leave out a gradient that the kernel has code for.
     """
 
-    finish: Finish
+    finish: EpilogueSpec
     wants_dx: bool
     wants_dw: bool
 

@@ -13,7 +13,7 @@ from ..codegen.kernel import Argument, Arguments, Launch, even_block
 from ..codegen.llvm_ir import Function
 from ..codegen.loop_nest import Axis, task_range
 from ..kernels.contraction import Blocked, Contraction, packed_blocks
-from ..kernels.epilogues import Finish, finish_apart, finish_of
+from ..kernels.epilogues import EpilogueSpec, finish_apart, finish_of
 from ..kernels.maps import assign
 from ..machine import Machine
 from .forward import OutputTile, checking_scratch, prepare_checks
@@ -45,7 +45,7 @@ class WinogradToPoints(TiledKernel):
 
 @dataclass(frozen=True)
 class WinogradToOutputs(TiledKernel):
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x, y = (self.side(code, arguments, name, arguments.pointer("points")) for name in "xy")
@@ -57,7 +57,7 @@ class WinogradToOutputs(TiledKernel):
 class WinogradToInputs(TiledKernel):
     """A task has a block of channels of one image. The last block takes what is left over."""
 
-    finish: Finish
+    finish: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x = self.side(code, arguments, "x", arguments.pointer("points"))

@@ -25,14 +25,14 @@ def divisor(value: int) -> Struct:
 
 
 @dataclass(frozen=True)
-class Space:
+class IndexSpace:
     """Axes to iterate over, fastest first. Each stands for a run of a tensor's axes."""
 
     sizes: Shape
     axes: Shape  # the fastest tensor axis of each run
 
     @staticmethod
-    def over(axes: Iterable[int], views: Sequence[Tensor]) -> Space:
+    def over(axes: Iterable[int], views: Sequence[Tensor]) -> IndexSpace:
         """`axes`, given slowest first, merged wherever all `views` step evenly across them."""
         sizes: list[int] = []
         firsts: list[int] = []
@@ -45,7 +45,7 @@ class Space:
             else:
                 sizes.append(size)
                 firsts.append(axis)
-        return Space(tuple(sizes), tuple(firsts))
+        return IndexSpace(tuple(sizes), tuple(firsts))
 
     @property
     def count(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...ir.geometry import Window
 from ...ir.ops import Convolve, ConvolveGradients, Map, Op
 from ...ir.tensor import Tensor, dense_strides, positions
-from .gemm import Patches, Product, split
+from .gemm import Gemm, Patches, split
 
 
 class _Phase(NamedTuple):
@@ -29,7 +29,7 @@ def lower_forward(op: Convolve) -> list[Op]:
     packing, right = _packed(filters.transpose(*range(3, filters.rank), 2, 0, 1))
     target = _pixels(op.target)
     lines = positions(target.shape[:1])
-    forward = Product(target, lines, op.x, right, Patches(window), epilogue=op.epilogue)
+    forward = Gemm(target, lines, op.x, right, Patches(window), epilogue=op.epilogue)
     return [*packing, split(forward)]
 
 
@@ -61,7 +61,7 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor) -> Iterator[Op]:
         chosen = lines[(slice(None), *(_as_slice(phase.inputs) for phase in phases))]
         yield from packing
         yield split(
-            Product(_pixels(dx), chosen, op.dy, right, Patches(backward), epilogue=op.epilogue)
+            Gemm(_pixels(dx), chosen, op.dy, right, Patches(backward), epilogue=op.epilogue)
         )
 
 
@@ -79,7 +79,7 @@ def _phases(window: Window, axis: int) -> Iterator[_Phase]:
         )
 
 
-def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor) -> Product:
+def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor) -> Gemm:
     window, groups = op.geometry.window, op.geometry.groups
     pixels, out_channels = _pixels(op.dy).shape
     columns, in_channels = out_channels // groups, dw.shape[1]
@@ -87,7 +87,7 @@ def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor) -> Product:
     # Rows come as (tap, channel), but a filter is stored as (channel, tap).
     lines = positions((in_channels, window.taps)).transpose()
     target = dw.view((lines.size, out_channels), (1, lines.size))
-    return split(Product(target, lines, x, right, Patches(window, transposed=True)))
+    return split(Gemm(target, lines, x, right, Patches(window, transposed=True)))
 
 
 def _grouped(weights: Tensor, groups: int) -> Tensor:

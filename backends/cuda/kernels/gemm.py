@@ -13,7 +13,7 @@ from ...ir.geometry import Window, divide_up
 from ...ir.ops import WRITTEN, Fusable, Matmul
 from ...ir.tensor import Tensor, positions
 from ..codegen.formulas import define_epilogue
-from ..codegen.index_space import Space, divisor
+from ..codegen.index_space import IndexSpace, divisor
 from ..codegen.kernel import THREADS, Kernel, Launch, Pointer, Struct, indexable
 from ..codegen.windows import at_least_planar
 
@@ -59,7 +59,7 @@ class Patches:
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Fusable):
+class Gemm(Fusable):
     """For each group, left (rows, depth) times right (depth, columns).
 
     `right` is (groups, depth, columns). `left` is (groups, rows, depth), or with `patches` an
@@ -85,12 +85,12 @@ class Product(Fusable):
         return groups * divide_up(rows, tile.rows) * divide_up(columns, tile.columns)
 
 
-def lower_matmul(op: Matmul) -> Product:
+def lower_matmul(op: Matmul) -> Gemm:
     lines = positions(op.target.shape[:1])
-    return split(Product(op.target, lines, op.left[None], op.right[None], epilogue=op.epilogue))
+    return split(Gemm(op.target, lines, op.left[None], op.right[None], epilogue=op.epilogue))
 
 
-def split(op: Product) -> Product:
+def split(op: Gemm) -> Gemm:
     """`op` with its usual tile, and with room for partial sums if it could not fill a card."""
     groups, depth, columns = op.right.shape
     op = replace(op, tile=_usual_tile(groups, columns))
@@ -101,7 +101,7 @@ def split(op: Product) -> Product:
     return replace(op, partials=Tensor.dense((splits, op.lines.size, op.target.shape[1])))
 
 
-def launches(op: Product) -> list[Launch]:
+def launches(op: Gemm) -> list[Launch]:
     return [_launch_multiply(op), _launch_finish(op)]
 
 
@@ -118,7 +118,7 @@ def _split_depth(depth: int, splits: int) -> int:
     return divide_up(depth, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
 
 
-def _launch_multiply(op: Product) -> Launch:
+def _launch_multiply(op: Gemm) -> Launch:
     tile = op.tile
     headers = "product.cuh", *["tensor_cores.cuh"] * op.uses_tf32
     kernel = Kernel("product", *headers, threads=THREADS if tile is None else tile.threads)
@@ -134,14 +134,14 @@ def _launch_multiply(op: Product) -> Launch:
     return kernel.launch(op.blocks * splits)
 
 
-def _launch_finish(op: Product) -> Launch:
+def _launch_finish(op: Gemm) -> Launch:
     kernel = Kernel("finish_product", "product.cuh")
     _declare_outputs(kernel, op)
     kernel.write("add_partials(block, sizes, partials, store);")
     return kernel.launch_for_each(0 if op.partials is None else op.partials[0].size)
 
 
-def _declare_outputs(kernel: Kernel, op: Product) -> int:
+def _declare_outputs(kernel: Kernel, op: Gemm) -> int:
     """Declares `sizes`, `partials` and `store(row, channel, sum)`. Returns the count of splits."""
     groups, depth, columns = op.right.shape
     splits = 1 if op.partials is None else op.partials.shape[0]
@@ -159,7 +159,7 @@ def _declare_outputs(kernel: Kernel, op: Product) -> int:
     partials = op.target if op.partials is None else op.partials
     kernel.declare("partials", Pointer(partials, writable=True))
 
-    rows = Space.over(range(op.lines.rank), [op.lines])
+    rows = IndexSpace.over(range(op.lines.rank), [op.lines])
     kernel.declare("rows", rows.struct())
     kernel.declare("first_line", op.lines.offset)
     kernel.declare("line_steps", rows.strides(op.lines))
@@ -191,7 +191,7 @@ def _matrix(view: Tensor) -> Struct:
     )
 
 
-def _patches(op: Product, patches: Patches) -> Struct:
+def _patches(op: Gemm, patches: Patches) -> Struct:
     window, channels = at_least_planar(patches.window), op.left.shape[1]
     group_channels = channels // op.right.shape[0]
     pixels = _walk(1, window.output, tuple(-pad for pad in window.pad), window.stride)

@@ -3,13 +3,13 @@
 from ...ir.ops import Map
 from ...ir.tensor import Tensor
 from ..codegen.formulas import print_formula
-from ..codegen.index_space import Space
+from ..codegen.index_space import IndexSpace
 from ..codegen.kernel import Kernel, Launch, Pointer
 
 
 def launch(op: Map) -> Launch:
     kernel = Kernel("map_elements")
-    space = Space.over(op.targets[0].order, [*op.targets, *op.formula.operands])
+    space = IndexSpace.over(op.targets[0].order, [*op.targets, *op.formula.operands])
     kernel.declare("space", space.struct())
 
     def locate(name: str, view: Tensor) -> str:

@@ -12,10 +12,10 @@ def launch_forward(op: Pool) -> Launch:
     kernel.declare("x", op.x)
     if op.method is Pooling.AVERAGE:
         kernel.write("average_pool(thread_number(block), pooling, x, store);")
-    elif op.winners is None:
+    elif op.argmax_indices is None:
         kernel.write("max_pool(thread_number(block), pooling, x, nullptr, store);")
     else:
-        kernel.declare("winners", Pointer(op.winners, writable=True))
+        kernel.declare("winners", Pointer(op.argmax_indices, writable=True))
         kernel.write("max_pool(thread_number(block), pooling, x, winners, store);")
     return kernel.launch_for_each(op.target.size)
 
@@ -23,10 +23,10 @@ def launch_forward(op: Pool) -> Launch:
 def launch_gradient(op: PoolGradient) -> Launch:
     kernel = _start("pool_gradient", op)
     kernel.declare("dy", op.dy)
-    if op.winners is None:
+    if op.argmax_indices is None:
         kernel.write("average_pool_gradient(thread_number(block), pooling, dy, store);")
     else:
-        kernel.declare("winners", op.winners)
+        kernel.declare("winners", op.argmax_indices)
         kernel.write("max_pool_gradient(thread_number(block), pooling, dy, winners, store);")
     return kernel.launch_for_each(op.target.size)
 

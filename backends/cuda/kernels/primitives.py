@@ -38,7 +38,7 @@ def launches(op: Op) -> Sequence[Launch]:
             return [maps.launch(op)]
         case reductions.StagedReduce():
             return reductions.launches(op)
-        case gemm.Product():
+        case gemm.Gemm():
             return gemm.launches(op)
         case Pool():
             return [pooling.launch_forward(op)]

@@ -9,7 +9,7 @@ from ...ir.geometry import divide_up
 from ...ir.ops import WRITTEN, Reduce, Reduction
 from ...ir.tensor import POSITIONS, Tensor
 from ..codegen.formulas import print_formula
-from ..codegen.index_space import Space
+from ..codegen.index_space import IndexSpace
 from ..codegen.kernel import THREADS, Kernel, Launch, Pointer, Struct
 
 _WARP = 32
@@ -27,8 +27,8 @@ class StagedReduce(Reduce):
 
 @dataclass(frozen=True)
 class _Layout:
-    kept: Space
-    reduced: Space
+    kept: IndexSpace
+    reduced: IndexSpace
     lanes: int  # the threads that share an output: a power of two
     adjacent: bool  # whether those threads are neighbours
 
@@ -65,8 +65,8 @@ def _layout(op: Reduce) -> _Layout:
     leader = max(loaded, key=lambda operand: len(operand.span), default=target)
     order = [axis for axis in leader.order if op.shape[axis] > 1]
     order.sort(key=lambda axis: leader.strides[axis] != 0)
-    kept = Space.over((axis for axis in order if axis not in op.axes), [target, *operands])
-    reduced = Space.over((axis for axis in order if axis in op.axes), [target, *operands])
+    kept = IndexSpace.over((axis for axis in order if axis not in op.axes), [target, *operands])
+    reduced = IndexSpace.over((axis for axis in order if axis in op.axes), [target, *operands])
 
     adjacent = not order or order[-1] in op.axes
     # Where memory runs along the outputs, a warp takes neighbouring outputs.

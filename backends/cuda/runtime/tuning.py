@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from ...cache import read_entry, write_entry
 from ...ir.tensor import Buffer, Tensor
-from ..kernels.gemm import TILES, Product, launches
+from ..kernels.gemm import TILES, Gemm, launches
 from .device import GpuOutOfMemory
 
 if TYPE_CHECKING:
     from ..backend import CudaBackend
 
-_LEAST_FLOPS = 5e7
+_MIN_FLOPS = 5e7
 _LONGEST = 0.02  # seconds. Trying all tiles on a slower product would delay the start too much.
 _COPIES, _ROUNDS = 8, 4
 
 
-def with_best_tile(op: Product, backend: "CudaBackend") -> Product:
-    if op.tile is None or 2 * op.lines.size * prod(op.right.shape) < _LEAST_FLOPS:
+def with_best_tile(op: Gemm, backend: "CudaBackend") -> Gemm:
+    if op.tile is None or 2 * op.lines.size * prod(op.right.shape) < _MIN_FLOPS:
         return op
     trial = replace(
         op,
@@ -52,5 +52,5 @@ def _stand_in(view: Tensor) -> Tensor:
     return Tensor(buffer, view.shape, view.strides, view.offset - view.span.start)
 
 
-def _seconds(op: Product, backend: "CudaBackend", copies: int, rounds: int) -> float:
+def _seconds(op: Gemm, backend: "CudaBackend", copies: int, rounds: int) -> float:
     return min(backend.seconds(backend.prepare([op] * copies), rounds))

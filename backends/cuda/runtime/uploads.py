@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _CHUNK_BYTES = 2**23
 # The pinned memory is a ring of so many chunks. If it is full, the host waits for the oldest copy.
 _CHUNKS = 8
-_MOST_COPIES = 256
+_MAX_COPIES = 256
 _ALIGNMENT = 512
 
 
@@ -49,7 +49,7 @@ class Uploader:
             start += -start % self._size
         self._end, waiting = start + size, self._in_flight
         while waiting and (
-            waiting[0].start < self._end - self._size or len(waiting) >= _MOST_COPIES
+            waiting[0].start < self._end - self._size or len(waiting) >= _MAX_COPIES
         ):
             if not (oldest := waiting.popleft()).finished.done:
                 oldest.finished.synchronize()

@@ -24,7 +24,7 @@ from cupresso.backends.cpu.winograd.kernels import WinogradBackward
 from cupresso.backends.plan import Workspace
 from cupresso.engine.execution.replay import Replayer
 from cupresso.engine.net.net import Net
-from cupresso.layers.core.context import Run
+from cupresso.layers.core.context import Session
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
 
@@ -56,7 +56,7 @@ def gradients(
         + dense("scores", "e", 10)
         + loss_layer("scores")
     )
-    net = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Run(backend, 0))
+    net = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Session(backend, 0))
     net.fill()
     backend.write(net.sources[0].inputs[0].data, normal(batch, 3, height, width))
     Replayer(net, Workspace(backend), lambda ops, t: net.record_backward(ops, t, False)).run()

@@ -36,8 +36,10 @@ def training_step(backend, batch, size):
     halving = Window((size, size), (size // 2, size // 2), (2, 2), (2, 2), (0, 0), (1, 1))
     ops = Program()
     x = ops.channels_last(x)
-    pooled, winners = ops.max_pool(maximum(ops.convolve(x, weights, geometry) + bias, 0), halving)
-    dy = ops.pool_gradient(pooled, halving, winners)
+    pooled, argmax_indices = ops.max_pool(
+        maximum(ops.convolve(x, weights, geometry) + bias, 0), halving
+    )
+    dy = ops.pool_gradient(pooled, halving, argmax_indices)
     _, weight_gradient = ops.convolve_gradients(x, weights, dy, geometry)
     ops.assign(weights, weights - weight_gradient * 1e-4)
     ops.assign(bias, bias - ops.sum(dy, (0, 2, 3))[0] * 1e-4)

@@ -36,7 +36,7 @@ def tuned(backend, rows):
 @pytest.fixture
 def tunes_everything(monkeypatch, tmp_path):
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
-    for name, value in (("_LEAST_FLOPS", 0), ("_LONGEST", 0)):
+    for name, value in (("_MIN_FLOPS", 0), ("_LONGEST", 0)):
         monkeypatch.setattr(tuning, name, value)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cupresso.backends.cuda import CudaBackend, device_properties
-from cupresso.backends.cuda.kernels.gemm import TILES, Product, launches
+from cupresso.backends.cuda.kernels.gemm import TILES, Gemm, launches
 from cupresso.backends.cuda.runtime import tuning
 from cupresso.backends.ir.geometry import ConvGeometry, Window
 from cupresso.backends.ir.program import Program
@@ -47,7 +47,7 @@ def convolved(gpu, tile, monkeypatch, uses_tf32):
 
     def lower(op):
         parts = type(gpu).lower(gpu, op)
-        return [replace(x, tile=tile) if isinstance(x, Product) else x for x in parts]
+        return [replace(x, tile=tile) if isinstance(x, Gemm) else x for x in parts]
 
     monkeypatch.setattr(gpu, "lower", lower)
     return run(gpu, lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *IMAGES)
@@ -81,7 +81,7 @@ def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(gpu, monkeypatch):
 @pytest.mark.parametrize("winner", [1, 4])
 def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monkeypatch, tmp_path):
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(tuning, "_MIN_FLOPS", 0)
     with emulated_cupy(checked=False) as cupy:
         backend, machine = CudaBackend(), cupy._machine
 
@@ -105,7 +105,7 @@ def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monk
 
 def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path):
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
-    for name, value in (("_LEAST_FLOPS", 0), ("_LONGEST", np.inf), ("_COPIES", 1), ("_ROUNDS", 1)):
+    for name, value in (("_MIN_FLOPS", 0), ("_LONGEST", np.inf), ("_COPIES", 1), ("_ROUNDS", 1)):
         monkeypatch.setattr(tuning, name, value)
     monkeypatch.setattr(tuning, "TILES", TILES[:2])
     gpu, results = backend_named("cuda"), []
@@ -120,7 +120,7 @@ def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path
         plan = Plan(ops, Workspace(gpu), tunes=tunes)
         plan.run()
         results.append([gpu.read(tensor).tobytes() for tensor in kept])
-    assert any(isinstance(op, Product) and op.partials is not None for op in plan.ops)
+    assert any(isinstance(op, Gemm) and op.partials is not None for op in plan.ops)
     assert len([*tmp_path.rglob("tile_*")]) >= 4
     assert results[0] == results[1]
 
@@ -150,11 +150,11 @@ def test_resident_data_give_the_batches_that_the_host_would_cut(
     write_mean("mean", normal(2, 8, 8))
     net = data_layer(transform=transform).replace("batch_size", f"{choice} batch_size")
     batches = []
-    for keeps_data in (True, False):
-        monkeypatch.setattr(backend_named("reference"), "keeps_data", keeps_data)
+    for has_device_memory in (True, False):
+        monkeypatch.setattr(backend_named("reference"), "has_device_memory", has_device_memory)
         solver = build_solver(net)
         batches.append([x.values for _ in range(7) for x in solver.step().outputs()])
-        assert len(solver.net.sources[0].inputs[0].shape) == (1 if keeps_data else 4)
+        assert len(solver.net.sources[0].inputs[0].shape) == (1 if has_device_memory else 4)
     for ours, expected in zip(*batches, strict=True):
         np.testing.assert_array_equal(ours, expected)
 
@@ -163,7 +163,7 @@ def test_a_state_of_resident_data_resumes_on_streamed_data(folder, monkeypatch):
     write_noise("db")
     (whole := build_solver(small_net(random=True), max_iter=9)).solve()
     with monkeypatch.context() as patch:
-        patch.setattr(backend_named("reference"), "keeps_data", True)
+        patch.setattr(backend_named("reference"), "has_device_memory", True)
         build_solver(max_iter=4).solve()
     (resumed := build_solver(max_iter=9)).restore("run_iter_4.solverstate")
     resumed.solve()
@@ -186,7 +186,7 @@ def test_between_displays_a_step_is_one_graph_with_no_allocation_and_no_wait(fol
 
 def test_cifar10_quick_takes_at_most_32_launches(folder, monkeypatch):
     """Two of them check that the gradients are finite, which must end before the update starts."""
-    monkeypatch.setattr(tuning, "_LEAST_FLOPS", np.inf)
+    monkeypatch.setattr(tuning, "_MIN_FLOPS", np.inf)
     Path("examples/cifar10").mkdir(parents=True)
     write_noise("examples/cifar10/cifar10_train_lmdb", shape=(3, 32, 32))
     write_mean("examples/cifar10/mean.binaryproto", normal(3, 32, 32))

@@ -46,7 +46,7 @@ def test_bias_and_relu_go_into_the_convolution_and_dead_work_goes():
     ops.convolve_gradients(x, weights, y, ConvGeometry(WINDOW))
     convolve, pool = fused(ops)
     assert convolve.epilogue.operands == [bias]
-    assert pool.winners is None
+    assert pool.argmax_indices is None
 
 
 def read_then_overwritten(ops, a, b, c):

@@ -93,7 +93,7 @@ def test_a_snapshot_needs_under_half_the_weights_size_in_memory(backend, kind):
     "settings", [{}, {"compression": "gzip"}, {"dtype": ">f4"}, {"dtype": "f8"}], ids=str
 )
 def test_mapping_an_hdf5_file_gives_its_values_however_they_are_stored(monkeypatch, settings):
-    monkeypatch.setattr("cupresso.formats.models.hdf5._LEAST_MAPPED", 1)
+    monkeypatch.setattr("cupresso.formats.models.hdf5._MIN_MAPPED", 1)
     with h5py.File("weights", "w", userblock_size=512) as file:
         file.create_dataset("data/a/0", data=VALUES, **settings)
         file.create_dataset("data/a/1", (5,), "f4")  # It has no storage yet.

@@ -16,7 +16,7 @@ from cupresso.layers.data import hdf5_data
 from cupresso.protos import caffe_pb2 as pb
 
 from support.batches import take, take_in_child
-from support.nets import Rig, assert_close, build_net, layer, normal
+from support.nets import LayerHarness, assert_close, build_net, layer, normal
 from support.pictures import noise, write_list
 from support.real_caffe import Job, run_jobs
 
@@ -212,9 +212,9 @@ def test_a_bad_hdf5_file_is_refused_before_the_first_pass(label, expected):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
 def test_hdf5_output_replaces_its_file_at_the_first_pass_and_then_adds(backend):
-    Rig(output(), {"x": normal(5, 1), "y": normal(5)}).run()
+    LayerHarness(output(), {"x": normal(5, 1), "y": normal(5)}).run()
     earlier, x, y = Path("out.h5").read_bytes(), normal(2, 3), normal(2)
-    rig = Rig(output(), {"x": x, "y": y}, backend)
+    rig = LayerHarness(output(), {"x": x, "y": y}, backend)
     assert Path("out.h5").read_bytes() == earlier
     for passes in (1, 2):
         rig.run()
@@ -228,15 +228,15 @@ def test_hdf5_output_replaces_no_other_file(name):
     write_tables(2)
     content = Path(name).read_bytes()
     with pytest.raises(CupressoError, match="is not replaced"):
-        Rig(output(name), {"x": normal(2), "y": normal(2)}).run()
+        LayerHarness(output(name), {"x": normal(2), "y": normal(2)}).run()
     assert Path(name).read_bytes() == content
 
 
 def test_hdf5_output_checks_its_folder_and_its_bottoms():
     with pytest.raises(CupressoError, match="there is no folder"):
-        Rig(output("no/out.h5"), {"x": normal(2), "y": normal(2)})
+        LayerHarness(output("no/out.h5"), {"x": normal(2), "y": normal(2)})
     with pytest.raises(CupressoError, match="one batch size"):
-        Rig(output(), {"x": normal(2), "y": normal(3)})
+        LayerHarness(output(), {"x": normal(2), "y": normal(3)})
 
 
 def test_memory_data_reads_the_callers_arrays_as_they_are_now():

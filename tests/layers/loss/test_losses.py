@@ -8,7 +8,7 @@ from cupresso.formats.models.blobs import write_mean
 
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -173,7 +173,7 @@ def test_the_back_ends_agree(backend, folder):
 
 @pytest.mark.caffe
 def test_caffe_agrees(folder):
-    check_with_caffe([Rig(*every_loss())], folder)
+    check_with_caffe([LayerHarness(*every_loss())], folder)
 
 
 @pytest.mark.parametrize("kind", ["Hinge", "MultinomialLogistic", "Infogain"])

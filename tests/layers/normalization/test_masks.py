@@ -7,7 +7,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     EVERY_BACKEND,
-    Rig,
+    LayerHarness,
     assert_close,
     check_gradients,
     layer,
@@ -56,7 +56,7 @@ def test_batch_norm_measures_the_real_elements_alone(mask_shape):
     is_real = np.broadcast_to(mask.reshape(3, 7, -1), (3, 7, 4))
     real = x.transpose(1, 0, 2, 3)[:, is_real]
     zeros = {"layer": [np.zeros(2), np.zeros(2), np.zeros(1)]}
-    rig = Rig(layer("BatchNorm", "", "x mask"), {"x": x, "mask": mask}, parameters=zeros)
+    rig = LayerHarness(layer("BatchNorm", "", "x mask"), {"x": x, "mask": mask}, parameters=zeros)
     y = rig.run().tops["y"].transpose(1, 0, 2, 3)
     assert_close(y[:, is_real].T, (real.T - real.mean(1)) / np.sqrt(real.var(1) + 1e-5))
     assert not y[:, ~is_real].any()

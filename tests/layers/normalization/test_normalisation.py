@@ -12,7 +12,7 @@ from support.cases import (
     check_error,
 )
 from support.nets import (
-    Rig,
+    LayerHarness,
     assert_close,
     build_net,
     check_backends_agree,
@@ -130,7 +130,7 @@ def test_mvn_adds_eps_to_the_deviation():
 )
 def test_only_a_pass_that_measures_the_batch_moves_the_sums(phase, settings, is_measured):
     text = layer("BatchNorm", f"batch_norm_param {{ moving_average_fraction: 0.5 {settings} }}")
-    rig = Rig(text, {"x": X}, "cpu", parameters={"layer": SUMS}, phase=phase)
+    rig = LayerHarness(text, {"x": X}, "cpu", parameters={"layer": SUMS}, phase=phase)
     assert_close(rig.run().tops["y"], (standardised if is_measured else by_stored)(X, *SUMS))
     batch = X.mean((0, 2, 3)), X.var((0, 2, 3), ddof=1), 1
     for blob, old, new in zip(rig.net.parameters, SUMS, batch, strict=True):

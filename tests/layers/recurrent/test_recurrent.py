@@ -7,7 +7,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     build_net,
     check_backends_agree,
@@ -95,7 +95,7 @@ def second_pass(kind, parameters, dy):
 @both_kinds
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_the_state_carries_over_and_backward_sees_the_old_one(kind, backend):
-    rig = Rig(*case(kind), backend)
+    rig = LayerHarness(*case(kind), backend)
     first, second = rig.run(), rig.run()
     expected = second_pass(kind, rig.parameters["layer"], rig.top_gradients["y"])
     assert not np.allclose(first.tops["y"], second.tops["y"])
@@ -103,7 +103,7 @@ def test_the_state_carries_over_and_backward_sees_the_old_one(kind, backend):
 
 
 def live_net(kind, folder):
-    rig = Rig(*case(kind))
+    rig = LayerHarness(*case(kind))
     (folder / "net.prototxt").write_text(rig.text)
     net = caffe.Net("net.prototxt", caffe.TRAIN)
     for blob, values in zip(net.params["layer"], rig.parameters["layer"], strict=True):
@@ -156,13 +156,13 @@ def test_the_back_ends_agree(backend):
 
 
 def test_the_steps_are_a_loop_of_two_operations_each_way():
-    ops = Rig(*case("LSTM", cont=np.ones((4, 2))), "cpu")._plan.ops
-    assert [(op.turns, len(op.body)) for op in ops if isinstance(op, Loop)] == [(4, 2), (4, 2)]
+    ops = LayerHarness(*case("LSTM", cont=np.ones((4, 2))), "cpu")._plan.ops
+    assert [(op.steps, len(op.body)) for op in ops if isinstance(op, Loop)] == [(4, 2), (4, 2)]
 
 
 @pytest.mark.caffe
 def test_caffe_agrees(folder):
-    rigs = [Rig(text, inputs) for text, inputs in every_layer()]
+    rigs = [LayerHarness(text, inputs) for text, inputs in every_layer()]
     check_with_caffe(rigs, folder)
 
 

@@ -8,7 +8,7 @@ from cupresso.errors import CupressoError
 from support.nets import (
     EVERY_BACKEND,
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -119,7 +119,7 @@ def test_caffe_agrees(folder):
         ("kernel_size: 2 axis: -3", (2, 2, 3, 4, 5)),
     ]
     rigs = [
-        Rig(
+        LayerHarness(
             convolution(f"num_output: 6 {settings}", bottoms="a b", tops="p q"),
             {"a": normal(*shape), "b": normal(*shape, seed=1)},
         )

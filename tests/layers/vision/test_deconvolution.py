@@ -4,7 +4,7 @@ import pytest
 from cupresso.errors import CupressoError
 
 from support.nets import (
-    Rig,
+    LayerHarness,
     assert_close,
     build_net,
     check_backends_agree,
@@ -109,7 +109,7 @@ def test_upsampling_a_convolved_image_feeds_further_layers():
 
 @pytest.mark.caffe
 def test_caffe_agrees(folder):
-    rigs = [Rig(*case_named(name)) for name in CASES]
+    rigs = [LayerHarness(*case_named(name)) for name in CASES]
     check_with_caffe(rigs, folder)
 
 

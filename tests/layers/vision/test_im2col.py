@@ -5,7 +5,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -57,7 +57,7 @@ def test_with_no_spatial_axis_it_changes_nothing():
 
 @pytest.mark.caffe
 def test_caffe_agrees(folder):
-    rigs = [Rig(im2col(settings), {"x": normal(*shape)}) for settings, shape, _ in CASES]
+    rigs = [LayerHarness(im2col(settings), {"x": normal(*shape)}) for settings, shape, _ in CASES]
     check_with_caffe(rigs, folder)
 
 

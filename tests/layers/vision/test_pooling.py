@@ -8,7 +8,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -96,7 +96,7 @@ def test_stochastic_pooling_draws_in_proportion_and_anew_for_each_window():
 
 
 def test_stochastic_pooling_draws_anew_in_each_pass(folder):
-    rig = Rig(pooling("pool: STOCHASTIC kernel_size: 2"), {"x": abs(normal(2, 3, 4, 4))})
+    rig = LayerHarness(pooling("pool: STOCHASTIC kernel_size: 2"), {"x": abs(normal(2, 3, 4, 4))})
     (folder / "net.prototxt").write_text(rig.text)
     net = caffe.Net("net.prototxt", caffe.TRAIN)
     assert not np.array_equal(*(net.forward(**rig.inputs)["y"].copy() for _ in range(2)))

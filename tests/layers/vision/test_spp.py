@@ -5,7 +5,7 @@ from cupresso.errors import CupressoError
 
 from support.nets import (
     FAST_BACKENDS,
-    Rig,
+    LayerHarness,
     assert_close,
     check_backends_agree,
     check_gradients,
@@ -62,7 +62,7 @@ def test_the_back_ends_agree(method, backend):
 def test_caffe_agrees(folder):
     cases = [(1, (3, 5)), (2, (3, 5)), (3, (13, 13)), (3, (6, 11)), (3, (7, 4))]
     rigs = [
-        Rig(spp(height, method), {"x": normal(2, 3, *sizes)})
+        LayerHarness(spp(height, method), {"x": normal(2, 3, *sizes)})
         for height, sizes in cases
         for method in ("MAX", "AVE")
     ]

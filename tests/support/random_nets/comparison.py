@@ -8,7 +8,7 @@ from google.protobuf.text_format import MessageToString
 
 import caffe
 
-from support.nets import Rig, input_layers
+from support.nets import LayerHarness, input_layers
 from support.real_caffe import Job, run_jobs
 
 TOLERANCE = 1e-4
@@ -131,7 +131,7 @@ def _compare_live(net, expected, folder, tally):
 
 
 def _compare_plan(net, expected, tally):
-    rig = Rig(
+    rig = LayerHarness(
         _text(net.layers),
         net.inputs,
         "cpu",

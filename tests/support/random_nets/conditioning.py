@@ -12,7 +12,7 @@ import numpy as np
 
 from cupresso.protos import caffe_pb2 as pb
 
-from support.nets import Rig
+from support.nets import LayerHarness
 
 NOISE = 1e-5
 PAIRS = 3
@@ -71,7 +71,7 @@ class Probe:
         alone.bottom.extend(f"x{index}" for index in range(len(bottoms)))
         alone.loss_weight.extend([0] * len(alone.top))
         inputs = {name: x[0] for name, x in zip(alone.bottom, bottoms, strict=True)}
-        self._rig = Rig(f"layer {{ {alone} }}", inputs, "float64", phase=phase)
+        self._rig = LayerHarness(f"layer {{ {alone} }}", inputs, "float64", phase=phase)
         self._tops, self._bottoms, self._name = list(alone.top), bottoms, alone.name
         self.top_shapes = [self._rig.top_gradients[name].shape for name in self._tops]
         shapes = [array.shape for array in self._rig.parameters.get(alone.name, [])]
@@ -100,7 +100,7 @@ class Probe:
 
 
 class FilterProbe:
-    """A Rig is one plan, which cannot hold a layer whose shapes depend on values."""
+    """A LayerHarness is one plan, which cannot hold a layer whose shapes depend on values."""
 
     def __init__(self, bottoms):
         self._bottoms, self._chosen = bottoms, np.flatnonzero(bottoms[-1][0])
