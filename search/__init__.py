@@ -11,6 +11,7 @@ from .find_architecture import (
 )
 from .model import History, Model, load_model
 from .modelgen import generate_models
+from .old_pickles import register_former_names
 from .task import Task
 from .tuner.results import write_report
 from .tuning import Tuned, tune
@@ -36,3 +37,5 @@ __all__ = [
     "tune",
     "write_report",
 ]
+
+register_former_names()
