@@ -43,6 +43,8 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check
 	root=$$PWD && $(LINK_PACKAGE) && cd "$$scratch" && "$$root/.venv/bin/mypy" \
 		--config-file "$$root/pyproject.toml" --cache-dir "$$root/.mypy_cache" -p cupresso -p caffe
+	root=$$PWD && $(LINK_PACKAGE) && cd "$$scratch" && "$$root/.venv/bin/lint-imports" \
+		--no-cache --no-logo "$$root/pyproject.toml"
 
 proto: .venv/installed-test
 	$(RUN) protos/generate.py

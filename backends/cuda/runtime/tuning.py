@@ -1,24 +1,33 @@
 """Chooses a product's tile by timing. All add in the same order, so no bit depends on it."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ...cache import read_entry, write_entry
+from ...ir.ops import Op
 from ...ir.tensor import Buffer, Tensor
 from ..kernels.gemm import TILES, Gemm, launches
 from .device import GpuOutOfMemory
-
-if TYPE_CHECKING:
-    from ..backend import CudaBackend
 
 _MIN_FLOPS = 5e7
 _LONGEST = 0.02  # seconds. Trying all tiles on a slower product would delay the start too much.
 _COPIES, _ROUNDS = 8, 4
 
 
-def with_best_tile(op: Gemm, backend: "CudaBackend") -> Gemm:
+class TimedBackend(Protocol):
+    """What autotuning needs of the back end."""
+
+    def describe(self) -> str: ...
+
+    def prepare(self, ops: Sequence[Op], /) -> Callable[[], None]: ...
+
+    def seconds(self, run: Callable[[], None], rounds: int) -> list[float]: ...
+
+
+def with_best_tile(op: Gemm, backend: TimedBackend) -> Gemm:
     if op.tile is None or 2 * op.lines.size * prod(op.right.shape) < _MIN_FLOPS:
         return op
     trial = replace(
@@ -52,5 +61,5 @@ def _stand_in(view: Tensor) -> Tensor:
     return Tensor(buffer, view.shape, view.strides, view.offset - view.span.start)
 
 
-def _seconds(op: Gemm, backend: "CudaBackend", copies: int, rounds: int) -> float:
+def _seconds(op: Gemm, backend: TimedBackend, copies: int, rounds: int) -> float:
     return min(backend.seconds(backend.prepare([op] * copies), rounds))
