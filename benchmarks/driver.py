@@ -35,8 +35,8 @@ def caffe_programs() -> Path | None:
 @dataclass(frozen=True)
 class Settings:
     threads: int = 2
-    rounds: int = 7  # Calls of more than `round_seconds` get half as many.
-    round_seconds: float = 0.25
+    rounds: int = 5  # Calls of more than `round_seconds` get half as many, rounded up.
+    round_seconds: float = 0.2
     cpu_time: bool = False  # Processor time in place of wall-clock time, for a busy machine
     compile: bool = False
     avx2: bool = False
@@ -130,7 +130,7 @@ class Driver:
                 else:
                     laps[name].append(contender())
             is_slow = max(map(min, laps.values())) > self.settings.round_seconds
-            if is_slow and finished >= self.settings.rounds // 2:
+            if is_slow and finished >= self.settings.rounds / 2:
                 break
         return {name: 1000 * statistics.median(seconds) for name, seconds in laps.items()}
 

@@ -12,7 +12,7 @@ from cupresso.protos import caffe_pb2 as pb
 CASES = list(RECIPES)
 
 # A variant of PyTorch whose first round takes so many times another's is timed no further.
-_HOPELESS = 1.3
+_SLOWER = 1.1
 _AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
@@ -41,7 +41,7 @@ def measure(case: str, driver: Driver) -> Row:
         "contiguous": start_peer(channels_last=False),
     }
     megabytes["pytorch"] = min(map(_peak_of_two_steps, (twins | peers).values()))
-    peers, twins = (_without_hopeless(group, settings.round_seconds) for group in (peers, twins))
+    peers, twins = (_fastest_variants(group, settings.round_seconds) for group in (peers, twins))
     workers |= peers | twins
     if settings.compile:
         workers["compiled"] = start_peer(channels_last=True, compiled=True)
@@ -71,12 +71,12 @@ def _peak_of_two_steps(worker: Worker) -> float:
     return worker.megabytes()
 
 
-def _without_hopeless(peers: dict[str, Worker], seconds: float) -> dict[str, Worker]:
+def _fastest_variants(peers: dict[str, Worker], seconds: float) -> dict[str, Worker]:
     laps = {
         name: worker.latest if worker.latest > seconds else worker.seconds_per_call(seconds)
         for name, worker in peers.items()
     }
-    kept = {name: peers[name] for name in peers if laps[name] < _HOPELESS * min(laps.values())}
+    kept = {name: peers[name] for name in peers if laps[name] < _SLOWER * min(laps.values())}
     for name in peers.keys() - kept.keys():
         peers[name].close()
     return kept
