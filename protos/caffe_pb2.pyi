@@ -814,6 +814,7 @@ class LayerParameter(_message.Message):
     BACKWARD_TYPE_FIELD_NUMBER: _builtins.int
     FORWARD_MATH_FIELD_NUMBER: _builtins.int
     BACKWARD_MATH_FIELD_NUMBER: _builtins.int
+    ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
     UNKNOWN_FIELDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
@@ -972,6 +973,8 @@ class LayerParameter(_message.Message):
     def crop_center_param(self) -> Global___CropCenterParameter: ...
     @_builtins.property
     def smooth_l1_loss_param(self) -> Global___SmoothL1LossParameter: ...
+    @_builtins.property
+    def annotated_data_param(self) -> Global___AnnotatedDataParameter: ...
     def __init__(
         self,
         *,
@@ -1055,11 +1058,12 @@ class LayerParameter(_message.Message):
         backward_type: Global___Precision.ValueType | None = ...,
         forward_math: Global___Precision.ValueType | None = ...,
         backward_math: Global___Precision.ValueType | None = ...,
+        annotated_data_param: Global___AnnotatedDataParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1079,6 +1083,13 @@ class TransformationParameter(_message.Message):
     FORCE_COLOR_FIELD_NUMBER: _builtins.int
     FORCE_GRAY_FIELD_NUMBER: _builtins.int
     PAD_FIELD_NUMBER: _builtins.int
+    RESIZE_PARAM_FIELD_NUMBER: _builtins.int
+    NOISE_PARAM_FIELD_NUMBER: _builtins.int
+    EMIT_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    CROP_H_FIELD_NUMBER: _builtins.int
+    CROP_W_FIELD_NUMBER: _builtins.int
+    DISTORT_PARAM_FIELD_NUMBER: _builtins.int
+    EXPAND_PARAM_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
@@ -1087,8 +1098,22 @@ class TransformationParameter(_message.Message):
     force_gray: _builtins.bool
     pad: _builtins.int
     """On each side, before the crop."""
+    crop_h: _builtins.int
+    crop_w: _builtins.int
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def resize_param(self) -> Global___ResizeParameter:
+        """The SSD fork's, for AnnotatedData."""
+
+    @_builtins.property
+    def noise_param(self) -> Global___NoiseParameter: ...
+    @_builtins.property
+    def emit_constraint(self) -> Global___EmitConstraint: ...
+    @_builtins.property
+    def distort_param(self) -> Global___DistortionParameter: ...
+    @_builtins.property
+    def expand_param(self) -> Global___ExpansionParameter: ...
     def __init__(
         self,
         *,
@@ -1100,10 +1125,17 @@ class TransformationParameter(_message.Message):
         force_color: _builtins.bool | None = ...,
         force_gray: _builtins.bool | None = ...,
         pad: _builtins.int | None = ...,
+        resize_param: Global___ResizeParameter | None = ...,
+        noise_param: Global___NoiseParameter | None = ...,
+        emit_constraint: Global___EmitConstraint | None = ...,
+        crop_h: _builtins.int | None = ...,
+        crop_w: _builtins.int | None = ...,
+        distort_param: Global___DistortionParameter | None = ...,
+        expand_param: Global___ExpansionParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "pad", b"pad", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_size", b"crop_size", "crop_w", b"crop_w", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "pad", b"pad", "scale", b"scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_size", b"crop_size", "crop_w", b"crop_w", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3865,6 +3897,621 @@ class SmoothL1LossParameter(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SmoothL1LossParameter: _TypeAlias = SmoothL1LossParameter  # noqa: Y015
+
+@_typing.final
+class NormalizedBBox(_message.Message):
+    """The messages from here to ExpansionParameter are the SSD fork's. They keep its numbers, so that
+    its databases open here and ours open there.
+
+    A box whose corners are fractions of the image's width and height.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    XMIN_FIELD_NUMBER: _builtins.int
+    YMIN_FIELD_NUMBER: _builtins.int
+    XMAX_FIELD_NUMBER: _builtins.int
+    YMAX_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    DIFFICULT_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    xmin: _builtins.float
+    ymin: _builtins.float
+    xmax: _builtins.float
+    ymax: _builtins.float
+    label: _builtins.int
+    difficult: _builtins.bool
+    score: _builtins.float
+    size: _builtins.float
+    def __init__(
+        self,
+        *,
+        xmin: _builtins.float | None = ...,
+        ymin: _builtins.float | None = ...,
+        xmax: _builtins.float | None = ...,
+        ymax: _builtins.float | None = ...,
+        label: _builtins.int | None = ...,
+        difficult: _builtins.bool | None = ...,
+        score: _builtins.float | None = ...,
+        size: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["difficult", b"difficult", "label", b"label", "score", b"score", "size", b"size", "xmax", b"xmax", "xmin", b"xmin", "ymax", b"ymax", "ymin", b"ymin"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difficult", b"difficult", "label", b"label", "score", b"score", "size", b"size", "xmax", b"xmax", "xmin", b"xmin", "ymax", b"ymax", "ymin", b"ymin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NormalizedBBox: _TypeAlias = NormalizedBBox  # noqa: Y015
+
+@_typing.final
+class Annotation(_message.Message):
+    """One object in an image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    BBOX_FIELD_NUMBER: _builtins.int
+    instance_id: _builtins.int
+    @_builtins.property
+    def bbox(self) -> Global___NormalizedBBox: ...
+    def __init__(
+        self,
+        *,
+        instance_id: _builtins.int | None = ...,
+        bbox: Global___NormalizedBBox | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bbox", b"bbox", "instance_id", b"instance_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bbox", b"bbox", "instance_id", b"instance_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Annotation: _TypeAlias = Annotation  # noqa: Y015
+
+@_typing.final
+class AnnotationGroup(_message.Message):
+    """An image's objects of one class."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_LABEL_FIELD_NUMBER: _builtins.int
+    ANNOTATION_FIELD_NUMBER: _builtins.int
+    group_label: _builtins.int
+    @_builtins.property
+    def annotation(self) -> _containers.RepeatedCompositeFieldContainer[Global___Annotation]: ...
+    def __init__(
+        self,
+        *,
+        group_label: _builtins.int | None = ...,
+        annotation: _abc.Iterable[Global___Annotation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group_label", b"group_label"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotation", b"annotation", "group_label", b"group_label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnnotationGroup: _TypeAlias = AnnotationGroup  # noqa: Y015
+
+@_typing.final
+class AnnotatedDatum(_message.Message):
+    """One record of a detection database. Without a type, only the datum's own label counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _AnnotationType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _AnnotationTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[AnnotatedDatum._AnnotationType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        BBOX: AnnotatedDatum._AnnotationType.ValueType  # 0
+
+    class AnnotationType(_AnnotationType, metaclass=_AnnotationTypeEnumTypeWrapper): ...
+    BBOX: AnnotatedDatum.AnnotationType.ValueType  # 0
+
+    DATUM_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    ANNOTATION_GROUP_FIELD_NUMBER: _builtins.int
+    type: Global___AnnotatedDatum.AnnotationType.ValueType
+    @_builtins.property
+    def datum(self) -> Global___Datum: ...
+    @_builtins.property
+    def annotation_group(self) -> _containers.RepeatedCompositeFieldContainer[Global___AnnotationGroup]: ...
+    def __init__(
+        self,
+        *,
+        datum: Global___Datum | None = ...,
+        type: Global___AnnotatedDatum.AnnotationType.ValueType | None = ...,
+        annotation_group: _abc.Iterable[Global___AnnotationGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["datum", b"datum", "type", b"type"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotation_group", b"annotation_group", "datum", b"datum", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnnotatedDatum: _TypeAlias = AnnotatedDatum  # noqa: Y015
+
+@_typing.final
+class LabelMapItem(_message.Message):
+    """A class: its name in annotation files, its number, and its name for people."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    DISPLAY_NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    label: _builtins.int
+    display_name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str | None = ...,
+        label: _builtins.int | None = ...,
+        display_name: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["display_name", b"display_name", "label", b"label", "name", b"name"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["display_name", b"display_name", "label", b"label", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelMapItem: _TypeAlias = LabelMapItem  # noqa: Y015
+
+@_typing.final
+class LabelMap(_message.Message):
+    """The classes of a data set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def item(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelMapItem]: ...
+    def __init__(
+        self,
+        *,
+        item: _abc.Iterable[Global___LabelMapItem] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelMap: _TypeAlias = LabelMap  # noqa: Y015
+
+@_typing.final
+class AnnotatedDataParameter(_message.Message):
+    """Batches of images and their boxes. data_param names the database."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_SAMPLER_FIELD_NUMBER: _builtins.int
+    LABEL_MAP_FILE_FIELD_NUMBER: _builtins.int
+    ANNO_TYPE_FIELD_NUMBER: _builtins.int
+    label_map_file: _builtins.str
+    anno_type: Global___AnnotatedDatum.AnnotationType.ValueType
+    """Overrides the records' own."""
+    @_builtins.property
+    def batch_sampler(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchSampler]: ...
+    def __init__(
+        self,
+        *,
+        batch_sampler: _abc.Iterable[Global___BatchSampler] | None = ...,
+        label_map_file: _builtins.str | None = ...,
+        anno_type: Global___AnnotatedDatum.AnnotationType.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anno_type", b"anno_type", "label_map_file", b"label_map_file"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anno_type", b"anno_type", "batch_sampler", b"batch_sampler", "label_map_file", b"label_map_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnnotatedDataParameter: _TypeAlias = AnnotatedDataParameter  # noqa: Y015
+
+@_typing.final
+class BatchSampler(_message.Message):
+    """Draws up to max_trials crops of an image, and offers the first max_sample that qualify."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USE_ORIGINAL_IMAGE_FIELD_NUMBER: _builtins.int
+    SAMPLER_FIELD_NUMBER: _builtins.int
+    SAMPLE_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    MAX_SAMPLE_FIELD_NUMBER: _builtins.int
+    MAX_TRIALS_FIELD_NUMBER: _builtins.int
+    use_original_image: _builtins.bool
+    max_sample: _builtins.int
+    max_trials: _builtins.int
+    @_builtins.property
+    def sampler(self) -> Global___Sampler: ...
+    @_builtins.property
+    def sample_constraint(self) -> Global___SampleConstraint: ...
+    def __init__(
+        self,
+        *,
+        use_original_image: _builtins.bool | None = ...,
+        sampler: Global___Sampler | None = ...,
+        sample_constraint: Global___SampleConstraint | None = ...,
+        max_sample: _builtins.int | None = ...,
+        max_trials: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_sample", b"max_sample", "max_trials", b"max_trials", "sample_constraint", b"sample_constraint", "sampler", b"sampler", "use_original_image", b"use_original_image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_sample", b"max_sample", "max_trials", b"max_trials", "sample_constraint", b"sample_constraint", "sampler", b"sampler", "use_original_image", b"use_original_image"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchSampler: _TypeAlias = BatchSampler  # noqa: Y015
+
+@_typing.final
+class Sampler(_message.Message):
+    """The ranges of a crop's size and shape, relative to the image's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_SCALE_FIELD_NUMBER: _builtins.int
+    MAX_SCALE_FIELD_NUMBER: _builtins.int
+    MIN_ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    MAX_ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    min_scale: _builtins.float
+    max_scale: _builtins.float
+    min_aspect_ratio: _builtins.float
+    max_aspect_ratio: _builtins.float
+    def __init__(
+        self,
+        *,
+        min_scale: _builtins.float | None = ...,
+        max_scale: _builtins.float | None = ...,
+        min_aspect_ratio: _builtins.float | None = ...,
+        max_aspect_ratio: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_aspect_ratio", b"max_aspect_ratio", "max_scale", b"max_scale", "min_aspect_ratio", b"min_aspect_ratio", "min_scale", b"min_scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_aspect_ratio", b"max_aspect_ratio", "max_scale", b"max_scale", "min_aspect_ratio", b"min_aspect_ratio", "min_scale", b"min_scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sampler: _TypeAlias = Sampler  # noqa: Y015
+
+@_typing.final
+class SampleConstraint(_message.Message):
+    """Bounds on a crop's intersection with an object, over their union, the crop or the object."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_JACCARD_OVERLAP_FIELD_NUMBER: _builtins.int
+    MAX_JACCARD_OVERLAP_FIELD_NUMBER: _builtins.int
+    MIN_SAMPLE_COVERAGE_FIELD_NUMBER: _builtins.int
+    MAX_SAMPLE_COVERAGE_FIELD_NUMBER: _builtins.int
+    MIN_OBJECT_COVERAGE_FIELD_NUMBER: _builtins.int
+    MAX_OBJECT_COVERAGE_FIELD_NUMBER: _builtins.int
+    min_jaccard_overlap: _builtins.float
+    max_jaccard_overlap: _builtins.float
+    min_sample_coverage: _builtins.float
+    max_sample_coverage: _builtins.float
+    min_object_coverage: _builtins.float
+    max_object_coverage: _builtins.float
+    def __init__(
+        self,
+        *,
+        min_jaccard_overlap: _builtins.float | None = ...,
+        max_jaccard_overlap: _builtins.float | None = ...,
+        min_sample_coverage: _builtins.float | None = ...,
+        max_sample_coverage: _builtins.float | None = ...,
+        min_object_coverage: _builtins.float | None = ...,
+        max_object_coverage: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_jaccard_overlap", b"max_jaccard_overlap", "max_object_coverage", b"max_object_coverage", "max_sample_coverage", b"max_sample_coverage", "min_jaccard_overlap", b"min_jaccard_overlap", "min_object_coverage", b"min_object_coverage", "min_sample_coverage", b"min_sample_coverage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_jaccard_overlap", b"max_jaccard_overlap", "max_object_coverage", b"max_object_coverage", "max_sample_coverage", b"max_sample_coverage", "min_jaccard_overlap", b"min_jaccard_overlap", "min_object_coverage", b"min_object_coverage", "min_sample_coverage", b"min_sample_coverage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SampleConstraint: _TypeAlias = SampleConstraint  # noqa: Y015
+
+@_typing.final
+class EmitConstraint(_message.Message):
+    """Which objects a crop keeps: those centred in it, or those with emit_overlap of their area in it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _EmitType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _EmitTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[EmitConstraint._EmitType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CENTER: EmitConstraint._EmitType.ValueType  # 0
+        MIN_OVERLAP: EmitConstraint._EmitType.ValueType  # 1
+
+    class EmitType(_EmitType, metaclass=_EmitTypeEnumTypeWrapper): ...
+    CENTER: EmitConstraint.EmitType.ValueType  # 0
+    MIN_OVERLAP: EmitConstraint.EmitType.ValueType  # 1
+
+    EMIT_TYPE_FIELD_NUMBER: _builtins.int
+    EMIT_OVERLAP_FIELD_NUMBER: _builtins.int
+    emit_type: Global___EmitConstraint.EmitType.ValueType
+    emit_overlap: _builtins.float
+    def __init__(
+        self,
+        *,
+        emit_type: Global___EmitConstraint.EmitType.ValueType | None = ...,
+        emit_overlap: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["emit_overlap", b"emit_overlap", "emit_type", b"emit_type"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["emit_overlap", b"emit_overlap", "emit_type", b"emit_type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmitConstraint: _TypeAlias = EmitConstraint  # noqa: Y015
+
+@_typing.final
+class ResizeParameter(_message.Message):
+    """How an image is brought to the net's size."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Resize_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _Resize_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Resize_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        WARP: ResizeParameter._Resize_mode.ValueType  # 1
+        FIT_SMALL_SIZE: ResizeParameter._Resize_mode.ValueType  # 2
+        FIT_LARGE_SIZE_AND_PAD: ResizeParameter._Resize_mode.ValueType  # 3
+
+    class Resize_mode(_Resize_mode, metaclass=_Resize_modeEnumTypeWrapper): ...
+    WARP: ResizeParameter.Resize_mode.ValueType  # 1
+    FIT_SMALL_SIZE: ResizeParameter.Resize_mode.ValueType  # 2
+    FIT_LARGE_SIZE_AND_PAD: ResizeParameter.Resize_mode.ValueType  # 3
+
+    class _Pad_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _Pad_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Pad_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CONSTANT: ResizeParameter._Pad_mode.ValueType  # 1
+        MIRRORED: ResizeParameter._Pad_mode.ValueType  # 2
+        REPEAT_NEAREST: ResizeParameter._Pad_mode.ValueType  # 3
+
+    class Pad_mode(_Pad_mode, metaclass=_Pad_modeEnumTypeWrapper): ...
+    CONSTANT: ResizeParameter.Pad_mode.ValueType  # 1
+    MIRRORED: ResizeParameter.Pad_mode.ValueType  # 2
+    REPEAT_NEAREST: ResizeParameter.Pad_mode.ValueType  # 3
+
+    class _Interp_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _Interp_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Interp_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LINEAR: ResizeParameter._Interp_mode.ValueType  # 1
+        AREA: ResizeParameter._Interp_mode.ValueType  # 2
+        NEAREST: ResizeParameter._Interp_mode.ValueType  # 3
+        CUBIC: ResizeParameter._Interp_mode.ValueType  # 4
+        LANCZOS4: ResizeParameter._Interp_mode.ValueType  # 5
+
+    class Interp_mode(_Interp_mode, metaclass=_Interp_modeEnumTypeWrapper): ...
+    LINEAR: ResizeParameter.Interp_mode.ValueType  # 1
+    AREA: ResizeParameter.Interp_mode.ValueType  # 2
+    NEAREST: ResizeParameter.Interp_mode.ValueType  # 3
+    CUBIC: ResizeParameter.Interp_mode.ValueType  # 4
+    LANCZOS4: ResizeParameter.Interp_mode.ValueType  # 5
+
+    PROB_FIELD_NUMBER: _builtins.int
+    RESIZE_MODE_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    PAD_MODE_FIELD_NUMBER: _builtins.int
+    PAD_VALUE_FIELD_NUMBER: _builtins.int
+    INTERP_MODE_FIELD_NUMBER: _builtins.int
+    HEIGHT_SCALE_FIELD_NUMBER: _builtins.int
+    WIDTH_SCALE_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    """The fork never reads it."""
+    resize_mode: Global___ResizeParameter.Resize_mode.ValueType
+    height: _builtins.int
+    width: _builtins.int
+    pad_mode: Global___ResizeParameter.Pad_mode.ValueType
+    height_scale: _builtins.int
+    """With FIT_SMALL_SIZE, boxes are given as fractions of these sizes."""
+    width_scale: _builtins.int
+    @_builtins.property
+    def pad_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One value, or one for each channel."""
+
+    @_builtins.property
+    def interp_mode(self) -> _containers.RepeatedScalarFieldContainer[Global___ResizeParameter.Interp_mode.ValueType]:
+        """One of them is drawn for each image."""
+
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        resize_mode: Global___ResizeParameter.Resize_mode.ValueType | None = ...,
+        height: _builtins.int | None = ...,
+        width: _builtins.int | None = ...,
+        pad_mode: Global___ResizeParameter.Pad_mode.ValueType | None = ...,
+        pad_value: _abc.Iterable[_builtins.float] | None = ...,
+        interp_mode: _abc.Iterable[Global___ResizeParameter.Interp_mode.ValueType] | None = ...,
+        height_scale: _builtins.int | None = ...,
+        width_scale: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "height_scale", b"height_scale", "pad_mode", b"pad_mode", "prob", b"prob", "resize_mode", b"resize_mode", "width", b"width", "width_scale", b"width_scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "height_scale", b"height_scale", "interp_mode", b"interp_mode", "pad_mode", b"pad_mode", "pad_value", b"pad_value", "prob", b"prob", "resize_mode", b"resize_mode", "width", b"width", "width_scale", b"width_scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeParameter: _TypeAlias = ResizeParameter  # noqa: Y015
+
+@_typing.final
+class NoiseParameter(_message.Message):
+    """Filters for the resized image. Each one that is set applies to every image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROB_FIELD_NUMBER: _builtins.int
+    HIST_EQ_FIELD_NUMBER: _builtins.int
+    INVERSE_FIELD_NUMBER: _builtins.int
+    DECOLORIZE_FIELD_NUMBER: _builtins.int
+    GAUSS_BLUR_FIELD_NUMBER: _builtins.int
+    JPEG_FIELD_NUMBER: _builtins.int
+    POSTERIZE_FIELD_NUMBER: _builtins.int
+    ERODE_FIELD_NUMBER: _builtins.int
+    SALTPEPPER_FIELD_NUMBER: _builtins.int
+    SALTPEPPER_PARAM_FIELD_NUMBER: _builtins.int
+    CLAHE_FIELD_NUMBER: _builtins.int
+    CONVERT_TO_HSV_FIELD_NUMBER: _builtins.int
+    CONVERT_TO_LAB_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    """The fork never reads it."""
+    hist_eq: _builtins.bool
+    inverse: _builtins.bool
+    decolorize: _builtins.bool
+    gauss_blur: _builtins.bool
+    jpeg: _builtins.float
+    """A quality to compress at, if above 0."""
+    posterize: _builtins.bool
+    erode: _builtins.bool
+    saltpepper: _builtins.bool
+    clahe: _builtins.bool
+    convert_to_hsv: _builtins.bool
+    convert_to_lab: _builtins.bool
+    @_builtins.property
+    def saltpepper_param(self) -> Global___SaltPepperParameter: ...
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        hist_eq: _builtins.bool | None = ...,
+        inverse: _builtins.bool | None = ...,
+        decolorize: _builtins.bool | None = ...,
+        gauss_blur: _builtins.bool | None = ...,
+        jpeg: _builtins.float | None = ...,
+        posterize: _builtins.bool | None = ...,
+        erode: _builtins.bool | None = ...,
+        saltpepper: _builtins.bool | None = ...,
+        saltpepper_param: Global___SaltPepperParameter | None = ...,
+        clahe: _builtins.bool | None = ...,
+        convert_to_hsv: _builtins.bool | None = ...,
+        convert_to_lab: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["clahe", b"clahe", "convert_to_hsv", b"convert_to_hsv", "convert_to_lab", b"convert_to_lab", "decolorize", b"decolorize", "erode", b"erode", "gauss_blur", b"gauss_blur", "hist_eq", b"hist_eq", "inverse", b"inverse", "jpeg", b"jpeg", "posterize", b"posterize", "prob", b"prob", "saltpepper", b"saltpepper", "saltpepper_param", b"saltpepper_param"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clahe", b"clahe", "convert_to_hsv", b"convert_to_hsv", "convert_to_lab", b"convert_to_lab", "decolorize", b"decolorize", "erode", b"erode", "gauss_blur", b"gauss_blur", "hist_eq", b"hist_eq", "inverse", b"inverse", "jpeg", b"jpeg", "posterize", b"posterize", "prob", b"prob", "saltpepper", b"saltpepper", "saltpepper_param", b"saltpepper_param"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NoiseParameter: _TypeAlias = NoiseParameter  # noqa: Y015
+
+@_typing.final
+class SaltPepperParameter(_message.Message):
+    """Sets a fraction of the pixels to one colour."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRACTION_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    fraction: _builtins.float
+    @_builtins.property
+    def value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        fraction: _builtins.float | None = ...,
+        value: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fraction", b"fraction"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fraction", b"fraction", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SaltPepperParameter: _TypeAlias = SaltPepperParameter  # noqa: Y015
+
+@_typing.final
+class DistortionParameter(_message.Message):
+    """Random changes of colour, each with a probability and a range."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRIGHTNESS_PROB_FIELD_NUMBER: _builtins.int
+    BRIGHTNESS_DELTA_FIELD_NUMBER: _builtins.int
+    CONTRAST_PROB_FIELD_NUMBER: _builtins.int
+    CONTRAST_LOWER_FIELD_NUMBER: _builtins.int
+    CONTRAST_UPPER_FIELD_NUMBER: _builtins.int
+    HUE_PROB_FIELD_NUMBER: _builtins.int
+    HUE_DELTA_FIELD_NUMBER: _builtins.int
+    SATURATION_PROB_FIELD_NUMBER: _builtins.int
+    SATURATION_LOWER_FIELD_NUMBER: _builtins.int
+    SATURATION_UPPER_FIELD_NUMBER: _builtins.int
+    RANDOM_ORDER_PROB_FIELD_NUMBER: _builtins.int
+    brightness_prob: _builtins.float
+    brightness_delta: _builtins.float
+    contrast_prob: _builtins.float
+    contrast_lower: _builtins.float
+    contrast_upper: _builtins.float
+    hue_prob: _builtins.float
+    hue_delta: _builtins.float
+    """In units of two degrees."""
+    saturation_prob: _builtins.float
+    saturation_lower: _builtins.float
+    saturation_upper: _builtins.float
+    random_order_prob: _builtins.float
+    def __init__(
+        self,
+        *,
+        brightness_prob: _builtins.float | None = ...,
+        brightness_delta: _builtins.float | None = ...,
+        contrast_prob: _builtins.float | None = ...,
+        contrast_lower: _builtins.float | None = ...,
+        contrast_upper: _builtins.float | None = ...,
+        hue_prob: _builtins.float | None = ...,
+        hue_delta: _builtins.float | None = ...,
+        saturation_prob: _builtins.float | None = ...,
+        saturation_lower: _builtins.float | None = ...,
+        saturation_upper: _builtins.float | None = ...,
+        random_order_prob: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["brightness_delta", b"brightness_delta", "brightness_prob", b"brightness_prob", "contrast_lower", b"contrast_lower", "contrast_prob", b"contrast_prob", "contrast_upper", b"contrast_upper", "hue_delta", b"hue_delta", "hue_prob", b"hue_prob", "random_order_prob", b"random_order_prob", "saturation_lower", b"saturation_lower", "saturation_prob", b"saturation_prob", "saturation_upper", b"saturation_upper"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brightness_delta", b"brightness_delta", "brightness_prob", b"brightness_prob", "contrast_lower", b"contrast_lower", "contrast_prob", b"contrast_prob", "contrast_upper", b"contrast_upper", "hue_delta", b"hue_delta", "hue_prob", b"hue_prob", "random_order_prob", b"random_order_prob", "saturation_lower", b"saturation_lower", "saturation_prob", b"saturation_prob", "saturation_upper", b"saturation_upper"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DistortionParameter: _TypeAlias = DistortionParameter  # noqa: Y015
+
+@_typing.final
+class ExpansionParameter(_message.Message):
+    """Puts the image at a random place on a larger canvas of the mean colour."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROB_FIELD_NUMBER: _builtins.int
+    MAX_EXPAND_RATIO_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    max_expand_ratio: _builtins.float
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        max_expand_ratio: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_expand_ratio", b"max_expand_ratio", "prob", b"prob"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_expand_ratio", b"max_expand_ratio", "prob", b"prob"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpansionParameter: _TypeAlias = ExpansionParameter  # noqa: Y015
 
 @_typing.final
 class ResumeState(_message.Message):

@@ -56,8 +56,9 @@ def test_fields_below_10000_are_exactly_those_of_caffe_master():
     with open(external_data() / "notes/caffe-schema.tsv") as file:
         _, *table = csv.reader(file, delimiter="\t")
     master = {(message, field, int(number), *rest) for message, field, number, *rest in table}
-    # An enum of a fork's message keeps the fork's values.
-    ours = {row for row in rows(OURS) if not row[0].startswith("PriorBoxParameter.")}
+    # A message that only a fork has may keep the fork's numbers.
+    messages = {row[0].partition(".")[0] for row in master}
+    ours = {row for row in rows(OURS) if row[0].partition(".")[0] in messages}
     assert {row for row in ours if row[2] < 10000} == master
 
 
