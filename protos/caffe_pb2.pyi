@@ -271,6 +271,7 @@ class NetParameter(_message.Message):
     DEFAULT_BACKWARD_MATH_FIELD_NUMBER: _builtins.int
     GLOBAL_GRAD_SCALE_FIELD_NUMBER: _builtins.int
     GLOBAL_GRAD_SCALE_ADAPTIVE_FIELD_NUMBER: _builtins.int
+    DIALECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     force_backward: _builtins.bool
     debug_info: _builtins.bool
@@ -292,6 +293,10 @@ class NetParameter(_message.Message):
     def layer(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerParameter]: ...
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___V1LayerParameter]: ...
+    @_builtins.property
+    def dialect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The fork whose meanings the layers have. See docs/forks.md."""
+
     def __init__(
         self,
         *,
@@ -310,10 +315,11 @@ class NetParameter(_message.Message):
         default_backward_math: Global___Precision.ValueType | None = ...,
         global_grad_scale: _builtins.float | None = ...,
         global_grad_scale_adaptive: _builtins.bool | None = ...,
+        dialect: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", b"debug_info", "default_backward_math", b"default_backward_math", "default_backward_type", b"default_backward_type", "default_forward_math", b"default_forward_math", "default_forward_type", b"default_forward_type", "force_backward", b"force_backward", "global_grad_scale", b"global_grad_scale", "global_grad_scale_adaptive", b"global_grad_scale_adaptive", "name", b"name", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", b"debug_info", "default_backward_math", b"default_backward_math", "default_backward_type", b"default_backward_type", "default_forward_math", b"default_forward_math", "default_forward_type", b"default_forward_type", "force_backward", b"force_backward", "global_grad_scale", b"global_grad_scale", "global_grad_scale_adaptive", b"global_grad_scale_adaptive", "input", b"input", "input_dim", b"input_dim", "input_shape", b"input_shape", "layer", b"layer", "layers", b"layers", "name", b"name", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", b"debug_info", "default_backward_math", b"default_backward_math", "default_backward_type", b"default_backward_type", "default_forward_math", b"default_forward_math", "default_forward_type", b"default_forward_type", "dialect", b"dialect", "force_backward", b"force_backward", "global_grad_scale", b"global_grad_scale", "global_grad_scale_adaptive", b"global_grad_scale_adaptive", "input", b"input", "input_dim", b"input_dim", "input_shape", b"input_shape", "layer", b"layer", "layers", b"layers", "name", b"name", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

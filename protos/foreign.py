@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
 from google.protobuf import text_format
@@ -29,7 +29,10 @@ def cut_foreign_fields(
         kind = layer.find("type")
         if layer.end is None or kind is None or kind.value.strip("\"'") in known_types:
             continue
-        for start, stop in _spans(layer, layer.end - 1):
+        for entry, stop in layer.spans(len(text)):
+            if entry.name in _COMMON:
+                continue
+            start = entry.start
             pieces += [text[done:start], "\n" * text.count("\n", start, stop)]
             cut[number], done = f"{cut.get(number, '')}{text[start:stop]}\n", stop
     return "".join([*pieces, text[done:]]), cut
@@ -42,13 +45,6 @@ def fields_of(spec: pb.LayerParameter) -> dict[str, Any]:
     for field in _COMMON:
         settings.ClearField(field)
     return _as_dictionary(outline(text_format.MessageToString(settings) + spec.unknown_fields))
-
-
-def _spans(layer: Entry, end: int) -> Iterator[tuple[int, int]]:
-    stops = [*(entry.start for entry in layer.children[1:]), end]
-    for entry, stop in zip(layer.children, stops, strict=True):
-        if entry.name not in _COMMON:
-            yield entry.start, stop
 
 
 def _refuse_old_types(root: Entry, text: str, name: str) -> None:

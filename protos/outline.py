@@ -4,6 +4,7 @@ The scan knows no schema and never fails, since it also has to find its way in b
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
@@ -30,6 +31,12 @@ class Entry:
     def find(self, name: str, index: int = 0) -> "Entry | None":
         matches = [child for child in self.children if child.name == name and not child.empty_list]
         return matches[index] if 0 <= index < len(matches) else None
+
+    def spans(self, text_length: int) -> Iterator[tuple["Entry", int]]:
+        """Each field of this block, and the offset at which the next one or the bracket stands."""
+        last = text_length if self.end is None else self.end - 1
+        stops = [*(child.start for child in self.children[1:]), last]
+        return zip(self.children, stops, strict=False)
 
     def trail(self, offset: int) -> list["Entry"]:
         """The entries that enclose `offset`, outermost first and without this one."""

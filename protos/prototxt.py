@@ -5,7 +5,7 @@ Old files come back in today's form.
 
 import os
 import re
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -21,7 +21,8 @@ from .foreign import cut_foreign_fields
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import SourceLocation
-from .upgrades import upgrade_net, upgrade_solver
+from .translation import translate_fields, translate_layers, translated_types
+from .upgrades import inline_nets, upgrade_net, upgrade_solver
 
 MessageT = TypeVar("MessageT", bound=Message)
 
@@ -49,7 +50,7 @@ class Parsed(Generic[MessageT]):
     place: SourceLocation
 
 
-def read_net(path: StrPath, known_types: Container[str] | None = None) -> Parsed[pb.NetParameter]:
+def read_net(path: StrPath, known_types: Collection[str] | None = None) -> Parsed[pb.NetParameter]:
     net = parse_net(_read_text(path), str(path), known_types)
     for layer in net.message.layer:
         if layer.hdf5_data_param.paths_from_file and layer.hdf5_data_param.source:
@@ -65,7 +66,7 @@ def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
 
 
 def parse_net(
-    text: str, name: str = "<net>", known_types: Container[str] | None = None
+    text: str, name: str = "<net>", known_types: Collection[str] | None = None
 ) -> Parsed[pb.NetParameter]:
     """With `known_types`, layers of other types may have any fields. See `unknown_fields`."""
     text = _normalised(text, name)
@@ -74,19 +75,22 @@ def parse_net(
     except CupressoError:
         if known_types is None:
             raise
-        text, cut = cut_foreign_fields(text, name, known_types)
+        text, cut = cut_foreign_fields(text, name, {*known_types, *translated_types()})
         if not cut:
             raise
         net = _parse(text, name, pb.NetParameter())
         for number, fields in cut.items():
             net.message.layer[number].unknown_fields = fields
     upgrade_net(net.message, net.place)
+    translate_layers(net.message, net.place)
     return net
 
 
 def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter]:
     solver = _parse(_normalised(text, name), name, pb.SolverParameter())
     upgrade_solver(solver.message, solver.place)
+    for net, place in inline_nets(solver.message, solver.place):
+        translate_layers(net, place)
     return solver
 
 
@@ -130,11 +134,13 @@ def _normalised(text: str, name: str) -> str:
 
 
 def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
+    schema = cast(Descriptor, message.DESCRIPTOR)
+    text = translate_fields(text, name, schema)
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as refusal:
         fault = Fault(name, text, _offset(text, refusal))
-        raise fault.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
+        raise fault.explain(refusal, schema) from None
     place = SourceLocation.of_text(name, text)
     if missing := cast(Any, message).FindInitializationErrors():  # The stubs lack this method.
         raise _incomplete(missing[0], place)

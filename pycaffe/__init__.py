@@ -3,6 +3,7 @@
 from cupresso.engine.log import log_to_stderr as _log_to_stderr
 from cupresso.errors import CupressoError
 from cupresso.layers.core.python_blob import LiveBlob as Blob
+from cupresso.protos.translation import set_dialect
 
 from . import _caffe, classifier, detector, dnn, io, net_spec, proto, pycaffe
 from ._caffe import __version__ as __version__
@@ -81,6 +82,7 @@ __all__ = [
     "pycaffe",
     "register_layer",
     "set_device",
+    "set_dialect",
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",

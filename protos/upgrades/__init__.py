@@ -4,6 +4,7 @@ Each step changes the message in place and tells the SourceLocation where the fi
 """
 
 import logging
+from collections.abc import Iterator
 
 from ...errors import CupressoError
 from .. import caffe_pb2 as pb
@@ -42,11 +43,19 @@ def upgrade_solver(solver: pb.SolverParameter, place: SourceLocation) -> None:
         solver.type = _SOLVER_TYPES[solver.SolverType.Name(solver.solver_type)]
         solver.ClearField("solver_type")
         place.record_moves({(("type", 0),): (("solver_type", 0),)})
+    for net, net_place in inline_nets(solver, place):
+        upgrade_net(net, net_place)
+
+
+def inline_nets(
+    solver: pb.SolverParameter, place: SourceLocation
+) -> Iterator[tuple[pb.NetParameter, SourceLocation]]:
+    """The nets that are written out in the solver's own file."""
     for field in ("net_param", "train_net_param"):
         if solver.HasField(field):
-            upgrade_net(getattr(solver, field), place.child(field))
+            yield getattr(solver, field), place.child(field)
     for index, net in enumerate(solver.test_net_param):
-        upgrade_net(net, place.child("test_net_param", index))
+        yield net, place.child("test_net_param", index)
 
 
 def _freeze_batch_statistics(net: pb.NetParameter, place: SourceLocation) -> None:

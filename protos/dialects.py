@@ -1,0 +1,32 @@
+"""How the forks of Caffe differ from it in what a prototxt says. docs/forks.md explains each table.
+
+The tables are applied once, when a net is read. Nothing that comes later knows about forks.
+"""
+
+from collections.abc import Callable
+
+from .layer_in_net import LayerInNet
+
+DIALECTS: dict[str, dict[str, str]] = {
+    "caffe": {},
+}
+"""For each dialect, the files of a checkout that show it, and a regular expression that each
+must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
+
+TYPE_SPELLINGS: dict[str, str] = {}
+"""A fork's name for a layer type, and ours."""
+
+FIELD_SPELLINGS: dict[str, str] = {}
+"""A fork's name for a field, as "block.field", and our name for it in the same block."""
+
+IGNORED_SETTINGS: tuple[str, ...] = (
+    "engine",
+    "convolution_param.cudnn_math_override",
+    "convolution_param.conv_algos_override",
+    "convolution_param.cudnn_convolution_algo_seeker",
+)
+"""Fields that only choose a kernel, a precision or a device, as "block.field" or, for any block,
+"field". Where the schema lacks the field or its value, it is dropped with one warning a file."""
+
+MEANINGS: dict[str, Callable[[LayerInNet], None]] = {}
+"""For a type that forks disagree on, the function that rewrites a layer to say what it means."""

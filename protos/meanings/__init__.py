@@ -1,0 +1,1 @@
+"""The functions of `dialects.MEANINGS`, in a file for each fork or layer type."""

@@ -1,0 +1,90 @@
+"""Applies the tables of `dialects`, so that a fork's prototxt reads as one of ours."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+
+from google.protobuf.descriptor import Descriptor
+
+from ..errors import CupressoError
+from ..spelling import did_you_mean
+from . import caffe_pb2 as pb
+from .dialects import DIALECTS, FIELD_SPELLINGS, IGNORED_SETTINGS, MEANINGS, TYPE_SPELLINGS
+from .layer_in_net import LayerInNet
+from .outline import Entry, line_at, outline
+from .place import SourceLocation
+
+log = logging.getLogger(__name__)
+
+_chosen: frozenset[str] = frozenset()
+
+
+def set_dialect(*names: str) -> None:
+    """Read nets as these forks of Caffe would, unless they name a dialect. No name undoes it."""
+    global _chosen
+    _chosen = _checked(names, "")
+
+
+def translate_layers(net: pb.NetParameter, place: SourceLocation) -> None:
+    """Give each layer a type and fields that mean one thing only."""
+    dialects = _checked(net.dialect, f"{place.child('dialect')}: ") or _chosen
+    for index, layer in enumerate(net.layer):
+        if settle := MEANINGS.get(layer.type):
+            settle(LayerInNet(net, index, place.child("layer", index), dialects))
+        if layer.type in TYPE_SPELLINGS:
+            layer.type = TYPE_SPELLINGS[layer.type]
+
+
+def translated_types() -> set[str]:
+    return {*TYPE_SPELLINGS, *MEANINGS}
+
+
+def translate_fields(text: str, name: str, schema: Descriptor) -> str:
+    """The text with our spellings and without the ignored settings. Lines stay in place."""
+    names = {path.rpartition(".")[2] for path in (*FIELD_SPELLINGS, *IGNORED_SETTINGS)}
+    if names.isdisjoint(re.findall(r"\w+", text)):
+        return text
+    pieces, done, ignored = [], 0, list[Entry]()
+    for entry, stop, spelling in _edits(outline(text), "", schema, text):
+        if not spelling:
+            ignored.append(entry)
+        pieces += [text[done : entry.start], spelling or "\n" * text.count("\n", entry.start, stop)]
+        done = stop
+    if ignored:
+        log.warning(
+            "%s:%d: ignoring %s, since Cupresso chooses kernels, precision and devices itself.",
+            name,
+            line_at(text, ignored[0].start),
+            ", ".join(dict.fromkeys(entry.name for entry in ignored)),
+        )
+    return "".join([*pieces, text[done:]])
+
+
+def _edits(
+    block: Entry, block_name: str, schema: Descriptor, text: str
+) -> Iterator[tuple[Entry, int, str]]:
+    """Each entry to change, where the text to replace stops, and the new name if it stays."""
+    for entry, stop in block.spans(len(text)):
+        path = f"{block_name}.{entry.name}"
+        name = FIELD_SPELLINGS.get(path, entry.name)
+        field = schema.fields_by_name.get(name)
+        is_understood = field is not None and (
+            field.enum_type is None or entry.value in field.enum_type.values_by_name
+        )
+        if not is_understood and (path in IGNORED_SETTINGS or name in IGNORED_SETTINGS):
+            yield entry, stop, ""
+            continue
+        # The later elements of a list are entries too, but start at their values.
+        if name != entry.name and text.startswith(entry.name, entry.start):
+            yield entry, entry.start + len(entry.name), name
+        if field is not None and field.message_type is not None:
+            inner_name = "layer" if name == "layers" else name
+            yield from _edits(entry, inner_name, field.message_type, text)
+
+
+def _checked(names: Iterable[str], place: str) -> frozenset[str]:
+    chosen = frozenset(name.strip().lower() for name in names)
+    for name in sorted(chosen - DIALECTS.keys()):
+        hint = did_you_mean(name, DIALECTS) or f" Use one of {', '.join(sorted(DIALECTS))}."
+        raise CupressoError(f'{place}unknown dialect "{name}".{hint}')
+    return chosen
