@@ -827,6 +827,15 @@ class LayerParameter(_message.Message):
     REORG_PARAM_FIELD_NUMBER: _builtins.int
     CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    CONTINUATION_INDICATOR_PARAM_FIELD_NUMBER: _builtins.int
+    CTC_DECODER_PARAM_FIELD_NUMBER: _builtins.int
+    CTC_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    DENSEBLOCK_PARAM_FIELD_NUMBER: _builtins.int
+    LABELSEQUENCE_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
+    LSTM_PARAM_FIELD_NUMBER: _builtins.int
+    REVERSE_PARAM_FIELD_NUMBER: _builtins.int
+    REVERSE_TIME_PARAM_FIELD_NUMBER: _builtins.int
+    TRANSPOSE_PARAM_FIELD_NUMBER: _builtins.int
     FORWARD_TYPE_FIELD_NUMBER: _builtins.int
     BACKWARD_TYPE_FIELD_NUMBER: _builtins.int
     FORWARD_MATH_FIELD_NUMBER: _builtins.int
@@ -993,6 +1002,24 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def smooth_l1_loss_param(self) -> Global___SmoothL1LossParameter: ...
     @_builtins.property
+    def continuation_indicator_param(self) -> Global___ContinuationIndicatorParameter: ...
+    @_builtins.property
+    def ctc_decoder_param(self) -> Global___CTCDecoderParameter: ...
+    @_builtins.property
+    def ctc_loss_param(self) -> Global___CtcLossParameter: ...
+    @_builtins.property
+    def denseblock_param(self) -> Global___DenseBlockParameter: ...
+    @_builtins.property
+    def labelsequence_accuracy_param(self) -> Global___LabelsequenceAccuracyParameter: ...
+    @_builtins.property
+    def lstm_param(self) -> Global___LstmParameter: ...
+    @_builtins.property
+    def reverse_param(self) -> Global___ReverseParameter: ...
+    @_builtins.property
+    def reverse_time_param(self) -> Global___ReverseTimeParameter: ...
+    @_builtins.property
+    def transpose_param(self) -> Global___TransposeParameter: ...
+    @_builtins.property
     def annotated_data_param(self) -> Global___AnnotatedDataParameter: ...
     @_builtins.property
     def multibox_loss_param(self) -> Global___MultiBoxLossParameter: ...
@@ -1077,6 +1104,15 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         crop_center_param: Global___CropCenterParameter | None = ...,
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
+        continuation_indicator_param: Global___ContinuationIndicatorParameter | None = ...,
+        ctc_decoder_param: Global___CTCDecoderParameter | None = ...,
+        ctc_loss_param: Global___CtcLossParameter | None = ...,
+        denseblock_param: Global___DenseBlockParameter | None = ...,
+        labelsequence_accuracy_param: Global___LabelsequenceAccuracyParameter | None = ...,
+        lstm_param: Global___LstmParameter | None = ...,
+        reverse_param: Global___ReverseParameter | None = ...,
+        reverse_time_param: Global___ReverseTimeParameter | None = ...,
+        transpose_param: Global___TransposeParameter | None = ...,
         forward_type: Global___Precision.ValueType | None = ...,
         backward_type: Global___Precision.ValueType | None = ...,
         forward_math: Global___Precision.ValueType | None = ...,
@@ -1086,9 +1122,9 @@ class LayerParameter(_message.Message):
         detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -4021,6 +4057,271 @@ class InterpParameter(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InterpParameter: _TypeAlias = InterpParameter  # noqa: Y015
+
+@_typing.final
+class ContinuationIndicatorParameter(_message.Message):
+    """The settings of the forks for text recognition."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_STEP_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    time_step: _builtins.int
+    batch_size: _builtins.int
+    def __init__(
+        self,
+        *,
+        time_step: _builtins.int | None = ...,
+        batch_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "time_step", b"time_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "time_step", b"time_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContinuationIndicatorParameter: _TypeAlias = ContinuationIndicatorParameter  # noqa: Y015
+
+@_typing.final
+class CTCDecoderParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLANK_INDEX_FIELD_NUMBER: _builtins.int
+    CTC_MERGE_REPEATED_FIELD_NUMBER: _builtins.int
+    blank_index: _builtins.int
+    ctc_merge_repeated: _builtins.bool
+    def __init__(
+        self,
+        *,
+        blank_index: _builtins.int | None = ...,
+        ctc_merge_repeated: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blank_index", b"blank_index", "ctc_merge_repeated", b"ctc_merge_repeated"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blank_index", b"blank_index", "ctc_merge_repeated", b"ctc_merge_repeated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CTCDecoderParameter: _TypeAlias = CTCDecoderParameter  # noqa: Y015
+
+@_typing.final
+class CtcLossParameter(_message.Message):
+    """The first three fields are those of CtcLoss, and the others those of CTCLoss and WarpCTCLoss."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALPHABET_SIZE_FIELD_NUMBER: _builtins.int
+    TIME_STEP_FIELD_NUMBER: _builtins.int
+    BLANK_LABEL_FIELD_NUMBER: _builtins.int
+    BLANK_INDEX_FIELD_NUMBER: _builtins.int
+    OUTPUT_DELAY_FIELD_NUMBER: _builtins.int
+    PREPROCESS_COLLAPSE_REPEATED_FIELD_NUMBER: _builtins.int
+    CTC_MERGE_REPEATED_FIELD_NUMBER: _builtins.int
+    LOSS_CALCULATION_T_FIELD_NUMBER: _builtins.int
+    alphabet_size: _builtins.int
+    time_step: _builtins.int
+    blank_label: _builtins.int
+    blank_index: _builtins.int
+    output_delay: _builtins.int
+    preprocess_collapse_repeated: _builtins.bool
+    ctc_merge_repeated: _builtins.bool
+    loss_calculation_t: _builtins.int
+    def __init__(
+        self,
+        *,
+        alphabet_size: _builtins.int | None = ...,
+        time_step: _builtins.int | None = ...,
+        blank_label: _builtins.int | None = ...,
+        blank_index: _builtins.int | None = ...,
+        output_delay: _builtins.int | None = ...,
+        preprocess_collapse_repeated: _builtins.bool | None = ...,
+        ctc_merge_repeated: _builtins.bool | None = ...,
+        loss_calculation_t: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alphabet_size", b"alphabet_size", "blank_index", b"blank_index", "blank_label", b"blank_label", "ctc_merge_repeated", b"ctc_merge_repeated", "loss_calculation_t", b"loss_calculation_t", "output_delay", b"output_delay", "preprocess_collapse_repeated", b"preprocess_collapse_repeated", "time_step", b"time_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alphabet_size", b"alphabet_size", "blank_index", b"blank_index", "blank_label", b"blank_label", "ctc_merge_repeated", b"ctc_merge_repeated", "loss_calculation_t", b"loss_calculation_t", "output_delay", b"output_delay", "preprocess_collapse_repeated", b"preprocess_collapse_repeated", "time_step", b"time_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CtcLossParameter: _TypeAlias = CtcLossParameter  # noqa: Y015
+
+@_typing.final
+class DenseBlockParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMTRANSITION_FIELD_NUMBER: _builtins.int
+    INITCHANNEL_FIELD_NUMBER: _builtins.int
+    GROWTHRATE_FIELD_NUMBER: _builtins.int
+    PAD_H_FIELD_NUMBER: _builtins.int
+    PAD_W_FIELD_NUMBER: _builtins.int
+    CONV_VERTICALSTRIDE_FIELD_NUMBER: _builtins.int
+    CONV_HORIZENTALSTRIDE_FIELD_NUMBER: _builtins.int
+    FILTER_H_FIELD_NUMBER: _builtins.int
+    FILTER_W_FIELD_NUMBER: _builtins.int
+    FILTER_FILLER_FIELD_NUMBER: _builtins.int
+    BN_SCALER_FILLER_FIELD_NUMBER: _builtins.int
+    BN_BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    USE_DROPOUT_FIELD_NUMBER: _builtins.int
+    DROPOUT_AMOUNT_FIELD_NUMBER: _builtins.int
+    USE_BC_FIELD_NUMBER: _builtins.int
+    MOVING_AVERAGE_FRACTION_FIELD_NUMBER: _builtins.int
+    numTransition: _builtins.int
+    initChannel: _builtins.int
+    growthRate: _builtins.int
+    pad_h: _builtins.int
+    pad_w: _builtins.int
+    conv_verticalStride: _builtins.int
+    conv_horizentalStride: _builtins.int
+    filter_H: _builtins.int
+    filter_W: _builtins.int
+    use_dropout: _builtins.bool
+    dropout_amount: _builtins.float
+    use_BC: _builtins.bool
+    moving_average_fraction: _builtins.float
+    @_builtins.property
+    def Filter_Filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def BN_Scaler_Filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def BN_Bias_Filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        numTransition: _builtins.int | None = ...,
+        initChannel: _builtins.int | None = ...,
+        growthRate: _builtins.int | None = ...,
+        pad_h: _builtins.int | None = ...,
+        pad_w: _builtins.int | None = ...,
+        conv_verticalStride: _builtins.int | None = ...,
+        conv_horizentalStride: _builtins.int | None = ...,
+        filter_H: _builtins.int | None = ...,
+        filter_W: _builtins.int | None = ...,
+        Filter_Filler: Global___FillerParameter | None = ...,
+        BN_Scaler_Filler: Global___FillerParameter | None = ...,
+        BN_Bias_Filler: Global___FillerParameter | None = ...,
+        use_dropout: _builtins.bool | None = ...,
+        dropout_amount: _builtins.float | None = ...,
+        use_BC: _builtins.bool | None = ...,
+        moving_average_fraction: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["BN_Bias_Filler", b"BN_Bias_Filler", "BN_Scaler_Filler", b"BN_Scaler_Filler", "Filter_Filler", b"Filter_Filler", "conv_horizentalStride", b"conv_horizentalStride", "conv_verticalStride", b"conv_verticalStride", "dropout_amount", b"dropout_amount", "filter_H", b"filter_H", "filter_W", b"filter_W", "growthRate", b"growthRate", "initChannel", b"initChannel", "moving_average_fraction", b"moving_average_fraction", "numTransition", b"numTransition", "pad_h", b"pad_h", "pad_w", b"pad_w", "use_BC", b"use_BC", "use_dropout", b"use_dropout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["BN_Bias_Filler", b"BN_Bias_Filler", "BN_Scaler_Filler", b"BN_Scaler_Filler", "Filter_Filler", b"Filter_Filler", "conv_horizentalStride", b"conv_horizentalStride", "conv_verticalStride", b"conv_verticalStride", "dropout_amount", b"dropout_amount", "filter_H", b"filter_H", "filter_W", b"filter_W", "growthRate", b"growthRate", "initChannel", b"initChannel", "moving_average_fraction", b"moving_average_fraction", "numTransition", b"numTransition", "pad_h", b"pad_h", "pad_w", b"pad_w", "use_BC", b"use_BC", "use_dropout", b"use_dropout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DenseBlockParameter: _TypeAlias = DenseBlockParameter  # noqa: Y015
+
+@_typing.final
+class LabelsequenceAccuracyParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLANK_LABEL_FIELD_NUMBER: _builtins.int
+    blank_label: _builtins.int
+    def __init__(
+        self,
+        *,
+        blank_label: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blank_label", b"blank_label"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blank_label", b"blank_label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelsequenceAccuracyParameter: _TypeAlias = LabelsequenceAccuracyParameter  # noqa: Y015
+
+@_typing.final
+class LstmParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    CLIPPING_THRESHOLD_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    clipping_threshold: _builtins.float
+    batch_size: _builtins.int
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        clipping_threshold: _builtins.float | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        batch_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "bias_filler", b"bias_filler", "clipping_threshold", b"clipping_threshold", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "bias_filler", b"bias_filler", "clipping_threshold", b"clipping_threshold", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LstmParameter: _TypeAlias = LstmParameter  # noqa: Y015
+
+@_typing.final
+class ReverseParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AXIS_FIELD_NUMBER: _builtins.int
+    axis: _builtins.int
+    def __init__(
+        self,
+        *,
+        axis: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReverseParameter: _TypeAlias = ReverseParameter  # noqa: Y015
+
+@_typing.final
+class ReverseTimeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COPY_REMAINING_FIELD_NUMBER: _builtins.int
+    copy_remaining: _builtins.bool
+    def __init__(
+        self,
+        *,
+        copy_remaining: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy_remaining", b"copy_remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_remaining", b"copy_remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReverseTimeParameter: _TypeAlias = ReverseTimeParameter  # noqa: Y015
+
+@_typing.final
+class TransposeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def dim(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        dim: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim", b"dim"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransposeParameter: _TypeAlias = TransposeParameter  # noqa: Y015
 
 @_typing.final
 class ShuffleChannelParameter(_message.Message):

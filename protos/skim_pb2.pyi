@@ -172,3 +172,25 @@ class DatumFloats(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DatumFloats: _TypeAlias = DatumFloats  # noqa: Y015
+
+@_typing.final
+class DatumLabels(_message.Message):
+    """The forks for text recognition repeat a Datum's label, of which a Datum would keep only the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def label(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        label: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DatumLabels: _TypeAlias = DatumLabels  # noqa: Y015
