@@ -110,6 +110,7 @@ CASES = [
     Case("Interp", "interp_param { shrink_factor: 2 pad_beg: -1 }", X, in_opencv=False),
     Case("Interp", "", {**X, "model": normal(1, 1, 5, 9)}, skip=("model",), in_opencv=False),
     Case("ReLU6", "", {"x": 5 * normal(2, 30)}),
+    Case("Mish", "", {"x": 5 * normal(2, 30)}, in_opencv=False),
     Case("ReLU6", "relu6_param { negative_slope: 0.1 }", {"x": 5 * normal(2, 30)}, in_opencv=False),
     Case("ShuffleChannel", "shuffle_channel_param { group: 2 }", X),
     Case("Axpy", "", {"a": normal(2, 8), **X, "b": normal(2, 8, 4, 6, seed=1)}, in_opencv=False),

@@ -1,0 +1,1 @@
+"""Layers of nets that were converted from Darknet."""
