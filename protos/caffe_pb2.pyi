@@ -87,6 +87,27 @@ class BlobProto(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Type:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _TypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[BlobProto._Type.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        DOUBLE: BlobProto._Type.ValueType  # 0
+        FLOAT: BlobProto._Type.ValueType  # 1
+        FLOAT16: BlobProto._Type.ValueType  # 2
+        INT: BlobProto._Type.ValueType  # 3
+        UINT: BlobProto._Type.ValueType  # 4
+
+    class Type(_Type, metaclass=_TypeEnumTypeWrapper):
+        """NVCaffe and OpenCV may store the values as little-endian bytes instead."""
+
+    DOUBLE: BlobProto.Type.ValueType  # 0
+    FLOAT: BlobProto.Type.ValueType  # 1
+    FLOAT16: BlobProto.Type.ValueType  # 2
+    INT: BlobProto.Type.ValueType  # 3
+    UINT: BlobProto.Type.ValueType  # 4
+
     SHAPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     DIFF_FIELD_NUMBER: _builtins.int
@@ -96,10 +117,18 @@ class BlobProto(_message.Message):
     CHANNELS_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
+    RAW_DATA_TYPE_FIELD_NUMBER: _builtins.int
+    RAW_DIFF_TYPE_FIELD_NUMBER: _builtins.int
+    RAW_DATA_FIELD_NUMBER: _builtins.int
+    RAW_DIFF_FIELD_NUMBER: _builtins.int
     num: _builtins.int
     channels: _builtins.int
     height: _builtins.int
     width: _builtins.int
+    raw_data_type: Global___BlobProto.Type.ValueType
+    raw_diff_type: Global___BlobProto.Type.ValueType
+    raw_data: _builtins.bytes
+    raw_diff: _builtins.bytes
     @_builtins.property
     def shape(self) -> Global___BlobShape: ...
     @_builtins.property
@@ -122,10 +151,14 @@ class BlobProto(_message.Message):
         channels: _builtins.int | None = ...,
         height: _builtins.int | None = ...,
         width: _builtins.int | None = ...,
+        raw_data_type: Global___BlobProto.Type.ValueType | None = ...,
+        raw_diff_type: Global___BlobProto.Type.ValueType | None = ...,
+        raw_data: _builtins.bytes | None = ...,
+        raw_diff: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "height", b"height", "num", b"num", "shape", b"shape", "width", b"width"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "height", b"height", "num", b"num", "raw_data", b"raw_data", "raw_data_type", b"raw_data_type", "raw_diff", b"raw_diff", "raw_diff_type", b"raw_diff_type", "shape", b"shape", "width", b"width"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "diff", b"diff", "double_data", b"double_data", "double_diff", b"double_diff", "height", b"height", "num", b"num", "shape", b"shape", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "diff", b"diff", "double_data", b"double_data", "double_diff", b"double_diff", "height", b"height", "num", b"num", "raw_data", b"raw_data", "raw_data_type", b"raw_data_type", "raw_diff", b"raw_diff", "raw_diff_type", b"raw_diff_type", "shape", b"shape", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image  # Scripts count on `import caffe` to load PIL.Image, as Caffe's does.
 
-from cupresso.formats.models.blobs import StoredBlob, to_proto
+from cupresso.formats.models.blobs import StoredBlob, raw_type, to_proto
 from cupresso.protos.fields import given_fields
 
 from . import resampling
@@ -25,7 +25,10 @@ _LUMINANCE = (0.2125, 0.7154, 0.0721)
 
 def blobproto_to_array(blob: caffe_pb2.BlobProto, return_diff: bool = False) -> Array:
     """The blob's data, or its diff, as float64."""
-    values = (blob.diff or blob.double_diff) if return_diff else (blob.data or blob.double_data)
+    name = "diff" if return_diff else "data"
+    values = getattr(blob, name) or getattr(blob, f"double_{name}")
+    if not values:
+        values = np.frombuffer(getattr(blob, f"raw_{name}"), raw_type(blob, name))
     axes = ("num", "channels", "height", "width")
     is_legacy = not given_fields(blob).keys().isdisjoint(axes)
     shape = [getattr(blob, axis) for axis in axes] if is_legacy else list(blob.shape.dim)

@@ -22,6 +22,14 @@ MAX_COUNT = (1 << 31) - 1
 
 _MEAN = "a mean file (.binaryproto)"
 _ARRAYS = ("data", "diff", "double_data", "double_diff")
+_RAW_ARRAYS = ("raw_data", "raw_diff")
+_RAW_TYPES = {
+    pb.BlobProto.DOUBLE: np.dtype("<f8"),
+    pb.BlobProto.FLOAT: np.dtype("<f4"),
+    pb.BlobProto.FLOAT16: np.dtype("<f2"),
+    pb.BlobProto.INT: np.dtype("<i4"),
+    pb.BlobProto.UINT: np.dtype("<u4"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ def decode_blob(content: memoryview) -> StoredBlob:
 
     The error for a malformed blob names no place, which the caller has to add.
     """
-    proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS)
+    proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS, *_RAW_ARRAYS)
     legacy = any(proto.HasField(axis) for axis in ("num", "channels", "height", "width"))
     shape = (
         (proto.num, proto.channels, proto.height, proto.width) if legacy else tuple(proto.shape.dim)
@@ -73,10 +81,24 @@ def decode_blob(content: memoryview) -> StoredBlob:
         raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
     rest = skim.BlobArrays.FromString(proto.SerializeToString())
     packed = {name: _joined([*runs[name], memoryview(getattr(rest, name))]) for name in _ARRAYS}
-    data = _array(packed["data"], packed["double_data"], shape)
-    has_diff = packed["diff"] or packed["double_diff"]
-    diff = _array(packed["diff"], packed["double_diff"], shape) if has_diff else None
-    return StoredBlob(data, diff, legacy)
+    for name in _RAW_ARRAYS:  # Of several values of such a field, the last one counts.
+        is_parsed = getattr(proto, name) or not runs[name]
+        packed[name] = memoryview(getattr(proto, name)) if is_parsed else runs[name][-1]
+
+    def array(name: str) -> NDArray[np.float32]:
+        if packed[f"double_{name}"]:
+            return _array(packed[f"double_{name}"], np.dtype("<f8"), shape)
+        if packed[f"raw_{name}"] and not packed[name]:
+            return _array(packed[f"raw_{name}"], raw_type(proto, name), shape)
+        return _array(packed[name], np.dtype("<f4"), shape)
+
+    has_diff = packed["diff"] or packed["double_diff"] or packed["raw_diff"]
+    return StoredBlob(array("data"), array("diff") if has_diff else None, legacy)
+
+
+def raw_type(proto: pb.BlobProto, name: str) -> np.dtype[Any]:
+    """Return the type of the numbers in `raw_data` or `raw_diff`. `name` is "data" or "diff"."""
+    return _RAW_TYPES[getattr(proto, f"raw_{name}_type")]
 
 
 def encode_blob(blob: StoredBlob) -> wire.Encoded:
@@ -84,7 +106,7 @@ def encode_blob(blob: StoredBlob) -> wire.Encoded:
     proto = pb.BlobProto()
     if blob.legacy:
         proto.num, proto.channels, proto.height, proto.width = blob.shape
-    else:
+    elif blob.shape:  # Caffe gives a scalar no shape, and OpenCV refuses an empty one.
         proto.shape.dim.extend(blob.shape)
     arrays = {proto.DATA_FIELD_NUMBER: blob.chunks()}
     if blob.has_diff:
@@ -151,8 +173,9 @@ def _joined(runs: Sequence[memoryview]) -> memoryview:
     return runs[0] if len(runs) == 1 else memoryview(b"".join(runs))
 
 
-def _array(singles: memoryview, doubles: memoryview, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    content, dtype = (doubles, np.dtype("<f8")) if doubles else (singles, np.dtype("<f4"))
+def _array(
+    content: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> NDArray[np.float32]:
     if len(content) != math.prod(shape) * dtype.itemsize:
         raise CupressoError(
             f"a blob of shape {shape} needs {math.prod(shape)} values, "

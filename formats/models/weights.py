@@ -14,7 +14,7 @@ from ...protos import skim_pb2 as skim
 from . import hdf5 as h5
 from . import wire
 from .blobs import StoredBlob, check_proto_size, decode_blob, encode_blob
-from .file_type import damaged, is_hdf5, wrong_kind
+from .file_type import HEAD_BYTES, damaged, is_hdf5, refuse_wrong_file, wrong_kind
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ def read_weights(path: StrPath, mapped: bool = False) -> list[StoredLayer]:
 
 def parse_weights(content: bytes, name: str) -> list[StoredLayer]:
     """Of a binary file that is in memory."""
+    refuse_wrong_file(content[:HEAD_BYTES], name, _WEIGHTS)
     try:
         return _decode_net(name, memoryview(content))
     except DecodeError as error:

@@ -59,7 +59,9 @@ def test_fields_below_10000_are_exactly_those_of_caffe_master():
     # A message that only a fork has may keep the fork's numbers.
     messages = {row[0].partition(".")[0] for row in master}
     ours = {row for row in rows(OURS) if row[0].partition(".")[0] in messages}
-    assert {row for row in ours if row[2] < 10000} == master
+    # NVCaffe's and OpenCV's weight files hold these, so they keep their numbers too.
+    raw = {row for row in ours if row[0] == "BlobProto.Type" or row[1].startswith("raw_d")}
+    assert {row for row in ours - raw if row[2] < 10000} == master
 
 
 @pytest.mark.caffe

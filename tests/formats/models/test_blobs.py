@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from caffe.io import blobproto_to_array
 from cupresso.errors import CupressoError
 from cupresso.formats.models.blobs import StoredBlob, from_proto, read_mean, to_proto, write_mean
 from cupresso.protos import caffe_pb2 as pb
@@ -62,3 +63,25 @@ def test_wrong_mean_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:10])
     with pytest.raises(CupressoError, match="truncated"):
         read_mean(path)
+
+
+@pytest.mark.parametrize("count", [6, 6000])  # A long field is not copied, and takes another path.
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("FLOAT16", "<f2"), ("FLOAT", "<f4"), ("DOUBLE", "<f8")]
+)
+def test_raw_bytes_are_read_in_their_precision(kind, dtype, count):
+    values = (np.arange(count) % 512 / 4).astype(dtype)
+    proto = pb.BlobProto(shape={"dim": [count]}, raw_data_type=kind, raw_data=values.tobytes())
+    proto.MergeFrom(pb.BlobProto(raw_diff_type=kind, raw_diff=(-values).tobytes()))
+    blob = from_proto(proto)
+    np.testing.assert_array_equal(blob.data, values.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(blob.diff, -blob.data, strict=True)
+    np.testing.assert_array_equal(blobproto_to_array(proto), values)
+    np.testing.assert_array_equal(blobproto_to_array(proto, return_diff=True), -values)
+    proto.raw_data = proto.raw_data[:-1]
+    with pytest.raises(CupressoError, match=f"needs {count} values"):
+        from_proto(proto)
+
+
+def test_a_scalar_is_stored_without_a_shape_as_caffe_stores_it():
+    assert not to_proto(StoredBlob(np.ones((), np.float32))).HasField("shape")
