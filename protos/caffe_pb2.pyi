@@ -876,6 +876,13 @@ class LayerParameter(_message.Message):
     ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
     MULTIBOX_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_EVALUATE_PARAM_FIELD_NUMBER: _builtins.int
+    BN_PARAM_FIELD_NUMBER: _builtins.int
+    DENSE_IMAGE_DATA_PARAM_FIELD_NUMBER: _builtins.int
+    SEG_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
+    SELU_PARAM_FIELD_NUMBER: _builtins.int
+    SELU_DROPOUT_PARAM_FIELD_NUMBER: _builtins.int
+    BALANCED_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    LABEL_RANGE_PARAM_FIELD_NUMBER: _builtins.int
     UNKNOWN_FIELDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
@@ -1058,6 +1065,20 @@ class LayerParameter(_message.Message):
     def multibox_loss_param(self) -> Global___MultiBoxLossParameter: ...
     @_builtins.property
     def detection_evaluate_param(self) -> Global___DetectionEvaluateParameter: ...
+    @_builtins.property
+    def bn_param(self) -> Global___BNParameter: ...
+    @_builtins.property
+    def dense_image_data_param(self) -> Global___DenseImageDataParameter: ...
+    @_builtins.property
+    def seg_accuracy_param(self) -> Global___SegAccuracyParameter: ...
+    @_builtins.property
+    def selu_param(self) -> Global___SeLuParameter: ...
+    @_builtins.property
+    def selu_dropout_param(self) -> Global___SeLuDropoutParameter: ...
+    @_builtins.property
+    def balanced_loss_param(self) -> Global___BalancedLossParameter: ...
+    @_builtins.property
+    def label_range_param(self) -> Global___LabelRangeParameter: ...
     def __init__(
         self,
         *,
@@ -1153,11 +1174,18 @@ class LayerParameter(_message.Message):
         annotated_data_param: Global___AnnotatedDataParameter | None = ...,
         multibox_loss_param: Global___MultiBoxLossParameter | None = ...,
         detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
+        bn_param: Global___BNParameter | None = ...,
+        dense_image_data_param: Global___DenseImageDataParameter | None = ...,
+        seg_accuracy_param: Global___SegAccuracyParameter | None = ...,
+        selu_param: Global___SeLuParameter | None = ...,
+        selu_dropout_param: Global___SeLuDropoutParameter | None = ...,
+        balanced_loss_param: Global___BalancedLossParameter | None = ...,
+        label_range_param: Global___LabelRangeParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1184,6 +1212,9 @@ class TransformationParameter(_message.Message):
     CROP_W_FIELD_NUMBER: _builtins.int
     DISTORT_PARAM_FIELD_NUMBER: _builtins.int
     EXPAND_PARAM_FIELD_NUMBER: _builtins.int
+    SCALE_FACTORS_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_HEIGHT_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
@@ -1194,6 +1225,8 @@ class TransformationParameter(_message.Message):
     """On each side, before the crop."""
     crop_h: _builtins.int
     crop_w: _builtins.int
+    crop_width: _builtins.int
+    crop_height: _builtins.int
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -1208,6 +1241,10 @@ class TransformationParameter(_message.Message):
     def distort_param(self) -> Global___DistortionParameter: ...
     @_builtins.property
     def expand_param(self) -> Global___ExpansionParameter: ...
+    @_builtins.property
+    def scale_factors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For ImageSegData."""
+
     def __init__(
         self,
         *,
@@ -1226,10 +1263,13 @@ class TransformationParameter(_message.Message):
         crop_w: _builtins.int | None = ...,
         distort_param: Global___DistortionParameter | None = ...,
         expand_param: Global___ExpansionParameter | None = ...,
+        scale_factors: _abc.Iterable[_builtins.float] | None = ...,
+        crop_width: _builtins.int | None = ...,
+        crop_height: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_size", b"crop_size", "crop_w", b"crop_w", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_size", b"crop_size", "crop_w", b"crop_w", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale", "scale_factors", b"scale_factors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1262,12 +1302,20 @@ class LossParameter(_message.Message):
     NORMALIZATION_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHT_FIELD_NUMBER: _builtins.int
+    WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
+    CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
     normalization: Global___LossParameter.NormalizationMode.ValueType
     normalize: _builtins.bool
+    weight_by_label_freqs: _builtins.bool
+    """Turns class_weighting on."""
     @_builtins.property
     def class_weight(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each class."""
+
+    @_builtins.property
+    def class_weighting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """SegNet's form of class_weight."""
 
     def __init__(
         self,
@@ -1276,10 +1324,12 @@ class LossParameter(_message.Message):
         normalization: Global___LossParameter.NormalizationMode.ValueType | None = ...,
         normalize: _builtins.bool | None = ...,
         class_weight: _abc.Iterable[_builtins.float] | None = ...,
+        weight_by_label_freqs: _builtins.bool | None = ...,
+        class_weighting: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "class_weighting", b"class_weighting", "ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1294,19 +1344,23 @@ class AccuracyParameter(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    VOID_LABEL_FIELD_NUMBER: _builtins.int
     top_k: _builtins.int
     axis: _builtins.int
     ignore_label: _builtins.int
+    void_label: _builtins.int
+    """A label outside the classes that counts as a miss."""
     def __init__(
         self,
         *,
         top_k: _builtins.int | None = ...,
         axis: _builtins.int | None = ...,
         ignore_label: _builtins.int | None = ...,
+        void_label: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k", "void_label", b"void_label"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k", "void_label", b"void_label"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1685,18 +1739,22 @@ class DropoutParameter(_message.Message):
 
     DROPOUT_RATIO_FIELD_NUMBER: _builtins.int
     SCALE_TRAIN_FIELD_NUMBER: _builtins.int
+    SAMPLE_WEIGHTS_TEST_FIELD_NUMBER: _builtins.int
     dropout_ratio: _builtins.float
     scale_train: _builtins.bool
     """If false, TEST scales down instead."""
+    sample_weights_test: _builtins.bool
+    """TEST drops elements too."""
     def __init__(
         self,
         *,
         dropout_ratio: _builtins.float | None = ...,
         scale_train: _builtins.bool | None = ...,
+        sample_weights_test: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio", "sample_weights_test", b"sample_weights_test", "scale_train", b"scale_train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio", "sample_weights_test", b"sample_weights_test", "scale_train", b"scale_train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1986,6 +2044,21 @@ class ImageDataParameter(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _LabelType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _LabelTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ImageDataParameter._LabelType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NONE: ImageDataParameter._LabelType.ValueType  # 0
+        IMAGE: ImageDataParameter._LabelType.ValueType  # 1
+        PIXEL: ImageDataParameter._LabelType.ValueType  # 2
+
+    class LabelType(_LabelType, metaclass=_LabelTypeEnumTypeWrapper): ...
+    NONE: ImageDataParameter.LabelType.ValueType  # 0
+    IMAGE: ImageDataParameter.LabelType.ValueType  # 1
+    PIXEL: ImageDataParameter.LabelType.ValueType  # 2
+
     SOURCE_FIELD_NUMBER: _builtins.int
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     RAND_SKIP_FIELD_NUMBER: _builtins.int
@@ -1998,6 +2071,9 @@ class ImageDataParameter(_message.Message):
     CROP_SIZE_FIELD_NUMBER: _builtins.int
     MIRROR_FIELD_NUMBER: _builtins.int
     ROOT_FOLDER_FIELD_NUMBER: _builtins.int
+    LABEL_TYPE_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    SOFT_EDGES_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -2010,6 +2086,12 @@ class ImageDataParameter(_message.Message):
     crop_size: _builtins.int
     mirror: _builtins.bool
     root_folder: _builtins.str
+    label_type: Global___ImageDataParameter.LabelType.ValueType
+    """For ImageSegData."""
+    ignore_label: _builtins.int
+    """For ImageSegData."""
+    soft_edges: _builtins.bool
+    """For ImageLabelmapData."""
     def __init__(
         self,
         *,
@@ -2025,10 +2107,13 @@ class ImageDataParameter(_message.Message):
         crop_size: _builtins.int | None = ...,
         mirror: _builtins.bool | None = ...,
         root_folder: _builtins.str | None = ...,
+        label_type: Global___ImageDataParameter.LabelType.ValueType | None = ...,
+        ignore_label: _builtins.int | None = ...,
+        soft_edges: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "is_color", b"is_color", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "is_color", b"is_color", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -4017,9 +4102,266 @@ class ProposalParameter(_message.Message):
 Global___ProposalParameter: _TypeAlias = ProposalParameter  # noqa: Y015
 
 @_typing.final
-class UpsampleParameter(_message.Message):
-    """The size of the top."""
+class BNParameter(_message.Message):
+    """The size of the top.
+    Two families of forks have a layer of this name, each with fields of its own.
+    """
 
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _BNMode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _BNModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[BNParameter._BNMode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LEARN: BNParameter._BNMode.ValueType  # 0
+        INFERENCE: BNParameter._BNMode.ValueType  # 1
+
+    class BNMode(_BNMode, metaclass=_BNModeEnumTypeWrapper): ...
+    LEARN: BNParameter.BNMode.ValueType  # 0
+    INFERENCE: BNParameter.BNMode.ValueType  # 1
+
+    BN_MODE_FIELD_NUMBER: _builtins.int
+    SCALE_FILLER_FIELD_NUMBER: _builtins.int
+    SHIFT_FILLER_FIELD_NUMBER: _builtins.int
+    SLOPE_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    MOMENTUM_FIELD_NUMBER: _builtins.int
+    EPS_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    bn_mode: Global___BNParameter.BNMode.ValueType
+    """For BN."""
+    momentum: _builtins.float
+    """For PSPNetBN."""
+    eps: _builtins.float
+    """For PSPNetBN."""
+    frozen: _builtins.bool
+    """For PSPNetBN."""
+    @_builtins.property
+    def scale_filler(self) -> Global___FillerParameter:
+        """For BN."""
+
+    @_builtins.property
+    def shift_filler(self) -> Global___FillerParameter:
+        """For BN."""
+
+    @_builtins.property
+    def slope_filler(self) -> Global___FillerParameter:
+        """For PSPNetBN."""
+
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter:
+        """For PSPNetBN."""
+
+    def __init__(
+        self,
+        *,
+        bn_mode: Global___BNParameter.BNMode.ValueType | None = ...,
+        scale_filler: Global___FillerParameter | None = ...,
+        shift_filler: Global___FillerParameter | None = ...,
+        slope_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        momentum: _builtins.float | None = ...,
+        eps: _builtins.float | None = ...,
+        frozen: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BNParameter: _TypeAlias = BNParameter  # noqa: Y015
+
+@_typing.final
+class DenseImageDataParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    RAND_SKIP_FIELD_NUMBER: _builtins.int
+    SHUFFLE_FIELD_NUMBER: _builtins.int
+    NEW_HEIGHT_FIELD_NUMBER: _builtins.int
+    NEW_WIDTH_FIELD_NUMBER: _builtins.int
+    IS_COLOR_FIELD_NUMBER: _builtins.int
+    MEAN_FILE_FIELD_NUMBER: _builtins.int
+    ROOT_FOLDER_FIELD_NUMBER: _builtins.int
+    MIRROR_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_HEIGHT_FIELD_NUMBER: _builtins.int
+    LABEL_DIVIDE_FACTOR_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    batch_size: _builtins.int
+    rand_skip: _builtins.int
+    shuffle: _builtins.bool
+    new_height: _builtins.int
+    new_width: _builtins.int
+    is_color: _builtins.bool
+    mean_file: _builtins.str
+    """Has no effect. Give it in transform_param."""
+    root_folder: _builtins.str
+    mirror: _builtins.bool
+    crop_width: _builtins.int
+    crop_height: _builtins.int
+    label_divide_factor: _builtins.int
+    def __init__(
+        self,
+        *,
+        source: _builtins.str | None = ...,
+        batch_size: _builtins.int | None = ...,
+        rand_skip: _builtins.int | None = ...,
+        shuffle: _builtins.bool | None = ...,
+        new_height: _builtins.int | None = ...,
+        new_width: _builtins.int | None = ...,
+        is_color: _builtins.bool | None = ...,
+        mean_file: _builtins.str | None = ...,
+        root_folder: _builtins.str | None = ...,
+        mirror: _builtins.bool | None = ...,
+        crop_width: _builtins.int | None = ...,
+        crop_height: _builtins.int | None = ...,
+        label_divide_factor: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_height", b"crop_height", "crop_width", b"crop_width", "is_color", b"is_color", "label_divide_factor", b"label_divide_factor", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_height", b"crop_height", "crop_width", b"crop_width", "is_color", b"is_color", "label_divide_factor", b"label_divide_factor", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DenseImageDataParameter: _TypeAlias = DenseImageDataParameter  # noqa: Y015
+
+@_typing.final
+class LabelRangeParameter(_message.Message):
+    """The labels that a label map may hold. It is filled in from the loss when the net is read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLASSES_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    classes: _builtins.int
+    ignore_label: _builtins.int
+    def __init__(
+        self,
+        *,
+        classes: _builtins.int | None = ...,
+        ignore_label: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classes", b"classes", "ignore_label", b"ignore_label"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classes", b"classes", "ignore_label", b"ignore_label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelRangeParameter: _TypeAlias = LabelRangeParameter  # noqa: Y015
+
+@_typing.final
+class SegAccuracyParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _AccuracyMetric:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _AccuracyMetricEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SegAccuracyParameter._AccuracyMetric.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        PixelAccuracy: SegAccuracyParameter._AccuracyMetric.ValueType  # 0
+        ClassAccuracy: SegAccuracyParameter._AccuracyMetric.ValueType  # 1
+        PixelIOU: SegAccuracyParameter._AccuracyMetric.ValueType  # 2
+
+    class AccuracyMetric(_AccuracyMetric, metaclass=_AccuracyMetricEnumTypeWrapper): ...
+    PixelAccuracy: SegAccuracyParameter.AccuracyMetric.ValueType  # 0
+    ClassAccuracy: SegAccuracyParameter.AccuracyMetric.ValueType  # 1
+    PixelIOU: SegAccuracyParameter.AccuracyMetric.ValueType  # 2
+
+    METRIC_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    metric: Global___SegAccuracyParameter.AccuracyMetric.ValueType
+    """The top holds all three."""
+    reset: _builtins.bool
+    @_builtins.property
+    def ignore_label(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        metric: Global___SegAccuracyParameter.AccuracyMetric.ValueType | None = ...,
+        ignore_label: _abc.Iterable[_builtins.int] | None = ...,
+        reset: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metric", b"metric", "reset", b"reset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "metric", b"metric", "reset", b"reset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SegAccuracyParameter: _TypeAlias = SegAccuracyParameter  # noqa: Y015
+
+@_typing.final
+class SeLuParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAMBDA_FIELD_NUMBER: _builtins.int
+    ALPHA_FIELD_NUMBER: _builtins.int
+    alpha: _builtins.float
+    def __init__(
+        self,
+        *,
+        alpha: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "lambda", b"lambda"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "lambda", b"lambda"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SeLuParameter: _TypeAlias = SeLuParameter  # noqa: Y015
+
+@_typing.final
+class SeLuDropoutParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DROPOUT_RATIO_FIELD_NUMBER: _builtins.int
+    ALPHA_FIELD_NUMBER: _builtins.int
+    dropout_ratio: _builtins.float
+    alpha: _builtins.float
+    def __init__(
+        self,
+        *,
+        dropout_ratio: _builtins.float | None = ...,
+        alpha: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "dropout_ratio", b"dropout_ratio"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "dropout_ratio", b"dropout_ratio"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SeLuDropoutParameter: _TypeAlias = SeLuDropoutParameter  # noqa: Y015
+
+@_typing.final
+class BalancedLossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEGATIVE_WEIGHT_FIELD_NUMBER: _builtins.int
+    SOFT_TARGET_GRADIENT_FIELD_NUMBER: _builtins.int
+    negative_weight: _builtins.float
+    soft_target_gradient: _builtins.bool
+    def __init__(
+        self,
+        *,
+        negative_weight: _builtins.float | None = ...,
+        soft_target_gradient: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["negative_weight", b"negative_weight", "soft_target_gradient", b"soft_target_gradient"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["negative_weight", b"negative_weight", "soft_target_gradient", b"soft_target_gradient"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BalancedLossParameter: _TypeAlias = BalancedLossParameter  # noqa: Y015
+
+@_typing.final
+class UpsampleParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SCALE_FIELD_NUMBER: _builtins.int
@@ -4029,6 +4371,7 @@ class UpsampleParameter(_message.Message):
     PAD_OUT_W_FIELD_NUMBER: _builtins.int
     UPSAMPLE_H_FIELD_NUMBER: _builtins.int
     UPSAMPLE_W_FIELD_NUMBER: _builtins.int
+    POOL_SIZE_FIELD_NUMBER: _builtins.int
     scale: _builtins.int
     scale_h: _builtins.int
     scale_w: _builtins.int
@@ -4036,6 +4379,10 @@ class UpsampleParameter(_message.Message):
     pad_out_w: _builtins.bool
     upsample_h: _builtins.int
     upsample_w: _builtins.int
+    @_builtins.property
+    def pool_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Height and width of pooling windows that tile the image."""
+
     def __init__(
         self,
         *,
@@ -4046,10 +4393,11 @@ class UpsampleParameter(_message.Message):
         pad_out_w: _builtins.bool | None = ...,
         upsample_h: _builtins.int | None = ...,
         upsample_w: _builtins.int | None = ...,
+        pool_size: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "pool_size", b"pool_size", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
