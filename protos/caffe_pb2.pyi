@@ -860,6 +860,13 @@ class LayerParameter(_message.Message):
     REORG_PARAM_FIELD_NUMBER: _builtins.int
     CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    ROI_ALIGN_PARAM_FIELD_NUMBER: _builtins.int
+    BOX_ANNOTATOR_OHEM_PARAM_FIELD_NUMBER: _builtins.int
+    CENTER_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    MARGIN_INNER_PRODUCT_PARAM_FIELD_NUMBER: _builtins.int
+    LABEL_SPECIFIC_ADD_PARAM_FIELD_NUMBER: _builtins.int
+    FLIP_PARAM_FIELD_NUMBER: _builtins.int
+    NORMALIZE_PARAM_FIELD_NUMBER: _builtins.int
     CONTINUATION_INDICATOR_PARAM_FIELD_NUMBER: _builtins.int
     CTC_DECODER_PARAM_FIELD_NUMBER: _builtins.int
     CTC_LOSS_PARAM_FIELD_NUMBER: _builtins.int
@@ -1042,6 +1049,20 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def smooth_l1_loss_param(self) -> Global___SmoothL1LossParameter: ...
     @_builtins.property
+    def roi_align_param(self) -> Global___ROIAlignParameter: ...
+    @_builtins.property
+    def box_annotator_ohem_param(self) -> Global___BoxAnnotatorOHEMParameter: ...
+    @_builtins.property
+    def center_loss_param(self) -> Global___CenterLossParameter: ...
+    @_builtins.property
+    def margin_inner_product_param(self) -> Global___MarginInnerProductParameter: ...
+    @_builtins.property
+    def label_specific_add_param(self) -> Global___LabelSpecificAddParameter: ...
+    @_builtins.property
+    def flip_param(self) -> Global___FlipParameter: ...
+    @_builtins.property
+    def normalize_param(self) -> Global___ChannelNormalizeParameter: ...
+    @_builtins.property
     def continuation_indicator_param(self) -> Global___ContinuationIndicatorParameter: ...
     @_builtins.property
     def ctc_decoder_param(self) -> Global___CTCDecoderParameter: ...
@@ -1158,6 +1179,13 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         crop_center_param: Global___CropCenterParameter | None = ...,
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
+        roi_align_param: Global___ROIAlignParameter | None = ...,
+        box_annotator_ohem_param: Global___BoxAnnotatorOHEMParameter | None = ...,
+        center_loss_param: Global___CenterLossParameter | None = ...,
+        margin_inner_product_param: Global___MarginInnerProductParameter | None = ...,
+        label_specific_add_param: Global___LabelSpecificAddParameter | None = ...,
+        flip_param: Global___FlipParameter | None = ...,
+        normalize_param: Global___ChannelNormalizeParameter | None = ...,
         continuation_indicator_param: Global___ContinuationIndicatorParameter | None = ...,
         ctc_decoder_param: Global___CTCDecoderParameter | None = ...,
         ctc_loss_param: Global___CtcLossParameter | None = ...,
@@ -1183,9 +1211,9 @@ class LayerParameter(_message.Message):
         label_range_param: Global___LabelRangeParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1291,22 +1319,27 @@ class LossParameter(_message.Message):
         VALID: LossParameter._NormalizationMode.ValueType  # 1
         BATCH_SIZE: LossParameter._NormalizationMode.ValueType  # 2
         NONE: LossParameter._NormalizationMode.ValueType  # 3
+        PRE_FIXED: LossParameter._NormalizationMode.ValueType  # 10000
 
     class NormalizationMode(_NormalizationMode, metaclass=_NormalizationModeEnumTypeWrapper): ...
     FULL: LossParameter.NormalizationMode.ValueType  # 0
     VALID: LossParameter.NormalizationMode.ValueType  # 1
     BATCH_SIZE: LossParameter.NormalizationMode.ValueType  # 2
     NONE: LossParameter.NormalizationMode.ValueType  # 3
+    PRE_FIXED: LossParameter.NormalizationMode.ValueType  # 10000
 
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
     NORMALIZATION_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
+    PRE_FIXED_NORMALIZER_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHT_FIELD_NUMBER: _builtins.int
     WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
     normalization: Global___LossParameter.NormalizationMode.ValueType
     normalize: _builtins.bool
+    pre_fixed_normalizer: _builtins.float
+    """The divisor for PRE_FIXED."""
     weight_by_label_freqs: _builtins.bool
     """Turns class_weighting on."""
     @_builtins.property
@@ -1323,13 +1356,14 @@ class LossParameter(_message.Message):
         ignore_label: _builtins.int | None = ...,
         normalization: Global___LossParameter.NormalizationMode.ValueType | None = ...,
         normalize: _builtins.bool | None = ...,
+        pre_fixed_normalizer: _builtins.float | None = ...,
         class_weight: _abc.Iterable[_builtins.float] | None = ...,
         weight_by_label_freqs: _builtins.bool | None = ...,
         class_weighting: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "class_weighting", b"class_weighting", "ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "class_weighting", b"class_weighting", "ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2155,10 +2189,12 @@ class InnerProductParameter(_message.Message):
     BIAS_FILLER_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     TRANSPOSE_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
     axis: _builtins.int
     transpose: _builtins.bool
+    normalize: _builtins.bool
     @_builtins.property
     def weight_filler(self) -> Global___FillerParameter: ...
     @_builtins.property
@@ -2172,10 +2208,11 @@ class InnerProductParameter(_message.Message):
         bias_filler: Global___FillerParameter | None = ...,
         axis: _builtins.int | None = ...,
         transpose: _builtins.bool | None = ...,
+        normalize: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "normalize", b"normalize", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "normalize", b"normalize", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -4012,23 +4049,268 @@ class ROIPoolingParameter(_message.Message):
     POOLED_H_FIELD_NUMBER: _builtins.int
     POOLED_W_FIELD_NUMBER: _builtins.int
     SPATIAL_SCALE_FIELD_NUMBER: _builtins.int
+    PAD_RATIO_FIELD_NUMBER: _builtins.int
     pooled_h: _builtins.int
     pooled_w: _builtins.int
     spatial_scale: _builtins.float
+    pad_ratio: _builtins.float
+    """Widens each side by this share of the region."""
     def __init__(
         self,
         *,
         pooled_h: _builtins.int | None = ...,
         pooled_w: _builtins.int | None = ...,
         spatial_scale: _builtins.float | None = ...,
+        pad_ratio: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pad_ratio", b"pad_ratio", "pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_ratio", b"pad_ratio", "pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ROIPoolingParameter: _TypeAlias = ROIPoolingParameter  # noqa: Y015
+
+@_typing.final
+class ROIAlignParameter(_message.Message):
+    """The grid over each region, and how each of its bins is sampled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOLED_H_FIELD_NUMBER: _builtins.int
+    POOLED_W_FIELD_NUMBER: _builtins.int
+    SPATIAL_SCALE_FIELD_NUMBER: _builtins.int
+    SAMPLING_RATIO_FIELD_NUMBER: _builtins.int
+    ALIGNED_FIELD_NUMBER: _builtins.int
+    pooled_h: _builtins.int
+    pooled_w: _builtins.int
+    spatial_scale: _builtins.float
+    sampling_ratio: _builtins.int
+    aligned: _builtins.bool
+    def __init__(
+        self,
+        *,
+        pooled_h: _builtins.int | None = ...,
+        pooled_w: _builtins.int | None = ...,
+        spatial_scale: _builtins.float | None = ...,
+        sampling_ratio: _builtins.int | None = ...,
+        aligned: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aligned", b"aligned", "pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "sampling_ratio", b"sampling_ratio", "spatial_scale", b"spatial_scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned", b"aligned", "pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "sampling_ratio", b"sampling_ratio", "spatial_scale", b"spatial_scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ROIAlignParameter: _TypeAlias = ROIAlignParameter  # noqa: Y015
+
+@_typing.final
+class BoxAnnotatorOHEMParameter(_message.Message):
+    """How many regions of each image are trained on, and the label that the others get."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROI_PER_IMG_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    roi_per_img: _builtins.int
+    ignore_label: _builtins.int
+    def __init__(
+        self,
+        *,
+        roi_per_img: _builtins.int | None = ...,
+        ignore_label: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "roi_per_img", b"roi_per_img"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "roi_per_img", b"roi_per_img"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BoxAnnotatorOHEMParameter: _TypeAlias = BoxAnnotatorOHEMParameter  # noqa: Y015
+
+@_typing.final
+class CenterLossParameter(_message.Message):
+    """One centre for each of num_output classes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    CENTER_FILLER_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    axis: _builtins.int
+    @_builtins.property
+    def center_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        center_filler: Global___FillerParameter | None = ...,
+        axis: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "center_filler", b"center_filler", "num_output", b"num_output"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "center_filler", b"center_filler", "num_output", b"num_output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CenterLossParameter: _TypeAlias = CenterLossParameter  # noqa: Y015
+
+@_typing.final
+class MarginInnerProductParameter(_message.Message):
+    """SphereFace's angular margin, and the schedule that brings it in."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _MarginType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _MarginTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MarginInnerProductParameter._MarginType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SINGLE: MarginInnerProductParameter._MarginType.ValueType  # 0
+        DOUBLE: MarginInnerProductParameter._MarginType.ValueType  # 1
+        TRIPLE: MarginInnerProductParameter._MarginType.ValueType  # 2
+        QUADRUPLE: MarginInnerProductParameter._MarginType.ValueType  # 3
+
+    class MarginType(_MarginType, metaclass=_MarginTypeEnumTypeWrapper): ...
+    SINGLE: MarginInnerProductParameter.MarginType.ValueType  # 0
+    DOUBLE: MarginInnerProductParameter.MarginType.ValueType  # 1
+    TRIPLE: MarginInnerProductParameter.MarginType.ValueType  # 2
+    QUADRUPLE: MarginInnerProductParameter.MarginType.ValueType  # 3
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    GAMMA_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    LAMBDA_MIN_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    type: Global___MarginInnerProductParameter.MarginType.ValueType
+    axis: _builtins.int
+    base: _builtins.float
+    gamma: _builtins.float
+    power: _builtins.float
+    iteration: _builtins.int
+    lambda_min: _builtins.float
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        type: Global___MarginInnerProductParameter.MarginType.ValueType | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        axis: _builtins.int | None = ...,
+        base: _builtins.float | None = ...,
+        gamma: _builtins.float | None = ...,
+        power: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+        lambda_min: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "base", b"base", "gamma", b"gamma", "iteration", b"iteration", "lambda_min", b"lambda_min", "num_output", b"num_output", "power", b"power", "type", b"type", "weight_filler", b"weight_filler"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "base", b"base", "gamma", b"gamma", "iteration", b"iteration", "lambda_min", b"lambda_min", "num_output", b"num_output", "power", b"power", "type", b"type", "weight_filler", b"weight_filler"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MarginInnerProductParameter: _TypeAlias = MarginInnerProductParameter  # noqa: Y015
+
+@_typing.final
+class LabelSpecificAddParameter(_message.Message):
+    """AMSoftmax's additive margin: bias, or a schedule if bias_base is given."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BIAS_FIELD_NUMBER: _builtins.int
+    TRANSFORM_TEST_FIELD_NUMBER: _builtins.int
+    BIAS_BASE_FIELD_NUMBER: _builtins.int
+    BIAS_GAMMA_FIELD_NUMBER: _builtins.int
+    BIAS_POWER_FIELD_NUMBER: _builtins.int
+    BIAS_MIN_FIELD_NUMBER: _builtins.int
+    BIAS_MAX_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    bias: _builtins.float
+    transform_test: _builtins.bool
+    bias_base: _builtins.float
+    bias_gamma: _builtins.float
+    bias_power: _builtins.float
+    bias_min: _builtins.float
+    bias_max: _builtins.float
+    iteration: _builtins.int
+    def __init__(
+        self,
+        *,
+        bias: _builtins.float | None = ...,
+        transform_test: _builtins.bool | None = ...,
+        bias_base: _builtins.float | None = ...,
+        bias_gamma: _builtins.float | None = ...,
+        bias_power: _builtins.float | None = ...,
+        bias_min: _builtins.float | None = ...,
+        bias_max: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias", b"bias", "bias_base", b"bias_base", "bias_gamma", b"bias_gamma", "bias_max", b"bias_max", "bias_min", b"bias_min", "bias_power", b"bias_power", "iteration", b"iteration", "transform_test", b"transform_test"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias", b"bias", "bias_base", b"bias_base", "bias_gamma", b"bias_gamma", "bias_max", b"bias_max", "bias_min", b"bias_min", "bias_power", b"bias_power", "iteration", b"iteration", "transform_test", b"transform_test"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelSpecificAddParameter: _TypeAlias = LabelSpecificAddParameter  # noqa: Y015
+
+@_typing.final
+class FlipParameter(_message.Message):
+    """The axes that are reversed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FLIP_WIDTH_FIELD_NUMBER: _builtins.int
+    FLIP_HEIGHT_FIELD_NUMBER: _builtins.int
+    flip_width: _builtins.bool
+    flip_height: _builtins.bool
+    def __init__(
+        self,
+        *,
+        flip_width: _builtins.bool | None = ...,
+        flip_height: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flip_height", b"flip_height", "flip_width", b"flip_width"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flip_height", b"flip_height", "flip_width", b"flip_width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FlipParameter: _TypeAlias = FlipParameter  # noqa: Y015
+
+@_typing.final
+class ChannelNormalizeParameter(_message.Message):
+    """The norm over the channels, "L2" or "L1", and the form of its gradient."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NORMALIZE_TYPE_FIELD_NUMBER: _builtins.int
+    FIX_GRADIENT_FIELD_NUMBER: _builtins.int
+    BP_NORM_FIELD_NUMBER: _builtins.int
+    normalize_type: _builtins.str
+    fix_gradient: _builtins.bool
+    bp_norm: _builtins.bool
+    def __init__(
+        self,
+        *,
+        normalize_type: _builtins.str | None = ...,
+        fix_gradient: _builtins.bool | None = ...,
+        bp_norm: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bp_norm", b"bp_norm", "fix_gradient", b"fix_gradient", "normalize_type", b"normalize_type"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bp_norm", b"bp_norm", "fix_gradient", b"fix_gradient", "normalize_type", b"normalize_type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChannelNormalizeParameter: _TypeAlias = ChannelNormalizeParameter  # noqa: Y015
 
 @_typing.final
 class PSROIPoolingParameter(_message.Message):

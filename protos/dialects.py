@@ -6,9 +6,12 @@ The tables are applied once, when a net is read. Nothing that comes later knows 
 from collections.abc import Callable
 
 from .layer_in_net import LayerInNet
+from .meanings.faces_and_regions import settle_normalize, settle_roi_align
 
 DIALECTS: dict[str, dict[str, str]] = {
     "caffe": {},
+    "amsoftmax": {"src/caffe/layers/normalize_layer.cpp": r"normalize_type"},
+    "cascade-rcnn": {"src/caffe/layers/roi_align_layer.cpp": r"pooled_height_ *\+ *1"},
 }
 """For each dialect, the files of a checkout that show it, and a regular expression that each
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
@@ -16,7 +19,10 @@ must hold. A path may have wildcards. A dialect with no files can only be chosen
 TYPE_SPELLINGS: dict[str, str] = {}
 """A fork's name for a layer type, and ours."""
 
-FIELD_SPELLINGS: dict[str, str] = {}
+FIELD_SPELLINGS: dict[str, str] = {
+    "upsample_param.height_scale": "scale_h",
+    "upsample_param.width_scale": "scale_w",
+}
 """A fork's name for a field, as "block.field", and our name for it in the same block."""
 
 IGNORED_SETTINGS: tuple[str, ...] = (
@@ -28,5 +34,8 @@ IGNORED_SETTINGS: tuple[str, ...] = (
 """Fields that only choose a kernel, a precision or a device, as "block.field" or, for any block,
 "field". Where the schema lacks the field or its value, it is dropped with one warning a file."""
 
-MEANINGS: dict[str, Callable[[LayerInNet], None]] = {}
+MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
+    "Normalize": settle_normalize,
+    "ROIAlign": settle_roi_align,
+}
 """For a type that forks disagree on, the function that rewrites a layer to say what it means."""

@@ -119,9 +119,12 @@ def _axpy(g: Graph, site: LayerContext) -> str:
 def _inner_product(g: Graph, site: LayerContext) -> str:
     param = site.spec.inner_product_param
     axis = param.axis % site.rank
-    y = g.add(
-        "Gemm", g.add("Flatten", site.x, axis=axis), *site.weights, transB=int(not param.transpose)
-    )
+    weights, *bias = site.weights
+    if param.normalize:
+        squares = np.square(weights).sum(int(not param.transpose), keepdims=True)
+        weights = weights / np.sqrt(squares + site.layer.weights_eps)
+    rows = g.add("Flatten", site.x, axis=axis)
+    y = g.add("Gemm", rows, weights, *bias, transB=int(not param.transpose))
     return y if axis == 1 else g.reshape(y, g.sizes(site.x, 0, axis), [param.num_output])
 
 

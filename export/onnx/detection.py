@@ -97,9 +97,19 @@ def _proposal(g: Graph, site: LayerContext) -> Sequence[str]:
     ]
 
 
+def padded_regions(g: Graph, site: LayerContext) -> str:
+    """Returns the second bottom as (R, 5), widened by the `pad_ratio` of roi_pooling_param."""
+    regions = g.reshape(site.bottoms[1], [-1, 5])
+    if not (ratio := site.spec.roi_pooling_param.pad_ratio):
+        return regions
+    sizes = g.affine(g.add("Sub", g.cut(regions, 1, 3), g.cut(regions, 1, 1, 3)), 1, 1)
+    outwards = ratio * np.array([[0.0, -1, 0, 1, 0], [0, 0, -1, 0, 1]])
+    return g.add("Add", regions, g.add("MatMul", sizes, outwards))
+
+
 @converts("ROIPooling")
 def _roi_pooling(g: Graph, site: LayerContext) -> str:
-    regions, scale = g.reshape(site.bottoms[1], [-1, 5]), site.spec.roi_pooling_param.spatial_scale
+    regions, scale = padded_regions(g, site), site.spec.roi_pooling_param.spatial_scale
     return g.add("MaxRoiPool", site.x, regions, pooled_shape=site.layer.grid, spatial_scale=scale)
 
 

@@ -149,7 +149,8 @@ class _Trial:
         return errors
 
     def _holds_regions(self, value: Value) -> bool:
-        return bool(self._roles.get(value, set()) & {("ROIPooling", 1), ("PSROIPooling", 1)})
+        kinds = "ROIPooling", "PSROIPooling", "ROIAlign", "ROIGridAlign"
+        return any((kind, 1) in self._roles.get(value, ()) for kind in kinds)
 
     def _marks_sequences(self, value: Value) -> bool:
         return bool(self._roles.get(value, set()) & {("LSTM", 1), ("RNN", 1)})

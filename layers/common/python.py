@@ -1,9 +1,11 @@
 import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import cache
 from typing import Any, cast
 
+from ...protos import caffe_pb2 as pb
 from ...protos.foreign import fields_of
 from ..core.host import Blobs, HostLayer
 from ..core.layer import at_least
@@ -14,6 +16,16 @@ _BLOCK = "python_param"
 
 user_classes: dict[str, type] = {}
 """For each type that is not built in, the class that a user has registered for it."""
+
+
+class Phase(IntEnum):
+    """A number, as in Caffe. Its `str` is its name, which py-faster-rcnn's layers look up."""
+
+    TRAIN = pb.TRAIN
+    TEST = pb.TEST
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @cache
@@ -28,7 +40,7 @@ class Python(HostLayer):
     """Runs the class `layer` of the module `module`, a subclass of `caffe.Layer`.
 
     The module is imported when the net is built, so a prototxt with this layer is code. The
-    instance has `param_str`, `phase` and `blobs`.
+    instance has `param_str` (also as py-faster-rcnn's `param_str_`), `phase` and `blobs`.
     """
 
     bottom_count = top_count = at_least(0)
@@ -38,10 +50,10 @@ class Python(HostLayer):
     def prepare(self, bottoms: Blobs, tops: Blobs) -> None:
         with self._blamed("__init__"):
             self.instance = self._construct(self._user_class())
-        self.instance.param_str = self.spec.python_param.param_str
+        self.instance.param_str = self.instance.param_str_ = self.spec.python_param.param_str
         if not hasattr(self.instance, "fields"):  # Caffe leaves this name to the user.
             self.instance.fields = fields_of(self.spec)
-        self.instance.phase = self.spec.phase
+        self.instance.phase = Phase(self.spec.phase)
         self._call("setup", list(bottoms), list(tops))
 
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:

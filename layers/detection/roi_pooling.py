@@ -17,7 +17,9 @@ Array = NDArray[Any]
 Bins = tuple[int, list[slice], list[slice]]  # the image, and the rows and columns of the grid
 
 
-class _RegionPooling(Layer):
+class RegionLayer(Layer):
+    """Fills a grid of bins for each region of an image."""
+
     bottom_count = exactly(2)
     grid: tuple[int, int]
 
@@ -48,13 +50,28 @@ class _RegionPooling(Layer):
     def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
         raise NotImplementedError
 
-    def _bins(self, shape: Shape, regions: Array) -> Iterator[Bins]:
+    def _pooled_sides(self) -> tuple[int, int]:
+        (block,) = self.settings
+        param = getattr(self.spec, block)
+        if 0 in (param.pooled_h, param.pooled_w):
+            raise self.error(f"set pooled_h and pooled_w in {block}.", block)
+        return param.pooled_h, param.pooled_w
+
+    def _split_regions(self, regions: Array, image_count: int) -> tuple[list[int], Array]:
+        """Returns the number of each region's image, and the corners as (R, 4)."""
         regions = regions.reshape(-1, 5).astype(np.float32)
-        if not (
-            np.isfinite(regions).all() and ((regions[:, 0] >= 0) & (regions[:, 0] < shape[0])).all()
-        ):
-            raise self.error(f"a region is not finite, or names none of the {shape[0]} images.")
-        starts, sizes = self._extent(regions[:, 1:])
+        images = regions[:, 0]
+        if not (np.isfinite(regions).all() and ((images >= 0) & (images < image_count)).all()):
+            raise self.error(f"a region is not finite, or names none of the {image_count} images.")
+        return images.astype(int).tolist(), regions[:, 1:]
+
+
+class _RegionPooling(RegionLayer):
+    """Its bins are made of whole pixels."""
+
+    def _bins(self, shape: Shape, regions: Array) -> Iterator[Bins]:
+        images, corners = self._split_regions(regions, shape[0])
+        starts, sizes = self._extent(corners)
         ends = []
         for axis, (count, limit) in zip(
             (1, 0), zip(self.grid, shape[2:], strict=True), strict=True
@@ -65,7 +82,7 @@ class _RegionPooling(Layer):
             marks += starts[:, axis, None] - whole
             pairs = np.stack([np.floor(marks[:, :-1]) + whole, np.ceil(marks[:, 1:]) + whole], 2)
             ends.append(pairs.clip(0, limit).astype(int).tolist())
-        for image, rows, columns in zip(regions[:, 0].astype(int).tolist(), *ends, strict=True):
+        for image, rows, columns in zip(images, *ends, strict=True):
             yield image, [slice(*pair) for pair in rows], [slice(*pair) for pair in columns]
 
 
@@ -75,18 +92,17 @@ class ROIPooling(_RegionPooling):
 
     The second bottom is (R, 5), in rows of image, left, top, right and bottom, which
     `spatial_scale` takes to the first bottom's pixels. The top is (R, C, pooled_h, pooled_w).
+    Cascade R-CNN's `pad_ratio` widens each region on every side by that share of its size.
     """
 
     settings = ("roi_pooling_param",)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
-        param = self.spec.roi_pooling_param
-        self.grid = param.pooled_h, param.pooled_w
-        if 0 in self.grid:
-            raise self.error("set pooled_h and pooled_w in roi_pooling_param.", *self.settings)
+        self.grid = self._pooled_sides()
 
     def _extent(self, corners: Array) -> tuple[Array, Array]:
-        corners = _rounded(corners * np.float32(self.spec.roi_pooling_param.spatial_scale))
+        param = self.spec.roi_pooling_param
+        corners = _rounded(padded(corners, param.pad_ratio) * np.float32(param.spatial_scale))
         return corners[:, :2], np.maximum(corners[:, 2:] - corners[:, :2] + 1, 1)
 
     def _pool(self, shape: Shape, x: Array, regions: Array) -> list[Array]:
@@ -157,6 +173,12 @@ class PSROIPooling(_RegionPooling):
                 if (window := maps[image, :, i, j, rows[i], columns[j]]).size:
                     window += gradient[:, i, j, None, None] / window[0].size
         return [maps.reshape(x.shape)]
+
+
+def padded(corners: Array, ratio: float) -> Array:
+    """Moves the sides of regions, given as (R, 4), outwards by `ratio` times their sizes."""
+    margins = (corners[:, 2:] - corners[:, :2] + 1) * np.float32(ratio)
+    return np.asarray(corners + np.hstack([-margins, margins]))
 
 
 def _rounded(values: Array) -> Array:

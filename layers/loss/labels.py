@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from ...backends.ir.expr import Expr, Shape, equal, maximum, to_int
+from ...backends.ir.expr import Expr, Shape, as_expr, equal, maximum, to_int
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor, gather, positions_along
 from ...protos import caffe_pb2 as pb
@@ -69,6 +69,8 @@ def normaliser(
     mode = param.normalization if param.HasField("normalization") else default
     if param.HasField("normalize") and not param.HasField("normalization"):
         mode = param.VALID if param.normalize else param.BATCH_SIZE
+    if mode == param.PRE_FIXED:
+        return as_expr(max(1.0, param.pre_fixed_normalizer))
     if mode == param.VALID and param.HasField("ignore_label"):
         return maximum(ops.sum(counted), 1)
     return max(1, {param.BATCH_SIZE: batch, param.NONE: 1}.get(mode, prod(counted.shape)))

@@ -8,6 +8,12 @@ from ..core.registry import register
 from .base import Loss
 
 
+def smooth_l1(d: Expr, s: float) -> tuple[Expr, Expr]:
+    """Returns the loss of each difference `d`, and its derivative. `s` is sigma squared."""
+    is_small = abs(d) < 1 / s
+    return where(is_small, d * d * (s / 2), abs(d) - 0.5 / s), where(is_small, d * s, sign(d))
+
+
 @register("SmoothL1Loss")
 class SmoothL1Loss(Loss):
     """Fast R-CNN's loss: the sum of f(a - b) over the batch size.
@@ -25,11 +31,8 @@ class SmoothL1Loss(Loss):
             raise self.error("sigma must not be 0.", *self.settings)
         b, *weights = (self.shaped_like(ops, other, a) for other in bottoms[1:])
         inside, outside, *_ = *weights, 1, 1
-        d = (a - b) * inside
-        is_small = abs(d) < 1 / s
-        slope = where(is_small, d * s, sign(d)) * inside * outside
-        losses = where(is_small, d * d * (s / 2), abs(d) - 0.5 / s) * outside
-        return Forward([ops.sum(losses) / self.batch_size(a)], slope)
+        losses, slope = smooth_l1((a - b) * inside, s)
+        return Forward([ops.sum(losses * outside) / self.batch_size(a)], slope * inside * outside)
 
     def backward(self, ops: Program, context: BackwardContext[Expr]) -> Gradients:
         (a, b), slope = context.bottoms[:2], context.saved

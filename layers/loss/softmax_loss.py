@@ -20,6 +20,10 @@ class _Saved(NamedTuple):
     divisor: Expr | int
 
 
+def cross_entropy(labels: Labels, probabilities: Tensor) -> Expr:
+    return -log(maximum(labels.pick(probabilities), _MIN_PROBABILITY))
+
+
 @register("SoftmaxWithLoss")
 class SoftmaxWithLoss(Layer):
     """The cross-entropy of softmax(scores) and integer labels. A second top gets the softmax.
@@ -48,7 +52,7 @@ class SoftmaxWithLoss(Layer):
         probabilities = softmax(ops, scores, labels.axis)
         batch = prod(scores.shape[: labels.axis])
         divisor = normaliser(ops, param, labels.counted, batch, param.VALID)
-        losses = -log(maximum(labels.pick(probabilities), _MIN_PROBABILITY))
+        losses = cross_entropy(labels, probabilities)
         loss = ops.sum(where(labels.counted, self._weighted(losses, labels), 0)) / divisor
         tops = [loss, probabilities][: len(self.spec.top) or 1]
         return Forward(tops, _Saved(labels, probabilities, divisor))

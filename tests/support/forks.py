@@ -66,7 +66,54 @@ _PROPOSED = {"scores": uniform(1, 8, 6, 7), "offsets": normal(1, 16, 6, 7) / 4}
 _PROPOSED["facts"] = np.array([[90, 100, 1]], np.float32)
 _ANCHORS = "ratio: [0.5, 2] scale: [1, 2] pre_nms_topn: 150 post_nms_topn: 40 nms_thresh: 0.5"
 
+_REGIONS = {**X, "regions": REGIONS}
+_GRID = "pooled_h: 2 pooled_w: 3 spatial_scale: 0.125"
+_LABELLED = {"x": normal(6, 5), "label": np.array([0, 4, 2, 2, 1, 2], np.float32)}
+_FIXED = "loss_param { normalization: PRE_FIXED pre_fixed_normalizer: 7 }"
+MINED = {"regions": np.outer([0, 1, 0, 0, 1, 0], [1, 0, 0, 0, 0]), "losses": uniform(6)}
+MINED |= {"label": _LABELLED["label"], "weights": normal(6, 8)}
+
+
+def _beyond_opencv(kind, settings, inputs, tops="y", skip=(), **options):
+    """Labels and regions get no gradient."""
+    return Case(kind, settings, inputs, tops, ("label", "regions", *skip), False, **options)
+
+
+_FACES_AND_REGIONS = [
+    _beyond_opencv("ROIAlign", f"roi_align_param {{ {_GRID} sampling_ratio: 2 }}", _REGIONS),
+    _beyond_opencv("ROIAlign", f"roi_align_param {{ {_GRID} aligned: true }}", _REGIONS),
+    _beyond_opencv("ROIGridAlign", f"roi_pooling_param {{ pad_ratio: 0.1 {_GRID} }}", _REGIONS),
+    _beyond_opencv("ROIPooling", f"roi_pooling_param {{ pad_ratio: 0.2 {_GRID} }}", _REGIONS),
+    _beyond_opencv("SoftmaxWithLossOHEM", _FIXED, _LABELLED, "y z"),
+    _beyond_opencv(
+        "SmoothL1LossOHEM", _FIXED, {name: normal(3, 8, seed=name) for name in "abw"}, skip="w"
+    ),
+    _beyond_opencv(
+        "BoxAnnotatorOHEM",
+        "box_annotator_ohem_param { roi_per_img: 2 }",
+        MINED,
+        "y z",
+        differentiable=False,
+    ),
+    _beyond_opencv("Flip", "flip_param { flip_height: true }", X),
+    _beyond_opencv("ChannelNormalize", "normalize_param { bp_norm: true }", X, "y z"),
+    _beyond_opencv(
+        "ChannelNormalize", 'normalize_param { normalize_type: "L1" }', {"x": normal(3, 5)}
+    ),
+    _beyond_opencv("LabelSpecificAdd", "label_specific_add_param { bias: -0.35 }", _LABELLED),
+    # What the solver gets for the parameters of these is not their gradient.
+    *(
+        _beyond_opencv(kind, settings, inputs, skip=[("layer", 0)])
+        for kind, settings, inputs in [
+            ("CenterLoss", "center_loss_param { num_output: 5 }", _LABELLED),
+            ("MarginInnerProduct", "margin_inner_product_param { num_output: 5 }", _LABELLED),
+            ("InnerProduct", "inner_product_param { num_output: 3 normalize: true }", X),
+        ]
+    ),
+]
+
 CASES = [
+    *_FACES_AND_REGIONS,
     _prior_box(f"min_size: 9 max_size: 20 aspect_ratio: [2, 3, 0.5, 1] clip: false {_VARIANCES}"),
     _prior_box("min_size: [8, 40] aspect_ratio: 2 flip: false step: 11 offset: 0.2 variance: 0.3"),
     _prior_box("min_size: 9 step_h: 8 step_w: 12 offset_h: [0.5, 1] offset_w: [0, 0] variance: 1"),
@@ -136,7 +183,9 @@ CASES = [
         in_opencv=False,
     ),
 ]
-FORK_LAYERS = sorted({case.kind for case in CASES} - {"Pooling", "Dropout", "BatchNorm", "Permute"})
+FORK_LAYERS = sorted(
+    {case.kind for case in CASES} - {"Pooling", "Dropout", "BatchNorm", "Permute", "InnerProduct"}
+)
 
 
 def save_model(text, inputs, stem="model"):

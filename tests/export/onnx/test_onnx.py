@@ -44,6 +44,8 @@ MORE = [
     Case("DummyData", "dummy_data_param { shape { dim: 3 } data_filler { value: 2 } }", {}),
 ]
 ONLY_FOR_TRAINING = {"Accuracy", "Data", "HDF5Data", "HDF5Output", "ImageData", "WindowData"}
+ONLY_FOR_TRAINING |= {"BoxAnnotatorOHEM", "MarginInnerProduct", "SmoothL1LossOHEM"}
+ONLY_FOR_TRAINING |= {"SoftmaxWithLossOHEM"}
 
 
 def export(prototxt, weights, *flags):
@@ -81,7 +83,9 @@ def test_every_layer_for_inference_has_a_converter():
 
 
 @pytest.mark.parametrize(
-    "case", [x for x in CASES + MORE if "Loss" not in x.kind], ids=lambda x: x.name
+    "case",
+    [x for x in CASES + MORE if "Loss" not in x.kind and x.kind not in ONLY_FOR_TRAINING],
+    ids=lambda x: x.name,
 )
 def test_a_layer_converts(case):
     files = save_model(case.text, case.inputs)

@@ -1,0 +1,1 @@
+"""Layers for face recognition, from caffe-face, SphereFace and AMSoftmax."""
