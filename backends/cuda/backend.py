@@ -1,4 +1,4 @@
-"""Memory, the stream and graphs: all that this back end asks of CuPy."""
+"""The CUDA back end. It uses CuPy only for memory, a stream, compilation and graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from ..ir.expr import Constant
 from ..ir.loop import Loop, unrolled
 from ..ir.ops import Host, Map, Mark, Op
 from ..ir.tensor import Tensor
-from .codegen.horizontal_fusion import bundled
+from .codegen.horizontal_fusion import fuse_horizontally
 from .codegen.kernel import Launch, Region
 from .kernels import primitives
 from .kernels.gemm import Gemm
@@ -39,7 +39,7 @@ _OUT_OF_MEMORY = 2  # the status of both cudaErrorMemoryAllocation and CUDA_ERRO
 
 
 class _Call(NamedTuple):
-    """A launch as CuPy takes it. The arguments keep their memory alive."""
+    """A kernel launch in the form that CuPy takes. The arguments keep their memory alive."""
 
     function: Any
     grid: tuple[int]
@@ -48,9 +48,9 @@ class _Call(NamedTuple):
 
 
 class CudaBackend(Backend):
-    """All work goes in order onto one stream of its own. Any thread may call any method.
+    """Runs all work in order on its own stream. Any thread may call any method.
 
-    With `eager` set, what is prepared from then on launches kernel by kernel, not as a graph.
+    If `eager` is set, work prepared afterwards launches kernel by kernel, not as a graph.
     """
 
     name = "cuda"
@@ -61,7 +61,7 @@ class CudaBackend(Backend):
         self.device, self.uses_tf32 = device, uses_tf32
         self._cupy = cupy = cupy_for(device)
         self._functions: dict[str, Any] = {}
-        # Without it, one thread's launch could end up in the graph that another is capturing.
+        # The lock keeps one thread's launch out of a graph that another thread is capturing.
         self._lock = RLock()
         try:
             self._summary = device_summary(device)
@@ -73,7 +73,7 @@ class CudaBackend(Backend):
         self._try_a_kernel()
 
     def describe(self) -> str:
-        return self._summary + ", TF32" * self.uses_tf32
+        return f"{self._summary}, TF32" if self.uses_tf32 else self._summary
 
     @cached_property
     def capacity(self) -> float:
@@ -81,7 +81,7 @@ class CudaBackend(Backend):
 
     def allocate(self, size: int) -> Any:
         with self._allocating(f"{size / 2**20:,.1f} MiB more are needed"):
-            # An empty CuPy array has a null pointer, so even nothing gets a few bytes.
+            # An empty CuPy array has a null pointer, so always allocate a few bytes.
             memory = self._cupy.empty(max(size, 16), np.uint8)
             memory.data.memset_async(0, memory.size, self._stream)
             return memory[:size]
@@ -99,18 +99,20 @@ class CudaBackend(Backend):
                 result += group
                 continue
             best = (with_best_tile(op, self) if isinstance(op, Gemm) else op for op in group)
-            result += bundled([x for op in best for x in primitives.launches(op) if x.blocks])
+            result += fuse_horizontally(
+                [x for op in best for x in primitives.launches(op) if x.blocks]
+            )
         return result
 
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
-        launches_of = cache(primitives.launches)  # for the turns of a loop
+        launches_of = cache(primitives.launches)  # A loop repeats the same operations.
         with self._allocating("kernels and their graph need more"):
             # Nothing may be compiled or allocated under capture, so all of that comes first.
             launches = (launch for op in unrolled(ops) for launch in launches_of(op))
             calls = [self._bind(launch) for launch in launches if launch.blocks]
             graph = None if self.eager else self._capture(calls)
 
-        # A graph holds bare addresses. By holding `calls`, this function owns what they point to.
+        # A graph holds raw addresses. This closure keeps their memory alive through `calls`.
         def run() -> None:
             with self._current():
                 if graph is None:
@@ -151,7 +153,7 @@ class CudaBackend(Backend):
             return import_nccl().NcclCommunicator(size, name, rank)
 
     def all_reduce(self, communicator: Any, memory: Any) -> None:
-        """In the stream's order, and without waiting."""
+        """Enqueue an in-place sum over all ranks on the stream, without waiting for it."""
         nccl, address = import_nccl(), memory.data.ptr
         with self._current():
             communicator.allReduce(
@@ -160,7 +162,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """CUDA keeps the current device, and CuPy the current stream, for each thread."""
+        """Make this GPU and its stream current. Both are settings of the calling thread."""
         with self._lock, self._device(), self._stream:
             yield
 
@@ -177,7 +179,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def _allocating(self, need: str) -> Iterator[None]:
-        """Like `_current`, for work that takes memory. `need` says what for, should it run out.
+        """Like `_current`, but explain running out of memory. `need` goes into the message.
 
         CuPy's pool keeps freed blocks from the driver, and would cut a small array from a large
         block and so pin all of it. Emptying the pool first costs little, since no step allocates.
@@ -217,12 +219,12 @@ class CudaBackend(Backend):
         try:
             _enqueue(calls)
         finally:
-            # Even after an error, or the stream would swallow all later work.
+            # End the capture even after an error, or the stream would record all later work.
             graph = self._stream.end_capture()
         return graph
 
     def _try_a_kernel(self) -> None:
-        """CuPy loads NVRTC only when it first compiles, so only compiling shows that it works."""
+        """Run a trial kernel, because CuPy loads NVRTC only when it first compiles."""
         probe = Tensor.dense((1,), persistent=True)
         try:
             self.prepare([Map((probe,), (Constant(1.0),))])()

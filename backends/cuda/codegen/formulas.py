@@ -48,7 +48,7 @@ _WRAPPING = {
 def print_formula(
     kernel: Kernel, formula: Formula, locate: Callable[[str, Tensor], str]
 ) -> tuple[list[str], list[str]]:
-    """The statements of `formula` and the names of its outputs. Declares what they use.
+    """Declare the operands of `formula`, and return its statements and output names.
 
     `locate(name, operand)` gives the code for the offset of the operand's current element.
     """
@@ -73,7 +73,7 @@ def print_formula(
 
 
 def define_epilogue(kernel: Kernel, epilogue: Epilogue | None) -> None:
-    """Defines `epilogue(result, pixel, channel)`, which gives what is to be stored."""
+    """Define `epilogue(result, pixel, channel)`, which returns the value to store."""
 
     def locate(name: str, operand: Tensor) -> str:
         rows = operand.as_rows()

@@ -1,7 +1,7 @@
-"""Joins light kernels, since a small net would spend more time on launches than on arithmetic.
+"""Merges light kernels, since a small net spends more time on launches than on arithmetic.
 
-In a bundle, kernels that do not depend on each other share out the blocks. Tiny ones may depend on
-each other too: they form a chain, which one block works through with barriers in between.
+In a fused group, independent kernels each get a range of the blocks. Tiny kernels may also depend
+on each other: they form a chain, which one block runs with barriers in between.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ import numpy as np
 from .kernel import MAX_PARAMETER_BYTES, THREADS, Launch, Region
 
 _TINY, _LONGEST_CHAIN = 8, 64  # blocks
-_HEAVY = ("product", "scatter")  # Their registers and shared memory would hold back the others.
+# These use so many registers and so much shared memory that they would slow the others.
+_HEAVY = ("gemm", "scatter")
 
 
 @dataclass
-class _Bundle:
+class _FusedGroup:
     wide: list[Launch] = field(default_factory=list)
     chain: list[Launch] = field(default_factory=list)
 
@@ -51,11 +52,11 @@ class _Bundle:
             else:
                 wide += [f"if (at < {count}) {{", f"  {call}", "  return;", "}", f"at -= {count};"]
         body = ["if (block == 0) {", *chain, "return;", "}"] if chain else []
-        body += [f"int at = block - {int(bool(chain))};", *wide[:-1]] if wide else []
+        body += [f"int at = block - {1 if chain else 0};", *wide[:-1]] if wide else []
         headers = dict.fromkeys(header for member in members for header in member.headers)
-        blocks = bool(chain) + sum(member.blocks for member in self.wide)
+        blocks = (1 if chain else 0) + sum(member.blocks for member in self.wide)
         return Launch(
-            "bundle",
+            "fused_group",
             blocks,
             THREADS,
             (*arguments,),
@@ -66,22 +67,22 @@ class _Bundle:
         )
 
 
-def bundled(launches: Sequence[Launch]) -> list[Launch]:
-    """Light kernels wait, in as few bundles as their order allows, until a heavy one needs them."""
-    result, waiting = list[Launch](), list[_Bundle]()
+def fuse_horizontally(launches: Sequence[Launch]) -> list[Launch]:
+    """Merge light kernels into as few launches as their dependencies allow."""
+    result, waiting = list[Launch](), list[_FusedGroup]()
     for launch in launches:
         needed = next(
             (n + 1 for n in reversed(range(len(waiting))) if waiting[n].precedes(launch)), 0
         )
         if launch.name in _HEAVY:
-            result += [*(bundle.launch() for bundle in waiting[:needed]), launch]
+            result += [*(group.launch() for group in waiting[:needed]), launch]
             del waiting[:needed]
             continue
         home = next((x for x in waiting[max(needed - 1, 0) :] if x.can_take(launch)), None)
         if home is None:
-            waiting.append(home := _Bundle())
+            waiting.append(home := _FusedGroup())
         (home.chain if launch.blocks <= _TINY else home.wide).append(launch)
-    return [*result, *(bundle.launch() for bundle in waiting)]
+    return [*result, *(group.launch() for group in waiting)]
 
 
 def _any_conflict(earlier: Sequence[Launch], launch: Launch) -> bool:

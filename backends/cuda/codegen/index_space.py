@@ -1,4 +1,4 @@
-"""The host's half of common.cuh: how a kernel gets from a flat index to its place in a tensor."""
+"""The host side of common.cuh, which maps a kernel's flat index to tensor coordinates."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MIN_CAPACITY = 4
 
 
 def divisor(value: int) -> Struct:
-    """Division by `value` as a multiplication and a shift (Granlund and Montgomery, 1994)."""
+    """Express division by `value` as a multiply and a shift (Granlund and Montgomery, 1994)."""
     value = int(value)  # NumPy's integers would overflow below
     shift = (value - 1).bit_length()
     multiplier = 2**32 * (2**shift - value) // value + 1
@@ -26,14 +26,14 @@ def divisor(value: int) -> Struct:
 
 @dataclass(frozen=True)
 class IndexSpace:
-    """Axes to iterate over, fastest first. Each stands for a run of a tensor's axes."""
+    """The axes that a kernel iterates over, fastest first. Each may merge several tensor axes."""
 
     sizes: Shape
-    axes: Shape  # the fastest tensor axis of each run
+    axes: Shape  # the fastest tensor axis within each merged axis
 
     @staticmethod
     def over(axes: Iterable[int], views: Sequence[Tensor]) -> IndexSpace:
-        """`axes`, given slowest first, merged wherever all `views` step evenly across them."""
+        """Merge `axes`, given slowest first, wherever they are contiguous in all `views`."""
         sizes: list[int] = []
         firsts: list[int] = []
         for axis in reversed(list(axes)):
@@ -56,13 +56,13 @@ class IndexSpace:
         return max(len(self.sizes), _MIN_CAPACITY)
 
     @property
-    def place_type(self) -> str:
-        return f"const Place<{self.capacity}>&"
+    def coordinates_type(self) -> str:
+        return f"const Coordinates<{self.capacity}>&"
 
     def struct(self) -> Struct:
         sizes = [*self.sizes, *[1] * self.capacity][: self.capacity - 1]
         return Struct(
-            f"Space<{self.capacity}>",
+            f"IndexSpace<{self.capacity}>",
             count=self.count,
             rank=len(self.sizes),
             sizes=[divisor(size) for size in sizes],

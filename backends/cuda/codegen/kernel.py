@@ -21,7 +21,7 @@ from ...ir.ops import Op
 from ...ir.tensor import Buffer, DType, Tensor
 
 THREADS = 256
-"""The size of a block, unless a kernel says otherwise."""
+"""The default number of threads in a block."""
 
 # Kernels index with 32 bits. The margin is for the threads of a last block that have no element.
 _MAX_ELEMENTS = 2**31 - 2**20
@@ -35,7 +35,7 @@ class Pointer:
 
     tensor: Tensor
     writable: bool = False
-    whole_buffer: bool = False  # whether the kernel goes beyond what the view shows
+    whole_buffer: bool = False  # whether the kernel accesses elements outside the view
 
 
 class Struct:
@@ -66,16 +66,16 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Launch(Op):
-    """With no `blocks` the kernel is compiled but not run: another input size may need it."""
+    """A kernel and its arguments. With no `blocks`, it is only compiled, for other input sizes."""
 
     name: str
     blocks: int
     threads: int
     arguments: tuple[Region | np.generic, ...]
     parameters: tuple[str, ...]  # their declarations
-    body: tuple[str, ...]  # It sees its number as `block`.
+    body: tuple[str, ...]  # It reads its block index from `block`.
     headers: tuple[str, ...]
-    functions: tuple[str, ...] = ()  # lines that go before it
+    functions: tuple[str, ...] = ()  # device functions that precede the entry point
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -83,7 +83,7 @@ class Launch(Op):
 
     @property
     def parameter_bytes(self) -> int:
-        """A pointer takes 8, and up to 4 more to align it."""
+        """Return an upper bound: a pointer takes 8 bytes, and up to 4 more for alignment."""
         return 4 * len(self.arguments) + 8 * len(self.regions)
 
     @cached_property
@@ -106,7 +106,7 @@ class Launch(Op):
 
 
 class Kernel:
-    """An entry point in the making, which calls into the .cuh files `headers`."""
+    """Builds a kernel's entry point, which calls into the .cuh files `headers`."""
 
     def __init__(self, name: str, *headers: str, threads: int = THREADS) -> None:
         self._name = name
@@ -117,7 +117,7 @@ class Kernel:
         self._body: list[str] = []
 
     def declare(self, name: str, value: Value) -> str:
-        """Makes `value` a local constant, fed by run-time arguments, and returns its name."""
+        """Declare `value` as a local constant fed by run-time arguments, and return its name."""
         self.write(f"const auto {name} = {self._expression(f'{name}_', value)};")
         return name
 
@@ -125,7 +125,7 @@ class Kernel:
         self._body += lines
 
     def define(self, name: str, parameters: str, lines: Sequence[str]) -> None:
-        """Adds a local function, which sees all that has been declared."""
+        """Add a local function that can use everything declared so far."""
         self.write(f"const auto {name} = [&]({parameters}) {{", *(f"  {x}" for x in lines), "};")
 
     def launch(self, blocks: int) -> Launch:
@@ -139,7 +139,7 @@ class Kernel:
         return launch
 
     def launch_for_each(self, count: int) -> Launch:
-        """A thread for each of `count` elements."""
+        """Return a launch with one thread for each of `count` elements."""
         return self.launch(divide_up(indexable(count), self._threads))
 
     def _expression(self, path: str, value: Value) -> str:
@@ -189,7 +189,7 @@ class Kernel:
 
 
 def indexable(count: int) -> int:
-    """`count`, if a kernel can index that many elements."""
+    """Return `count`, or raise an error if a kernel cannot index that many elements."""
     if count > _MAX_ELEMENTS:
         raise CupressoError(
             f"an operation covers {count:,} elements, but GPU kernels index at most "

@@ -4,7 +4,7 @@ from ...ir.geometry import Window
 
 
 def at_least_planar(window: Window) -> Window:
-    """`window` with at least two axes, so that sequences share the kernels of images."""
+    """Extend `window` to at least two axes, so that sequences use the kernels for images."""
     missing = max(2 - window.rank, 0)
     ones, zeros = (1,) * missing, (0,) * missing
     return Window(

@@ -2,7 +2,7 @@
 
 #define INLINE __device__ __forceinline__
 
-// `block` counts within a kernel, which may be only one part of a launch.
+// `block` is relative to its kernel, which may be one of several in a fused launch.
 INLINE int thread_number(int block) {
   return block * blockDim.x + threadIdx.x;
 }
@@ -13,13 +13,13 @@ struct Divisor {
   unsigned multiplier;
   int shift;
 
-  // For a dividend that is not negative.
+  // The dividend must not be negative.
   INLINE int divide(int dividend) const {
     return (__umulhi(dividend, multiplier) + dividend) >> shift;
   }
 
-  // Takes the fastest digit off a flat index, and returns it.
-  INLINE int peel(int& index) const {
+  // Divides `index` in place, and returns the remainder.
+  INLINE int pop_remainder(int& index) const {
     const int quotient = divide(index);
     const int digit = index - quotient * value;
     index = quotient;
@@ -29,22 +29,22 @@ struct Divisor {
 
 // An index on each axis, fastest first. Loops over axes are unrolled to keep these in registers.
 template <int CAPACITY>
-struct Place {
+struct Coordinates {
   int at[CAPACITY];
 };
 
 template <int CAPACITY>
-struct Space {
+struct IndexSpace {
   int count;
   int rank;
   Divisor sizes[CAPACITY - 1];  // 1 on the axes past `rank`
 
-  INLINE Place<CAPACITY> place(int index) const {
-    Place<CAPACITY> result = {{index}};
+  INLINE Coordinates<CAPACITY> coordinates(int index) const {
+    Coordinates<CAPACITY> result = {{index}};
     if (rank > 1) {
 #pragma unroll
       for (int axis = 0; axis < CAPACITY - 1; ++axis) {
-        result.at[axis] = sizes[axis].peel(index);
+        result.at[axis] = sizes[axis].pop_remainder(index);
       }
       result.at[CAPACITY - 1] = index;
     }
@@ -56,11 +56,11 @@ template <int CAPACITY>
 struct Strides {
   int steps[CAPACITY];
 
-  INLINE int offset(const Place<CAPACITY>& place) const {
+  INLINE int offset(const Coordinates<CAPACITY>& coordinates) const {
     int sum = 0;
 #pragma unroll
     for (int axis = 0; axis < CAPACITY; ++axis) {
-      sum += place.at[axis] * steps[axis];
+      sum += coordinates.at[axis] * steps[axis];
     }
     return sum;
   }

@@ -1,4 +1,4 @@
-"""Convolution and its gradients, as products with the patches of an image (implicit GEMM)."""
+"""Convolution and its gradients as implicit GEMMs over the patches of an image."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -43,7 +43,7 @@ def lower_gradients(op: ConvolveGradients) -> list[Op]:
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor) -> Iterator[Op]:
-    """A convolution of `dy` for each phase of the stride, so that no tap multiplies a gap."""
+    """Convolve `dy` once for each phase of the stride, which avoids multiplying by zeros."""
     window = op.geometry.window
     filters = _grouped(op.weights, op.geometry.groups)
     filters = filters.transpose(*range(3, filters.rank), 1, 0, 2)
@@ -91,13 +91,13 @@ def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor) -> Gemm:
 
 
 def _grouped(weights: Tensor, groups: int) -> Tensor:
-    """(groups, out_channels / groups, in_channels / groups, *kernel)"""
+    """View the weights as (groups, out_channels / groups, in_channels / groups, *kernel)."""
     shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
     return weights.view(shape, dense_strides(shape))
 
 
 def _packed(filters: Tensor) -> tuple[list[Op], Tensor]:
-    """The copy that makes (*taps, channels, groups, columns) the right side of a product."""
+    """Pack (*taps, channels, groups, columns) as a GEMM's right side. Return the copy and it."""
     *summed, groups, columns = filters.shape
     shape, strides = (groups, prod(summed), columns), (columns, groups * columns, 1)
     if filters.size == 0:

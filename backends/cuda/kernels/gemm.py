@@ -1,8 +1,8 @@
-"""Matrix products, whose left side may be the patches of an image. See product.cuh.
+"""GEMM, whose left side may be the patches of an image. See gemm.cuh.
 
-Unless it is tuned, the tile follows from the count of columns, which is a count of channels, so a
-new batch or image size needs no new kernel. Where that tile leaves too few blocks the depth is
-split, by the shapes alone.
+Unless it is autotuned, the tile depends only on the number of columns (channels), so a new batch or
+image size needs no new kernel. If that tile gives too few blocks, the depth is split (split-K) by a
+rule that depends only on the shapes.
 """
 
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ _MAX_THIN_COLUMNS = 4
 
 
 class Tile(NamedTuple):
-    """The outputs of a block and of each of its threads, and the depth taken between barriers."""
+    """The output sizes of a block and of each thread, and the depth done between barriers."""
 
     rows: int
     columns: int
@@ -78,7 +78,7 @@ class Gemm(Fusable):
 
     @property
     def blocks(self) -> int:
-        """For each split."""
+        """Return the number of blocks for one split of the depth."""
         (groups, _, columns), rows, tile = self.right.shape, self.lines.size, self.tile
         if tile is None:
             return divide_up(rows * groups * columns, THREADS)
@@ -91,7 +91,7 @@ def lower_matmul(op: Matmul) -> Gemm:
 
 
 def split(op: Gemm) -> Gemm:
-    """`op` with its usual tile, and with room for partial sums if it could not fill a card."""
+    """Give `op` its default tile, and split its depth if it would not fill a GPU."""
     groups, depth, columns = op.right.shape
     op = replace(op, tile=_usual_tile(groups, columns))
     splits = min(_WANTED_BLOCKS // op.blocks, depth // _MIN_SPLIT_DEPTH)
@@ -106,7 +106,7 @@ def launches(op: Gemm) -> list[Launch]:
 
 
 def _usual_tile(groups: int, columns: int) -> Tile | None:
-    """None where groups are so thin, as in a depthwise layer, that a tile would be idle."""
+    """Return the default tile, or None if groups are too thin for one, as in depthwise layers."""
     if groups > 1 and columns <= _MAX_THIN_COLUMNS:
         return None
     if columns <= _NARROW.columns:
@@ -120,8 +120,8 @@ def _split_depth(depth: int, splits: int) -> int:
 
 def _launch_multiply(op: Gemm) -> Launch:
     tile = op.tile
-    headers = "product.cuh", *["tensor_cores.cuh"] * op.uses_tf32
-    kernel = Kernel("product", *headers, threads=THREADS if tile is None else tile.threads)
+    headers = ["gemm.cuh", "tensor_cores.cuh"] if op.uses_tf32 else ["gemm.cuh"]
+    kernel = Kernel("gemm", *headers, threads=THREADS if tile is None else tile.threads)
     splits = _declare_outputs(kernel, op)
     kernel.declare("left", _matrix(op.left) if op.patches is None else _patches(op, op.patches))
     kernel.declare("right", _matrix(op.right.transpose(0, 2, 1)))
@@ -135,14 +135,14 @@ def _launch_multiply(op: Gemm) -> Launch:
 
 
 def _launch_finish(op: Gemm) -> Launch:
-    kernel = Kernel("finish_product", "product.cuh")
+    kernel = Kernel("finish_gemm", "gemm.cuh")
     _declare_outputs(kernel, op)
     kernel.write("add_partials(block, sizes, partials, store);")
     return kernel.launch_for_each(0 if op.partials is None else op.partials[0].size)
 
 
 def _declare_outputs(kernel: Kernel, op: Gemm) -> int:
-    """Declares `sizes`, `partials` and `store(row, channel, sum)`. Returns the count of splits."""
+    """Declare `sizes`, `partials` and `store(row, channel, sum)`. Return the number of splits."""
     groups, depth, columns = op.right.shape
     splits = 1 if op.partials is None else op.partials.shape[0]
     sizes = Struct(
@@ -168,7 +168,7 @@ def _declare_outputs(kernel: Kernel, op: Gemm) -> int:
     kernel.declare("channel_stride", op.target.strides[1])
     define_epilogue(kernel, op.epilogue)
     statements = [
-        "const int line = first_line + line_steps.offset(rows.place(row));",
+        "const int line = first_line + line_steps.offset(rows.coordinates(row));",
         "target[line * line_stride + channel * channel_stride] = epilogue(sum, line, channel);",
     ]
     kernel.define("store", "int row, int channel, float sum", statements)
@@ -176,7 +176,7 @@ def _declare_outputs(kernel: Kernel, op: Gemm) -> int:
 
 
 def _matrix(view: Tensor) -> Struct:
-    """`view` is (groups, rows or columns, depth)."""
+    """Describe `view`, of shape (groups, rows or columns, depth), as a Matrix struct."""
     # The stride of an axis of size 1 is never used, and may be anything.
     group_stride, outer_stride, depth_stride = (
         stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
@@ -194,8 +194,8 @@ def _matrix(view: Tensor) -> Struct:
 def _patches(op: Gemm, patches: Patches) -> Struct:
     window, channels = at_least_planar(patches.window), op.left.shape[1]
     group_channels = channels // op.right.shape[0]
-    pixels = _walk(1, window.output, tuple(-pad for pad in window.pad), window.stride)
-    taps = _walk(group_channels, window.kernel, (0,) * window.rank, window.dilation)
+    pixels = _grid(1, window.output, tuple(-pad for pad in window.pad), window.stride)
+    taps = _grid(group_channels, window.kernel, (0,) * window.rank, window.dilation)
     outer, depth = (taps, pixels) if patches.transposed else (pixels, taps)
     return Struct(
         f"Patches<{window.rank}>",
@@ -203,15 +203,15 @@ def _patches(op: Gemm, patches: Patches) -> Struct:
         size=window.input,
         channels=channels,
         group_channels=group_channels,
-        outer_walk=outer,
-        depth_walk=depth,
+        outer_grid=outer,
+        depth_grid=depth,
         along_depth=not patches.transposed,
     )
 
 
-def _walk(channels: int, counts: Shape, start: Shape, step: Shape) -> Struct:
+def _grid(channels: int, counts: Shape, start: Shape, step: Shape) -> Struct:
     return Struct(
-        f"Walk<{len(counts)}>",
+        f"Grid<{len(counts)}>",
         channels=divisor(channels),
         counts=[divisor(max(count, 1)) for count in counts],  # a window may have no taps
         start=start,

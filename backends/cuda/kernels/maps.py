@@ -1,4 +1,4 @@
-"""Map: a thread for each element, in the first target's order so that stores coalesce."""
+"""The map kernel: one thread per element, in the first target's order so that stores coalesce."""
 
 from ...ir.ops import Map
 from ...ir.tensor import Tensor
@@ -13,16 +13,16 @@ def launch(op: Map) -> Launch:
     kernel.declare("space", space.struct())
 
     def locate(name: str, view: Tensor) -> str:
-        return f"{kernel.declare(f'{name}_strides', space.strides(view))}.offset(place)"
+        return f"{kernel.declare(f'{name}_strides', space.strides(view))}.offset(coordinates)"
 
     statements, outputs = print_formula(kernel, op.formula, locate)
     for number, (target, output) in enumerate(zip(op.targets, outputs, strict=True)):
         name = kernel.declare(f"target{number}", Pointer(target, writable=True))
         statements.append(f"{name}[{locate(name, target)}] = {output};")
-    kernel.define("compute", f"{space.place_type} place", statements)
+    kernel.define("compute", f"{space.coordinates_type} coordinates", statements)
     kernel.write(
         "if (thread_number(block) < space.count) {",
-        "  compute(space.place(thread_number(block)));",
+        "  compute(space.coordinates(thread_number(block)));",
         "}",
     )
     return kernel.launch_for_each(space.count)

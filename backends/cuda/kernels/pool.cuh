@@ -19,7 +19,7 @@ struct Box {
 
 template <int RANK>
 struct Pooling {
-  int count;  // of the target's elements
+  int count;  // the number of elements in the target
   Divisor channels;
   Divisor input[RANK];
   Divisor output[RANK];
@@ -27,14 +27,14 @@ struct Pooling {
   int kernel[RANK];
   int pad[RANK];
 
-  // An element of images that are `size` large.
+  // Converts a flat index to an element of images whose spatial size is `size`.
   INLINE Element<RANK> element(int index, const Divisor (&size)[RANK]) const {
     Element<RANK> result;
-    result.channel = channels.peel(index);
+    result.channel = channels.pop_remainder(index);
     result.pixel = index;
 #pragma unroll
     for (int axis = RANK - 1; axis >= 0; --axis) {
-      result.at[axis] = size[axis].peel(index);
+      result.at[axis] = size[axis].pop_remainder(index);
     }
     result.image = index;
     return result;
@@ -88,38 +88,38 @@ INLINE int pixels_in(const Divisor (&size)[RANK]) {
 // axis. `pixel` starts as the image, and ends up counted through the whole batch.
 template <int AXIS = 0, int RANK, class Visit>
 INLINE void sweep(const Box<RANK>& box, const Divisor (&size)[RANK], int pixel, Visit visit,
-                  Place<RANK> place = {}) {
+                  Coordinates<RANK> coordinates = {}) {
   if constexpr (AXIS == RANK) {
-    visit(pixel, place.at);
+    visit(pixel, coordinates.at);
   } else {
 #pragma unroll 1
     for (int i = box.begin[AXIS]; i < box.end[AXIS]; ++i) {
-      place.at[AXIS] = i;
-      sweep<AXIS + 1>(box, size, pixel * size[AXIS].value + i, visit, place);
+      coordinates.at[AXIS] = i;
+      sweep<AXIS + 1>(box, size, pixel * size[AXIS].value + i, visit, coordinates);
     }
   }
 }
 
 template <int RANK, class Store>
 INLINE void max_pool(int index, const Pooling<RANK>& pooling,
-                     const float* x, int* winners, Store store) {
+                     const float* x, int* argmax_indices, Store store) {
   if (index >= pooling.count) {
     return;
   }
   const Element<RANK> y = pooling.element(index, pooling.output);
   const int first_pixel = y.image * pixels_in(pooling.input);
   float largest = __uint_as_float(0xff7fffffu);  // the lowest finite float
-  int winner = -1;
+  int argmax = -1;
   sweep(pooling.inputs_of(y), pooling.input, y.image, [&](int pixel, const int (&)[RANK]) {
     const float value = x[pixel * pooling.channels.value + y.channel];
     if (value > largest) {
       largest = value;
-      winner = pixel - first_pixel;
+      argmax = pixel - first_pixel;
     }
   });
   store(y.pixel, y.channel, largest);
-  if (winners != nullptr) {
-    winners[index] = winner;
+  if (argmax_indices != nullptr) {
+    argmax_indices[index] = argmax;
   }
 }
 
@@ -139,7 +139,7 @@ INLINE void average_pool(int index, const Pooling<RANK>& pooling,
 
 template <int RANK, class Store>
 INLINE void max_pool_gradient(int index, const Pooling<RANK>& pooling,
-                              const float* dy, const int* winners, Store store) {
+                              const float* dy, const int* argmax_indices, Store store) {
   if (index >= pooling.count) {
     return;
   }
@@ -148,7 +148,7 @@ INLINE void max_pool_gradient(int index, const Pooling<RANK>& pooling,
   float sum = 0.0f;
   sweep(pooling.outputs_of(x), pooling.output, x.image, [&](int pixel, const int (&)[RANK]) {
     const int offset = pixel * pooling.channels.value + x.channel;
-    if (winners[offset] == own) {
+    if (argmax_indices[offset] == own) {
       sum += dy[offset];
     }
   });

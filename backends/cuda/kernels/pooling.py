@@ -15,8 +15,8 @@ def launch_forward(op: Pool) -> Launch:
     elif op.argmax_indices is None:
         kernel.write("max_pool(thread_number(block), pooling, x, nullptr, store);")
     else:
-        kernel.declare("winners", Pointer(op.argmax_indices, writable=True))
-        kernel.write("max_pool(thread_number(block), pooling, x, winners, store);")
+        kernel.declare("argmax_indices", Pointer(op.argmax_indices, writable=True))
+        kernel.write("max_pool(thread_number(block), pooling, x, argmax_indices, store);")
     return kernel.launch_for_each(op.target.size)
 
 
@@ -26,13 +26,13 @@ def launch_gradient(op: PoolGradient) -> Launch:
     if op.argmax_indices is None:
         kernel.write("average_pool_gradient(thread_number(block), pooling, dy, store);")
     else:
-        kernel.declare("winners", op.argmax_indices)
-        kernel.write("max_pool_gradient(thread_number(block), pooling, dy, winners, store);")
+        kernel.declare("argmax_indices", op.argmax_indices)
+        kernel.write("max_pool_gradient(thread_number(block), pooling, dy, argmax_indices, store);")
     return kernel.launch_for_each(op.target.size)
 
 
 def _start(name: str, op: Pool | PoolGradient) -> Kernel:
-    """A kernel with `pooling` and `store(pixel, channel, result)` declared."""
+    """Return a kernel in which `pooling` and `store(pixel, channel, result)` are declared."""
     kernel = Kernel(name, "pool.cuh")
     window = at_least_planar(op.window)
     pooling = Struct(

@@ -1,4 +1,4 @@
-"""Which kernels carry out each primitive."""
+"""Dispatches each primitive to its kernels."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-// Reductions. Values meet in an order that depends on the sizes alone: there are no atomics.
+// Reductions. They use no atomics, so the order of the additions depends only on the sizes.
 
 INLINE float minus_infinity() {
   return __uint_as_float(0xff800000u);
@@ -39,44 +39,44 @@ struct ArgMax {
 
 // Neighbouring threads should read neighbouring addresses. So where memory runs along a reduced
 // axis, the threads that share an output are adjacent; otherwise they are interleaved.
-struct Sharing {
+struct Partition {
   int lanes;  // threads of a block for each output: a power of two
   int adjacent;
   int splits;  // blocks for each output
 };
 
 template <class Accumulator, int THREADS, class Kept, class Reduced, class Load, class Store>
-INLINE void reduce(int block, const Kept& kept, const Reduced& reduced, Sharing sharing,
+INLINE void reduce(int block, const Kept& kept, const Reduced& reduced, Partition partition,
                    Load load, Store store) {
-  __shared__ Accumulator shares[THREADS];
+  __shared__ Accumulator partials[THREADS];
 
   const int thread = threadIdx.x;
-  const int slots = THREADS / sharing.lanes;
-  const int lane = sharing.adjacent ? thread % sharing.lanes : thread / slots;
-  const int slot = sharing.adjacent ? thread / sharing.lanes : thread % slots;
-  const int split = block % sharing.splits;
-  const int output = block / sharing.splits * slots + slot;
+  const int slots = THREADS / partition.lanes;
+  const int lane = partition.adjacent ? thread % partition.lanes : thread / slots;
+  const int slot = partition.adjacent ? thread / partition.lanes : thread % slots;
+  const int split = block % partition.splits;
+  const int output = block / partition.splits * slots + slot;
   const bool has_output = output < kept.count;
-  const auto outer = kept.place(output);
+  const auto outer = kept.coordinates(output);
 
   Accumulator mine = Accumulator::identity();
   if (has_output) {
-    const int step = sharing.splits * sharing.lanes;
+    const int step = partition.splits * partition.lanes;
 #pragma unroll 2
-    for (int index = split * sharing.lanes + lane; index < reduced.count; index += step) {
-      mine.merge(Accumulator::of(load(outer, reduced.place(index)), index));
+    for (int index = split * partition.lanes + lane; index < reduced.count; index += step) {
+      mine.merge(Accumulator::of(load(outer, reduced.coordinates(index)), index));
     }
   }
 
-  // In each round the upper half of the lanes that are left hands over to the lower half.
-  const int lane_distance = sharing.adjacent ? 1 : slots;
-  for (int half = sharing.lanes / 2; half > 0; half /= 2) {
+  // A tree reduction: in each round, the upper half of the remaining lanes merges into the lower.
+  const int lane_distance = partition.adjacent ? 1 : slots;
+  for (int half = partition.lanes / 2; half > 0; half /= 2) {
     if (lane >= half && lane < 2 * half) {
-      shares[thread] = mine;
+      partials[thread] = mine;
     }
     __syncthreads();
     if (lane < half) {
-      mine.merge(shares[thread + half * lane_distance]);
+      mine.merge(partials[thread + half * lane_distance]);
     }
   }
   if (has_output && lane == 0) {

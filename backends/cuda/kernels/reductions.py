@@ -1,6 +1,6 @@
-"""Reduce: shares each output among a block's threads, and a long one among several blocks.
+"""Reductions. A block's threads share each output, and several blocks share a long one.
 
-The sharing follows from the shapes alone, so a sum has the same order on every card.
+The partition depends only on the shapes, so a sum has the same order on every GPU.
 """
 
 from dataclasses import dataclass, field
@@ -76,15 +76,15 @@ def _layout(op: Reduce) -> _Layout:
 
 
 def _launch(op: Reduce, outputs: Tensor, needed: bool = True) -> Launch:
-    """Reduces each split into its entry of `outputs`, which is (splits, *op.target.shape)."""
+    """Reduce each split into its entry of `outputs`, which is (splits, *op.target.shape)."""
     kernel = Kernel("reduce_axes", "reduce.cuh")
     layout, splits = _layout(op), outputs.shape[0]
     kept, reduced = layout.kept, layout.reduced
     kernel.declare("kept", kept.struct())
     kernel.declare("reduced", reduced.struct())
     kernel.declare(
-        "sharing",
-        Struct("Sharing", lanes=layout.lanes, adjacent=layout.adjacent, splits=splits),
+        "partition",
+        Struct("Partition", lanes=layout.lanes, adjacent=layout.adjacent, splits=splits),
     )
 
     def locate(name: str, view: Tensor) -> str:
@@ -93,22 +93,22 @@ def _launch(op: Reduce, outputs: Tensor, needed: bool = True) -> Launch:
         return f"{outer}.offset(outer) + {inner}.offset(inner)"
 
     statements, (output,) = print_formula(kernel, op.formula, locate)
-    places = f"{kept.place_type} outer, {reduced.place_type} inner"
-    kernel.define("load", places, [*statements, f"return {output};"])
+    parameters = f"{kept.coordinates_type} outer, {reduced.coordinates_type} inner"
+    kernel.define("load", parameters, [*statements, f"return {output};"])
 
     kernel.declare("target", Pointer(outputs, writable=True))
     kernel.declare("target_strides", kept.strides(outputs[0]))
     kernel.declare("split_stride", outputs.strides[0])
     kernel.define(
         "store",
-        f"{kept.place_type} outer, int split, auto result",
+        f"{kept.coordinates_type} outer, int split, auto result",
         ["target[split * split_stride + target_strides.offset(outer)] = result;"],
     )
     accumulator = _ACCUMULATORS[op.reduction]
-    kernel.write(f"reduce<{accumulator}, {THREADS}>(block, kept, reduced, sharing, load, store);")
+    kernel.write(f"reduce<{accumulator}, {THREADS}>(block, kept, reduced, partition, load, store);")
     return kernel.launch(layout.blocks * splits if needed else 0)
 
 
 def _power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """Round `count` up to a power of two."""
     return 1 << (count - 1).bit_length()

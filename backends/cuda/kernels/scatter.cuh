@@ -1,5 +1,5 @@
-// A block owns a stretch of one row of the target, and adds in order the rows that name it. Its
-// threads first look at many indices at once, since most rows of an embedding are named by none.
+// A block owns a segment of one target row, and adds in order the rows whose index selects it. Its
+// threads first test many indices at once, since most rows of an embedding are never selected.
 template <int THREADS>
 INLINE void scatter_add(float* target, const float* rows, const int* indices, int count,
                         int width) {

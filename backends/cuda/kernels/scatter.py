@@ -1,4 +1,4 @@
-"""ScatterAdd, as a gather: each row of the target looks for its own. See scatter.cuh."""
+"""ScatterAdd as a gather: each target row finds the rows that add to it. See scatter.cuh."""
 
 from ...ir.geometry import divide_up
 from ...ir.ops import ScatterAdd

@@ -1,5 +1,5 @@
 // TF32 on the tensor cores of compute capability 8.0 and later: factors keep 10 bits of mantissa,
-// and sums all 23. It follows product.cuh.
+// and sums all 23. Include this after gemm.cuh.
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 
@@ -24,7 +24,7 @@ INLINE void multiply_in_warp(const unsigned (&a)[4], const unsigned (&b)[2], flo
 }
 #endif
 
-// The warps stand two abreast, and each takes every so many fragments of the tile.
+// The warps form a grid of two columns, and each takes a strided set of the tile's fragments.
 template <class T>
 struct TensorSums {
   static constexpr int SPAN = 16 * T::THREADS / 64;  // the rows that all warps cover at once

@@ -31,7 +31,7 @@ class GpuOutOfMemory(CupressoError):
 
 
 def device_count() -> int:
-    """0 if there is no CuPy or no driver."""
+    """Return the number of GPUs, which is 0 if there is no CuPy or no driver."""
     try:
         return _count_devices(_import_cupy())
     except GpuUnavailable:
@@ -39,7 +39,7 @@ def device_count() -> int:
 
 
 def cupy_for(device: int) -> Any:
-    """The module `cupy`, once it is known to see `device`."""
+    """Import and return `cupy`, after checking that it sees `device`."""
     cupy = _import_cupy()
     count = _count_devices(cupy)
     if not 0 <= device < count:
@@ -58,7 +58,7 @@ def device_summary(device: int) -> str:
 
 
 def device_properties(device: int) -> list[tuple[str, str]]:
-    """The labels and values that `caffe device_query` prints."""
+    """Return the labels and values that `caffe device_query` prints."""
     runtime = cupy_for(device).cuda.runtime
     properties = runtime.getDeviceProperties(device)
 
@@ -104,12 +104,12 @@ def nvrtc_hint(device: int) -> str:
 
 
 def bus_id(device: int) -> str:
-    """Tells cards apart even where each process sees only its own, as GPU 0."""
+    """Return the PCI bus ID, which identifies a card even if each process sees it as GPU 0."""
     return str(cupy_for(device).cuda.runtime.deviceGetPCIBusId(device))
 
 
 def import_nccl() -> Any:
-    """None if CuPy does not find the library."""
+    """Return CuPy's NCCL module, or None if CuPy does not find the library."""
     try:
         # CuPy's warning of a missing NCCL runs to many lines, and every rank would print it.
         with warnings.catch_warnings(action="ignore"):
@@ -120,7 +120,7 @@ def import_nccl() -> Any:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of one of CuPy's errors, some of which run to a page."""
+    """Return the first line of one of CuPy's errors, which can be a page long."""
     lines = (line.strip() for line in str(error).splitlines())
     return next((line.rstrip(".") for line in lines if line.strip("=")), type(error).__name__)
 

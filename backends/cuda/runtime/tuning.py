@@ -1,4 +1,4 @@
-"""Chooses a product's tile by timing. All add in the same order, so no bit depends on it."""
+"""Autotunes a GEMM's tile. All tiles add in the same order, so the result does not change."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from ..kernels.gemm import TILES, Gemm, launches
 from .device import GpuOutOfMemory
 
 _MIN_FLOPS = 5e7
-_LONGEST = 0.02  # seconds. Trying all tiles on a slower product would delay the start too much.
+_LONGEST = 0.02  # seconds. Trying all tiles on a slower GEMM would delay the start too much.
 _COPIES, _ROUNDS = 8, 4
 
 
@@ -32,10 +32,10 @@ def with_best_tile(op: Gemm, backend: TimedBackend) -> Gemm:
         return op
     trial = replace(
         op,
-        target=_stand_in(op.target),
-        left=_stand_in(op.left),
-        right=_stand_in(op.right),
-        partials=None if op.partials is None else _stand_in(op.partials),
+        target=_scratch_view(op.target),
+        left=_scratch_view(op.left),
+        right=_scratch_view(op.right),
+        partials=None if op.partials is None else _scratch_view(op.partials),
         epilogue=None,
     )
     launch = launches(trial)[0]
@@ -55,8 +55,8 @@ def with_best_tile(op: Gemm, backend: TimedBackend) -> Gemm:
     return replace(op, tile=TILES[choice[0]])
 
 
-def _stand_in(view: Tensor) -> Tensor:
-    """The same view of zeros, so that a trial changes nothing."""
+def _scratch_view(view: Tensor) -> Tensor:
+    """Return the same view of a new, zeroed buffer, so that a trial changes no data."""
     buffer = Buffer(max(len(view.span), 1), view.buffer.dtype, persistent=True)
     return Tensor(buffer, view.shape, view.strides, view.offset - view.span.start)
 

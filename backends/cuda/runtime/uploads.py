@@ -1,4 +1,4 @@
-"""Copies to the device that wait for nothing, so that the host can run ahead of the GPU."""
+"""Asynchronous copies to the device, which let the host run ahead of the GPU."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CHUNK_BYTES = 2**23
-# The pinned memory is a ring of so many chunks. If it is full, the host waits for the oldest copy.
+# The pinned memory is a ring buffer. When it is full, the host waits for the oldest copy.
 _CHUNKS = 8
 _MAX_COPIES = 256
 _ALIGNMENT = 512
@@ -15,11 +15,11 @@ _ALIGNMENT = 512
 
 class _Copy(NamedTuple):
     finished: Any  # an event
-    start: int  # in the ring, counted on through all its turns
+    start: int  # the offset in the ring buffer, counted without wrapping around
 
 
 class Uploader:
-    """Stages each array in pinned memory, which frees the caller's array at once."""
+    """Stages each array in pinned memory, so the caller may reuse the array at once."""
 
     def __init__(self, cupy: Any, stream: Any) -> None:
         self._stream, self._size = stream, _CHUNKS * _CHUNK_BYTES
@@ -28,7 +28,7 @@ class Uploader:
         self._end = 0
 
     def upload(self, memory: Any, array: NDArray[Any]) -> None:
-        """The stream's device must be current."""
+        """Enqueue a copy of `array` to `memory`. The stream's device must be current."""
         if array.shape != memory.shape or array.dtype != memory.dtype:
             raise ValueError(
                 f"expected {memory.dtype} of shape {memory.shape} "

@@ -1,4 +1,4 @@
-"""What a training step gets beyond other plans: timed tiles, bundles, resident data; and TF32."""
+"""What a training step gets beyond other plans: autotuning, horizontal fusion and device data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -125,7 +125,7 @@ def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path
     assert results[0] == results[1]
 
 
-def test_bundles_and_resident_data_change_no_bit(folder, monkeypatch):
+def test_horizontal_fusion_and_a_device_dataset_change_no_bit(folder, monkeypatch):
     write_noise("db")
     results = []
     for is_tuned in (True, False):

@@ -1,8 +1,8 @@
-// Matrix products for Matmul, Convolve and both gradients of a convolution.
+// GEMM for Matmul, Convolve and both gradients of a convolution.
 //
-// Each side is a source, which finds an element from an outer index (the row of the left side, the
-// column of the right) and a depth. The two are resolved apart, so that a thread works out its
-// outer indices once, and one depth for each step.
+// Each operand is a Source, which finds an element from an outer index (the row of the left side,
+// or the column of the right) and a depth. The two are resolved separately, so that a thread
+// computes its outer indices once, and one depth for each step.
 
 struct Sizes {
   int groups;
@@ -24,18 +24,18 @@ struct Matrix {
   int depth_stride;
   int along_depth;  // whether memory runs along the depth
 
-  using Site = int;
-  INLINE Site outer(int index, int group) const {
+  using Location = int;
+  INLINE Location outer(int index, int group) const {
     return group * group_stride + index * outer_stride;
   }
-  INLINE Site depth(int index) const { return index * depth_stride; }
-  INLINE float load(Site first, Site second) const { return data[first + second]; }
+  INLINE Location depth(int index) const { return index * depth_stride; }
+  INLINE float load(Location first, Location second) const { return data[first + second]; }
 };
 
-// A flat index as (image, position on each axis, channel). The pixels of an output are a walk with
-// one channel; the taps of a window are a walk within one image.
+// Splits a flat index into (image, position on each axis, channel). A grid of output pixels has one
+// channel, and a grid of window taps has one image.
 template <int RANK>
-struct Walk {
+struct Grid {
   Divisor channels;
   Divisor counts[RANK];
   int start[RANK];
@@ -49,51 +49,52 @@ struct Patches {
   int size[RANK];
   int channels;
   int group_channels;
-  Walk<RANK> outer_walk;
-  Walk<RANK> depth_walk;
+  Grid<RANK> outer_grid;
+  Grid<RANK> depth_grid;
   int along_depth;
 
-  // A pixel's site plus a tap's is an element of the image, or lies in the padding.
-  struct Site {
+  // The sum of a pixel's location and a tap's is an image element, or lies in the padding.
+  struct Location {
     int offset;
     int at[RANK];
   };
 
-  INLINE Site outer(int index, int group) const {
-    Site site = follow(outer_walk, index);
-    site.offset += group * group_channels;
-    return site;
+  INLINE Location outer(int index, int group) const {
+    Location location = locate(outer_grid, index);
+    location.offset += group * group_channels;
+    return location;
   }
 
-  INLINE Site depth(int index) const { return follow(depth_walk, index); }
+  INLINE Location depth(int index) const { return locate(depth_grid, index); }
 
-  INLINE float load(const Site& first, const Site& second) const {
+  INLINE float load(const Location& first, const Location& second) const {
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      // As an unsigned number, what lies before the start is also past the end.
+      // A negative index becomes huge as an unsigned number, so one comparison checks both ends.
       inside &= unsigned(first.at[axis] + second.at[axis]) < unsigned(size[axis]);
     }
     return inside ? data[first.offset + second.offset] : 0.0f;
   }
 
-  INLINE Site follow(const Walk<RANK>& walk, int index) const {
-    Site site;
-    site.offset = walk.channels.peel(index);
+  INLINE Location locate(const Grid<RANK>& grid, int index) const {
+    Location location;
+    location.offset = grid.channels.pop_remainder(index);
     int stride = channels;
 #pragma unroll
     for (int axis = RANK - 1; axis >= 0; --axis) {
-      site.at[axis] = walk.start[axis] + walk.counts[axis].peel(index) * walk.step[axis];
-      site.offset += site.at[axis] * stride;
+      const int position = grid.counts[axis].pop_remainder(index);
+      location.at[axis] = grid.start[axis] + position * grid.step[axis];
+      location.offset += location.at[axis] * stride;
       stride *= size[axis];
     }
-    site.offset += index * stride;
-    return site;
+    location.offset += index * stride;
+    return location;
   }
 };
 
 template <class Store>
-INLINE void deliver(const Sizes& sizes, float* partials, Store store, int split, int row,
+INLINE void store_sum(const Sizes& sizes, float* partials, Store store, int split, int row,
                     int channel, float sum) {
   if (sizes.splits > 1) {
     partials[(split * sizes.rows + row) * sizes.channels() + channel] = sum;
@@ -127,13 +128,13 @@ INLINE void multiply_thin(const Sizes& sizes, const Left& left, const Matrix& ri
   const int channel = index % sizes.channels();
   if (row < sizes.rows) {
     const int group = channel / sizes.columns;
-    const auto left_site = left.outer(row, group);
-    const auto right_site = right.outer(channel % sizes.columns, group);
+    const auto left_location = left.outer(row, group);
+    const auto right_location = right.outer(channel % sizes.columns, group);
     float sum = 0.0f;
     for (int k = sizes.begin(split); k < sizes.end(split); ++k) {
-      sum += left.load(left_site, left.depth(k)) * right.load(right_site, right.depth(k));
+      sum += left.load(left_location, left.depth(k)) * right.load(right_location, right.depth(k));
     }
-    deliver(sizes, partials, store, split, row, channel, sum);
+    store_sum(sizes, partials, store, split, row, channel, sum);
   }
 }
 
@@ -172,8 +173,8 @@ struct alignas(16) Panel {
   }
 };
 
-// A thread's share in filling a panel: one depth, at several outer indices. Which ones depends on
-// the way that memory runs, so that a warp reads whole sectors either way.
+// Loads one thread's part of a panel: one depth at several outer indices. The part depends on the
+// memory layout, so that a warp always reads whole sectors.
 template <class Source, int STEP, int WIDTH, int THREADS>
 struct Loader {
   static constexpr int SPACING = THREADS / STEP;
@@ -181,7 +182,7 @@ struct Loader {
 
   int depth;
   int outer;
-  typename Source::Site sites[COUNT];
+  typename Source::Location locations[COUNT];
   float values[COUNT];
 
   INLINE Loader(const Source& source, int group, int first, int limit) {
@@ -190,16 +191,16 @@ struct Loader {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       // Past the edge the last one is read again. Those sums are never stored.
-      sites[i] = source.outer(min(first + outer + i * SPACING, limit - 1), group);
+      locations[i] = source.outer(min(first + outer + i * SPACING, limit - 1), group);
     }
   }
 
   INLINE void fetch(const Source& source, int begin, int end) {
     const bool inside = begin + depth < end;
-    const auto site = source.depth(inside ? begin + depth : 0);
+    const auto location = source.depth(inside ? begin + depth : 0);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      values[i] = inside ? source.load(sites[i], site) : 0.0f;
+      values[i] = inside ? source.load(locations[i], location) : 0.0f;
     }
   }
 
@@ -211,7 +212,7 @@ struct Loader {
   }
 };
 
-// There are two panels of each side, so that one barrier for each step is enough.
+// The panels are double-buffered, so one barrier for each step is enough.
 template <class T>
 union TileMemory {
   struct {
@@ -305,7 +306,7 @@ INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Matrix& r
 #pragma unroll 1
     for (int row = threadIdx.x / T::COLUMNS; row < min(count, T::BAND_ROWS);
          row += T::THREADS / T::COLUMNS) {
-      deliver(sizes, partials, store, split, top + row, channel, memory.sums[row][column]);
+      store_sum(sizes, partials, store, split, top + row, channel, memory.sums[row][column]);
     }
   }
 }
