@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Outputs = Mapping[str, NDArray[np.floating]]
 
-# An element may be off by the first share of itself, plus the second of the output's largest.
+# An element's tolerance is _RELATIVE times itself plus _OF_LARGEST times the output's largest.
 _RELATIVE, _OF_LARGEST = 1e-3, 1e-4
 
 

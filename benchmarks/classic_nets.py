@@ -45,7 +45,7 @@ def _contrasted(x: Top) -> Top:
 
 
 def squeezenet(x: Top) -> Top:
-    """Version 1.1."""
+    """Build SqueezeNet 1.1."""
     x = _rectified(x, 64, 3, 2, pad=0)
     for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
         x = _pooled(x)
@@ -83,7 +83,7 @@ def resnet50(x: Top) -> Top:
 
 
 def resnet20(x: Top) -> Top:
-    """For CIFAR-10, with a projection where the size changes."""
+    """Build ResNet-20 for CIFAR-10, with a projection where the size changes."""
     x = _normalised(x, 16, 3)
     for width in (16, 32, 64):
         for block in range(3):
@@ -201,7 +201,7 @@ def deep_resnet(images: tuple[int, ...], blocks: int) -> pb.NetParameter:
     return spec.to_proto()
 
 
-# With the side of their images.
+# Each net comes with the side length of its input images.
 FOR_INFERENCE: dict[str, tuple[Callable[[Top], Top], int]] = {
     "squeezenet": (lambda x: layers.Softmax(squeezenet(x)), 227),
     "mobilenet_ssd": (mobilenet_ssd, 300),

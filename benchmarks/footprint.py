@@ -40,14 +40,14 @@ def _step_times(driver: Driver, solver: pb.SolverParameter, steps: int) -> dict[
 
 
 def _start_seconds(driver: Driver, solver: pb.SolverParameter, cache: dict[str, str]) -> float:
-    """The test net is built, but the test before iteration 0 is left out, since that is work."""
+    """Time the start. The test net is built, but the test before iteration 0 is skipped."""
     with driver.train(changed(solver, test_initialization=False), variables=cache) as training:
         training.wait_for(0)
         return driver.now(training)
 
 
 def _peak_over_an_epoch(driver: Driver, solver: pb.SolverParameter, records: int) -> float:
-    """It includes the mapped databases and the recipe's tests."""
+    """Return the peak memory in MB, including the mapped databases and the recipe's tests."""
     epoch = records // solver.net_param.layer[0].data_param.batch_size + 1
     with driver.train(changed(solver, display=epoch, max_iter=1 << 30)) as training:
         training.wait_for(epoch)

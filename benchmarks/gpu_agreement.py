@@ -10,14 +10,14 @@ from cupresso.backends.cuda import CudaBackend
 from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 
-# Relative L2 errors. In some steps rounding moves a pooling's winner, hence the loose worst case.
+# Relative L2 errors. The worst case is loose, since rounding can change a pooling's argmax.
 _LIMITS = {"loss": 1e-5, "gradients_at_the_median_step": 1e-4, "gradients_at_worst": 1e-2}
-# Factors of 10 bits move winners, and the signs before a ReLU, in every step.
+# TF32's 10-bit mantissa changes some argmaxes, and some signs before a ReLU, in every step.
 _TF32_LIMITS = {"loss": 2e-3, "gradients_at_the_median_step": 1e-1, "gradients_at_worst": 3e-1}
 
 
 def compare(note: Note, path: str, steps: int, tf32: bool) -> None:
-    """Each step starts from the cpu's weights, because two runs of cifar10_quick soon part."""
+    """Compare steps that start from the CPU's weights, since two free runs soon diverge."""
     card, limits = CudaBackend(uses_tf32=tf32), _TF32_LIMITS if tf32 else _LIMITS
     cpu, gpu, twin = (_solver(path, backend) for backend in (CpuBackend(2), card, card))
     losses, gradient_errors, repeats = [], [], True
@@ -46,7 +46,7 @@ def compare(note: Note, path: str, steps: int, tf32: bool) -> None:
 
 
 def _solver(path: str, backend: Backend) -> Solver:
-    """A step leaves the update in the diffs. Here that is the gradient times the rate."""
+    """Return a solver whose step leaves the gradient times the rate in the diffs."""
     source = read_solver(path)
     source.message.momentum = source.message.weight_decay = 0
     return Solver(source, backend)

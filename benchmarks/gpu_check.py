@@ -52,7 +52,7 @@ class Stage:
 
 
 class Report:
-    """Saved after every stage, so that a crash keeps what was learnt."""
+    """The results so far. They are saved after every stage, so a crash loses none."""
 
     def __init__(self, path: Path, settings: Findings) -> None:
         self.path, self.stages = path, dict[str, Findings]()
@@ -104,7 +104,7 @@ def main() -> int:
 
 
 def run_stage(stage: Stage, folder: Path) -> Findings:
-    """All that the stage reported before it ended, with a status."""
+    """Run a stage, and return everything that it reported, with a status."""
     path, log_path = folder / f"{stage.name}.jsonl", folder / f"{stage.name}.log"
     script = Path(__file__).resolve().with_name("gpu_stage.py")
     command = [sys.executable, script, stage.function, json.dumps(stage.arguments), path]
@@ -211,15 +211,15 @@ def _parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     default = Path(os.environ.get("OUT") or ROOT / "build", "gpu-check.json")
-    parser.add_argument("path", nargs="?", type=Path, default=default, help="of the results")
+    parser.add_argument("path", nargs="?", type=Path, default=default, help="the results file")
     add = parser.add_argument
     add("--recipes", nargs="+", choices=[*_NETS], default=[*_NETS], help="the nets")
     add("--tests", default="", help="runs only the tests that match, as pytest's -k does")
     add("--tf32", action="store_true", help="times our step with TF32")
-    add("--batch", type=_count, help="in place of each recipe's batch size")
-    add("--steps", type=_count, default=20, help="that are compared with the cpu back end")
-    add("--timed-steps", type=_count, default=100, help="in each timed round")
-    add("--rounds", type=_count, default=7, help="of which the median counts")
+    add("--batch", type=_count, help="replaces each recipe's batch size")
+    add("--steps", type=_count, default=20, help="steps to compare with the cpu back end")
+    add("--timed-steps", type=_count, default=100, help="steps in each timed round")
+    add("--rounds", type=_count, default=7, help="timed rounds; the median counts")
     add("--torch-device", choices=["cuda", "cpu"], default="cuda", help="where PyTorch runs")
     add("--jobs", type=_count, default=8, help="checks at once; 1 for a card in exclusive mode")
     add("--slack", type=_count, default=1, help="multiplies every time limit")

@@ -35,7 +35,7 @@ def describe(note: Note) -> None:
 
 
 def unmet_requirements() -> list[str]:
-    """The check may run in a Python that pip never installed Cupresso into, and so never vetted."""
+    """Return the unmet dependencies. Pip may never have checked them in this Python."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     unmet = []
     for requirement in map(Requirement, project["dependencies"]):

@@ -19,7 +19,7 @@ Note = Callable[..., None]
 
 
 def read_findings(path: Path) -> Findings:
-    """The latest value of each keyword, with NaN as text. A line cut short is left out."""
+    """Return the latest value of each keyword, with NaN as text. A truncated line is skipped."""
     *lines, _ = path.read_text().split("\n")
     return {
         name: value

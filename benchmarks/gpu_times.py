@@ -25,7 +25,7 @@ class Stopwatch:
     rounds: int
 
     def milliseconds(self, step: Callable[[], object]) -> float:
-        """Of one step, in the median round. A first round warms up and does not count."""
+        """Return the time of one step in the median round, after a round of warm-up."""
         laps = []
         for _ in range(1 + self.rounds):
             self.wait()
@@ -63,7 +63,7 @@ def summarise(times: dict[str, float]) -> str:
 
 
 def _time_alone(backend: CudaBackend, op: Op, copies: int, rounds: int) -> Findings:
-    """Copies of it fill one graph, so that the host's share of the time is small."""
+    """Time one operation. Its copies fill one graph, which keeps the launch overhead small."""
     graph = backend.prepare([op] * copies)
     seconds = statistics.median(backend.seconds(graph, 1 + rounds)[1:]) / copies
     launches = [launch for launch in primitives.launches(op) if launch.blocks]

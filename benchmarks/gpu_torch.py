@@ -33,7 +33,7 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool | None, d
 
     stopwatch = Stopwatch(torch.get_device_module(device).synchronize, steps, rounds)
     times = {}
-    # All that is eager comes first, so that a capture that fails takes none of it along.
+    # The eager runs come first, so that a failed graph capture cannot lose them.
     for mode in ("eager", "graphed") if is_gpu else ("eager",):
         for layout in ("contiguous", "channels_last"):
             trainer = TorchTrainer(read_solver(path), device, layout == "channels_last")
@@ -44,7 +44,7 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool | None, d
 
 
 def _graphed(trainer: "TorchTrainer") -> Callable[[], None]:
-    """Forward, backward and the update as one CUDA graph, which reads its batch from one place."""
+    """Capture forward, backward and update as one CUDA graph with a fixed input buffer."""
     import torch
 
     images, labels = (tensor.clone() for tensor in trainer.next_batch())

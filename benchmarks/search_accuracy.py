@@ -35,12 +35,15 @@ def main() -> None:
                 float(words[-1]),
             )
             is_worse = ours > theirs if metric == "RMSE" else ours < theirs
-            faults = "  MISSED 1-NN" * is_worse + "  MISSED the time" * (seconds > _MAX_SECONDS)
+            misses = "  MISSED 1-NN" if is_worse else ""
+            if seconds > _MAX_SECONDS:
+                misses += "  MISSED the time"
             print(
-                f"{folder.name:24}{metric:10}{ours:9.4f}{theirs:9.4f}{seconds:9.0f}{faults}",
+                f"{folder.name:24}{metric:10}{ours:9.4f}{theirs:9.4f}{seconds:9.0f}{misses}",
                 flush=True,
             )
-            accuracies += [ours] * (metric == "accuracy")
+            if metric == "accuracy":
+                accuracies.append(ours)
     if accuracies:
         print(f"{'mean':24}{'accuracy':10}{statistics.mean(accuracies):9.4f}")
 

@@ -18,7 +18,7 @@ from cupresso import search
 from cupresso.formats.series.series import read_series
 from cupresso.search.data.dataset import Examples
 from cupresso.search.data.series import as_series
-from cupresso.search.data.targets import coding_for
+from cupresso.search.data.targets import encoder_for
 
 _MAX_SHARE, _MAX_MEGABYTES = 0.2, 600
 _THREADS = (
@@ -42,9 +42,9 @@ print(sum(len(history.epoch) for history in histories), max(found["accuracy"]))
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="of an environment with mcfly and tensorflow-cpu")
+    parser.add_argument("python", help="the Python of an environment with mcfly and tensorflow-cpu")
     parser.add_argument("files", nargs="+", help="training sets, with classes and equal lengths")
-    parser.add_argument("--seed", type=int, default=0, help="of the split and the candidates")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the split and the candidates")
     arguments = parser.parse_args()
     for path in arguments.files:
         print(Path(path).name)
@@ -58,19 +58,19 @@ def main() -> None:
 
 def _prepare(path: str, seed: int, folder: Path) -> None:
     file = read_series(path)
-    series, coding = as_series(file.series, path), coding_for(file.labels, path)
-    examples = Examples(series, coding.encode(file.labels, path))
+    series, encoder = as_series(file.series, path), encoder_for(file.labels, path)
+    examples = Examples(series, encoder.encode(file.labels, path))
     arrays = []
     for part in examples.split(round(0.8 * len(examples)), np.random.default_rng(seed)):
-        arrays += [part.series.values, np.eye(coding.outputs)[part.targets.astype(int)]]
+        arrays += [part.series.values, np.eye(encoder.outputs)[part.targets.astype(int)]]
     np.savez(folder / "data.npz", *arrays)
     kinds = ["CNN", "DeepConvLSTM"]
-    models = search.generate_models(series.values.shape, coding.outputs, 8, kinds, seed=seed)
+    models = search.generate_models(series.values.shape, encoder.outputs, 8, kinds, seed=seed)
     (folder / "candidates.json").write_text(json.dumps([each[1:] for each in models]))
 
 
 def _run(python: str, package: str, folder: str) -> tuple[float, float]:
-    """Processor seconds and peak megabytes."""
+    """Run the job, and return its processor seconds and peak megabytes."""
     environment = os.environ | dict.fromkeys(_THREADS, "1") | {"CUPRESSO_CACHE_DIR": folder}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         script = f"import numpy; numpy.random.seed(0)\n{_JOB.format(package=package)}"

@@ -1,4 +1,4 @@
-"""What the sparse matrix product gains in a training step of the Maxout MLP."""
+"""What the sparse GEMM gains in a training step of the Maxout MLP."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def measure(case: str, driver: Driver) -> Row:
 
 
 def dense_step(solver: str) -> Callable[[], Any]:
-    """Return a training step whose plan was made without the sparse product."""
+    """Return a training step whose plan was made without the sparse GEMM."""
     with mock.patch.object(sparse_matmul, "beside", return_value=([], {})):
         step = cupresso_step(solver)
         step()

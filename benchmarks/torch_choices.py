@@ -65,7 +65,7 @@ def fastest_lrn(x: torch.Tensor, param: pb.LRNParameter) -> nn.Module:
 
 
 def _fastest(ways: Sequence[nn.Module], x: torch.Tensor) -> nn.Module:
-    """For inputs with the shape, the layout and the device of `x`."""
+    """Return the fastest way for inputs with the shape, layout and device of `x`."""
     x.requires_grad_()
 
     def seconds(way: nn.Module) -> float:

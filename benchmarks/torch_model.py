@@ -16,7 +16,7 @@ from cupresso.protos import caffe_pb2 as pb
 
 
 class Model(nn.Module):
-    """From the top of the first layer to the bottom of the last. A Scale joins its BatchNorm."""
+    """The net without its first and last layers. A Scale is merged into its BatchNorm."""
 
     def __init__(self, net: Net, device: str, layout: torch.memory_format) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _Bias(nn.Module):
 
 
 class _Lstm(nn.Module):
-    """For sequences that start with the batch. PyTorch's second bias stays 0."""
+    """An LSTM whose sequences start with each batch. PyTorch's second bias stays 0."""
 
     def __init__(self, inputs: int, units: int) -> None:
         super().__init__()
@@ -67,9 +67,9 @@ class _Lstm(nn.Module):
         self.weights = nn.ParameterList(map(torch.empty, shapes))
 
     def forward(self, x: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        given, bias, recalled = self.weights
-        start = x.new_zeros(1, x.shape[1], recalled.shape[1])
-        weights = [given, recalled, bias, torch.zeros_like(bias)]
+        input_weights, bias, hidden_weights = self.weights
+        start = x.new_zeros(1, x.shape[1], hidden_weights.shape[1])
+        weights = [input_weights, hidden_weights, bias, torch.zeros_like(bias)]
         options = True, 1, 0.0, True, False, False  # as nn.LSTM calls it, for one layer in training
         return torch.lstm(x.flatten(2).contiguous(), (start, start), weights, *options)[0]
 

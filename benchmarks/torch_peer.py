@@ -21,7 +21,7 @@ _CHUNK = 64  # records
 
 
 class TorchTrainer:
-    """For nets that lead from a Data layer to a SoftmaxWithLoss, from the same weights.
+    """Trains a net that leads from a Data layer to a SoftmaxWithLoss, from our first weights.
 
     The whole data set is held on the device as bytes, which is the cheapest way to load a batch.
     """

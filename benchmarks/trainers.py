@@ -8,7 +8,7 @@ from cupresso.protos.prototxt import read_solver
 
 
 def cupresso_step(solver: str, lanes: int | None = None) -> Callable[[], Any]:
-    """The step of `caffe train`. `lanes` is the floats in a vector, if not the processor's own."""
+    """Return the step of `caffe train`. `lanes` overrides the number of floats in a vector."""
     from cupresso.backends.cpu import CpuBackend
     from cupresso.engine.solver.solver import Solver
 

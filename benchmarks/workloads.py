@@ -53,7 +53,7 @@ RECIPES = {
 
 
 def prepare(recipe: Recipe, folder: Path, noise: bool = False) -> pb.SolverParameter:
-    """The recipe's solver, with its net inline, and with no snapshots.
+    """Return the recipe's solver, with its net inline and with no snapshots.
 
     It reads the example's own databases if they have been created and `noise` is false, and else
     noise in `folder`.

@@ -1,4 +1,4 @@
-"""Write a file or a folder so that its name never shows half of it."""
+"""Atomic writes of files and folders, so that no reader sees a partial result."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
-    # Hidden, and with an ending of its own, so that no glob for snapshots finds one left by a kill.
+    # The name is hidden and ends in .tmp, so a glob for snapshots never finds a leftover.
     temporary = target.parent / f".{target.name[:48]}.{os.urandom(4).hex()}.tmp"
     try:
         if target.is_file():

@@ -1,4 +1,4 @@
-"""Threads that decode images. Pillow and NumPy let go of the interpreter while they work."""
+"""Threads that decode images. Pillow and NumPy release the GIL while they work."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,17 +11,17 @@ from ..backends.cores import usable_cores
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 
-# Beyond this, the threads only queue for the interpreter.
+# More threads than this only wait for the GIL.
 _MAX_THREADS = 16
 
 
 def decode_all(decode: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
-    """`decode` of each item, in order. If several fail, the first one's error is raised."""
-    share = -(-len(items) // _thread_count())
-    if share == len(items):
+    """Apply `decode` to each item in parallel. If several fail, raise the first one's error."""
+    size = -(-len(items) // _thread_count())
+    if size == len(items):
         return list(map(decode, items))
-    shares = [items[start : start + share] for start in range(0, len(items), share)]
-    parts = _pool(os.getpid()).map(lambda part: list(map(decode, part)), shares)
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    parts = _pool(os.getpid()).map(lambda chunk: list(map(decode, chunk)), chunks)
     return [result for part in parts for result in part]
 
 
@@ -32,5 +32,5 @@ def _thread_count() -> int:
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Keyed by process, because threads do not survive a fork."""
+    """Return a separate pool for each process, because threads do not survive a fork."""
     return ThreadPoolExecutor(_MAX_THREADS, "cupresso-decoder")

@@ -1,4 +1,4 @@
-"""Mend the flaws of an image file that spoil no pixel. OpenCV overlooks them; Pillow does not."""
+"""Repairs harmless flaws in image files, which OpenCV ignores but Pillow refuses."""
 
 import io
 import re
@@ -12,7 +12,7 @@ _UNUSED_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 
 
 def mend(content: bytes) -> bytes:
-    """Returns `content` itself if it has no such flaw."""
+    """Return the repaired file, or `content` itself if it has no such flaw."""
     if content.startswith(_PNG_START):
         return _without_optional_chunks(content)
     if content.startswith(_JPEG_START) and not content.endswith(_JPEG_END):
@@ -23,19 +23,19 @@ def mend(content: bytes) -> bytes:
 
 
 def _without_optional_chunks(png: bytes) -> bytes:
-    """Drops the chunks that are unused, and the optional ones that have a wrong checksum."""
+    """Drop the unused chunks, and the optional ones that have a wrong checksum."""
     kept, start = [_PNG_START], len(_PNG_START)
     while start < len(png):
         stop = start + 12 + int.from_bytes(png[start : start + 4])
         chunk, start = png[start:stop], stop
-        kind, is_sound = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if kind not in _UNUSED_CHUNKS and (is_sound or not kind[:1].islower()):
+        kind, is_intact = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if kind not in _UNUSED_CHUNKS and (is_intact or not kind[:1].islower()):
             kept.append(chunk)
     return b"".join(kept)
 
 
 def _has_every_scan(jpeg: bytes) -> bool:
-    """Whether its scans give each of a component's 64 coefficients down to the last bit."""
+    """Return whether the scans hold every bit of each component's 64 coefficients."""
     missing, end = 0, 0
     for marker in _SEGMENT.finditer(jpeg):
         if marker.start() < end:  # These bytes lie within a segment, such as a thumbnail.
@@ -52,7 +52,7 @@ def _has_every_scan(jpeg: bytes) -> bool:
 
 
 def _has_every_pixel(jpeg: bytes) -> bool:
-    """At an end marker libjpeg makes up what is missing, so that it decodes proves nothing.
+    """Return whether the data is complete. libjpeg invents missing pixels at an end marker.
 
     The pixels are all there if they stay the same whatever bytes come before the marker.
     """

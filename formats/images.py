@@ -47,7 +47,7 @@ ENCODINGS: dict[str, Any] = {
 class Channels(Enum):
     COLOR = "color"
     GRAY = "gray"
-    STORED = "stored"  # 1, 3, or 4 with alpha last; and not turned upright, as the others are
+    STORED = "stored"  # 1, 3 or 4 channels as in the file, and no EXIF rotation
 
 
 def read_image(path: StrPath, channels: Channels) -> Pixels:
@@ -59,7 +59,7 @@ def read_encoded(path: StrPath) -> bytes:
 
 
 def decode_image(content: bytes, channels: Channels, name: str = "an encoded record") -> Pixels:
-    """`name` is what an error calls the image."""
+    """Decode an image file's content. `name` is used in error messages."""
     from PIL import UnidentifiedImageError
 
     try:
@@ -90,10 +90,10 @@ def _decode(content: bytes, channels: Channels) -> Pixels:
 
 
 def _orientation(image: Image.Image) -> object:
-    """Only this tag is read. Pillow's exif_transpose fails if any other is of the wrong type."""
+    """Return the EXIF orientation. Pillow's exif_transpose fails on any malformed tag."""
     try:
         return image.getexif().get(_ORIENTATION_TAG)
-    except (SyntaxError, ValueError, struct.error):  # OpenCV passes over EXIF that it cannot read.
+    except (SyntaxError, ValueError, struct.error):  # OpenCV ignores unreadable EXIF data.
         return None
 
 
@@ -108,7 +108,7 @@ def _upright(pixels: Pixels, orientation: object) -> Pixels:
 
 
 def encode_image(pixels: Pixels, extension: str) -> bytes:
-    """A grey or BGR image as a file's content. `extension` is a key of ENCODINGS."""
+    """Encode a grey or BGR image as a file's content. `extension` is a key of ENCODINGS."""
     from PIL import Image
 
     bands = [Image.fromarray(plane) for plane in pixels[::-1]]
@@ -120,9 +120,9 @@ def encode_image(pixels: Pixels, extension: str) -> bytes:
 def resize(
     pixels: NDArray[Any], height: int, width: int, zoom: float | None = None
 ) -> NDArray[Any]:
-    """OpenCV's bilinear resize, bit for bit. Unlike Pillow's, it does not blur as it shrinks.
+    """Resize exactly as OpenCV's bilinear method does. Unlike Pillow's, it does not antialias.
 
-    `zoom` is the factor that the size has been rounded from, if it has.
+    `zoom` is the scale factor, if the new size was computed from one by rounding.
     """
     if pixels.shape[1:] == (height, width):
         return pixels
@@ -149,7 +149,7 @@ def resize(
 def _taps(
     old: int, new: int, zoom: float | None, merge_at_edges: bool
 ) -> tuple[NDArray[np.intp], NDArray[Any]]:
-    """The two neighbours of each new pixel and their weights, both of shape (2, new)."""
+    """Return the two neighbours of each new pixel and their weights, each of shape (2, new)."""
     centres = ((np.arange(new) + 0.5) * (1 / (zoom or new / old)) - 0.5).astype(np.float32)
     if merge_at_edges:
         centres = centres.clip(0, old - 1)
@@ -173,7 +173,7 @@ def _pixels(image: Image.Image, channels: Channels) -> Pixels:
 
 
 def _planes(image: Image.Image) -> Pixels:
-    """Grey, BGR or BGRA."""
+    """Return the image's grey, BGR or BGRA planes."""
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         return np.asarray(np.asarray(image)[np.newaxis] >> 8, np.uint8)
     if image.mode in ("I", "F"):
@@ -196,7 +196,7 @@ def _gray(planes: Pixels) -> Pixels:
 
 
 def _png_gray(planes: Pixels, image: Image.Image) -> Pixels:
-    """libpng does this for OpenCV. It truncates, and mixes in linear light if it knows how."""
+    """Convert to grey as libpng does: truncating, and in linear light if the gamma is known."""
     weights = (3737, 19234, 9797)
     gamma = 0.45455 if "srgb" in image.info else image.info.get("gamma") or 1
     if abs(gamma - 1) <= 0.05:

@@ -1,4 +1,4 @@
-"""A command replaces only its own earlier output, which it knows by the file's content."""
+"""Lets a command replace only its own earlier output, which it recognises by the content."""
 
 import os
 from collections.abc import Callable
@@ -10,9 +10,9 @@ Recogniser = Callable[[StrPath], object]
 
 
 def refuse_foreign_file(path: StrPath, kind: str, is_own: Recogniser) -> None:
-    """Raises if `path` is a file that `is_own` does not accept, or cannot read.
+    """Raise an error if `path` is a file that `is_own` does not accept or cannot read.
 
-    `kind` says what that accepts. An empty file, as mktemp makes it, has nothing to lose.
+    `kind` describes the accepted files. An empty file, such as mktemp makes, is always accepted.
     """
     if not os.path.isfile(path) or not os.path.getsize(path):
         return
@@ -28,5 +28,5 @@ def refuse_foreign_file(path: StrPath, kind: str, is_own: Recogniser) -> None:
 
 
 def has_in_head(*marks: bytes) -> Recogniser:
-    """Accepts a file whose first kilobyte holds all of `marks`."""
+    """Return a recogniser of files whose first kilobyte holds all of `marks`."""
     return lambda path: all(mark in read_head(path, 1024) for mark in marks)

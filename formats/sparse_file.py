@@ -36,7 +36,7 @@ class SparseFile(io.RawIOBase):
         return memoryview(buffer).nbytes
 
     def parts(self, start: int, stop: int) -> Iterator[memoryview]:
-        """The contents from `start` to `stop`, as a view of each page."""
+        """Yield the contents from `start` to `stop`, as a view of each page."""
         while start < stop:
             number, offset = divmod(start, _PAGE)
             part = memoryview(self._pages[number])[offset : offset + stop - start]

@@ -1,4 +1,4 @@
-"""Notice that a file has been written to since a net was built on it."""
+"""Detects that a file has been modified since a net was built on it."""
 
 import os
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(file: StrPath | int) -> Stamp | None:
-    """`file` is a path or a descriptor. None if there is no such file."""
+    """Return the stamp of a path or a descriptor, or None if there is no such file."""
     try:
         status = os.stat(file)
     except OSError:

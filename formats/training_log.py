@@ -1,4 +1,4 @@
-"""The log of a training, ours or Caffe's, as tables and as curves."""
+"""Parses a training log, ours or Caffe's, into tables and curves."""
 
 import math
 import re
@@ -32,7 +32,7 @@ class Curve:
 
 
 def read_curves(path: str) -> dict[Curve, dict[int, float]]:
-    """Values by iteration. Of an output that has several elements, only the first."""
+    """Return each curve's values by iteration. Only an output's first element is kept."""
     curves = defaultdict[Curve, dict[int, float]](dict)
     iteration, test = 0, "test"
     for _, message in _messages(path):
@@ -53,7 +53,7 @@ def read_curves(path: str) -> dict[Curve, dict[int, float]]:
 
 
 def read_tables(path: str) -> dict[str, list[Row]]:
-    """By phase. A row is one display of the train net, or one test of one test net."""
+    """Return a table for each phase, with a row for each display or each test of a net."""
     tables: dict[str, list[Row]] = {"Train": [], "Test": []}
     start: datetime | None = None
     iteration, rate, first_rate = None, math.nan, math.nan
@@ -91,7 +91,9 @@ def _messages(path: str) -> Iterator[tuple[datetime, str]]:
             year, last_month = datetime.fromtimestamp(Path(path).stat().st_mtime).year, 0
             for found in filter(None, (_PREFIX.search(line.replace("\xa0", " ")) for line in file)):
                 month, day, hours, minutes = map(int, found.groups()[:4])
-                year, last_month = year + (month < last_month), month
+                if month < last_month:
+                    year += 1
+                last_month = month
                 clock = timedelta(day - 1, float(found[5]), hours=hours, minutes=minutes)
                 yield datetime(year, month, 1) + clock, found["message"].rstrip()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""mcfly's module of this name: a random search of a fixed number of candidates."""
+"""A random search over a fixed number of candidates, as in mcfly's module of this name."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,12 @@ import numpy as np
 
 from ..errors import CupressoError, Diverged
 from ..files import StrPath
-from .candidate.metrics import is_gain, metric_names, scores
+from .candidate.metrics import higher_is_better, metric_names, scores
 from .candidate.storage import make_folder
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples, unbatched
 from .data.series import Layout, as_series, common_layout
-from .data.targets import LabelEncoder, coding_for
+from .data.targets import LabelEncoder, encoder_for
 from .model import History, Model
 from .modelgen import generate_models
 from .models.family import Hyperparameters
@@ -30,7 +30,7 @@ _MAX_PATIENCE = 5
 class _Splits:
     train: Examples
     validation: Examples
-    coding: LabelEncoder
+    encoder: LabelEncoder
     layout: Layout
 
     @staticmethod
@@ -38,10 +38,10 @@ class _Splits:
         x, y = unbatched(given[0], given[1], "X_train")
         x_val, y_val = unbatched(given[2], given[3], "X_val")
         series, others = as_series(x, "X_train"), as_series(x_val, "X_val")
-        coding, layout = coding_for(y, "y_train", task, outputs), common_layout(series, others)
-        train = Examples.of(series, y, coding, layout, ("X_train", "y_train"))
-        validation = Examples.of(others, y_val, coding, layout, ("X_val", "y_val"))
-        return _Splits(train, validation, coding, layout)
+        encoder, layout = encoder_for(y, "y_train", task, outputs), common_layout(series, others)
+        train = Examples.of(series, y, encoder, layout, ("X_train", "y_train"))
+        validation = Examples.of(others, y_val, encoder, layout, ("X_val", "y_val"))
+        return _Splits(train, validation, encoder, layout)
 
     def subset(self, size: int | None, seed: int) -> "_Splits":
         if size is None or check_count(size, "subset_size", least=2) >= len(self.train):
@@ -49,7 +49,7 @@ class _Splits:
         return replace(self, train=self.train.split(size, np.random.default_rng(seed))[0])
 
     def nearest(self, metric: str, k: int = 1) -> float:
-        outputs = neighbours.predict(self.train, self.validation.series, self.coding, k)
+        outputs = neighbours.predict(self.train, self.validation.series, self.encoder, k)
         return scores(outputs, self.validation.targets, [metric])[metric]
 
 
@@ -71,9 +71,9 @@ def train_models_on_samples(
     *,
     early_stopping: bool | None = None,
 ) -> tuple[list[History], dict[str, list[float]], list[float]]:
-    """Returns the histories, each metric's last validation values, and those of the loss.
+    """Return the histories, each metric's last validation values, and the validation losses.
 
-    A candidate that diverges has NaN there.
+    The values of a candidate that diverges are NaN.
     """
     if not models:
         raise CupressoError("There are no models to train.")
@@ -110,23 +110,23 @@ def find_best_architecture(
     early_stopping_patience: int | str | None = "auto",
     **kwargs: Any,
 ) -> tuple[Model, Hyperparameters, str, float]:
-    """Returns the best model, its hyperparameters, its type, and the score of 1-NN.
+    """Return the best model, its hyperparameters, its type, and the score of 1-NN.
 
     `kwargs` go to `generate_models`.
     """
     seed = new_seed() if seed is None else seed
     splits = _Splits.of((X_train, y_train, X_val, y_val), task).subset(subset_size, new_seed(seed))
-    coding, layout = splits.coding, splits.layout
-    metrics = metric_names(metric, coding.task) + metric_names(
-        kwargs.pop("metrics", metric), coding.task
+    encoder, layout = splits.encoder, splits.layout
+    metrics = metric_names(metric, encoder.task) + metric_names(
+        kwargs.pop("metrics", metric), encoder.task
     )
     shape, metric = (len(splits.train), layout.steps, layout.channels), metrics[0]
-    kwargs |= {"task": coding.task, "metrics": list(dict.fromkeys(metrics)), "seed": seed}
-    models = generate_models(shape, coding.outputs, number_of_models, **kwargs)
+    kwargs |= {"task": encoder.task, "metrics": list(dict.fromkeys(metrics)), "seed": seed}
+    models = generate_models(shape, encoder.outputs, number_of_models, **kwargs)
     settings = nr_epochs, early_stopping_patience, batch_size, class_weight, verbose
     _, found, losses = _Trainer(*settings, outputpath, model_path).train(models, splits)
 
-    sign = -1 if is_gain(metric) else 1
+    sign = -1 if higher_is_better(metric) else 1
     ranks = [(sign * found[metric][n], loss, n) for n, loss in enumerate(losses) if not isnan(loss)]
     if not ranks:
         raise Diverged("Every candidate has diverged. Lower the range of the learning rate.")
@@ -147,9 +147,9 @@ def find_best_architecture(
 def kNN_performance(
     X_train: Any, y_train: Any, X_val: Any, y_val: Any, k: int = 1, task: str | None = None
 ) -> float:
-    """The accuracy, or the mean squared error, of the `k` nearest training series."""
+    """Return the accuracy, or the mean squared error, of k-nearest neighbours."""
     splits = _Splits.of((X_train, y_train, X_val, y_val), task)
-    return splits.nearest(metric_names(None, splits.coding.task)[0], check_count(k, "k"))
+    return splits.nearest(metric_names(None, splits.encoder.task)[0], check_count(k, "k"))
 
 
 findBestArchitecture = find_best_architecture
@@ -170,29 +170,34 @@ class _Trainer:
         self, models: Sequence[tuple[Model, Hyperparameters, str]], splits: _Splits
     ) -> tuple[list[History], dict[str, list[float]], list[float]]:
         patience = self._patience()
-        settings: dict[str, Any] = {"class_weights": splits.coding.class_weights(self.class_weight)}
+        settings: dict[str, Any] = {
+            "class_weights": splits.encoder.class_weights(self.class_weight)
+        }
         settings["batch_size"] = check_count(self.batch_size, "batch_size")
-        if self.results is not None:  # A file that cannot be written shows before any training.
+        if self.results is not None:  # Find an unwritable file before training starts.
             append_results(self.results, [])
         folder = None if self.folder is None else make_folder(self.folder)
         last: dict[str, list[float]] = {name: [] for name in models[0][0].metrics_names}
         for number, (model, hyperparameters, model_type) in enumerate(models):
             if self.verbose:
                 print(f"Training model {number}, {model_type}", flush=True)
-            model.build(splits.layout, splits.coding, splits.train)
+            model.build(splits.layout, splits.encoder, splits.train)
             model.recipe = replace(model.recipe, **settings)
-            is_sound = self._train_one(model, splits, patience)
+            is_finite = self._train_one(model, splits, patience)
             for name, values in last.items():
                 values.append(model.history.history.get(f"val_{name}", [nan])[-1])
             if self.results is not None:
-                result = result_of(model_type, hyperparameters, model.history, is_sound)
+                result = result_of(model_type, hyperparameters, model.history, is_finite)
                 append_results(self.results, [result])
-            if folder and is_sound:
+            if folder and is_finite:
                 model.save(Path(folder, f"model_{number}"))
         return [model.history for model, _, _ in models], last, last["loss"]
 
     def _train_one(self, model: Model, splits: _Splits, patience: int | None) -> bool:
-        if (model.design.coding, model.design.layout.steps) != (splits.coding, splits.layout.steps):
+        if (model.design.coding, model.design.layout.steps) != (
+            splits.encoder,
+            splits.layout.steps,
+        ):
             raise CupressoError("A model has been trained on other classes or lengths before.")
         try:
             model.train(splits.train, splits.validation, self.epochs, patience, self.verbose)

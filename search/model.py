@@ -20,7 +20,7 @@ from .candidate.weights import Weights
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples, unbatched
 from .data.series import Floats, Layout, Series, as_series, check_layout, common_layout
-from .data.targets import LabelEncoder, as_task, coding_for
+from .data.targets import LabelEncoder, as_task, encoder_for
 from .task import Task
 
 
@@ -78,7 +78,7 @@ class Model:
         shape = (None, design.layout.steps, design.layout.channels)
         model = Model(lambda net, x: x, shape, design.coding.outputs, design.coding.task)
         model._design, model._weights, model.columns = design, saved.weights, saved.columns
-        model.recipe, model.metrics = saved.recipe, metric_names(saved.metrics, model.task)
+        model.recipe, model.metrics = saved.config, metric_names(saved.metrics, model.task)
         return model
 
     @property
@@ -103,7 +103,7 @@ class Model:
         class_weight: Mapping[Any, float] | None = None,
         early_stopping_patience: int | None = None,
     ) -> History:
-        """Goes on from the present weights, with a new Adam at a constant rate."""
+        """Continue from the current weights, with a fresh Adam optimiser at a constant rate."""
         x, y = unbatched(x, y, "x")
         series, others = as_series(x, "x"), None
         if validation_data is not None:
@@ -112,9 +112,9 @@ class Model:
             x_val, y_val = unbatched(given[0], given[1], "validation_data")
             others = as_series(x_val, "The validation data")
         if self._design is None:
-            coding = coding_for(y, "y", self.task, self.outputs)
+            encoder = encoder_for(y, "y", self.task, self.outputs)
             layout = common_layout(series, others or series)
-            self.build(layout, coding, Examples.of(series, y, coding, layout, ("x", "y")))
+            self.build(layout, encoder, Examples.of(series, y, encoder, layout, ("x", "y")))
         train, validation = self.examples(series, y), None
         if others:
             validation = self.examples(others, y_val, ("The validation data", "The validation y"))
@@ -131,7 +131,7 @@ class Model:
         return self.train(train, validation, epochs, early_stopping_patience, bool(verbose))
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int | str = 0) -> Floats:
-        """(series, outputs): each class's probability, or the predicted values."""
+        """Return an array of (series, outputs): class probabilities, or predicted values."""
         return self._predict(as_series(x, "x").fitted_to(self.design.layout, "x"))
 
     def predict_labels(self, x: Any) -> NDArray[Any]:
@@ -148,13 +148,13 @@ class Model:
         *,
         return_dict: bool = False,
     ) -> Any:
-        """The loss and then each metric, as a list or by name."""
+        """Return the loss and then each metric, as a list or a dict."""
         examples = self.examples(*unbatched(x, y, "x"))
         found = scores(self._predict(examples.series), examples.targets, self.metrics)
         return found if return_dict else list(found.values())
 
     def summary(self) -> None:
-        """Prints each layer's type, the shape of its top for one series, and its parameters."""
+        """Print each layer's type, its top's shape for one series, and its parameter count."""
         net = build_net(self._design or self._blank_design())
         print(f"{'Layer':24}{'Type':17}{'Top':20}{'Parameters':>11}")
         for node in net.nodes:
@@ -164,16 +164,16 @@ class Model:
         print(f"Trainable parameters: {self.count_params():,}")
 
     def count_params(self) -> int:
-        """Those that learn."""
+        """Return the number of trainable parameters."""
         net = build_net(self._design or self._blank_design())
         return sum(blob.size for blob in net.parameters if blob.lr_mult)
 
     def save(self, path: StrPath, data: tuple[Any, Any] | Examples | None = None) -> None:
-        """Writes a folder. With `data`, a pair of X and y, also what `caffe test` needs for it."""
+        """Write a folder. With `data`, a pair of X and y, also write the files for `caffe test`."""
         examples = self.examples(*data) if isinstance(data, tuple | list) else data
         write_model(path, self.saved, examples)
 
-    # What follows is for the searches of this package.
+    # The remaining methods are internal to this package.
 
     @property
     def design(self) -> Design:
@@ -187,20 +187,20 @@ class Model:
             raise CupressoError("The model has not been trained. Call fit first.")
         return Saved(self.design, self._weights, self.recipe, self.metrics, self.columns)
 
-    def build(self, layout: Layout, coding: LabelEncoder, train: Examples) -> None:
-        """Fixes the layers for this data, unless earlier data has."""
+    def build(self, layout: Layout, encoder: LabelEncoder, train: Examples) -> None:
+        """Build the layers for this data, unless they have been built already."""
         _, steps, channels = self.x_shape
         if self._design is None:
             is_masked = steps is None or (layout.is_masked and channels == layout.channels)
             wanted = Layout(layout.steps if is_masked else steps or 0, channels or 0, is_masked)
             check_layout(layout, wanted, "The training data")
-            self._design = Design.of(self._architecture, wanted, coding, train)
+            self._design = Design.of(self._architecture, wanted, encoder, train)
 
     def examples(self, x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> Examples:
         return Examples.of(x, y, self.design.coding, self.design.layout, names)
 
     def start(self, train: Examples) -> Training:
-        """Each call draws new batches and new dropout."""
+        """Start a training. Each call uses a new seed for its batches and dropout."""
         if train.targets.ndim == 1 and train.targets.min() < 0:
             raise CupressoError(f"Training takes only the model's classes: {self.labels}.")
         seed, self.seed, self._predictor = self.seed, new_seed(self.seed), None
@@ -262,5 +262,5 @@ class Model:
 
 
 def load_model(path: StrPath) -> Model:
-    """Reads a folder that `Model.save` or `caffe search` has written."""
+    """Read a folder that `Model.save` or `caffe search` has written."""
     return Model.of(read_model(path))

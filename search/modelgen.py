@@ -1,4 +1,4 @@
-"""mcfly's module of this name."""
+"""Generates random candidates, as mcfly's module of this name does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from .candidate.metrics import metric_names
 from .data.arguments import check_count, new_seed
 from .data.targets import as_task
 from .task import Task
-from .tuner.space import Candidate, ModelTypes, Space
+from .tuner.space import Candidate, ModelTypes, SearchSpace
 
 _MCFLY_TYPES = ("CNN", "DeepConvLSTM", "ResNet", "InceptionTime")
 
@@ -26,7 +26,7 @@ def generate_models(
     number_of_classes: int | None = None,
     **ranges: Any,
 ) -> list[Candidate]:
-    """Random candidates, as (model, hyperparameters, type name). None has weights yet."""
+    """Return random, untrained candidates as (model, hyperparameters, type name)."""
     if "model_type" in ranges:  # the name in mcfly's older versions
         if model_types is not None:
             raise CupressoError("Give model_type or model_types, not both.")
@@ -36,7 +36,7 @@ def generate_models(
     if len(x_shape) not in (2, 3):
         raise CupressoError(f"x_shape is {x_shape}, but must be (series, steps, channels).")
     model_types = _MCFLY_TYPES if model_types is None else model_types
-    space = Space(model_types, shapes, metric_names(metrics, kind), ranges)
+    space = SearchSpace(model_types, shapes, metric_names(metrics, kind), ranges)
     seed, candidates = new_seed() if seed is None else seed, []
     for number in range(check_count(number_of_models, "number_of_models")):
         name = space.family_for(number, seed)

@@ -18,23 +18,23 @@ from .candidate.metrics import metric_names, scores
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples
 from .data.series import Floats, as_series
-from .data.targets import LabelEncoder, coding_for
+from .data.targets import LabelEncoder, encoder_for
 from .model import History, Model
 from .models import FAMILIES
 from .tuner import ensemble as ensembles
 from .tuner import neighbours
 from .tuner.annealing import ROUNDS, anneal
 from .tuner.results import Result, plain, result_of
-from .tuner.space import ModelTypes, Space
+from .tuner.space import ModelTypes, SearchSpace
 from .tuner.study import Study
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 150
-# Shares of the budget. The rest is for saving and scoring.
+# Fractions of the budget. The rest is for saving and scoring.
 _SEARCHING, _FINISHING = 0.35, 0.6
-_MIN_TRIALS = 8  # No trial takes more than one such part of the search's time.
-# Epochs, and the least number of steps, if time allows.
+_MIN_TRIALS = 8  # No trial takes more than this fraction (1 / 8) of the search's time.
+# (epochs, minimum steps) of a training, if time allows.
 _TRIAL_LENGTH, _FINAL_LENGTH = (20, 300), (100, 1500)
 _VALIDATION, _MAX_VALIDATED = 0.25, 1000
 
@@ -65,20 +65,22 @@ def tune(
     gpu: int | None = None,
     **ranges: Any,
 ) -> Tuned:
-    """Searches for `budget` seconds or for so many `trials`, then trains the best on all of X."""
+    """Search for `budget` seconds or for a number of `trials`, then train the best on all of X."""
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
         raise CupressoError(f"The budget is {budget}, but must be a number of seconds above 0.")
     seconds = budget or (DEFAULT_BUDGET if trials is None else inf)
     most_trials = inf if trials is None else check_count(trials, "The number of trials")
     check_count(ensemble, "The ensemble's size", least=0)
-    series, coding = as_series(X, "X"), coding_for(y, "y", task)
-    examples = Examples.of(series, y, coding, series.layout, ("X", "y"))
-    shapes = (len(series), series.layout.steps, series.layout.channels), coding.outputs
-    space = Space(model_types, shapes, metric_names(None, coding.task), ranges, is_quick=True)
-    tuner = _Tuner(examples, coding, space, seed, coding.class_weights(class_weight), gpu)
+    series, encoder = as_series(X, "X"), encoder_for(y, "y", task)
+    examples = Examples.of(series, y, encoder, series.layout, ("X", "y"))
+    shapes = (len(series), series.layout.steps, series.layout.channels), encoder.outputs
+    space = SearchSpace(
+        model_types, shapes, metric_names(None, encoder.task), ranges, is_quick=True
+    )
+    tuner = _Tuner(examples, encoder, space, seed, encoder.class_weights(class_weight), gpu)
     identity = {
         "data": digest_of(examples),
-        "labels": coding.labels,
+        "labels": encoder.labels,
         "seed": seed,
         "ranges": ranges,
     }
@@ -87,7 +89,7 @@ def tune(
 
     tuner.search(study, _SEARCHING * seconds, most_trials)
     results = study.results()
-    margin = 1 / len(tuner.validation) / coding.outputs if coding.labels else 0
+    margin = 1 / len(tuner.validation) / encoder.outputs if encoder.labels else 0
     chosen = ensembles.choose(results, max(ensemble, 1), margin)
     if not chosen:
         raise Diverged("Every candidate has diverged. Lower the range of the learning rate.")
@@ -101,26 +103,26 @@ class _Tuner:
     def __init__(
         self,
         examples: Examples,
-        coding: LabelEncoder,
-        space: Space,
+        encoder: LabelEncoder,
+        space: SearchSpace,
         seed: int,
         class_weights: Sequence[float],
         gpu: int | None,
     ) -> None:
-        self.examples, self.coding, self.space, self.seed = examples, coding, space, seed
+        self.examples, self.encoder, self.space, self.seed = examples, encoder, space, seed
         self.class_weights, self.gpu = tuple(class_weights), gpu
-        self.metrics = metric_names(None, coding.task)
+        self.metrics = metric_names(None, encoder.task)
         self.trained: list[int] = []
         held = min(max(round(_VALIDATION * len(examples)), 1), _MAX_VALIDATED)
-        # The sample comes first, and has every class.
-        kept = max(len(examples) - held, len(coding.labels), 2)
+        # The training sample must have room for every class.
+        kept = max(len(examples) - held, len(encoder.labels), 2)
         if kept >= len(examples):
             raise CupressoError(f"{len(examples)} series are too few to keep any for validation.")
         self.train, self.validation = examples.split(kept, np.random.default_rng(new_seed(seed)))
         self.batch = 16 if len(examples) < 400 else 32 if len(examples) < 4000 else 64
 
     def search(self, study: Study, seconds: float, most_trials: float) -> None:
-        start = time.monotonic() - study.seconds()  # A resumed search has only the rest.
+        start = time.monotonic() - study.seconds()  # A resumed search gets only the remaining time.
         if done := len(study.results()):
             log.info("Resuming after %d candidates", done)
         is_timed = most_trials == inf
@@ -129,12 +131,15 @@ class _Tuner:
         ) as bar:
             shown = 0
             while len(results := study.results()) < most_trials:
-                spent, share = time.monotonic() - start, seconds / min(_MIN_TRIALS, most_trials)
+                spent, time_limit = (
+                    time.monotonic() - start,
+                    seconds / min(_MIN_TRIALS, most_trials),
+                )
                 bar.update((reached := int(spent) if is_timed else len(results)) - shown)
                 shown = reached
-                if spent > seconds - share / 2 and results:
+                if spent > seconds - time_limit / 2 and results:
                     break
-                self._try(study, share)
+                self._try(study, time_limit)
 
     def finish(self, chosen: Sequence[Result], seconds: float) -> Model:
         deadline, members = time.monotonic() + seconds, list[Model]()
@@ -147,12 +152,12 @@ class _Tuner:
                 name, number = result["modeltype"], result["number"]
                 log.info("Training candidate %d (%s) on all the data", number, name)
                 paces = [each["seconds"] / each["steps"] for each in chosen[place:]]
-                share = (deadline - time.monotonic()) * paces[0] / sum(paces)
+                time_limit = (deadline - time.monotonic()) * paces[0] / sum(paces)
                 drawn = {key: result[key] for key in result["hyperparameters"]}
                 model = self._model(name, drawn, new_seed(self.seed, place, 3), self.examples)
                 try:
-                    # With no name for a round, none keeps this member's solver alive.
-                    for _ in map(bool, anneal(model, self.examples, steps, share)):
+                    # `map` drops each yielded solver, which a loop variable would keep alive.
+                    for _ in map(bool, anneal(model, self.examples, steps, time_limit)):
                         bar.update(1)
                 except Diverged:
                     log.warning("Candidate %d has diverged, and is left out.", number)
@@ -166,7 +171,7 @@ class _Tuner:
         return ensembles.merged(members)
 
     def baseline(self) -> dict[str, float]:
-        outputs = neighbours.predict(self.train, self.validation.series, self.coding)
+        outputs = neighbours.predict(self.train, self.validation.series, self.encoder)
         found = scores(outputs, self.validation.targets, self.metrics)
         return {name: found[name] for name in self.metrics}
 
@@ -197,8 +202,8 @@ class _Tuner:
         log.info("Candidate %d (%s), %.1f s: %s", trial.number, name, facts["seconds"], outcome)
 
     def _model(self, name: str, drawn: dict[str, Any], seed: int, train: Examples) -> Model:
-        model = self.space.candidate(name, drawn, self.coding.task, seed).model
-        model.build(self.examples.series.layout, self.coding, train)
+        model = self.space.candidate(name, drawn, self.encoder.task, seed).model
+        model.build(self.examples.series.layout, self.encoder, train)
         model.recipe = replace(
             model.recipe, batch_size=self.batch, class_weights=self.class_weights
         )
@@ -209,17 +214,17 @@ class _Tuner:
         return max(epochs * count // self.batch, least)
 
     def _score(self, outputs: Floats) -> float:
-        """With classes this is Brier's. Accuracy often ties, and one sure miss swamps the loss."""
+        """Return the MSE, or the Brier score: accuracy often ties, and outliers swamp the loss."""
         targets = self.validation.targets
-        if not self.coding.labels:
+        if not self.encoder.labels:
             return scores(outputs, targets, [])["loss"]
-        errors = np.square(outputs - np.equal.outer(targets, np.arange(self.coding.outputs)))
+        errors = np.square(outputs - np.equal.outer(targets, np.arange(self.encoder.outputs)))
         weights = np.take(self.class_weights, targets.astype(int)) if self.class_weights else 1
         return float(np.mean(errors.mean(1) * weights) / np.mean(weights))
 
     def _confusion(self, outputs: Floats) -> dict[str, Any]:
-        """How often each pair of true and predicted class occurs, if it does."""
-        if not self.coding.labels:
+        """Count each pair of true and predicted class that occurs."""
+        if not self.encoder.labels:
             return {}
         pairs = np.stack([self.validation.targets.astype(int), outputs.argmax(1)], 1)
         return {"confusion": np.column_stack(np.unique(pairs, axis=0, return_counts=True))}

@@ -12,6 +12,7 @@ from ...backends.cuda import CudaBackend
 from ...backends.cuda.runtime.device import bus_id, import_nccl
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
+from ...extras import import_optional
 from ..signals import Requests
 from .process_group import ProcessGroup, T
 
@@ -39,9 +40,10 @@ def _count_in(variable: str) -> int:
 
 class MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
+        import_optional("mpi4py", "mpi", "Training in several processes")
         try:
             from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
+        except (ImportError, RuntimeError) as error:  # mpi4py finds no MPI library.
             raise CupressoError(f"Several processes need MPI. {INSTALL_HINT}") from error
         self._mpi: Any = MPI
         self._world: Any = MPI.COMM_WORLD

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import CupressoError
+from ...extras import import_optional
 from ...files import StrPath
 from ...formats.atomic import write_file
 from ...protos import caffe_pb2 as pb
-from .layer_text import printable, window_of
+from .layer_text import pooling_method, printable, window_labels
 
 if TYPE_CHECKING:
-    import pydot
+    from pydot import Dot
 
 DIRECTIONS = ("LR", "RL", "TB", "BT")
 
@@ -46,15 +47,15 @@ def draw_to_file(net: pb.NetParameter, path: StrPath, options: Options) -> None:
 
 
 def picture_for(net: pb.NetParameter, path: StrPath, options: Options) -> bytes:
-    """In the format that the ending of `path` names."""
+    """Return the drawing in the format that the extension of `path` names."""
     kind = Path(path).suffix.removeprefix(".")
     if not kind:
         raise CupressoError(f"{path}: the name needs an ending such as .png, .svg or .pdf.")
     return render(build_graph(net, options), kind.lower())
 
 
-def render(graph: pydot.Dot, kind: str) -> bytes:
-    """An image in one of Graphviz's formats, or for "raw" the text that Graphviz reads."""
+def render(graph: Dot, kind: str) -> bytes:
+    """Return an image in one of Graphviz's formats, or the DOT source if `kind` is "raw"."""
     source = graph.to_string().encode()
     if kind == "raw":
         return source
@@ -71,17 +72,16 @@ def render(graph: pydot.Dot, kind: str) -> bytes:
     return result.stdout
 
 
-def build_graph(net: pb.NetParameter, options: Options) -> pydot.Dot:
-    """Nodes are numbered, so that a name from the net is never more than the text of a label."""
-    try:
-        import pydot
-    except ImportError as error:
-        raise CupressoError('Drawing needs pydot: pip install "cupresso[draw]"') from error
+def build_graph(net: pb.NetParameter, options: Options) -> Dot:
+    """Build the graph. Nodes are numbered, so that the net's names occur only in labels."""
+    pydot = import_optional("pydot", "draw", "Drawing")
     if options.direction not in DIRECTIONS:
         choices = ", ".join(DIRECTIONS)
         raise CupressoError(f'rankdir takes one of {choices}, got "{options.direction}".')
 
-    graph = pydot.Dot(_quoted(net.name or "Net"), graph_type="digraph", rankdir=options.direction)
+    graph: Dot = pydot.Dot(
+        _quoted(net.name or "Net"), graph_type="digraph", rankdir=options.direction
+    )
     layers = [layer for layer in net.layer if _is_in_phase(layer, options.phase)]
     names = dict.fromkeys(name for layer in layers for name in (*layer.bottom, *layer.top))
     blobs = {name: f"blob{number}" for number, name in enumerate(names)}
@@ -113,21 +113,18 @@ def edge_label(layer: pb.LayerParameter) -> str:
 
 
 def layer_label(layer: pb.LayerParameter, options: Options) -> str:
-    """In quotes, as Graphviz reads it. It runs across the direction of the graph."""
-    parts = [layer.name, f"({layer.type})"]
-    if layer.type == "Pooling":
-        pooling = layer.pooling_param
-        parts[1] = f"(Pooling {pooling.PoolMethod.Name(pooling.pool)})"
-        parts += ["global"] if pooling.global_pooling else window_of(pooling)
-    elif layer.type in _CONVOLUTIONS:
-        parts += window_of(layer.convolution_param)
+    """Return the quoted label. It has several lines if the graph runs horizontally."""
+    kind = f"Pooling {pooling_method(layer)}" if layer.type == "Pooling" else layer.type
+    parts = [layer.name, f"({kind})"]
+    if layer.type in ("Pooling", *_CONVOLUTIONS):
+        parts += window_labels(layer)
     if options.shows_rates and layer.type in _WEIGHTED and any(rates := rate_multipliers(layer)):
         parts.append("lr mult: " + ", ".join(f"{float(f'{rate:g}')}" for rate in rates))
     return _quoted(" ".join(parts)) if options.direction in ("TB", "BT") else _quoted(*parts)
 
 
 def rate_multipliers(layer: pb.LayerParameter) -> tuple[float, float]:
-    """Of the weights and of the bias."""
+    """Return the lr_mult of the weights and of the bias."""
     if layer.type not in _WEIGHTED:
         raise ValueError(f'layer "{layer.name}": only {", ".join(_WEIGHTED)} have these two rates.')
     weights, bias, *_ = *(param.lr_mult for param in layer.param), 1.0, 1.0
@@ -135,7 +132,7 @@ def rate_multipliers(layer: pb.LayerParameter) -> tuple[float, float]:
 
 
 def _is_in_phase(layer: pb.LayerParameter, phase: int | None) -> bool:
-    """Whether some choice of stages and level gives the layer to a net of this phase."""
+    """Return whether the layer is in a net of this phase for some stages and level."""
     if phase is None:
         return True
     if layer.include:

@@ -1,4 +1,4 @@
-"""Layers in a few words, for tables and drawings."""
+"""Short descriptions of layers, for tables and drawings."""
 
 from typing import TYPE_CHECKING
 
@@ -16,10 +16,19 @@ def shapes_of(layer: "LayerSummary") -> str:
     if layer.node is None:
         return "?"
     shapes = ["x".join(map(str, top.shape)) or "scalar" for top in layer.node.tops]
-    return ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
+    return ", ".join([*shapes[:4], "..."] if len(shapes) > 4 else shapes)
 
 
-def window_of(settings: pb.ConvolutionParameter | pb.PoolingParameter) -> list[str]:
+def pooling_method(layer: pb.LayerParameter) -> str:
+    return pb.PoolingParameter.PoolMethod.Name(layer.pooling_param.pool)
+
+
+def window_labels(layer: pb.LayerParameter) -> list[str]:
+    """Describe the kernel size, stride and padding of a pooling or a convolution."""
+    is_pooling = layer.type == "Pooling"
+    if is_pooling and layer.pooling_param.global_pooling:
+        return ["global"]
+    settings = layer.pooling_param if is_pooling else layer.convolution_param
     parts = []
     for field, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)):
         given, stem = getattr(settings, field), field.removesuffix("_size")

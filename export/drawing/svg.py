@@ -1,13 +1,13 @@
 """A net as SVG, with a row for each layer and a lane for each blob that a later row reads.
 
-Graphviz would need a program that pip cannot install, and spreads a deep net over metres.
+Graphviz would need a program that pip cannot install, and draws deep nets far too large.
 """
 
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from ...engine.analysis.summary import LayerSummary
-from .layer_text import printable, shapes_of, window_of
+from .layer_text import pooling_method, printable, shapes_of, window_labels
 
 _ROW, _LANE, _MARGIN, _LETTER = 26, 16, 16, 7.8  # pixels
 _COLOURS = {
@@ -18,7 +18,7 @@ _COLOURS = {
     "Data": "#555555",
     "Input": "#555555",
 }
-# `caffe draw` knows its earlier drawings by this.
+# `caffe draw` recognises its own earlier drawings by this style.
 STYLE = "font: 13px monospace; background: white"
 
 
@@ -51,7 +51,7 @@ def draw_svg(title: str, layers: Sequence[LayerSummary]) -> bytes:
 
 
 def _layout(layers: Sequence[LayerSummary]) -> tuple[list[int], list[tuple[int, int, str]]]:
-    """Each row's lane, and the links as (writing row, reading row, blob)."""
+    """Return each row's lane, and the links as (writing row, reading row, blob)."""
     writers, links = dict[str, int](), []
     for row, layer in enumerate(layers):
         spec = layer.declaration.spec
@@ -68,14 +68,10 @@ def _layout(layers: Sequence[LayerSummary]) -> tuple[list[int], list[tuple[int, 
 
 def _cells(layer: LayerSummary) -> list[str]:
     spec, details = layer.declaration.spec, []
-    if spec.HasField("convolution_param"):
-        details = window_of(spec.convolution_param)
-    elif spec.type == "Pooling":
-        pooling = spec.pooling_param
-        details = [
-            pooling.PoolMethod.Name(pooling.pool),
-            *(["global"] if pooling.global_pooling else window_of(pooling)),
-        ]
+    if spec.type == "Pooling":
+        details = [pooling_method(spec), *window_labels(spec)]
+    elif spec.HasField("convolution_param"):
+        details = window_labels(spec)
     details = [
         x.replace(" size", "").replace(":", "") for x in details if x not in ("stride: 1", "pad: 0")
     ]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import __version__
 from ...errors import CupressoError
+from ...extras import import_optional
 from .graph import FLOAT, Graph
 
 OPSET = 17
@@ -14,12 +15,9 @@ Ports = Mapping[str, Sequence[int | str | None]]  # sizes, or names for those th
 
 
 def import_onnx() -> tuple[Any, Any]:
-    try:
-        import onnx
-        import onnxruntime
-    except ImportError as error:
-        raise CupressoError('Export needs ONNX. Install Cupresso with the extra "onnx".') from error
-    return onnx, onnxruntime
+    return import_optional("onnx", "onnx", "Export"), import_optional(
+        "onnxruntime", "onnx", "Export"
+    )
 
 
 def serialised(graph: Graph, name: str, inputs: Ports, outputs: Ports) -> bytes:

@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from ...errors import CupressoError
+from ...extras import import_optional
 
 
 def import_plotly(extra: str) -> Any:
-    try:
-        import plotly.io
-        import plotly.offline
-    except ImportError as error:
-        message = f'The report needs Plotly. Install Cupresso with the extra "{extra}".'
-        raise CupressoError(message) from error
-    return plotly
+    import_optional("plotly.io", extra, "The report")
+    import_optional("plotly.offline", extra, "The report")
+    return import_optional("plotly", extra, "The report")

@@ -26,15 +26,15 @@ script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:">
 
 
 def log_report(logs: Mapping[str, Curves]) -> str:
-    """Each log has a colour, and its test nets have markers. A single log uses all colours."""
+    """Return the page. Each log has its own colour, or each curve if there is only one log."""
     plotly, charts = import_plotly("report"), list[str]()
     for panel, title in enumerate(_PANELS):
         traces: list[dict[str, Any]] = []
         for number, (name, curves) in enumerate(logs.items()):
             for place, curve in enumerate(x for x in curves if _panel(x, curves) == panel):
-                label = f"{name}: " * (len(logs) > 1) + f"{curve.source} {curve.name}".removeprefix(
-                    "solver "
-                )
+                label = f"{curve.source} {curve.name}".removeprefix("solver ")
+                if len(logs) > 1:
+                    label = f"{name}: {label}"
                 line = {
                     "color": _COLOURS[(number if len(logs) > 1 else place) % len(_COLOURS)],
                     "width": 1.3,

@@ -21,7 +21,7 @@ class Confusion:
 
     @staticmethod
     def of(title: str, labels: Sequence[Any], true: ArrayLike, predicted: ArrayLike) -> "Confusion":
-        """A true class below 0 is one that training has not seen, and is left out."""
+        """Count the pairs. A true class below 0 was not seen in training, and is left out."""
         pairs = np.column_stack([true, predicted]).astype(int)
         counts = np.column_stack(np.unique(pairs[pairs[:, 0] >= 0], axis=0, return_counts=True))
         return Confusion(title, list(map(str, labels)), counts.tolist())

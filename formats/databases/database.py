@@ -19,7 +19,7 @@ _TRANSACTION_BYTES = 8 << 20
 
 
 def open_database(path: str, backend: int | None) -> Database:
-    """`backend` is LMDB, LEVELDB, or None to read the kind off the files."""
+    """Open a database. `backend` is LMDB, LEVELDB, or None to detect it from the files."""
     folder = Path(path)
     if not path:
         raise CupressoError("Expected the folder of a database, but the name is empty.")
@@ -48,7 +48,7 @@ def open_database(path: str, backend: int | None) -> Database:
 
 @contextlib.contextmanager
 def new_database(path: StrPath, backend: int) -> Iterator[Callable[[bytes, bytes], None]]:
-    """Yields `put(key, value)`, for keys in any order. The database appears whole at the end."""
+    """Yield `put(key, value)`, for keys in any order. The database is created atomically."""
     if os.path.lexists(path):
         raise CupressoError(f"{path}: already exists. Remove it, or choose another name.")
     pending: list[Record] = []

@@ -1,4 +1,4 @@
-"""Datum, the record of a database. Errors name no place, which the caller has to add."""
+"""Encodes and decodes Datum records. Callers add the file and key to its errors."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _LONGEST_ENDING = 13  # bytes, for a negative label and `encoded: false`
 
 
 class BadRecord(CupressoError):
-    """`number` counts within the batch."""
+    """A record that cannot be decoded. `number` is its index in the batch."""
 
     def __init__(self, fact: str, number: int) -> None:
         super().__init__(fact)
@@ -30,7 +30,7 @@ class BadRecord(CupressoError):
 
 
 def decode_datum(raw: bytes) -> tuple[Image, int]:
-    """The image, which may be read-only, and its label."""
+    """Return the image, which may be read-only, and its label."""
     (datum,) = _parse([raw])
     return _image(datum, raw, Channels.STORED), datum.label
 
@@ -38,9 +38,9 @@ def decode_datum(raw: bytes) -> tuple[Image, int]:
 def decode_batch(
     raws: Sequence[bytes], channels: Channels = Channels.STORED
 ) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
-    """Images and labels. Images of one shape and type come as one array of shape (N, C, H, W).
+    """Return images and labels. Images of one shape and type come as one (N, C, H, W) array.
 
-    `channels` applies to encoded images only. The first record that is not sound raises BadRecord.
+    `channels` applies to encoded images only. The first invalid record raises BadRecord.
     """
     try:
         return _decode_batch(raws, channels)
@@ -67,9 +67,9 @@ def _decode_batch(
 
 
 def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] | None:
-    """The usual batch, at the cost of parsing one record. None if the batch is of another kind.
+    """Decode a uniform batch by parsing only its first record, or return None for any other.
 
-    Each record of it is the same header, then its pixels as bytes, and then at most a label.
+    In a uniform batch, each record is the same header, then pixels as bytes, and at most a label.
     """
     (first,) = _parse(raws[:1])
     if first.encoded or not first.data:
@@ -91,7 +91,7 @@ def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] 
 
 @lru_cache(1 << 15)
 def _label_in(ending: bytes) -> int | None:
-    """None if these last bytes of a record say more than its label and that it is not encoded."""
+    """Return the label in a record's last bytes, or None if they set any other field."""
     try:
         datum = pb.Datum.FromString(ending)
     except DecodeError:

@@ -1,4 +1,4 @@
-"""Reaches a database's records by number, through a list of their keys."""
+"""Finds a database's records by number, through a list of their keys."""
 
 import itertools
 from array import array
@@ -8,7 +8,7 @@ from .store import Index
 
 
 class KeyIndex(Index):
-    """Keys end to end in one buffer. A list would spend some 50 bytes more on each."""
+    """Stores the keys end to end in one buffer, which saves about 50 bytes a key over a list."""
 
     def __init__(self, keys: Iterable[bytes], fetch: Callable[[list[bytes]], list[bytes]]) -> None:
         self._fetch = fetch

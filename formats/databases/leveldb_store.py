@@ -7,7 +7,6 @@ and rewrites files. So a reader opens a scratch folder of links to the files ins
 import contextlib
 import ctypes
 import hashlib
-import importlib
 import itertools
 import os
 import shutil
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CupressoError
+from ...extras import import_optional
 from ...files import StrPath
 from ..stamps import changed, stamp_of
 from .key_index import KeyIndex
@@ -84,7 +84,7 @@ class LevelDb(Database):
 
     @cached_property
     def _count(self) -> int:
-        """LevelDB stores no count, so this reads everything."""
+        """Count the records by reading them all, since LevelDB stores no count."""
         with self._records(include_value=False) as keys:
             return sum(1 for _ in keys)
 
@@ -101,7 +101,7 @@ class LevelDb(Database):
 
     @contextlib.contextmanager
     def _reading(self, near: bytes | None = None) -> Iterator[Any]:
-        """`near` is the key at which reading starts, for an error to name."""
+        """Yield the handle and translate its errors. `near` is the key that messages name."""
         # LevelDB opens its tables as it needs them, and would take a new file for the old one.
         if (stamp := stamp_of(self._folder)) != self._folder_stamp:
             self._refuse_changes(".ldb", ".sst")
@@ -122,7 +122,7 @@ class LevelDb(Database):
                 raise changed(self._path)
 
     def _handle(self) -> Any:
-        """A forked child opens its own, since the parent's thread may have held any lock."""
+        """Return this process's handle. After a fork, the parent's may be locked for ever."""
         if os.getpid() not in self._handles:
             self._refuse_changes(".ldb", ".sst", ".log")
             os.makedirs(self._scratch, 0o700, exist_ok=True)
@@ -138,7 +138,7 @@ class LevelDb(Database):
 
 @contextlib.contextmanager
 def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
-    """`name` is what errors call the database."""
+    """Create a LevelDB and yield its commit function. `name` is used in error messages."""
     plyvel = import_plyvel(name)
 
     def commit(records: list[Record]) -> None:
@@ -158,13 +158,9 @@ def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
 
 
 def import_plyvel(path: StrPath) -> Any:
-    try:
-        # One interface under two names. The first has no wheels for later Pythons.
-        return importlib.import_module("plyvel" if sys.version_info < (3, 13) else "plyvel_next")
-    except ImportError as error:
-        raise CupressoError(
-            f'{path}: LevelDB needs an extra. Run: pip install "cupresso[leveldb]"'
-        ) from error
+    # The two packages have one interface. plyvel has no wheels for Python 3.13 and later.
+    module = "plyvel" if sys.version_info < (3, 13) else "plyvel_next"
+    return import_optional(module, "leveldb", f"{path}: LevelDB")
 
 
 def _link_files(folder: Path, view: Path) -> None:

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 
 class Lmdb(Database):
-    """It takes no lock, so a writer may reuse the pages that it reads. Each read checks for one."""
+    """An LMDB reader. It takes no lock, so each read checks that nobody has written since."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._file = os.open(os.path.join(path, "data.mdb"), os.O_RDONLY)
         self._close_file = weakref.finalize(self, os.close, self._file)
-        # A read-ahead thread may still be reading while the interpreter exits.
+        # A prefetch thread may still be reading while the interpreter exits.
         self._close_file.atexit = False
         self._stamp = stamp_of(self._file)
         self._tree = _map(path, self._file)
@@ -42,7 +42,7 @@ class Lmdb(Database):
             self.fingerprint = self._digest()
         # Small values lie in the pages of their keys, which finding a block's spans has paged in.
         self._has_large_values = self._tree.meta.overflow_pages > 0
-        # Reading goes on where it has stopped, so the latest block and key are remembered.
+        # Most reads continue from the last one, so cache the latest block and key.
         self._latest_block: dict[int, Offsets] = {}
         self._latest_key: dict[bytes, tuple[int, int]] = {}
 
@@ -83,7 +83,7 @@ class Lmdb(Database):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Tree]:
-        """What the block reads from the tree is what the database held when it was opened."""
+        """Yield the tree, and raise an error if the database has changed since it was opened."""
         try:
             if (stamp := stamp_of(self._file)) != self._stamp:
                 # Opening a database for writing can touch the file and yet change no record.
@@ -109,7 +109,7 @@ class Lmdb(Database):
         return spans
 
     def _find(self, key: bytes) -> tuple[int, int]:
-        """The block and the row of the first record whose key is not before `key`."""
+        """Return the block and the row of the first record whose key is not before `key`."""
         tree, wanted = self._tree, self._tree.sort_key(key)
 
         def first_key(page: int) -> bytes:
@@ -146,11 +146,11 @@ class _Index(Index):
 
 @contextlib.contextmanager
 def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
-    """`name` is what errors call the database."""
+    """Create an LMDB and yield its commit function. `name` is used in error messages."""
     import lmdb
 
     try:
-        # Nobody else knows this folder, and the caller flushes it, so neither locks nor syncs.
+        # The folder is private and the caller flushes it, so locking and syncing are off.
         with lmdb.open(str(folder), lock=False, sync=False, mode=0o666) as environment:
             yield partial(_commit, environment)
     except lmdb.Error as error:

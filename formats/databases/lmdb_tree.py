@@ -25,7 +25,7 @@ _NODE_HEADER = 8
 
 @dataclass(frozen=True)
 class Meta:
-    """What a meta page says. LMDB writes its two meta pages in turn, one at each commit."""
+    """The fields of a meta page. LMDB alternates between its two meta pages at each commit."""
 
     page_size: int
     flags: int
@@ -38,7 +38,7 @@ class Meta:
 
 
 class Tree:
-    """The records come in blocks, each of which is the leaves below one branch page."""
+    """LMDB's B+ tree, read in blocks. A block is all the leaves below one branch page."""
 
     def __init__(self, content: mmap.mmap) -> None:
         self.content = content
@@ -52,19 +52,19 @@ class Tree:
         self._words = np.frombuffer(content, "<u2", len(content) // 2)
 
     def meta_pages(self) -> bytes:
-        """The part of the file that every commit changes."""
+        """Return the part of the file that every commit changes."""
         size, second = self._header + _META.size, self._page_size
         return self.content[:size] + self.content[second : second + size]
 
     def blocks(self) -> list[int]:
-        """The top page of each block, in key order."""
+        """Return the top page of each block, in key order."""
         pages = np.array([self.meta.root], np.uint64).astype(np.int64)
         for _ in range(min(self.meta.depth, 32) - 2):
             pages = self._children(pages)
         return list(map(int, pages))
 
     def spans(self, block: int) -> Offsets:
-        """A row for each record: where its key starts and stops, and where its value does."""
+        """Return (key start, key stop, value start, value stop) for each record of a block."""
         pages = np.array([block], np.int64)
         nodes = self._nodes(self._children(pages) if self.meta.depth > 1 else pages, _LEAF_PAGE)
         low, high, flags, key_sizes = self._words_at(nodes, 4)
@@ -91,7 +91,7 @@ class Tree:
         return [content[start:stop] for start, stop in bounds]
 
     def page_in(self, spans: Offsets) -> None:
-        """Brings values into memory. Unlike `values`, it lets other threads run meanwhile."""
+        """Page the values into memory. Unlike `values`, this releases the GIL."""
         starts, stops = spans[:, 2:3], spans[:, 3:]
         steps = np.arange(0, (stops - starts).max(initial=0) + mmap.PAGESIZE, mmap.PAGESIZE)
         self._bytes.take(np.minimum(starts + steps, stops - 1))
@@ -112,7 +112,7 @@ class Tree:
         return children
 
     def _nodes(self, pages: Offsets, kind: int) -> Offsets:
-        """Where the entries of these pages start, in order."""
+        """Return the offsets of the entries of these pages, in order."""
         starts = pages * self._page_size
         tables = starts + self._header
         flags, table_ends = self._words_at(tables - 6, 2)
@@ -126,7 +126,7 @@ class Tree:
         return nodes
 
     def _words_at(self, offsets: Offsets, count: int) -> Offsets:
-        """`count` rows: the first 16-bit word at each offset, then the second, and so on."""
+        """Return `count` consecutive 16-bit words at each offset, as (count, offsets)."""
         places = offsets // 2 + np.arange(count)[:, None]
         words: Offsets = self._words.take(places).astype(np.int64)
         return words

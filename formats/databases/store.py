@@ -10,7 +10,7 @@ Commit = Callable[[list[Record]], None]
 
 
 class Index(ABC):
-    """Reaches a range of a database's records by number, counted from the start of the range."""
+    """Random access to a range of a database's records, numbered from the range's start."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -23,7 +23,7 @@ class Index(ABC):
 
 
 class Database(ABC):
-    """Open for reading, and not empty. It keeps no position, so any thread may read it."""
+    """A non-empty database, open for reading. It has no cursor, so any thread may read it."""
 
     fingerprint: bytes
 
@@ -32,18 +32,18 @@ class Database(ABC):
 
     @abstractmethod
     def read(self, start: bytes | None, count: int) -> tuple[list[bytes], bytes]:
-        """`count` values from the key `start` on, wrapping around, and the key after them."""
+        """Return `count` values from the key `start` on, wrapping around, and the next key."""
 
     @abstractmethod
     def index(self, start: int, stop: int | None) -> Index:
-        """The records from number `start` up to `stop`, as far as there are any."""
+        """Return an index of the records from number `start` up to `stop` or the end."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 def record_name(path: str, key: bytes) -> str:
-    """What an error calls a record. A key may hold any bytes, so those are escaped."""
+    """Name a record for an error message, escaping the bytes of its key."""
     return f'{path}, key "{repr(key[:200])[2:-1]}"'
 
 

@@ -13,7 +13,7 @@ _RECORD = np.dtype([("label", np.uint8), ("image", np.uint8, _SHAPE)])
 
 
 def read_cifar_batch(path: StrPath) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """RGB images of shape (N, 3, 32, 32), and N labels."""
+    """Return RGB images of shape (N, 3, 32, 32), and N labels."""
     content = read_file(path, MAX_BYTES)
     if not content or len(content) % _RECORD.itemsize:
         fact = f"its {len(content)} bytes are not whole records of {_RECORD.itemsize}"

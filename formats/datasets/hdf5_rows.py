@@ -1,4 +1,4 @@
-"""Datasets that share their first axis, read and written a part at a time."""
+"""Reads and writes ranges of rows in HDF5 datasets that share their first axis."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ class Layout:
     rows: int
     row_shapes: tuple[tuple[int, ...], ...]
     row_bytes: int  # of all the datasets together
-    chunk_rows: int  # how many are compressed together, so that reading one costs as much as all
+    chunk_rows: int  # rows per compressed chunk; reading one row decompresses all of them
 
 
 class Table:
-    """Some datasets of one file. It is open only while it is read, so any process may read it.
+    """Some datasets of one file, which is open only during a read, so any process may use it.
 
-    Reading fails once the file has been written to. Opening it for writing already counts as
-    that, so datasets of up to `checksum_bytes` get a checksum, which tells whether they changed.
+    Reading fails once the file has changed. Merely opening it for writing changes its timestamp, so
+    datasets of up to `checksum_bytes` get a checksum that shows whether their content changed.
     """
 
     def __init__(self, path: str, names: Sequence[str], checksum_bytes: int = 0) -> None:
@@ -54,7 +54,7 @@ class Table:
             self._checksum = self._checksum_of(file) if self.size <= checksum_bytes else None
 
     def read(self, runs: Sequence[range]) -> list[NDArray[Any]]:
-        """The rows of `runs` from each dataset, in the type that the file has."""
+        """Return the rows in `runs` from each dataset, in the file's own data type."""
         if not os.path.exists(self._location):
             raise unreadable(self._location, FileNotFoundError())
         try:
@@ -70,7 +70,7 @@ class Table:
         return arrays
 
     def _flush(self, file: h5py.File) -> None:
-        """What this process has written to the file but not yet saved must show in its stamp."""
+        """Flush this process's pending writes, so that they show in the file's stamp."""
         if file.mode != "r":
             for name in self._names:
                 file[name].flush()
@@ -96,7 +96,7 @@ class Table:
 
 
 def start_rows(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Makes a file whose datasets can grow. It replaces only such a file with the same datasets."""
+    """Create a file of growable datasets. Only a file of the same kind may be replaced."""
 
     def is_own(path: StrPath) -> bool:
         with hdf5.reading(path, _EXPECTED, whole=False) as file:
@@ -160,8 +160,10 @@ def _row_bytes(dataset: h5py.Dataset) -> int:
 
 def _read_runs(path: str, dataset: h5py.Dataset, runs: Sequence[range]) -> NDArray[Any]:
     rows = np.empty((sum(map(len, runs)), *dataset.shape[1:]), dataset.dtype)
+    if not rows.size:
+        return rows
     done = 0
-    for run in runs if rows.size else ():
+    for run in runs:
         try:
             dataset.read_direct(rows[done : done + len(run)], np.s_[run.start : run.stop])
         except OSError as error:

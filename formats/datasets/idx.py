@@ -22,7 +22,7 @@ _KINDS = {1: "MNIST labels", 3: "MNIST images"}
 def read_mnist(
     images_path: StrPath, labels_path: StrPath
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """Images of shape (N, 1, H, W), and N labels."""
+    """Return images of shape (N, 1, H, W), and N labels."""
     images, labels = _read(images_path, axes=3), _read(labels_path, axes=1)
     if len(images) != len(labels):
         raise CupressoError(

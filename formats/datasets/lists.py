@@ -28,7 +28,7 @@ class ListedImage:
 
 
 def read_text(path: StrPath, expected: str) -> str:
-    """With plain line ends. Decoded as file names are, so that they lead to the same bytes."""
+    """Read a list's text with Unix line ends, decoding it as the system decodes file names."""
     try:
         text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
     except UnicodeDecodeError as error:  # Only Windows limits what bytes a name may hold.
@@ -46,7 +46,7 @@ def read_text(path: StrPath, expected: str) -> str:
 
 
 def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
-    """Each path after its line. As in Caffe, a line may hold several paths without spaces."""
+    """Return (line number, path) pairs. As in Caffe, a line may hold several paths."""
     found = []
     for line, text in _lines(path, expected):
         words = text.split()
@@ -56,7 +56,7 @@ def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
 
 
 def read_image_list(path: StrPath) -> list[ListedImage]:
-    """Lines of a name, which may hold spaces, and a label."""
+    """Read lines that each hold a file name, which may contain spaces, and a label."""
     lines = _lines(path, "a list of images and labels")
     if not any(text[-1].isdigit() and len(text.split()) > 1 for _, text in lines):
         log.warning("%s gives no label after a space, so every image has label 0.", path)
@@ -75,7 +75,7 @@ def read_image_list(path: StrPath) -> list[ListedImage]:
 
 
 def read_listed(root: str, name: str) -> bytes:
-    """An image file's content. Caffe joins the two as plain text, so `root` may be a prefix."""
+    """Read an image file. Caffe concatenates `root` and `name`, so `root` may be a prefix."""
     try:
         return read_encoded(root + name)
     except CupressoError as error:
@@ -86,9 +86,9 @@ def read_listed(root: str, name: str) -> bytes:
 
 
 class ListedFiles:
-    """The images of a list, as they are now, wherever the working directory moves later.
+    """Reads the images of a list, even after the working directory has changed.
 
-    A list may name millions, so they are not looked at now. Their times show a later change.
+    A list may name millions of files, so each is checked for changes only when it is read.
     """
 
     def __init__(self, root: str, list_path: str) -> None:
@@ -125,7 +125,7 @@ def _written_at(path: str) -> int:
 
 
 def fingerprint(*facts: object) -> bytes:
-    """Tells a list that has changed from the one that a snapshot was taken with."""
+    """Return a digest that shows whether a list has changed since a snapshot."""
     return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
 
 

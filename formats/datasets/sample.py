@@ -11,7 +11,7 @@ _FOLDER = Path(__file__).parents[2] / "data" / "mnist"
 
 
 def mnist_sample() -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """Images of shape (5000, 1, 28, 28) and their labels, 500 of each digit, in a fixed shuffle."""
+    """Return images of shape (5000, 1, 28, 28) and their labels, in a fixed random order."""
     return read_mnist(
         _FOLDER / "sample-images-idx3-ubyte.gz", _FOLDER / "sample-labels-idx1-ubyte.gz"
     )

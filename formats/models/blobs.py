@@ -49,7 +49,7 @@ class StoredBlob:
         return self.diff is not None
 
     def chunks(self, of_diff: bool = False) -> Iterator[NDArray[np.float32]]:
-        """The values in order, as flat, contiguous, little-endian arrays. Writers read these."""
+        """Yield the values in order, as flat, contiguous, little-endian arrays."""
         yield np.ascontiguousarray(self.diff if of_diff else self.data, "<f4").reshape(-1)
 
     def is_finite(self) -> bool:
@@ -57,7 +57,7 @@ class StoredBlob:
         return all(np.isfinite([x.min(initial=0), x.max(initial=0)]).all() for x in self.chunks())
 
     def fits(self, shape: Sequence[int]) -> bool:
-        """Whether Caffe would load this into a blob of `shape`."""
+        """Return whether Caffe would load this into a blob of `shape`."""
         padding = (1,) * (4 - len(shape)) if self.legacy else ()
         return self.shape == (*padding, *shape)
 
@@ -67,9 +67,9 @@ def from_proto(proto: pb.BlobProto) -> StoredBlob:
 
 
 def decode_blob(content: memoryview) -> StoredBlob:
-    """A BlobProto's arrays, as views of `content` where they can be.
+    """Decode a BlobProto. Its arrays are views of `content` where possible.
 
-    The error for a malformed blob names no place, which the caller has to add.
+    The caller adds the file's name to the error for a malformed blob.
     """
     proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS, *_RAW_ARRAYS)
     legacy = any(proto.HasField(axis) for axis in ("num", "channels", "height", "width"))
@@ -102,7 +102,7 @@ def raw_type(proto: pb.BlobProto, name: str) -> np.dtype[Any]:
 
 
 def encode_blob(blob: StoredBlob) -> wire.Encoded:
-    """A BlobProto. The arrays are read only as it is written."""
+    """Encode a BlobProto lazily: the arrays are read only while it is written."""
     proto = pb.BlobProto()
     if blob.legacy:
         proto.num, proto.channels, proto.height, proto.width = blob.shape
@@ -125,7 +125,7 @@ def to_proto(blob: StoredBlob) -> pb.BlobProto:
 
 
 def stored_size(blobs: Iterable[StoredBlob]) -> int:
-    """The bytes that their arrays take in a file."""
+    """Return the number of bytes that the arrays take in a file."""
     return sum(math.prod(blob.shape) * (8 if blob.has_diff else 4) for blob in blobs)
 
 
@@ -140,7 +140,7 @@ def check_proto_size(path: StrPath, blobs: Sequence[StoredBlob]) -> None:
 
 
 def read_array(path: StrPath, kind: str) -> NDArray[np.float32]:
-    """A file of one BlobProto. `kind` says in an error what the file should have been."""
+    """Read a file of one BlobProto. `kind` describes the expected file in error messages."""
     if is_hdf5(path, kind):
         raise wrong_kind(path, kind, "it is an HDF5 file")
     content = read_file(path, MAX_PROTO_BYTES)
@@ -153,7 +153,7 @@ def read_array(path: StrPath, kind: str) -> NDArray[np.float32]:
 
 
 def read_mean(path: StrPath) -> NDArray[np.float32]:
-    """The mean image, of shape (C, H, W)."""
+    """Return the mean image, of shape (C, H, W)."""
     mean = read_array(path, _MEAN)
     if mean.ndim == 4 and len(mean) == 1:
         return mean.reshape(mean.shape[1:])

@@ -1,4 +1,4 @@
-"""Tell from its first bytes what a file is, so that a wrong one can be named."""
+"""Detects a file's type from its first bytes, so that errors can say what a wrong file is."""
 
 import re
 
@@ -40,7 +40,7 @@ _WRONG_FILE_SIGNATURES = [
 
 
 def is_hdf5(path: StrPath, expected: str) -> bool:
-    """Whether the file is HDF5 rather than a binary proto. Refuses one that is plainly neither."""
+    """Return whether the file is HDF5 rather than a binary proto. Raise if it is neither."""
     head = read_head(path, HEAD_BYTES)
     if any(head.startswith(_HDF5_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
         return True
@@ -49,7 +49,7 @@ def is_hdf5(path: StrPath, expected: str) -> bool:
 
 
 def refuse_wrong_file(head: bytes, name: StrPath, expected: str) -> None:
-    """Raise if a file that starts so is plainly not a binary proto of Caffe's."""
+    """Raise an error if `head` is clearly not the start of one of Caffe's binary protos."""
     refuse_other_framework(head, name, expected)
     for pattern, fact in _WRONG_FILE_SIGNATURES:
         if re.match(pattern, head):
@@ -57,7 +57,7 @@ def refuse_wrong_file(head: bytes, name: StrPath, expected: str) -> None:
 
 
 def refuse_other_framework(head: bytes, name: StrPath, expected: str) -> None:
-    """Raise if a file that starts so belongs to another framework."""
+    """Raise an error if `head` is the start of another framework's file."""
     for kind, pattern in _FRAMEWORK_SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
             raise wrong_kind(name, expected, f"it is {kind}")

@@ -26,7 +26,7 @@ DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError
 _MAX_COMPRESSION = 2000
 # Each map holds a file descriptor, so only the largest arrays get one.
 _MIN_MAPPED = 32 << 20
-# We take no lock. But libhdf5 opens a file that this process has open only in the same way again.
+# We prefer no lock, but libhdf5 reopens an already open file only with the same options.
 _WAYS_TO_OPEN: tuple[dict[str, bool], ...] = (
     {"locking": False},
     {},
@@ -37,11 +37,11 @@ _WAYS_TO_OPEN: tuple[dict[str, bool], ...] = (
 
 @contextlib.contextmanager
 def opened(path: StrPath, mode: str) -> Iterator[h5py.File]:
-    """An existing file, which the user's script may have open too, or may open at any moment."""
+    """Open an existing file, which the user's script may also have open at any time."""
     import h5py
     from h5py._objects import phil
 
-    # h5py's own lock makes the script wait, where it would fail while another thread reads.
+    # Holding h5py's lock makes the script wait for this read, where it would otherwise fail.
     with phil:
         for options in _WAYS_TO_OPEN:
             try:
@@ -61,9 +61,9 @@ StreamedArray = tuple[tuple[int, ...], Iterable[NDArray[np.float32]]]
 
 @contextlib.contextmanager
 def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.File]:
-    """A file that reaches no other file. What goes wrong inside the block is blamed on it.
+    """Open a file for reading, refusing links to other files. Errors are reported as damage.
 
-    Datasets that are to be read `whole` must each fit into a blob.
+    If `whole` is set, each dataset must be small enough for a blob.
     """
     try:
         with opened(path, "r") as file:
@@ -77,7 +77,7 @@ def reading(path: StrPath, expected: str, whole: bool = True) -> Iterator[h5py.F
 
 @contextlib.contextmanager
 def writing(path: StrPath, arrays: Mapping[str, StreamedArray] = {}) -> Iterator[h5py.File]:
-    """A new file, which appears whole at the end of the block, with `arrays` added by name."""
+    """Create a file atomically at the end of the block, adding `arrays` to it by name."""
     import h5py
 
     # libhdf5 cannot recover from a full disk, nor write to a pipe, so it works in memory. For
@@ -103,7 +103,7 @@ def writing(path: StrPath, arrays: Mapping[str, StreamedArray] = {}) -> Iterator
 
 
 def links(group: h5py.Group) -> list[str]:
-    """The paths of everything below `group`, found without following soft or external links."""
+    """Return the paths of everything below `group`, without following any links."""
     found: list[str] = []
     group.visit_links(found.append)
     return found

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _WEIGHTS = "weights (.caffemodel)"
 _IS_A_STATE = "it is a solver state. Resume from it with --snapshot"
 
-# Holds a layer's name where its group cannot bear it.
+# The attribute that holds a layer's name if that is not a valid name for an HDF5 group.
 _NAME_ATTRIBUTE = "layer_name"
 
 
@@ -37,9 +37,10 @@ class StoredLayer:
 
 
 def read_weights(path: StrPath, mapped: bool = False) -> list[StoredLayer]:
-    """Every layer, with or without blobs: in the net's order, or by name if the file is HDF5.
+    """Read every layer, with or without blobs. HDF5 files give them sorted by name.
 
-    If `mapped`, arrays may be views of the file. That saves a copy for those who drop them at once.
+    If `mapped` is set, arrays may be views of the file, which saves a copy if they are soon
+    dropped.
     """
     layers = _read_hdf5(path, mapped) if is_hdf5(path, _WEIGHTS) else _read_binary(path)
     if not layers:
@@ -48,7 +49,7 @@ def read_weights(path: StrPath, mapped: bool = False) -> list[StoredLayer]:
 
 
 def parse_weights(content: bytes, name: str) -> list[StoredLayer]:
-    """Of a binary file that is in memory."""
+    """Parse a binary weights file that is already in memory."""
     refuse_wrong_file(content[:HEAD_BYTES], name, _WEIGHTS)
     try:
         return _decode_net(name, memoryview(content))

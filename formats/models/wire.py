@@ -1,4 +1,4 @@
-"""Protobuf's framing of long fields, so that large arrays pass it without being copied.
+"""Reads and writes protobuf's framing of long fields, so that large arrays are not copied.
 
 The library copies a message whole each time that it parses or serialises it. Here it gets only
 the small fields.
@@ -21,13 +21,13 @@ MessageT = TypeVar("MessageT", bound=Message)
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
-# Python walks over one field for so many bytes of a message. The library is faster for the rest.
+# Python parses one field for each 1024 bytes of a message. The library is faster for the rest.
 _BYTES_FOR_A_FIELD = 1024
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Bytes of a known length, which may be produced only as they are written, and only once."""
+    """Lazily produced bytes of a known length, which can be iterated only once."""
 
     size: int
     pieces: Iterable[bytes | memoryview]
@@ -39,12 +39,12 @@ def encoded(message: Message) -> Encoded:
 
 
 def joined(*parts: Encoded) -> Encoded:
-    """Fields and messages that follow each other parse as one message."""
+    """Concatenate fields and messages, which then parse as one message."""
     return Encoded(sum(x.size for x in parts), chain.from_iterable(x.pieces for x in parts))
 
 
 def field(number: int, content: Encoded) -> Encoded:
-    """A length-delimited field: a message, or a packed array."""
+    """Encode a length-delimited field, such as a message or a packed array."""
     head = _varint(number << 3 | _DELIMITED) + _varint(content.size)
     return joined(Encoded(len(head), [head]), content)
 
@@ -55,7 +55,7 @@ def write_message(path: StrPath, message: Encoded) -> None:
 
 
 def read_message(path: StrPath) -> memoryview:
-    """A file in writable memory. NumPy's has huge pages, so it fills faster than `bytes`."""
+    """Read a file into writable NumPy memory, whose huge pages fill faster than `bytes`."""
     try:
         if not 0 < (size := os.path.getsize(path)) <= MAX_PROTO_BYTES:
             return memoryview(read_file(path, MAX_PROTO_BYTES))
@@ -88,7 +88,7 @@ def parse_around(
 
 
 def _leading_fields(content: memoryview) -> Iterator[tuple[int, memoryview | None, int]]:
-    """Each field's number, its value if it is length-delimited, and where it ends.
+    """Yield each field's number, its value if it is length-delimited, and its end.
 
     This stops at anything malformed, for the library to report.
     """

@@ -19,7 +19,7 @@ _LABEL_KEYS = ("y", "label", "labels", "target", "targets", "y_train", "y_test",
 
 
 def read_series(path: StrPath, hints: TableHints | None = None) -> SeriesFile:
-    """The format is read off the content."""
+    """Read a file of series, detecting its format from the content."""
     if read_head(path, 2) == b"PK":
         return _read_npz(path)
     try:

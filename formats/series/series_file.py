@@ -1,4 +1,4 @@
-"""What the readers of time series give, and how they read labels."""
+"""The result of the time series readers, and their parsing of labels."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
 class SeriesFile:
     series: Any  # an array of (series, steps, channels), or a list of (steps, channels)
     labels: NDArray[Any] | None
-    task: str | None = None  # if the file says
+    task: str | None = None  # if the file declares it
     label_column: str = ""  # of a table with no header: first, last or none
     columns: Sequence[str] = ()  # the header's names for the steps, or for the channels
 
@@ -31,7 +31,7 @@ def is_number(cell: str) -> bool:
 
 
 def labels_of(cells: Sequence[str], name: str) -> NDArray[Any]:
-    """Numbers if all are. Words that differ only in their case are one class."""
+    """Return the labels, as numbers if all are. Words that differ only in case are one class."""
     if all(map(is_number, cells)):
         return np.array([float(cell.replace(",", ".")) for cell in cells])
     cells = [unicodedata.normalize("NFC", cell) for cell in cells]

@@ -35,7 +35,10 @@ class TableHints:
 
 def parse_table(text: str, name: str, hints: TableHints) -> SeriesFile:
     wanted = hints.label_column.lower()
-    table = tables.parse(text, name, [*_LABELS, *_IDS, *[wanted] * (wanted not in ("", *_PLACES))])
+    markers = [*_LABELS, *_IDS]
+    if wanted and wanted not in _PLACES:
+        markers.append(wanted)
+    table = tables.parse(text, name, markers)
     names = [cell.lower().replace(" ", "_") for cell in table.header]
     if names and table.width > len(names):
         row = next(row for row in table.rows if len(row.cells) > len(names))
@@ -98,7 +101,7 @@ def _by_steps(table: Table, names: Sequence[str], ids: int, hints: TableHints) -
 
 
 def _ordered(columns: list[int], names: Sequence[str], hints: TableHints) -> list[int]:
-    """As in training or, if the names differ only in a number at their end, by that."""
+    """Order the columns as in training, or by the numbers in which their names end."""
     found = {names[n]: n for n in columns} if names else {}
     if len(found) < len(columns):
         return columns
@@ -113,7 +116,7 @@ def _ordered(columns: list[int], names: Sequence[str], hints: TableHints) -> lis
 
 
 def _in_time(table: Table, rows: list[Row], column: int) -> list[Row]:
-    """Sorted by numbers or by ISO dates. Other stamps leave the order of the file."""
+    """Sort rows by numeric times or ISO dates. Other timestamps keep the file's order."""
     stamps = [row[column] for row in rows]
     keys: list[Any] = stamps
     if all(map(is_number, stamps)):
@@ -146,8 +149,10 @@ def _guess_place(table: Table, columns: Sequence[int], hints: TableHints) -> str
         return "none"
     if hints.usual_label_column:
         return hints.usual_label_column
-    if table.name.lower().endswith(".tsv") and not words and not table.header:
-        words = ["first"] * (hints.unlabelled_width in (None, len(columns) - 1))
+    is_tsv = table.name.lower().endswith(".tsv")
+    has_room_for_label = hints.unlabelled_width in (None, len(columns) - 1)
+    if is_tsv and has_room_for_label and not words and not table.header:
+        words = ["first"]
     likely = words or [end for end, cells in ends.items() if _are_classes(cells)]
     if not likely and table.header:  # A name among numbered steps stands out.
         stems = [re.sub(r"[\d.,]+", "", table.header[n]) for n in columns]

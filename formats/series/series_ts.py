@@ -34,7 +34,11 @@ def parse_ts(text: str, name: str) -> SeriesFile:
     def is_set(key: str) -> bool:
         return [word.lower() for word in header.get(key, [])[:1]] == ["true"]
 
-    task = "classification" if is_set("@classlabel") else "regression" * is_set("@targetlabel")
+    task = ""
+    if is_set("@classlabel"):
+        task = "classification"
+    elif is_set("@targetlabel"):
+        task = "regression"
     series, labels = list[NDArray[Any]](), []
     for number, line in lines:
         parts = (_STAMPED.sub(r"\1", line) if is_set("@timestamps") else line).split(":")

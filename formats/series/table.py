@@ -40,7 +40,7 @@ class Table:
         return max(len(row.cells) for row in self.rows)
 
     def numbers(self, row: Row, cells: Sequence[str]) -> NDArray[np.float64]:
-        """NaN where a cell is missing."""
+        """Parse the cells as numbers, with NaN for a missing one."""
         for cell in cells:
             if not is_number(cell) and cell.lower() not in MISSING:
                 raise self.error(row, f'"{cell[:40]}" is not a finite number.')
@@ -53,7 +53,7 @@ class Table:
 
 
 def parse(text: str, name: str, names: Sequence[str]) -> Table:
-    """A cell that is one of `names` marks the header, which may otherwise be all numbers."""
+    """Parse a table. A row that holds one of `names` is the header, even if it has numbers."""
     rows, start, named = _rows(text, name), 0, None
     for start, row in enumerate(rows[:_MAX_TITLES]):
         following = rows[start + 1 : start + _SAMPLED_ROWS]
@@ -96,13 +96,13 @@ def _rows(text: str, name: str) -> list[Row]:
 
 
 def _separator(lines: Sequence[str]) -> str:
-    """Beside any of the others, a comma is a decimal mark."""
+    """Detect the separator. If another one is present, commas are decimal marks."""
     bare = [_QUOTED.sub("x", line).strip() for line in lines]
     return next((x for x in "\t;|," if 2 * sum(x in line for line in bare) > len(bare)), " ")
 
 
 def _has_name(row: Row, following: Sequence[Row], names: Sequence[str]) -> bool:
-    """A title such as "Label: walking" is narrower, and a class called "y" comes again."""
+    """Return whether `row` is a header, and not a narrow title or a row with a class "y"."""
     is_wide = not following or 2 * len(row.cells) > len(following[-1].cells)
     return is_wide and any(
         cell.lower() in names
@@ -130,7 +130,7 @@ def _words(row: Row) -> int:
 
 
 def _check_decimal_marks(table: Table) -> None:
-    """With both marks in one file, one of them may separate thousands."""
+    """Refuse a file with both decimal marks, since one of them may separate thousands."""
     found: dict[str, tuple[Row, str]] = {}
     for row in table.rows:
         for mark in {".", ","}.intersection("".join(row.cells)).difference(found):

@@ -1,4 +1,4 @@
-"""A model's layers, and the nets and the solver that are made of them."""
+"""A model's layers, and the nets and the solver that are built from them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ..data.targets import LabelEncoder
 from .net_builder import NetBuilder
 
 Architecture = Callable[[NetBuilder, str], str]
-"""Adds the layers from the standardised series to one score for each output."""
+"""A function that adds the layers from the standardised series to one score for each output."""
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class TrainingConfig:
     regularization_rate: float
     batch_size: int = 32
     class_weights: tuple[float, ...] = ()
-    decay_steps: int = 0  # over which the rate warms up and falls to 0; with none, it is constant
+    decay_steps: int = 0  # The rate warms up and falls to 0 over these steps. 0 keeps it constant.
 
 
 @dataclass(frozen=True)
 class Design:
-    """`layers` lead from "data", and "mask" if there is one, to "output".
+    """A model's layers, which lead from "data" (and "mask", if any) to "output".
 
-    With classes, "output" is the softmax of "scores". In regression, errors are measured in units
-    of `spreads`, one for each output.
+    In classification, "output" is the softmax of "scores". In regression, errors are divided by
+    `spreads`, the standard deviation of each target. Pickled models store the field names.
     """
 
     layers: Sequence[pb.LayerParameter]
@@ -42,21 +42,21 @@ class Design:
 
     @staticmethod
     def of(
-        architecture: Architecture, layout: Layout, coding: LabelEncoder, train: Examples
+        architecture: Architecture, layout: Layout, encoder: LabelEncoder, train: Examples
     ) -> "Design":
-        """Inputs and targets are standardised by the moments of `train`."""
-        net, (mean, std) = NetBuilder(layout, coding.outputs, coding.task), train.series.moments()
+        """Build the layers, standardising inputs and targets by the moments of `train`."""
+        net, (mean, std) = NetBuilder(layout, encoder.outputs, encoder.task), train.series.moments()
         x = net.fixed("Scale", net.fixed("Bias", "data", [-mean]), [1 / std], name="scaled")
         scores = architecture(net, net.masked(x))
-        if coding.labels:
+        if encoder.labels:
             if scores != "scores":
                 net.layers[-1].top[0] = "scores"
             net.add("Softmax", "scores", name="output")
-            return Design(net.layers, layout, coding)
+            return Design(net.layers, layout, encoder)
         mean, std = train.targets.mean(0, np.float64), train.targets.std(0, np.float64)
         std = np.where(std > 0, std, 1)
         net.fixed("Scale", scores, [std, mean], name="output", scale_param={"bias_term": True})
-        return Design(net.layers, layout, coding, tuple(std.tolist()))
+        return Design(net.layers, layout, encoder, tuple(std.tolist()))
 
     @property
     def inputs(self) -> list[str]:
@@ -66,17 +66,17 @@ class Design:
         steps, channels = self.layout.steps, self.layout.channels
         shapes = {"data": [batch, channels, steps], "mask": [batch, 1, steps]}
         shapes["label"] = [batch] if self.coding.labels else [batch, self.coding.outputs]
-        tops = self.inputs + ["label"] * is_labelled
+        tops = [*self.inputs, "label"] if is_labelled else self.inputs
         settings = pb.InputParameter(shape=[pb.BlobShape(dim=shapes[top]) for top in tops])
         return pb.LayerParameter(name="input", type="Input", top=tops, input_param=settings)
 
     def predicting_net(self, batch: int) -> pb.NetParameter:
         return pb.NetParameter(layer=[self.input_layer(batch), *self.layers])
 
-    def training_net(self, source: pb.LayerParameter, recipe: TrainingConfig) -> pb.NetParameter:
+    def training_net(self, source: pb.LayerParameter, config: TrainingConfig) -> pb.NetParameter:
         net = NetBuilder(self.layout, self.coding.outputs, self.coding.task)
         if self.coding.labels:
-            weights = {"class_weight": recipe.class_weights}
+            weights = {"class_weight": config.class_weights}
             net.add("SoftmaxWithLoss", "scores", "label", name="loss", loss_param=weights)
         else:
             units = [1 / np.array(self.spreads)]
@@ -86,7 +86,7 @@ class Design:
         return pb.NetParameter(layer=[source, *self.layers, *net.layers])
 
     def measuring_net(self, batch: int) -> pb.NetParameter | None:
-        """Each of its passes adds the batch's statistics to those of each BatchNorm."""
+        """Return a net whose passes accumulate BatchNorm's statistics, or None if it has none."""
         net = self.predicting_net(batch)
         places = [n for n, layer in enumerate(net.layer) if layer.type == "BatchNorm"]
         for place in places:
@@ -96,18 +96,18 @@ class Design:
         return net if places else None
 
 
-def solver_for(recipe: TrainingConfig, **fields: Any) -> pb.SolverParameter:
-    """Adam as Keras has it. Keras adds r * w^2 to the loss, whose slope is 2 r w."""
+def solver_for(config: TrainingConfig, **fields: Any) -> pb.SolverParameter:
+    """Configure Adam as in Keras, whose penalty r * w^2 equals a weight decay of 2 r."""
     solver = pb.SolverParameter(type="Adam", momentum=0.9, momentum2=0.999, delta=1e-7, **fields)
-    solver.base_lr, solver.weight_decay = recipe.learning_rate, 2 * recipe.regularization_rate
-    solver.lr_policy = "cosine" if recipe.decay_steps else "fixed"
-    if recipe.decay_steps:
-        solver.max_iter, solver.warmup_iter = recipe.decay_steps, recipe.decay_steps // 20
+    solver.base_lr, solver.weight_decay = config.learning_rate, 2 * config.regularization_rate
+    solver.lr_policy = "cosine" if config.decay_steps else "fixed"
+    if config.decay_steps:
+        solver.max_iter, solver.warmup_iter = config.decay_steps, config.decay_steps // 20
     return solver
 
 
 def written_architecture(given: str | pb.NetParameter) -> Architecture:
-    """A user's own layers, which read "series" and end in "scores"."""
+    """Wrap a user's own layers, which read "series" and end in "scores"."""
     layers = parse_net(given, "layers").message.layer if isinstance(given, str) else given.layer
     if not any("scores" in layer.top for layer in layers):
         raise CupressoError('The layers must read the blob "series", and end in the top "scores".')

@@ -44,20 +44,20 @@ def metric_names(given: str | Sequence[str] | None, task: Task) -> list[str]:
         if name not in _METRICS:
             hint = did_you_mean(str(name), _METRICS) or f" Use one of {', '.join(_METRICS)}."
             raise CupressoError(f'Unknown metric "{name}".{hint}')
-        if task is Task.regression and is_gain(name):
+        if task is Task.regression and higher_is_better(name):
             raise CupressoError(f"The metric {name} has no meaning in regression.")
     return names
 
 
-def is_gain(name: str) -> bool:
-    """Whether more is better."""
+def higher_is_better(name: str) -> bool:
+    """Return whether a higher value of the metric is better."""
     return _METRICS.get(name) is _accuracy
 
 
 def scores(
     outputs: Floats, targets: Floats, names: Sequence[str], class_weights: Sequence[float] = ()
 ) -> dict[str, float]:
-    """The loss, which is the cross-entropy or the mean squared error, and then each metric."""
+    """Return the loss (cross-entropy or mean squared error), followed by each metric."""
     found = outputs.astype(np.float64)
     if targets.ndim == 2:
         wanted = targets.astype(np.float64)

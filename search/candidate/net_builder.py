@@ -37,14 +37,14 @@ class NetBuilder:
         return name
 
     def fixed(self, kind: str, x: str, values: Sequence[ArrayLike], **fields: Any) -> str:
-        """A layer whose parameters stand in the prototxt, and never learn."""
+        """Add a layer with frozen parameters, whose values are written in the prototxt."""
         blobs = [to_proto(StoredBlob(np.asarray(each, np.float32))) for each in values]
         return self.add(kind, x, blobs=blobs, param=[FROZEN] * len(blobs), **fields)
 
     def convolve(
         self, x: str, filters: int, kernel: int, is_penalised: bool = False, **settings: Any
     ) -> str:
-        """Keeps the length. It has no bias, which the BatchNorm after it would cancel."""
+        """Add a convolution that keeps the length. It has no bias, since BatchNorm follows."""
         settings = same_length(kernel, settings.get("dilation", [1])[0]) | settings
         settings |= {"num_output": filters, "weight_filler": LECUN}
         param = [] if is_penalised else [UNPENALISED]
@@ -62,7 +62,7 @@ class NetBuilder:
         return self.add("Mask", x, *self.masks) if self.masks else x
 
     def average(self, x: str) -> str:
-        """Over time."""
+        """Add an average over time."""
         settings = {"pool": "AVE", "global_pooling": True}
         return self.add("Pooling", x, *self.masks, pooling_param=settings)
 
@@ -74,7 +74,7 @@ class NetBuilder:
         return self.add("InnerProduct", x, param=param, inner_product_param=settings)
 
     def shorten(self, x: str, stride: int, filters: int) -> str:
-        """A small convolution and a pooling, after which long series cost `stride` times less."""
+        """Add a small convolution and a pooling that shorten the series by `stride`."""
         if (stride := min(stride, self.steps)) == 1:
             return x
         x = self.rectify(self.normalise(self.convolve(x, filters, _STEM_KERNEL)))
@@ -85,7 +85,7 @@ class NetBuilder:
 
 
 def same_length(kernel: int, dilation: int = 1) -> dict[str, Any]:
-    """As in Keras, an even kernel pads one more at the end."""
+    """Return settings that keep the length. As in Keras, an even kernel pads more at the end."""
     before, odd = divmod(dilation * (kernel - 1), 2)
     uneven = {"pad_end": [before + 1]} if odd else {}
     return {"kernel_size": [kernel], "pad": [before], "bias_term": False, **uneven}

@@ -1,4 +1,4 @@
-"""Which files in a model's folder Cupresso has written, and so may replace."""
+"""Decides which files in a model's folder Cupresso has written, and so may replace."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ TRAINING_FILES = "train_test.prototxt", "solver.prototxt", "data.txt", "data.h5"
 
 
 def earlier_facts(folder: Path) -> dict[str, Any]:
-    """The content of the folder's model.json, or nothing if that is not a saved model's."""
+    """Return the content of the folder's model.json, or {} if it is not a saved model's."""
     try:
         facts = json.loads(read_file(folder / FACTS, MAX_BYTES))
     except (CupressoError, ValueError, RecursionError):
@@ -34,7 +34,7 @@ def checksum(path: StrPath) -> str:
 
 
 def refuse_foreign_files(folder: Path, names: Iterable[str]) -> None:
-    """Raises unless each of these files is missing, or is as an earlier save has left it."""
+    """Raise an error unless each of these files is missing, or unchanged since it was saved."""
     facts = earlier_facts(folder)
 
     def is_own(path: StrPath) -> bool:

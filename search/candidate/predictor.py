@@ -1,4 +1,4 @@
-"""Puts series through a design's nets on the engine."""
+"""Runs series through a design's nets on the engine."""
 
 from functools import cache
 from typing import Any
@@ -22,8 +22,8 @@ from ..data.series import Floats, Series
 from .design import Design
 from .weights import Weights
 
-PLACE = SourceLocation.unknown("the model")
-# A predicting pass takes at most so many series, and so many of their steps.
+LOCATION = SourceLocation.unknown("the model")
+# The most series, and the most time steps in all, that one prediction pass takes.
 _MAX_SERIES, _MAX_STEPS = 64, 1 << 13
 
 
@@ -39,7 +39,7 @@ class Predictor:
         return Predictor(net, runner_for(net, Workspace(net.backend)))
 
     def __call__(self, series: Series) -> Floats:
-        """All passes have one size, and so one plan. The last is filled up with repeats."""
+        """Predict in batches of one size, padding the last with repeats, so one plan serves."""
         most = max(1, min(_MAX_SERIES, _MAX_STEPS // series.layout.steps))
         passes = -(-len(series) // most)
         outputs = []
@@ -50,9 +50,9 @@ class Predictor:
 
 
 def build_net(design: Design, gpu: int | None = None) -> Net:
-    """For prediction, with no weights yet."""
+    """Build the prediction net, without loading any weights."""
     with quiet():
-        source = Parsed(design.predicting_net(1), PLACE)
+        source = Parsed(design.predicting_net(1), LOCATION)
         net = Net(source, pb.NetState(phase=pb.TEST), Session(backend_for(gpu)))
     check_output(net, design)
     return net

@@ -42,15 +42,15 @@ _STEPS = 1000
 class Saved:
     design: Design
     weights: Weights
-    recipe: TrainingConfig
+    config: TrainingConfig
     metrics: Sequence[str]
-    columns: Sequence[str] = ()  # of the table that it was trained on
+    columns: Sequence[str] = ()  # the column names of the table that it was trained on
 
 
 def write_model(
     path: StrPath, saved: Saved, examples: Examples | None = None, searched: str | None = None
 ) -> None:
-    """An earlier model in the folder stays whole until all the new files are.
+    """Save a model. An earlier one in the folder stays intact until all new files are written.
 
     `examples` are for `caffe test` and `caffe train`. `searched` is a digest of a search's data.
     """
@@ -58,7 +58,7 @@ def write_model(
     names = MODEL_FILES + TRAINING_FILES if examples else MODEL_FILES
     refuse_foreign_files(folder, names)
     facts = {"version": VERSION, **asdict(design.coding), "layout": asdict(design.layout)}
-    facts |= {"spreads": design.spreads, "recipe": asdict(saved.recipe), "metrics": saved.metrics}
+    facts |= {"spreads": design.spreads, "recipe": asdict(saved.config), "metrics": saved.metrics}
     facts |= {"columns": saved.columns, "searched": searched}
     types = {layer.name: layer.type for layer in design.layers}
     layers = [
@@ -76,7 +76,7 @@ def write_model(
 
 
 def _write_training_files(paths: Mapping[str, Path], saved: Saved, examples: Examples) -> None:
-    """A net that reads `examples`, and a solver that trains it from the start."""
+    """Write a net that reads `examples`, and a solver that trains it from scratch."""
     net_name, solver_name, list_name, data_name = TRAINING_FILES
     if saved.design.coding.labels:  # Caffe's losses take no label that is not a class.
         examples = examples[np.flatnonzero(examples.targets != UNKNOWN)]
@@ -95,15 +95,15 @@ def _write_training_files(paths: Mapping[str, Path], saved: Saved, examples: Exa
             name="input", type="HDF5Data", top=tops, include=rule, hdf5_data_param=settings
         )
 
-    net = design.training_net(source(pb.TEST, 1), saved.recipe)
-    net.layer.insert(0, source(pb.TRAIN, saved.recipe.batch_size))
+    net = design.training_net(source(pb.TEST, 1), saved.config)
+    net.layer.insert(0, source(pb.TRAIN, saved.config.batch_size))
     if design.coding.labels:
         net.layer.add(
             name="accuracy", type="Accuracy", bottom=["output", "label"], top=["accuracy"]
         )
     paths[net_name].write_bytes(_text(net))
     solver = solver_for(
-        saved.recipe, net=net_name, paths_from_file=True, max_iter=_STEPS, display=100
+        saved.config, net=net_name, paths_from_file=True, max_iter=_STEPS, display=100
     )
     paths[solver_name].write_bytes(_text(solver))
 
@@ -116,11 +116,11 @@ def read_model(path: StrPath) -> Saved:
         facts = json.loads(read_file(folder / FACTS, MAX_BYTES))
         if facts["version"] > VERSION:
             raise CupressoError(f"{path}: a later version of Cupresso wrote this model. Upgrade.")
-        coding, layout = (
+        encoder, layout = (
             LabelEncoder(facts["outputs"], tuple(facts["labels"])),
             Layout(**facts["layout"]),
         )
-        recipe = TrainingConfig(
+        config = TrainingConfig(
             **facts["recipe"] | {"class_weights": tuple(facts["recipe"]["class_weights"])}
         )
         spreads, metrics, columns = (tuple(facts[x]) for x in ("spreads", "metrics", "columns"))
@@ -128,7 +128,7 @@ def read_model(path: StrPath) -> Saved:
         raise CupressoError(f"{folder / FACTS}: the file is damaged ({error!r}).") from error
     layers = [layer for layer in read_net(folder / NET).message.layer if layer.type != "Input"]
     weights = Weights(read_weights(folder / WEIGHTS))
-    return Saved(Design(layers, layout, coding, spreads), weights, recipe, metrics, columns)
+    return Saved(Design(layers, layout, encoder, spreads), weights, config, metrics, columns)
 
 
 def make_folder(path: StrPath) -> Path:

@@ -1,4 +1,4 @@
-"""One candidate's solver, fed from arrays. Only while this exists is the candidate in memory."""
+"""One candidate's solver, fed from arrays. The candidate is in memory only while it trains."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from ...protos.prototxt import Parsed
 from ..data.dataset import Examples
 from ..data.series import Floats, Rows, Series
 from .design import Design, TrainingConfig, solver_for
-from .predictor import PLACE, Predictor, backend_for, check_output, feed, output_of
+from .predictor import LOCATION, Predictor, backend_for, check_output, feed, output_of
 from .weights import Weights
 
 _NEVER = 2**31 - 1
@@ -27,24 +27,24 @@ class Training:
     def __init__(
         self,
         design: Design,
-        recipe: TrainingConfig,
+        config: TrainingConfig,
         examples: Examples,
         seed: int,
         gpu: int | None = None,
         start: Weights | None = None,
     ) -> None:
         self._examples, self._generator = examples, np.random.default_rng(seed)
-        # An epoch's batches have one size: that needs one plan, and leaves BatchNorm no tiny one.
-        self.epoch_steps = -(-len(examples) // recipe.batch_size)
+        # Equal batches need only one plan, and never give BatchNorm a tiny last batch.
+        self.epoch_steps = -(-len(examples) // config.batch_size)
         self._batch = batch = -(-len(examples) // self.epoch_steps)
         self._batches = self._endless_batches()
         others = [design.predicting_net(1), *filter(None, [design.measuring_net(batch)])]
-        spec = solver_for(recipe, max_iter=_NEVER, random_seed=seed, test_net_param=others)
-        spec.train_net_param.CopyFrom(design.training_net(design.input_layer(batch, True), recipe))
+        spec = solver_for(config, max_iter=_NEVER, random_seed=seed, test_net_param=others)
+        spec.train_net_param.CopyFrom(design.training_net(design.input_layer(batch, True), config))
         spec.test_iter[:] = [1] * len(others)
         spec.test_interval, spec.test_initialization = _NEVER, False
         with quiet():
-            self._solver = solver = Solver(Parsed(spec, PLACE), backend_for(gpu))
+            self._solver = solver = Solver(Parsed(spec, LOCATION), backend_for(gpu))
             if start is not None:
                 copy_layers([solver.net], list(start), "the model's weights")
         check_output(solver.test_nets[0], design)
@@ -60,7 +60,7 @@ class Training:
         spec.max_iter, spec.warmup_iter = steps, min(spec.warmup_iter, steps // 20)
 
     def step(self) -> tuple[Floats, Floats]:
-        """Returns the batch's outputs and targets."""
+        """Train on one batch, and return its outputs and targets."""
         batch = self._examples[next(self._batches)]
         feed(self._solver.net, batch.series, batch.targets)
         self._is_measured = False
@@ -75,7 +75,7 @@ class Training:
         return _finite(self._predictor(series))
 
     def weights(self) -> Weights:
-        """On a CPU they may be the net's own memory, so take no step after this."""
+        """Return the weights. On a CPU they may alias the net's memory, so stop training first."""
         self._measure()
         layers = self._solver.test_nets[0].layers
         return Weights(
@@ -89,14 +89,15 @@ class Training:
         return StoredBlob(_finite(strided(flat, blob.data, span.start)))
 
     def _measure(self) -> None:
-        """Running averages lag far behind the weights when an epoch is a few steps."""
+        """Recompute BatchNorm's statistics, whose running averages lag when epochs are short."""
         if self._is_measured or len(self._solver.test_nets) < 2:
             return
         net, runner = self._solver.test_nets[1], self._solver.trainer.testers[1]
         for layer in net.layers:
-            for blob in layer.blobs if layer.spec.type == "BatchNorm" else ():
-                net.backend.write(blob.data, 0)
-        # Its own generator, so that validating changes nothing in the training.
+            if layer.spec.type == "BatchNorm":
+                for blob in layer.blobs:
+                    net.backend.write(blob.data, 0)
+        # A separate generator keeps validation from changing the training.
         epoch = self._epoch(np.random.default_rng(0))
         for rows in epoch[: -(-_MAX_MEASURED // self._batch)]:
             feed(net, self._examples.series[rows])
@@ -104,7 +105,7 @@ class Training:
         self._is_measured = True
 
     def _epoch(self, generator: np.random.Generator) -> Rows:
-        """A row for each batch. The last is filled up from the first."""
+        """Return a row of indices for each batch. The last row is padded from the first."""
         return np.resize(
             generator.permutation(len(self._examples)), (self.epoch_steps, self._batch)
         )

@@ -1,4 +1,4 @@
-"""A model's weights while no net holds them. Large ones wait on disk."""
+"""Stores a model's weights while no net holds them."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _MAX_IN_MEMORY = 1 << 20  # bytes
 
 
 class Weights:
-    """So that a list of trained models takes hardly more memory than one."""
+    """Keeps large weights in a temporary file, so that many trained models take little memory."""
 
     def __init__(self, layers: Iterable[StoredLayer]) -> None:
         self._layers = [StoredLayer(layer.name, layer.blobs) for layer in layers if layer.blobs]
@@ -34,7 +34,7 @@ class Weights:
         return iter(layers)
 
     def __reduce__(self) -> tuple[type["Weights"], tuple[list[StoredLayer]]]:
-        """A copy must outlive this one's file."""
+        """Pickle the values themselves, since a copy must outlive this object's file."""
         return Weights, (list(self),)
 
 

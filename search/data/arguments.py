@@ -11,7 +11,7 @@ from ...spelling import did_you_mean
 
 
 class UnknownKeyword(CupressoError, TypeError):
-    """Python's own functions raise a TypeError for one."""
+    """Is also a TypeError, which is what Python raises for an unknown keyword."""
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:
@@ -21,7 +21,7 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
 
 
 def new_seed(*origin: int) -> int:
-    """A function of `origin`. With none, it follows NumPy's global seed, as scripts expect."""
+    """Derive a seed from `origin`, or draw one from NumPy's global generator if it is empty."""
     if not origin:
         return int(np.random.randint(2**31 - 1))
     entropy = [check_count(number, "The seed", least=0) for number in origin]

@@ -1,4 +1,4 @@
-"""Series together with their targets, and fair samples of them."""
+"""Series together with their targets, and stratified samples of them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +18,9 @@ class Examples:
 
     @staticmethod
     def of(
-        x: Any, y: Any, coding: LabelEncoder, layout: Layout, names: tuple[str, str]
+        x: Any, y: Any, encoder: LabelEncoder, layout: Layout, names: tuple[str, str]
     ) -> "Examples":
-        series, targets = as_series(x, names[0]), coding.encode(y, names[1])
+        series, targets = as_series(x, names[0]), encoder.encode(y, names[1])
         if len(series) != len(targets):
             raise CupressoError(
                 f"{names[0]} has {len(series)} series, but {names[1]} has {len(targets)} labels. "
@@ -35,13 +35,13 @@ class Examples:
         return Examples(self.series[rows], self.targets[rows])
 
     def split(self, count: int, generator: np.random.Generator) -> tuple["Examples", "Examples"]:
-        """A stratified sample of `count`, and the rest. Every class is sampled before any twice."""
-        order = _fair_order(self.targets, generator)
+        """Return a stratified sample of `count`, and the rest. No class repeats until all occur."""
+        order = _stratified_order(self.targets, generator)
         return self[np.sort(order[:count])], self[np.sort(order[count:])]
 
 
 def unbatched(x: Any, y: Any, name: str) -> tuple[Any, Any]:
-    """With no `y`, `x` is a sequence of batches, each a pair of series and labels."""
+    """Return (x, y). If `y` is None, join the batches in `x`, each a pair of series and labels."""
     if y is not None:
         return x, y
     try:
@@ -55,8 +55,8 @@ def unbatched(x: Any, y: Any, name: str) -> tuple[Any, Any]:
         ) from error
 
 
-def _fair_order(targets: Floats, generator: np.random.Generator) -> Rows:
-    """Every start of it has the classes, or the quantiles of the first target, in proportion."""
+def _stratified_order(targets: Floats, generator: np.random.Generator) -> Rows:
+    """Return an order in which every prefix is stratified by class, or by the first target."""
     strata: NDArray[Any] = targets
     if targets.ndim == 2:
         ranks = targets[:, 0].argsort(kind="stable").argsort()

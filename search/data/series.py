@@ -1,4 +1,4 @@
-"""Users' series, in any of the forms that they come in, as one checked array."""
+"""Converts users' series, in any accepted form, to one checked array."""
 
 import logging
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Rows = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Layout:
-    """What a net takes. If `is_masked`, a series may have fewer steps."""
+    """The input shape of a net. If `is_masked` is set, a series may have fewer steps."""
 
     steps: int
     channels: int
@@ -50,7 +50,7 @@ class Series:
         return [values[:length] for values, length in zip(self.values, self.lengths, strict=True)]
 
     def fitted_to(self, layout: Layout, name: str) -> "Series":
-        """Padded to the layout's steps. A longer series is resampled to that many."""
+        """Pad the series to the layout's length, and resample those that are longer."""
         check_layout(self.layout, layout, name)
         if self.layout.steps == layout.steps:
             return self
@@ -60,15 +60,15 @@ class Series:
         return _padded([resampled(x, min(len(x), layout.steps)) for x in self.each()], layout.steps)
 
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each channel's mean and deviation. A constant channel's deviation counts as 1."""
+        """Return each channel's mean and standard deviation, which is 1 for a constant one."""
         count = self.lengths.sum()
         mean = self.values.sum((0, 1), np.float64) / count
-        spread = np.sqrt(sum(np.square(x - mean).sum(0) for x in self.each()) / count)
-        return mean, np.where(spread > 1e-7 * np.abs(mean) + 1e-30, spread, 1)
+        std = np.sqrt(sum(np.square(x - mean).sum(0) for x in self.each()) / count)
+        return mean, np.where(std > 1e-7 * np.abs(mean) + 1e-30, std, 1)
 
 
 def as_series(given: Any, name: str) -> Series:
-    """An array of (series, steps, channels) or (series, steps), or a list of single series."""
+    """Convert an array of (series, steps, channels) or (series, steps), or a list of series."""
     if isinstance(given, Series):
         return given
     is_list = isinstance(given, list | tuple) or (
@@ -100,7 +100,8 @@ def as_series(given: Any, name: str) -> Series:
 def check_layout(found: Layout, wanted: Layout, name: str) -> None:
     if found.channels == wanted.channels and (wanted.is_masked or found == wanted):
         return
-    expected = f"{'up to ' * wanted.is_masked}{wanted.steps} steps and {wanted.channels} channel(s)"
+    length = f"up to {wanted.steps}" if wanted.is_masked else str(wanted.steps)
+    expected = f"{length} steps and {wanted.channels} channel(s)"
     steps = "unequal lengths" if found.is_masked else f"{found.steps} steps"
     remedy = "Give series like those that it is trained on."
     if (found.channels, found.steps) == (wanted.steps, wanted.channels):
@@ -112,7 +113,7 @@ def check_layout(found: Layout, wanted: Layout, name: str) -> None:
 
 
 def common_layout(first: Series, second: Series) -> Layout:
-    """For training on `first` and validating on `second`."""
+    """Return the layout for training on `first` and validating on `second`."""
     one, other = first.layout, second.layout
     if one.is_masked or other.is_masked:
         return Layout(max(one.steps, other.steps), one.channels, is_masked=True)
@@ -120,7 +121,7 @@ def common_layout(first: Series, second: Series) -> Layout:
 
 
 def resampled(values: Floats, steps: int) -> Floats:
-    """One series, stretched or squeezed along straight lines."""
+    """Resample one series to `steps` by linear interpolation."""
     if len(values) == steps:
         return values
     old, new = np.arange(len(values)), np.linspace(0, len(values) - 1, steps)

@@ -1,4 +1,4 @@
-"""What is to be learnt: classes or numbers, and how users' labels map to a net's."""
+"""Infers the task from users' labels, and encodes the labels as a net's targets."""
 
 import logging
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class LabelEncoder:
         return Task.classification if self.labels else Task.regression
 
     def encode(self, given: Any, name: str) -> Floats:
-        """The number of each class, or (series, outputs) of values."""
+        """Return the index of each class, or in regression an array of (series, outputs)."""
         y = _checked(given, name)
         if self.labels and y.ndim == 1:
             return self._class_numbers(y, name)
@@ -48,7 +48,7 @@ class LabelEncoder:
         return np.asarray(y.argmax(1) if self.labels else y, np.float32)
 
     def class_weights(self, given: Mapping[Any, float] | None) -> tuple[float, ...]:
-        """Keys are the labels or, as in Keras, their numbers. A class left out has weight 1."""
+        """Return each class's weight, 1 by default. Keys are labels or, as in Keras, indices."""
         if not given:
             return ()
         if not self.labels:
@@ -75,16 +75,16 @@ class LabelEncoder:
         return np.array(known, np.float32)[places]
 
 
-def coding_for(
+def encoder_for(
     given: Any, name: str, task: str | None = None, outputs: int | None = None
 ) -> LabelEncoder:
-    """From the training labels. `task` and `outputs` are read off them unless given."""
+    """Build the encoder for the training labels, inferring `task` and `outputs` if not given."""
     y = _checked(given, name)
     if as_task(task or _guess_task(y, name)) is Task.regression:
-        coding = LabelEncoder(outputs or y[0].size)
-        if not np.ptp(coding.encode(y, name), axis=0).any():
+        encoder = LabelEncoder(outputs or y[0].size)
+        if not np.ptp(encoder.encode(y, name), axis=0).any():
             raise CupressoError(f"{name} has one value throughout, so there is nothing to learn.")
-        return coding
+        return encoder
     found = np.unique(y.argmax(1) if y.ndim == 2 else y).tolist()
     labels = tuple(map(_plain, found))
     if y.ndim == 2 or (outputs and set(labels) <= set(range(outputs))):
@@ -93,10 +93,10 @@ def coding_for(
         raise CupressoError(
             f"{name} has {len(labels)} classes, but the model has {outputs} outputs."
         )
-    coding = LabelEncoder(len(labels), labels)
-    if len(np.unique(coding.encode(y, name))) < 2:
+    encoder = LabelEncoder(len(labels), labels)
+    if len(np.unique(encoder.encode(y, name))) < 2:
         raise CupressoError(f'{name} has a single class, "{_plain(found[0])}". Give at least two.')
-    return coding
+    return encoder
 
 
 def as_task(task: str) -> Task:
@@ -123,7 +123,7 @@ def _guess_task(y: NDArray[Any], name: str) -> Task:
 
 
 def _checked(given: Any, name: str) -> NDArray[Any]:
-    """With one axis, or with two and several columns."""
+    """Check the labels, and return them as a vector or as a matrix of several columns."""
     y = np.asarray(given)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
@@ -151,5 +151,5 @@ def _is_one_hot(y: NDArray[Any]) -> bool:
 
 
 def _plain(label: Label) -> Label:
-    """1.0 and 1 are one class."""
+    """Convert whole floats to int, so that 1.0 and 1 are one class."""
     return int(label) if isinstance(label, float) and label.is_integer() else label

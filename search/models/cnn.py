@@ -23,7 +23,7 @@ class CNN(Family):
         drawn = {"filters": filters, "fc_hidden_nodes": first}
         return drawn | ({"further_fc_hidden_nodes": further} if further else {})
 
-    def sketch(
+    def add_layers(
         self,
         net: NetBuilder,
         x: str,

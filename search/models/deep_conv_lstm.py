@@ -9,7 +9,7 @@ _LSTM = {"weight_filler": GLOROT, "hidden_filler": {"type": "orthogonal"}, "forg
 
 
 class DeepConvLSTM(Family):
-    """Convolutions that treat each channel alike and apart, then LSTMs (Ordóñez and Roggen)."""
+    """Convolutions applied to each channel separately, then LSTMs (Ordóñez and Roggen)."""
 
     model_name = "DeepConvLSTM"
     stem_filters = 4  # Its work grows with the channels.
@@ -26,7 +26,7 @@ class DeepConvLSTM(Family):
             "lstm_dims": [draw("lstm_dims", n) for n in range(draw("lstm_layers"))],
         }
 
-    def sketch(
+    def add_layers(
         self, net: NetBuilder, x: str, filters: Sequence[int], lstm_dims: Sequence[int]
     ) -> str:
         cont, x = _continuation(net, x), _permute(net, x, 0, 2, 1)
@@ -51,7 +51,7 @@ def _permute(net: NetBuilder, x: str, *order: int) -> str:
 
 
 def _continuation(net: NetBuilder, x: str) -> str:
-    """(steps, batch): 0 at the first step, and 1 after it."""
+    """Return the LSTM's `cont` input of (steps, batch): 0 at the first step, and 1 after it."""
     x = _permute(net, x, 2, 0, 1)
     x = net.add("Reduction", x, reduction_param={"axis": 2}, propagate_down=[False])
     parts = enumerate(_split_at(net, x, 1, keeps_both=True))
@@ -60,7 +60,7 @@ def _continuation(net: NetBuilder, x: str) -> str:
 
 
 def _split_at(net: NetBuilder, x: str, step: int, keeps_both: bool = False) -> list[str]:
-    """The steps before and from `step`, where time is the first axis and has that many."""
+    """Slice `x`, whose first axis is time, before `step`. A single step stays whole."""
     if net.steps == 1:
         return [x]
     tops = [f"{x}_early", f"{x}_late"]

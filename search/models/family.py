@@ -1,4 +1,4 @@
-"""What the families share: their ranges, and how a candidate is drawn from them."""
+"""The base class of the model families, which samples candidates from their ranges."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ Hyperparameters = dict[str, Any]
 
 
 class Sampler(Protocol):
-    """Draws with both ends included. An Optuna trial is such a thing."""
+    """Samples from ranges that include both ends. An Optuna trial satisfies this protocol."""
 
     def suggest_int(self, name: str, low: int, high: int) -> int: ...
 
     def suggest_float(self, name: str, low: float, high: float) -> float: ...
 
 
-class RandomDice:
+class RandomSampler:
     def __init__(self, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
 
@@ -40,7 +40,7 @@ class RandomDice:
 
 @dataclass(frozen=True)
 class Span:
-    """Whole numbers, whose two keywords are `pattern` with "min" and with "max" in it."""
+    """A range of integers. Its two keywords are `pattern` filled with "min" and with "max"."""
 
     pattern: str
     usual: tuple[int, int]  # mcfly's
@@ -51,7 +51,7 @@ class Span:
         return [self.pattern.format(end) for end in ("min", "max")]
 
     def ends(self, given: Mapping[str, Any], defaults: tuple[int, int]) -> tuple[int, int]:
-        """An end that is not given makes way for one that is."""
+        """Return (low, high). A default end moves if it conflicts with an end that is given."""
         low, high = (check_count(given[x], x) if x in given else None for x in self.keywords)
         low = low or min(defaults[0], high or defaults[0])
         high = high or max(defaults[1], low)
@@ -66,12 +66,12 @@ _RATES = {
     "learning_rate": (("low_lr", "high_lr"), (-4, -1), (-3, -2)),
     "regularization_rate": (("low_reg", "high_reg"), (-4, -1), (-6, -3)),
 }
-# A quick search shortens long series to between so many steps.
+# A quick search shortens long series to a length in this range.
 _QUICK_STEPS = 64, 400
 
 
 class Family:
-    """`ranges` may hold those of the other families too."""
+    """A family of architectures. `ranges` may also hold the keywords of other families."""
 
     model_name: ClassVar[str]
     spans: ClassVar[Mapping[str, Span]]
@@ -97,7 +97,7 @@ class Family:
         self._ranges = ranges
 
     def generate_hyperparameters(self) -> Hyperparameters:
-        return self.sample(RandomDice(new_seed()))
+        return self.sample(RandomSampler(new_seed()))
 
     def sample(self, sampler: Sampler) -> Hyperparameters:
         drawn: Hyperparameters = {
@@ -112,7 +112,9 @@ class Family:
             if name == "max_kernel_size" and steps:
                 low, high = (min(end, -(-steps // stride)) for end in (low, high))
             label = f"{self.model_name}_{name}{'' if position is None else position}"
-            return sampler.suggest_int(label + f"_at_{stride}" * ("kernel" in name), low, high)
+            if "kernel" in name:
+                label += f"_at_{stride}"
+            return sampler.suggest_int(label, low, high)
 
         return drawn | self.draw(draw) | ({"stride": stride} if stride > 1 else {})
 
@@ -126,7 +128,7 @@ class Family:
         **shape: Any,
     ) -> Model:
         try:
-            signature(self.sketch).bind(None, "", **shape)
+            signature(self.add_layers).bind(None, "", **shape)
         except TypeError as error:
             raise CupressoError(f"{self.model_name}.create_model: {error}.") from error
         layers = partial(self._layers, stride, shape)
@@ -134,17 +136,17 @@ class Family:
         return Model(layers, self.x_shape, self.number_of_classes, task, *rates, self.metrics)
 
     def draw(self, draw: Any) -> Hyperparameters:
-        """The arguments of `sketch`. `draw` takes a key of `spans` and, in a list, a position."""
+        """Sample the arguments of `add_layers`. `draw` takes a key of `spans` and a list index."""
         return {name: draw(name) for name in self.spans}
 
-    def sketch(self, net: NetBuilder, x: str, *args: Any, **kwargs: Any) -> str:
+    def add_layers(self, net: NetBuilder, x: str, *args: Any, **kwargs: Any) -> str:
         raise NotImplementedError
 
     def _layers(self, stride: int, shape: Hyperparameters, net: NetBuilder, x: str) -> str:
-        return self.sketch(net, net.shorten(x, stride, self.stem_filters), **shape)
+        return self.add_layers(net, net.shorten(x, stride, self.stem_filters), **shape)
 
     def _exponents(self, name: str) -> list[float]:
-        """mcfly's code takes 1 for 10^-1, and its manual -1. No rate here is above 1."""
+        """Return a rate's range as exponents of 10. As in mcfly, both 1 and -1 mean 10^-1."""
         keywords, usual, quick = _RATES[name]
         given = [self._ranges.get(keyword) for keyword in keywords]
         if not all(x is None or (isinstance(x, Real) and isfinite(x)) for x in given):
@@ -155,7 +157,7 @@ class Family:
         return sorted(d if x is None else -abs(x) for x, d in zip(given, defaults, strict=True))
 
     def _stride(self, sampler: Sampler) -> int:
-        """The least, doubled any number of times."""
+        """Sample a stride, which is the smallest allowed one times a power of two."""
         defaults, steps = STRIDE.usual, self.x_shape[1]
         if self.is_quick and steps:
             fewest, most = _QUICK_STEPS

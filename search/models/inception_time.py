@@ -16,7 +16,7 @@ class InceptionTime(Family):
         "max_kernel_size": Span("IT_{}_max_kernel_size", (10, 100), (10, 40)),
     }
 
-    def sketch(
+    def add_layers(
         self,
         net: NetBuilder,
         x: str,

@@ -20,7 +20,7 @@ class LITE(Family):
         "max_kernel_size": Span("lite_{}_max_kernel_size", (20, 64), (16, 48)),
     }
 
-    def sketch(
+    def add_layers(
         self, net: NetBuilder, x: str, filters_number: int = 32, max_kernel_size: int = 40
     ) -> str:
         kernels, detectors = halvings(max_kernel_size), _detectors(max(max_kernel_size, 2))
@@ -40,7 +40,7 @@ class LITE(Family):
 
 
 def _detectors(longest: int) -> NDArray[np.float64]:
-    """Rows of `longest` weights, each with its pattern in the middle."""
+    """Return filters of length `longest`, each with its pattern in the middle."""
     sizes = [2**power for power in range(1, longest.bit_length())]
     patterns = [sign * np.resize([-1.0, 1.0], size) for size in sizes for sign in (1, -1)]
     for size in (size for size in sizes if 3 * size <= longest):

@@ -7,7 +7,7 @@ _GROWTH = 1.41
 
 
 class ResNet(Family):
-    """Blocks of three convolutions around which the block's input skips (Wang, Yan and Oates)."""
+    """Residual blocks of three convolutions each (Wang, Yan and Oates)."""
 
     model_name = "ResNet"
     spans: ClassVar = {
@@ -16,7 +16,7 @@ class ResNet(Family):
         "max_kernel_size": Span("resnet_{}_max_kernel_size", (8, 32), (5, 16)),
     }
 
-    def sketch(
+    def add_layers(
         self,
         net: NetBuilder,
         x: str,

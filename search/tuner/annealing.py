@@ -1,4 +1,4 @@
-"""A training whose rate falls to zero at its end, and which ends in time."""
+"""Trains with a learning rate that anneals to zero within a time limit."""
 
 import time
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ _MIN_STEPS = 4
 def anneal(
     model: Model, train: Examples, steps: int, seconds: float
 ) -> Iterator[tuple[Training, dict[str, float]]]:
-    """Yields after each tenth, with the scores of its batches. At the end, the model has weights.
+    """Train, and yield the scores of the batches after each tenth. Finally store the weights.
 
-    If `steps` would take more than `seconds`, the caller's own work included, there are fewer.
+    Fewer than `steps` are taken if they would exceed `seconds`, which includes the caller's work.
     """
     deadline = time.monotonic() + seconds
     model.recipe = replace(model.recipe, decay_steps=steps)
@@ -32,7 +32,7 @@ def anneal(
         while not batches or training.steps < ceil(end * done / ROUNDS):
             batches.append(training.step())
             now = time.monotonic()
-            if training.steps == 1:  # which has compiled kernels, and says nothing of the pace
+            if training.steps == 1:  # The first step compiles kernels, so it is not timed.
                 paced_from = (1, now)
             elif training.steps >= _MIN_STEPS:
                 pace = (now - paced_from[1]) / (training.steps - paced_from[0])

@@ -1,4 +1,4 @@
-"""Which candidates are trained on all the data, and how they become one net."""
+"""Chooses the candidates to train on all the data, and merges them into one net."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ _MAX_PER_FAMILY = 2
 
 
 def choose(results: Sequence[Result], count: int, margin: float) -> list[Result]:
-    """The best, and then those that a small validation set cannot tell from it.
+    """Return the best result, and those whose score is too close to tell from the best.
 
-    Different families err differently, so they come before more of the same. If too few are close,
-    they repeat, and will differ in their seeds.
+    Different families make different errors, so they are preferred to more of one family. If too
+    few results are close, they are repeated, and are then trained with different seeds.
     """
     ranked = sorted((x for x in results if x["status"] == "complete"), key=lambda x: x["score"])
     close = [x for x in ranked if x["score"] <= 1.5 * ranked[0]["score"] + margin]
@@ -30,7 +30,7 @@ def choose(results: Sequence[Result], count: int, margin: float) -> list[Result]
 
 
 def merged(members: Sequence[Model]) -> Model:
-    """One net with the members side by side, whose output is the mean of theirs."""
+    """Return one net that runs the members side by side and averages their outputs."""
     first = members[0].saved
     if len(members) == 1:
         return members[0]

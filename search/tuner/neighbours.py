@@ -11,25 +11,26 @@ from ..data.targets import LabelEncoder
 _BLOCK = 1 << 22  # values in memory at once
 
 
-def predict(train: Examples, series: Series, coding: LabelEncoder, k: int = 1) -> Floats:
-    """The share of the `k` neighbours in each class, or the mean of their targets."""
+def predict(train: Examples, series: Series, encoder: LabelEncoder, k: int = 1) -> Floats:
+    """Return each class's fraction of the `k` neighbours, or the mean of their targets."""
     if not 1 <= k <= len(train):
         raise CupressoError(f"k is {k}, but must lie between 1 and {len(train)}.")
-    centre = train.series.moments()[0]  # Distances between large offsets would cancel.
+    # Centring avoids cancellation when the series have large offsets.
+    mean = train.series.moments()[0]
     size = max(1, min(_BLOCK // train.series.values[0].size, 2048))
     nearest = []
     for start in range(0, len(series), size):
-        ours = _flat(series[start : start + size], centre)
-        parts = (_flat(train.series[n : n + size], centre) for n in range(0, len(train), size))
+        ours = _flat(series[start : start + size], mean)
+        parts = (_flat(train.series[n : n + size], mean) for n in range(0, len(train), size))
         distances = np.hstack([np.square(part).sum(1) - 2 * ours @ part.T for part in parts])
         ranked = distances.argmin(1)[:, None] if k == 1 else distances.argsort(1, kind="stable")
         nearest.append(ranked[:, :k])
     targets = train.targets[np.vstack(nearest)]
-    votes = np.equal.outer(targets, np.arange(coding.outputs)) if coding.labels else targets
+    votes = np.equal.outer(targets, np.arange(encoder.outputs)) if encoder.labels else targets
     return np.asarray(votes.mean(1), np.float32)
 
 
-def _flat(series: Series, centre: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Shorter series are stretched to the full length."""
+def _flat(series: Series, mean: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Centre and flatten the series, after stretching shorter ones to the full length."""
     stretched = np.array([resampled(x, series.layout.steps) for x in series.each()])
-    return np.reshape(stretched - centre, (len(series), -1))
+    return np.reshape(stretched - mean, (len(series), -1))

@@ -21,10 +21,10 @@ _MAX_DEPTH = 8
 
 
 def result_of(
-    model_type: str, hyperparameters: Mapping[str, Any], history: History, is_sound: bool = True
+    model_type: str, hyperparameters: Mapping[str, Any], history: History, is_finite: bool = True
 ) -> Result:
     result = {**hyperparameters, "metrics": history.history, "modeltype": model_type}
-    return dict(plain(result if is_sound else result | {"status": "diverged"}))
+    return dict(plain(result if is_finite else result | {"status": "diverged"}))
 
 
 def read_results(path: StrPath) -> list[Result]:
@@ -46,7 +46,7 @@ def append_results(path: StrPath, results: Sequence[Result]) -> None:
 
 
 def write_report(results_path: StrPath, html_path: StrPath) -> None:
-    """Draws a results file, mcfly's or ours, as one HTML page that needs no network."""
+    """Render a results file, mcfly's or ours, as one HTML page that needs no network."""
     refuse_foreign_report(html_path)
     write_file(html_path, search_report(plain(read_results(results_path))).encode())
 
@@ -57,7 +57,7 @@ def refuse_foreign_report(path: StrPath) -> None:
 
 
 def refuse_foreign_results(path: StrPath) -> None:
-    """mcfly's results are not ours either. Only `tune` marks candidates as chosen or not."""
+    """Refuse to replace any file but the results of `tune`, which alone have the key "chosen"."""
     refuse_foreign_file(
         path,
         "the results of caffe search",
@@ -66,7 +66,7 @@ def refuse_foreign_results(path: StrPath) -> None:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """In types that any reader of JSON takes. NaN and infinity become null."""
+    """Convert `value` to standard JSON types. NaN and infinity become null."""
     if depth > _MAX_DEPTH:
         raise CupressoError(f"Search results are nested more than {_MAX_DEPTH} deep.")
     if isinstance(value, np.ndarray | np.generic):

@@ -1,4 +1,4 @@
-"""The families of one search, users' own among them, and the candidates that they give."""
+"""The search space: the model families of one search, users' own included."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from ...spelling import did_you_mean
 from ..data.arguments import check_keywords, new_seed
 from ..model import Model
 from ..models import FAMILIES, Family
-from ..models.family import Hyperparameters, RandomDice, Sampler
+from ..models.family import Hyperparameters, RandomSampler, Sampler
 from ..task import Task
 
 ModelTypes = str | type | Sequence[str | type]
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
     model_type: str
 
 
-class Space:
+class SearchSpace:
     def __init__(
         self,
         model_types: ModelTypes,
@@ -46,10 +46,10 @@ class Space:
             self.families[family.model_name] = family
             if isinstance(family, Family):
                 family.is_quick = is_quick
-                family.sample(RandomDice(0))  # A bad range shows now, and not after an hour.
+                family.sample(RandomSampler(0))  # Report a bad range before training starts.
 
     def family_for(self, number: int, seed: int) -> str:
-        """The family of candidate `number`. Each round has them all, in a new order."""
+        """Return the family of candidate `number`. Each round has every family, in a new order."""
         turn, place = divmod(number, len(self.families))
         order = np.random.default_rng(new_seed(seed, turn, 0)).permutation(len(self.families))
         return list(self.families)[int(order[place])]
@@ -59,7 +59,7 @@ class Space:
     ) -> Hyperparameters:
         family = self.families[name]
         if isinstance(family, Family):
-            return family.sample(sampler or RandomDice(seed))
+            return family.sample(sampler or RandomSampler(seed))
         with _seeded(seed):
             return dict(family.generate_hyperparameters())
 
@@ -103,7 +103,7 @@ def _ranges_for(kind: type, ranges: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Users' classes draw from the global generators, which are then put back as they were."""
+    """Temporarily seed the global generators, which users' classes draw from."""
     states = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import CupressoError
+from ...extras import import_optional
 from ...files import StrPath
 from ...formats.outputs import has_in_head, refuse_foreign_file
 from ..data.arguments import new_seed
 from .results import Result
-from .space import Space
+from .space import SearchSpace
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -20,16 +21,16 @@ if TYPE_CHECKING:
 SAMPLERS = ("tpe", "random")
 _NAME = "cupresso"
 _VERSION = 1
-# So many rounds of all families come before TPE chooses among them.
-_DEALT_ROUNDS = 2
+# Every family is tried this many times before TPE chooses among them.
+_ROUND_ROBIN_ROUNDS = 2
 
 
 class Study:
     def __init__(
         self, storage: StrPath | None, sampler: str, seed: int, identity: Mapping[str, Any]
     ):
-        """`identity` is all that makes the scores of two trials comparable."""
-        self._optuna = optuna = _import_optuna()
+        """`identity` holds the settings that must match for trials' scores to be comparable."""
+        self._optuna = optuna = import_optional("optuna", "search", "This search")
         if sampler not in SAMPLERS:
             raise CupressoError(f'The sampler is "{sampler}", but must be tpe or random.')
         self._is_random, self._seed = sampler == "random", seed
@@ -54,23 +55,23 @@ class Study:
             )
 
     def results(self) -> list[Result]:
-        """Of the trials that have ended, in the order in which they started."""
+        """Return the results of the finished trials, in the order in which they started."""
         trials = self._study.get_trials(deepcopy=False)
         return [x.user_attrs["result"] for x in trials if "result" in x.user_attrs]
 
     def seconds(self) -> float:
-        """How long at least one trial that has ended was running."""
+        """Return the wall-clock time that finished trials took, counting overlaps once."""
         total = reached = 0.0
         for start, length in sorted((x["started"], x["seconds"]) for x in self.results()):
             total += max(start + length - max(start, reached), 0)
             reached = max(reached, start + length)
         return total
 
-    def ask(self, space: Space) -> tuple["Trial", str]:
-        """A new trial and its family. Its draws follow from the seed, its number and the past."""
+    def ask(self, space: SearchSpace) -> tuple["Trial", str]:
+        """Return a new trial and its family. They depend on the seed and the earlier trials."""
         samplers, trial = self._optuna.samplers, self._study.ask()
         seed, names = new_seed(self._seed, trial.number, 1), list(space.families)
-        if self._is_random or trial.number < _DEALT_ROUNDS * len(names):
+        if self._is_random or trial.number < _ROUND_ROBIN_ROUNDS * len(names):
             family = {"family": space.family_for(trial.number, self._seed)}
             with warnings.catch_warnings(action="ignore"):  # It calls itself experimental.
                 sampler = samplers.PartialFixedSampler(family, samplers.RandomSampler(seed))
@@ -111,15 +112,5 @@ class Study:
 
 
 def _shown(storage: StrPath | None) -> str:
-    """Without a URL's user and password."""
+    """Return the storage's name for messages, without a URL's user and password."""
     return str(storage).rpartition("@")[2] if "://" in str(storage) else str(storage)
-
-
-def _import_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError as error:
-        raise CupressoError(
-            'This search needs Optuna. Install Cupresso with the extra "search".'
-        ) from error
-    return optuna

@@ -82,7 +82,7 @@ def test_a_raw_file_needs_no_graphviz_and_a_picture_says_that_it_does(monkeypatc
 
 def test_without_pydot_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydot", None)
-    with pytest.raises(caffe.CupressoError, match=r"cupresso\[draw\]"):
+    with pytest.raises(caffe.CupressoError, match='the extra "draw"'):
         caffe.draw.draw_net(net_of(V1), "LR")
 
 

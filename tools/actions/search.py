@@ -15,7 +15,7 @@ from ...formats.atomic import write_file
 from ...formats.series.series import read_series
 from ...formats.series.series_file import SeriesFile
 from ...formats.series.series_table import TableHints
-from ...search.candidate.metrics import is_gain, metric_names, scores
+from ...search.candidate.metrics import higher_is_better, metric_names, scores
 from ...search.candidate.ownership import (
     MODEL_FILES,
     TRAINING_FILES,
@@ -25,7 +25,7 @@ from ...search.candidate.ownership import (
 from ...search.candidate.storage import make_folder, write_model
 from ...search.data.dataset import Examples
 from ...search.data.series import as_series
-from ...search.data.targets import LabelEncoder, coding_for
+from ...search.data.targets import LabelEncoder, encoder_for
 from ...search.models import FAMILIES
 from ...search.tuner import neighbours
 from ...search.tuner.results import (
@@ -83,13 +83,13 @@ def main(argv: list[str]) -> None:
 
 
 def _search(flags: _Flags) -> None:
-    train, test, coding, file = _read(flags)
+    train, test, encoder, file = _read(flags)
     folder, weights = make_folder(flags.output), None
-    if flags.balanced and not coding.labels:
+    if flags.balanced and not encoder.labels:
         raise CupressoError("--balanced has no meaning in regression.")
     if flags.balanced:
-        counts = np.bincount(train.targets.astype(int), minlength=coding.outputs).clip(1)
-        weights = dict(zip(coding.labels, len(train) / coding.outputs / counts, strict=True))
+        counts = np.bincount(train.targets.astype(int), minlength=encoder.outputs).clip(1)
+        weights = dict(zip(encoder.labels, len(train) / encoder.outputs / counts, strict=True))
     storage, digest = flags.storage or str(folder / "study.log"), digest_of(train)
     if flags.ensemble:
         _refuse_to_lose_files(flags, storage, digest)
@@ -102,7 +102,7 @@ def _search(flags: _Flags) -> None:
         storage=storage,
         seed=flags.seed,
         ensemble=flags.ensemble,
-        task=coding.task,
+        task=encoder.task,
         model_types=[name.strip() for name in flags.families.split(",")],
         class_weight=weights,
         gpu=flags.gpu,
@@ -112,25 +112,25 @@ def _search(flags: _Flags) -> None:
     tuned.model.columns = file.columns
     write_model(folder, tuned.model.saved, test or train, digest)
     write_results(folder / "results.json", tuned.results)
-    (metric,) = metric_names(None, coding.task)
+    (metric,) = metric_names(None, encoder.task)
     part, ours, theirs = "validation", tuned.best[metric], tuned.baseline[metric]
-    confusion = _validation_confusion(tuned, coding)
+    confusion = _validation_confusion(tuned, encoder)
     if test:
         outputs = tuned.model.predict(test.series)
-        nearest = neighbours.predict(train, test.series, coding)
+        nearest = neighbours.predict(train, test.series, encoder)
         part, ours, theirs = (
             "test",
             *(scores(x, test.targets, [metric])[metric] for x in (outputs, nearest)),
         )
-        if coding.labels:
+        if encoder.labels:
             title = "The final model on the test set"
-            confusion = Confusion.of(title, coding.labels, test.targets, outputs.argmax(1))
+            confusion = Confusion.of(title, encoder.labels, test.targets, outputs.argmax(1))
     lines = [_line("1-NN", metric, theirs), _line(part, metric, ours)]
     write_file(
         folder / "report.html", search_report(tuned.results, lines[::-1], confusion).encode()
     )
     log.info("The model and report.html are in %s", folder)
-    if theirs > ours if is_gain(metric) else theirs < ours:
+    if theirs > ours if higher_is_better(metric) else theirs < ours:
         log.warning("1-NN beats the model. Try a larger --budget, or more data.")
     print(*lines, sep="\n")
 
@@ -167,39 +167,43 @@ def _read(flags: _Flags) -> tuple[Examples, Examples | None, LabelEncoder, Serie
             raise CupressoError(
                 f"{path}: there are no labels in it. In a table, give --label_column."
             )
-    coding = coding_for(first.labels, flags.train, flags.task.lower() or first.task)
+    encoder = encoder_for(first.labels, flags.train, flags.task.lower() or first.task)
     series = as_series(first.series, flags.train)
     train, *test = (
         Examples.of(
             series if file is first else file.series,
             file.labels,
-            coding,
+            encoder,
             series.layout,
             (path, path),
         )
         for path, file in files
     )
     layout = series.layout
-    task = f"{coding.outputs} classes" if coding.labels else "regression"
+    task = f"{encoder.outputs} classes" if encoder.labels else "regression"
     steps = f"{'up to ' * layout.is_masked}{layout.steps}"
     log.info(
         "%d series of %s steps and %d channel(s); %s", len(series), steps, layout.channels, task
     )
     if layout.steps < layout.channels:
         log.warning("%s has more channels than steps. Are its axes swapped?", flags.train)
-    return train, test[0] if test else None, coding, first
+    return train, test[0] if test else None, encoder, first
 
 
-def _validation_confusion(tuned: Tuned, coding: LabelEncoder) -> Confusion | None:
+def _validation_confusion(tuned: Tuned, encoder: LabelEncoder) -> Confusion | None:
     complete = [result for result in tuned.results if result["status"] == "complete"]
     best = min(complete, key=lambda result: result["score"])
     title = f"Candidate {best['number']}, the best, on the validation set"
     return (
-        Confusion(title, list(map(str, coding.labels)), best["confusion"])
-        if coding.labels
+        Confusion(title, list(map(str, encoder.labels)), best["confusion"])
+        if encoder.labels
         else None
     )
 
 
 def _line(who: str, metric: str, value: float) -> str:
-    return f"{who} accuracy = {value:.4f}" if is_gain(metric) else f"{who} RMSE = {sqrt(value):.6g}"
+    return (
+        f"{who} accuracy = {value:.4f}"
+        if higher_is_better(metric)
+        else f"{who} RMSE = {sqrt(value):.6g}"
+    )

@@ -72,6 +72,6 @@ def test_an_empty_one_is_refused():
 def test_the_missing_extra_is_named(folder, monkeypatch):
     for name in ("plyvel", "plyvel_next"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(CupressoError, match=r"cupresso\[leveldb\]"):
+    with pytest.raises(CupressoError, match='the extra "leveldb"'):
         write_database("db", RECORDS, LEVELDB)
     assert not list(folder.iterdir())
