@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from .layer_in_net import LayerInNet
 from .meanings.faces_and_regions import settle_normalize, settle_roi_align
+from .meanings.prior_box import settle_prior_box
 
 DIALECTS: dict[str, dict[str, str]] = {
     "caffe": {},
     "amsoftmax": {"src/caffe/layers/normalize_layer.cpp": r"normalize_type"},
     "cascade-rcnn": {"src/caffe/layers/roi_align_layer.cpp": r"pooled_height_ *\+ *1"},
+    "ssd": {"src/caffe/layers/prior_box_layer.cpp": r"int min_size_ = min_sizes_"},
 }
 """For each dialect, the files of a checkout that show it, and a regular expression that each
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
@@ -37,5 +39,6 @@ IGNORED_SETTINGS: tuple[str, ...] = (
 MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "Normalize": settle_normalize,
     "ROIAlign": settle_roi_align,
+    "PriorBox": settle_prior_box,
 }
 """For a type that forks disagree on, the function that rewrites a layer to say what it means."""

@@ -94,6 +94,11 @@ def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter
     return solver
 
 
+def read_message(path: StrPath, message: MessageT) -> Parsed[MessageT]:
+    """A file that is neither a net nor a solver, such as a label map, read into `message`."""
+    return _parse(_normalised(_read_text(path), str(path)), str(path), message)
+
+
 def is_solver(path: StrPath) -> bool:
     """Whether more of the file's fields are a solver's than a net's."""
     names = {entry.name for entry in outline(_normalised(_read_text(path), str(path))).children}

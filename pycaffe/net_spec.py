@@ -72,6 +72,12 @@ class NetSpec:
     def __init__(self) -> None:
         vars(self)["tops"] = OrderedDict()
 
+    def __getattribute__(self, name: str) -> Any:
+        # Caffe's own NetSpec lacks these methods, so its scripts may give their names to tops.
+        if name in ("keys", "vals", "update") and name in vars(self).get("tops", {}):
+            return self.tops[name]
+        return super().__getattribute__(name)
+
     def __getattr__(self, name: str) -> Top:
         tops = vars(self).get("tops", {})  # Copying asks for attributes before there are any.
         if name not in tops:
@@ -88,8 +94,23 @@ class NetSpec:
     def __setitem__(self, key: str, value: Top | Function) -> None:
         self.tops[key] = value
 
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
     def __contains__(self, name: str) -> bool:
         return name in self.tops
+
+    def keys(self) -> list[str]:
+        """Return the names of the tops, in order. This and the next two come from the SSD fork."""
+        return list(self.tops)
+
+    def vals(self) -> list[Top]:
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Change the settings of the layer that makes the top `name`."""
+        top = self.tops[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.tops]
@@ -226,6 +247,7 @@ class Layers:
     Data: LayerType
     Deconvolution: LayerType
     DepthwiseConvolution: LayerType
+    DetectionEvaluate: LayerType
     DetectionOutput: LayerType
     Dropout: LayerType
     DummyData: LayerType
@@ -252,6 +274,8 @@ class Layers:
     Mask: LayerType
     Maxout: LayerType
     MemoryData: LayerType
+    Mish: LayerType
+    MultiBoxLoss: LayerType
     MultinomialLogisticLoss: LayerType
     MVN: LayerType
     Normalize: LayerType

@@ -26,7 +26,8 @@ def _prior_box(g: Graph, site: LayerContext) -> str:
     cells = g.add(
         "Add", g.reshape(_cells(g, site.x), [-1, 1, 1, 2]), np.array(priors.offsets, float)
     )
-    centres, halves = g.add("Mul", cells, step), np.array(priors.sizes)[:, None] / 2
+    centres = g.add("Add", g.add("Mul", cells, step), np.array(priors.shifts, float)[:, None])
+    halves = np.array(priors.sizes)[:, None] / 2
     corners = (g.add("Div", g.add(kind, centres, halves), extent) for kind in ("Sub", "Add"))
     boxes = g.join(*corners, axis=-1)
     boxes = g.add("Clip", boxes, 0.0, 1.0) if priors.clips else boxes

@@ -1,4 +1,4 @@
-"""Boxes as rows of (left, top, right, bottom): what DetectionOutput and Proposal share.
+"""Boxes as rows of (left, top, right, bottom): what the detection layers share.
 
 `edge` is 1 where corners are whole pixels, so that both count toward a width, and otherwise 0.
 """
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ...protos import caffe_pb2 as pb
 
 Array = NDArray[Any]
 # So many boxes are compared with each other at once.
@@ -22,9 +24,32 @@ def from_centres(priors: Array, moves: Array, edge: int) -> Array:
         return np.concatenate([centres - halves, centres + halves], -1)
 
 
+def decode(priors: Array, moves: Array, code_type: int, edge: int = 0) -> Array:
+    """Return the boxes that `moves` make of `priors`. The moves include any variances."""
+    if code_type == pb.PriorBoxParameter.CENTER_SIZE:
+        return from_centres(priors, moves, edge)
+    if code_type == pb.PriorBoxParameter.CORNER_SIZE:
+        moves = moves * np.tile(priors[:, 2:] - priors[:, :2] + edge, 2)
+    return np.asarray(priors + moves)
+
+
+def encode(priors: Array, boxes: Array, code_type: int) -> Array:
+    """Return the moves that `decode` turns into `boxes`."""
+    sizes = priors[:, 2:] - priors[:, :2]
+    if code_type == pb.PriorBoxParameter.CENTER_SIZE:
+        shifts = (boxes[:, :2] + boxes[:, 2:] - priors[:, :2] - priors[:, 2:]) / 2
+        return np.hstack([shifts / sizes, np.log((boxes[:, 2:] - boxes[:, :2]) / sizes)])
+    if code_type == pb.PriorBoxParameter.CORNER_SIZE:
+        return np.asarray((boxes - priors) / np.tile(sizes, 2))
+    return np.asarray(boxes - priors)
+
+
 def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
     """Of the scores above `threshold`. Of equals the first comes first, and `most` < 0 is all."""
     above = np.flatnonzero(scores > threshold)
+    if 0 < 2 * most < len(above):  # Sort only those that have a chance.
+        candidates = scores[above]
+        above = above[candidates >= np.partition(candidates, -most)[-most]]
     return above[np.argsort(-scores[above], kind="stable")[: most if most >= 0 else None]]
 
 
@@ -35,9 +60,9 @@ def non_max_suppression(
     kept: list[int] = []
     for start in range(0, len(boxes), _BLOCK):
         block = boxes[start : start + _BLOCK]
-        worst = _overlaps(boxes[kept], block, edge).max(0, initial=0)
+        worst = overlaps(boxes[kept], block, edge).max(0, initial=0)
         open_ = np.flatnonzero(worst <= overlap)
-        among, worst = _overlaps(block[open_], block[open_], edge), worst[open_]
+        among, worst = overlaps(block[open_], block[open_], edge), worst[open_]
         for place, number in enumerate(open_.tolist()):
             if len(kept) == most:
                 return kept
@@ -48,7 +73,7 @@ def non_max_suppression(
     return kept
 
 
-def _overlaps(first: Array, second: Array, edge: int) -> Array:
+def overlaps(first: Array, second: Array, edge: int = 0) -> Array:
     """Intersection over union, for each pair."""
     a, b = first.T[:, :, None], np.ascontiguousarray(second.T)[:, None]
     with np.errstate(all="ignore"):

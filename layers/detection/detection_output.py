@@ -1,16 +1,41 @@
 from collections.abc import Sequence
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
+from ...backends.ir.expr import Shape
+from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 from ..core.host import Blobs, HostLayer
-from ..core.layer import Count
+from ..core.layer import Count, Layer
 from ..core.registry import register
-from .boxes import Array, best_first, from_centres, non_max_suppression
+from .boxes import Array, best_first, decode, non_max_suppression
+from .result_files import ResultFiles
 
 _BLOCK = "detection_output_param"
+
+
+def count_priors(
+    layer: Layer,
+    shapes: Sequence[Shape],
+    param: pb.DetectionOutputParameter | pb.MultiBoxLossParameter,
+    needs_variances: bool,
+) -> int:
+    """Check that the first three bottoms fit as offsets, scores and priors, and count those."""
+    offsets, scores, priors = shapes[:3]
+    rows = (2,) if needs_variances else (1, 2)
+    has_shape = len(priors) >= 3 and priors[1] in rows and priors[2] % 4 == 0
+    if not (has_shape and 0 not in priors and prod(priors[3:]) == 1 and offsets):
+        raise layer.error(f"the third bottom must be (1, 2, 4 * boxes), not {priors}.")
+    count, sets = priors[2] // 4, 1 if param.share_location else param.num_classes
+    boxes = offsets[0] * count
+    if (prod(offsets), prod(scores)) != (4 * boxes * sets, boxes * param.num_classes):
+        raise layer.error(
+            f"{count} prior boxes and {param.num_classes} classes do not fit "
+            f"offsets of shape {offsets} and scores of shape {scores}."
+        )
+    return count
 
 
 @register("DetectionOutput")
@@ -19,8 +44,11 @@ class DetectionOutput(HostLayer):
 
     The top is (1, 1, detections, 7), in rows of image, class, score, left, top, right and bottom.
     They come by image and, as in OpenCV, best first. With no detection at all, each image has
-    one row of -1 after its number; `caffe.dnn` instead pads with zeros, as OpenCV does. Nothing is
-    saved or shown, and no gradient passes.
+    one row of -1 after its number; `caffe.dnn` instead pads with zeros, as OpenCV does. No gradient
+    passes, and `visualize` shows nothing.
+
+    `save_output_param` writes the detections in the `VOC`, `COCO` or `ILSVRC` format after every
+    `num_test_image` images. `name_size_file` gives their names and sizes in order.
     """
 
     bottom_count = Count(3, 4)
@@ -32,28 +60,27 @@ class DetectionOutput(HostLayer):
             raise self.error(f"set num_classes in {_BLOCK}.", _BLOCK)
         for name in {"nms_threshold", "top_k"}.intersection(given_fields(param)):
             setattr(param.nms_param, name, getattr(param, name))
-        if param.save_output_param.output_directory or param.visualize or param.save_file:
-            self.warn("detections are neither saved nor shown. Read them from the top.", _BLOCK)
+        if param.visualize or param.save_file:
+            self.warn("detections are not shown. Read them from the top.", _BLOCK)
+        self._results = None
+        if param.save_output_param.output_directory:
+            try:
+                self._results = ResultFiles(self)
+            except CupressoError as error:
+                # Published deploy nets name their authors' files here, and must still load.
+                self.warn(f"detections are not saved. {error}", _BLOCK, "save_output_param")
         if param.clip and not param.normalized_bbox and len(bottoms) < 4:
             raise self.error("to clip boxes in pixels, give the image as a fourth bottom.", _BLOCK)
 
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:
-        (offsets, scores, priors), param = bottoms[:3], self._param
-        rows = (1, 2) if param.variance_encoded_in_target else (2,)
-        has_shape = len(priors.shape) >= 3 and priors.shape[1] in rows and priors.shape[2] % 4 == 0
-        if not (has_shape and priors.count and offsets.shape):
-            raise self.error(f"the third bottom must be (1, 2, 4 * boxes), not {priors.shape}.")
-        count = offsets.shape[0] * (priors.shape[2] // 4)
-        sets = 1 if param.share_location else param.num_classes
-        if (offsets.count, scores.count) != (4 * count * sets, count * param.num_classes):
-            raise self.error(
-                f"{priors.shape[2] // 4} prior boxes and {param.num_classes} classes do not fit "
-                f"offsets of shape {offsets.shape} and scores of shape {scores.shape}."
-            )
+        shapes = [bottom.plain_shape for bottom in bottoms]
+        count_priors(self, shapes, self._param, not self._param.variance_encoded_in_target)
         tops[0].reshape(1, 1, 1, 7)
 
     def compute(self, bottoms: Blobs, tops: Blobs) -> None:
         rows = self.detect([bottom.data for bottom in bottoms])
+        if self._results:
+            self._results.add(rows, bottoms[0].shape[0])
         if not len(rows):
             rows = np.full((bottoms[0].shape[0], 7), -1)
             rows[:, 0] = range(len(rows))
@@ -95,10 +122,5 @@ class DetectionOutput(HostLayer):
         return np.concatenate(found)
 
     def _decode(self, offsets: Array, priors: Array, edge: int) -> Array:
-        boxes, code = priors[0], self._param.code_type
         moves = offsets if self._param.variance_encoded_in_target else offsets * priors[1]
-        if code == pb.PriorBoxParameter.CENTER_SIZE:
-            return from_centres(boxes, moves, edge)
-        if code == pb.PriorBoxParameter.CORNER_SIZE:
-            moves = moves * np.tile(boxes[:, 2:] - boxes[:, :2] + edge, 2)
-        return np.asarray(boxes + moves)
+        return decode(priors[0], moves, self._param.code_type, edge)

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isclose, sqrt
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,26 @@ from numpy.typing import NDArray
 from ...backends.ir.expr import Expr, Shape
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
+from ...protos.meanings.prior_box import aspect_ratios
 from ..core.layer import Layer, exactly
 from ..core.registry import register
 
 _BLOCK = "prior_box_param"
 Pair = tuple[float, float]  # x, then y
+_CENTRED = (0.0, 0.0)
+# Where FaceBoxes puts its small squares, in pixels from the centre of the cell along each axis.
+_DENSE_SHIFTS = {32.0: (-16, -8, 0, 8), 64.0: (-16, 0)}
 
 
 @dataclass(frozen=True)
 class Priors:
-    """A 0 in `image` stands for the second bottom's size, and in `step` for image over map."""
+    """A 0 in `image` stands for the second bottom's size, and in `step` for image over map.
+
+    Each size has a shift in pixels, and is placed at each offset, which counts in cells.
+    """
 
     sizes: Sequence[Pair]
+    shifts: Sequence[Pair]
     offsets: Sequence[Pair]
     image: Pair
     step: Pair
@@ -33,6 +41,7 @@ class Priors:
         step = np.where(self.step, self.step, extent / np.maximum(grid[::-1], 1))
         cells = np.indices(grid)[::-1].reshape(2, -1).T
         centres = (cells[:, None, None] + np.array(self.offsets)) * step
+        centres = centres + np.array(self.shifts)[:, None]
         halves = np.array(self.sizes)[:, None] / 2
         boxes = np.concatenate([centres - halves, centres + halves], -1) / np.tile(extent, 2)
         boxes = boxes.clip(0, 1) if self.clips else boxes
@@ -47,6 +56,11 @@ class PriorBox(Layer):
     `min_size` there is a square, one for its `max_size`, and one for each `aspect_ratio` and, with
     `flip`, its inverse. OpenCV's `width`, `height`, `offset_w` and `offset_h` are read too, and as
     in OpenCV `clip` is on unless it is turned off.
+
+    `denser_prior_boxes`, from TextBoxes, repeats each box at the bottom edge of its cell.
+    `densify` gives the boxes of FaceBoxes: the square of a `min_size` is one pixel smaller, and
+    stands 4 by 4 times in a cell for size 32, and 2 by 2 times for size 64. Both are turned on for
+    a net whose convolutions predict that many boxes.
     """
 
     bottom_count = exactly(2)
@@ -58,9 +72,14 @@ class PriorBox(Layer):
             raise self.error("give variance once or four times.", _BLOCK, "variance")
         if len(param.offset_w) != len(param.offset_h):
             raise self.error("give offset_w as often as offset_h.", _BLOCK)
+        offsets = list(zip(param.offset_w, param.offset_h, strict=True)) or [(param.offset,) * 2]
+        if param.denser_prior_boxes:
+            offsets += [(x, 1.0) for x, _ in offsets]
+        sizes, shifts = zip(*self._boxes(), strict=True)
         self.priors = Priors(
-            self._sizes(),
-            list(zip(param.offset_w, param.offset_h, strict=True)) or [(param.offset,) * 2],
+            sizes,
+            shifts,
+            offsets,
             (param.img_w or param.img_size, param.img_h or param.img_size),
             (param.step_w or param.step, param.step_h or param.step),
             (list(param.variance or [0.1]) * 4)[:4],
@@ -75,7 +94,8 @@ class PriorBox(Layer):
         shape = self.checked_shape((1, 2, 4 * count))
         return ops.host(lambda: [priors.over(grid, image)], [], [shape])
 
-    def _sizes(self) -> list[Pair]:
+    def _boxes(self) -> list[tuple[Pair, Pair]]:
+        """Return the size and the shift of each box of a cell."""
         param = self.spec.prior_box_param
         given = [*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height]
         if not (param.min_size or param.width) or not all(0 < x < np.inf for x in given):
@@ -84,14 +104,17 @@ class PriorBox(Layer):
             param.height
         ):
             raise self.error("give max_size as often as min_size, and width as height.", _BLOCK)
-        ratios = [1.0]
-        for ratio in param.aspect_ratio:
-            if not any(isclose(ratio, other, abs_tol=1e-6) for other in ratios):
-                ratios += [ratio, 1 / ratio] if param.flip else [ratio]
-        sizes = list(zip(param.width, param.height, strict=True))
-        for number, side in enumerate([] if sizes else param.min_size):
-            squares = [side, *(sqrt(side * most) for most in param.max_size[number : number + 1])]
-            sizes += [(x, x) for x in squares] + [
-                (side * sqrt(r), side / sqrt(r)) for r in ratios[1:]
-            ]
-        return sizes
+        if param.width:
+            return [(size, _CENTRED) for size in zip(param.width, param.height, strict=True)]
+        boxes: list[tuple[Pair, Pair]] = []
+        for number, side in enumerate(param.min_size):
+            if param.densify:
+                shifts = _DENSE_SHIFTS.get(side, (0,))
+                boxes += [((side - 1, side - 1), (x, y)) for y in shifts for x in shifts]
+            else:
+                boxes.append(((side, side), _CENTRED))
+            if param.max_size:
+                larger = sqrt(side * param.max_size[number])
+                boxes.append(((larger, larger), _CENTRED))
+            boxes += [((side * sqrt(r), side / sqrt(r)), _CENTRED) for r in aspect_ratios(param)]
+        return boxes

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import TypeAlias
 
 from ...backends.ir.expr import Expr, Shape, as_expr, equal, maximum, to_int
 from ...backends.ir.program import Program
@@ -9,6 +10,8 @@ from ...backends.ir.tensor import Tensor, gather, positions_along
 from ...protos import caffe_pb2 as pb
 from ..core.error_flag import DeferredError
 from ..core.layer import Layer
+
+NormalizationMode: TypeAlias = "pb.LossParameter.NormalizationMode.ValueType"
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,24 @@ def ignore_label(param: pb.LossParameter | pb.AccuracyParameter) -> int | None:
     return param.ignore_label if param.HasField("ignore_label") else None
 
 
+def normalization_mode(param: pb.LossParameter, default: NormalizationMode) -> NormalizationMode:
+    """Return `normalization`, or what the older `normalize` means, or else `default`."""
+    if param.HasField("normalization"):
+        return param.normalization
+    if param.HasField("normalize"):
+        return param.VALID if param.normalize else param.BATCH_SIZE
+    return default
+
+
 def normaliser(
     ops: Program,
     param: pb.LossParameter,
     counted: Expr,
     batch: int,
-    default: "pb.LossParameter.NormalizationMode.ValueType",
+    default: NormalizationMode,
 ) -> Expr | int:
     """What a loss's sum is divided by. It is never below 1."""
-    mode = param.normalization if param.HasField("normalization") else default
-    if param.HasField("normalize") and not param.HasField("normalization"):
-        mode = param.VALID if param.normalize else param.BATCH_SIZE
+    mode = normalization_mode(param, default)
     if mode == param.PRE_FIXED:
         return as_expr(max(1.0, param.pre_fixed_normalizer))
     if mode == param.VALID and param.HasField("ignore_label"):

@@ -11,6 +11,11 @@ from .base import Loss
 from .labels import ignore_label, normaliser
 
 
+def sigmoid_cross_entropy(x: Expr, targets: Expr) -> Expr:
+    """Return the loss of each score, in a form in which no exponential overflows."""
+    return x * (where(x >= 0, 1, 0) - targets) + log(1 + exp(-abs(x)))
+
+
 class _Saved(NamedTuple):
     targets: Tensor
     counted: Expr  # not equal to ignore_label
@@ -32,9 +37,7 @@ class SigmoidCrossEntropyLoss(Loss):
         index, ignored = to_int(targets), ignore_label(param)
         counted = equal(index, index) if ignored is None else ~equal(index, ignored)
         divisor = normaliser(ops, param, counted, self.batch_size(x), param.BATCH_SIZE)
-        # In this form no exponential overflows.
-        losses = x * (where(x >= 0, 1, 0) - targets) + log(1 + exp(-abs(x)))
-        loss = ops.sum(where(counted, losses, 0)) / divisor
+        loss = ops.sum(where(counted, sigmoid_cross_entropy(x, targets), 0)) / divisor
         return Forward([loss], _Saved(targets, counted, divisor))
 
     def backward(self, ops: Program, context: BackwardContext[_Saved]) -> Gradients:

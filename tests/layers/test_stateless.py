@@ -19,7 +19,7 @@ from cupresso.layers.core.registry import layer_types
 from cupresso.layers.data.stream import Stream
 from cupresso.protos import caffe_pb2 as pb
 
-from support import forks
+from support import forks, ssd
 from support.nets import LayerHarness, build_net, input_layers, layer, normal
 from support.pictures import noise
 from support.random_nets.comparison import prototxt
@@ -96,6 +96,8 @@ def test_recording_changes_no_layer_of_any_type(folder, checked_types):
         build_net(prototxt(net, net.layers), phase=net.phase)
     for case in forks.CASES:
         build_net(input_layers({name: x.shape for name, x in case.inputs.items()}) + case.text)
+    text, inputs = ssd.loss_case("")
+    build_net(input_layers({name: x.shape for name, x in inputs.items()}) + text)
     for text in write_sources():
         build_net(text)
     for text in [

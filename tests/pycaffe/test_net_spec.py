@@ -122,3 +122,21 @@ def test_a_script_writes_the_nets_that_it_writes_with_real_caffe(tmp_path):
     exec(textwrap.dedent(SCRIPT), scope)
     # How floats print is up to the version of protobuf, so both texts come from ours.
     assert [*map(str, scope["nets"])] == [str(net_of(text)) for text in printed.split("---")]
+
+
+def test_the_ssd_forks_methods_list_change_and_remove_tops():
+    n = caffe.NetSpec()
+    n.data = layers.Input(shape={"dim": [1, 2]})
+    n.scores = layers.InnerProduct(n.data, num_output=2)
+    n.spare = layers.ReLU(n.scores)
+    n.update("scores", {"num_output": 5})
+    del n["spare"]
+    assert (n.keys(), n.vals()) == (["data", "scores"], [n.data, n.scores])
+    assert n.to_proto().layer[-1].inner_product_param.num_output == 5
+
+
+def test_a_top_may_have_the_name_of_one_of_those_methods():
+    n = caffe.NetSpec()
+    n.update = layers.Input(shape={"dim": [1, 2]})
+    n.gate = layers.Sigmoid(n.update)
+    assert n.to_proto().layer[1].bottom == ["update"]

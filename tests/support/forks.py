@@ -48,9 +48,11 @@ def _detection(settings, sets=1, side=1.0, images=2, **options):
     return Case("DetectionOutput", settings, inputs, differentiable=False, **options)
 
 
-def _prior_box(settings):
+def _prior_box(settings, **options):
     inputs = {"x": normal(2, 3, 3, 4), "image": normal(2, 3, 30, 48)}
-    return Case("PriorBox", f"prior_box_param {{ {settings} }}", inputs, differentiable=False)
+    return Case(
+        "PriorBox", f"prior_box_param {{ {settings} }}", inputs, differentiable=False, **options
+    )
 
 
 X = {"x": normal(2, 8, 4, 6)}
@@ -117,6 +119,8 @@ CASES = [
     _prior_box(f"min_size: 9 max_size: 20 aspect_ratio: [2, 3, 0.5, 1] clip: false {_VARIANCES}"),
     _prior_box("min_size: [8, 40] aspect_ratio: 2 flip: false step: 11 offset: 0.2 variance: 0.3"),
     _prior_box("min_size: 9 step_h: 8 step_w: 12 offset_h: [0.5, 1] offset_w: [0, 0] variance: 1"),
+    _prior_box("denser_prior_boxes: true min_size: 9 aspect_ratio: 3", in_opencv=False),
+    _prior_box("densify: true min_size: [32, 64, 128] clip: false", in_opencv=False),
     _prior_box(f"width: [5, 9] height: [7, 3] clip: false {_VARIANCES}"),
     _detection(f"code_type: CENTER_SIZE keep_top_k: 400 {_NMS}"),
     _detection(f"code_type: CENTER_SIZE keep_top_k: 20 background_label_id: 2 {_NMS}"),

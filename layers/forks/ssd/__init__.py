@@ -1,0 +1,1 @@
+"""The training layers of the SSD fork (weiliu89/caffe, branch ssd)."""
