@@ -67,7 +67,7 @@ class Fault:
         for entry in self._trail:
             if entry.name in ("layer", "layers") and (name := entry.find("name")) and name.value:
                 unquoted = name.value.strip("\"'")
-                return f'layer "{_shown(unquoted)}": '
+                return f'layer "{shown(unquoted)}": '
         return ""
 
     def _mix_up(self, schema: Descriptor) -> str | None:
@@ -106,7 +106,7 @@ class Fault:
             return None
         if not is_mixed:
             return None
-        field = f"{entry.name} {{ }}" if entry.block else f"{entry.name}: {_shown(entry.value)}"
+        field = f"{entry.name} {{ }}" if entry.block else f"{entry.name}: {shown(entry.value)}"
         return (
             f"this mixes old and new syntax: {field} is {kinds[1]}, but stands in {kinds[0]}. "
             'Write every layer as in layer { type: "ReLU" param { lr_mult: 1 decay_mult: 1 } }; '
@@ -124,12 +124,12 @@ class Fault:
             "/": ' Comments start with "#".',
             "\ufeff": " A byte order mark may stand only at the start of a file.",
         }
-        return f'expected a field name, got "{_shown(character)}".{remedies.get(character, "")}'
+        return f'expected a field name, got "{shown(character)}".{remedies.get(character, "")}'
 
     def _unknown(self, depth: int, enclosing: list[Descriptor]) -> str:
         name = self._trail[depth].name
         inside = f" in {self._trail[depth - 1].name}" if depth else ""
-        fact = f'unknown field "{_shown(name)}"{inside}.'
+        fact = f'unknown field "{shown(name)}"{inside}.'
         if any(name in outer.fields_by_name for outer in enclosing[:-1]):
             return f'{fact} It belongs further out: is a "}}" missing above?'
         if depth == 0 and name in pb.LayerParameter.DESCRIPTOR.fields_by_name:
@@ -160,7 +160,7 @@ def _misused(entry: Entry, field: FieldDescriptor, reason: str, character: str) 
         return f'the escapes in the string of "{entry.name}" do not spell UTF-8 text.'
     if character == "[":
         return f'"{entry.name}" takes one value, not a list.'
-    got = "a block" if entry.block else _shown(entry.value) or "nothing"
+    got = "a block" if entry.block else shown(entry.value) or "nothing"
     if field.enum_type is None:
         return f'"{entry.name}" takes {_EXPECTED[field.cpp_type]}, got {got}.'
     names = [value.name for value in field.enum_type.values]
@@ -170,6 +170,6 @@ def _misused(entry: Entry, field: FieldDescriptor, reason: str, character: str) 
     return f'"{entry.name}" takes one of {", ".join(names)}, got {got}.{hint}'
 
 
-def _shown(text: str) -> str:
+def shown(text: str) -> str:
     """Text from the file, made short and safe to print."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:80])

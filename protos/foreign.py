@@ -2,32 +2,34 @@
 
 import ast
 import re
-from collections.abc import Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
+from google.protobuf.message import Message
 
 from ..errors import CupressoError
 from . import caffe_pb2 as pb
-from .outline import Entry, line_at, outline
+from .outline import Entry, layer_type, line_at, outline
 
 _SCHEMA: Any = pb.LayerParameter.DESCRIPTOR
 _COMMON = {name for name in _SCHEMA.fields_by_name if not name.endswith("_param")}
 
 
-def cut_foreign_fields(
-    text: str, name: str, known_types: Container[str]
-) -> tuple[str, dict[int, str]]:
+user_classes: dict[str, type] = {}
+"""The class that a user has registered for a type. Such layers are read as they were written."""
+
+
+def cut_foreign_fields(text: str, is_foreign: Callable[[str], bool]) -> tuple[str, dict[int, str]]:
     """The text without them, and what was cut from each such layer, by the layer's number.
 
     All its blocks of settings go, since a fork may have changed even those that Caffe has.
     """
     root, pieces, done, cut = outline(text), [], 0, dict[int, str]()
-    _refuse_old_types(root, text, name)
     layers = [entry for entry in root.children if entry.name == "layer" and not entry.empty_list]
     for number, layer in enumerate(layers):
-        kind = layer.find("type")
-        if layer.end is None or kind is None or kind.value.strip("\"'") in known_types:
+        kind = layer_type(layer)
+        if layer.end is None or not kind or not is_foreign(kind):
             continue
         for entry, stop in layer.spans(len(text)):
             if entry.name in _COMMON:
@@ -47,9 +49,9 @@ def fields_of(spec: pb.LayerParameter) -> dict[str, Any]:
     return _as_dictionary(outline(text_format.MessageToString(settings) + spec.unknown_fields))
 
 
-def _refuse_old_types(root: Entry, text: str, name: str) -> None:
+def refuse_old_types(text: str, name: str, summary: str) -> None:
     """In the old syntax a type is a value of an enum, so the parser would stop at the first."""
-    kinds = [layer.find("type") for layer in root.children if layer.name == "layers"]
+    kinds = [layer.find("type") for layer in outline(text).children if layer.name == "layers"]
     known = pb.V1LayerParameter.LayerType.keys()
     unknown = [
         x for x in kinds if x and re.fullmatch(r"[A-Z][A-Z_0-9]*", x.value) and x.value not in known
@@ -58,8 +60,27 @@ def _refuse_old_types(root: Entry, text: str, name: str) -> None:
         names = ", ".join(dict.fromkeys(kind.value for kind in unknown))
         raise CupressoError(
             f"{name}:{line_at(text, unknown[0].start)}: unknown layer type(s) {names}. To register "
-            'a class for a fork\'s layer, first rewrite the net\'s "layers" as "layer".'
+            f'a class for a fork\'s layer, first rewrite the net\'s "layers" as "layer".{summary}'
         )
+
+
+def as_text(name: str, value: Any) -> str:
+    """A field in the text format. It is the reverse of `fields_of`."""
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r} cannot be the name of a field.")
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return " ".join(as_text(name, entry) for entry in value)
+    if isinstance(value, Message):
+        return f"{name} {{ {text_format.MessageToString(value, as_one_line=True)} }}"
+    if isinstance(value, Mapping):
+        return f"{name} {{ {' '.join(as_text(*item) for item in value.items())} }}"
+    if isinstance(value, str):
+        return f'{name}: "{text_encoding.CEscape(value, as_utf8=True)}"'
+    if isinstance(value, bool | int | float):
+        return f"{name}: {str(value).lower()}"
+    raise TypeError(f"{name} takes numbers, strings, lists and dicts, but got {value!r}.")
 
 
 def _as_dictionary(block: Entry) -> dict[str, Any]:

@@ -97,5 +97,11 @@ def outline(text: str) -> Entry:
     return stack[0].entry
 
 
+def layer_type(entry: Entry) -> str:
+    """The type that a `layer` block gives itself. Empty for any other entry."""
+    kind = entry.find("type") if entry.name == "layer" else None
+    return kind.value.strip("\"'") if kind else ""
+
+
 def line_at(text: str, offset: int) -> int:
     return text.count("\n", 0, offset) + 1

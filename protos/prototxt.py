@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from google.protobuf import text_format
@@ -16,12 +17,14 @@ from google.protobuf.message import Message
 from ..errors import CupressoError
 from ..files import StrPath, read_file
 from . import caffe_pb2 as pb
+from .checkout import adopted_checkout
 from .diagnosis import Fault
-from .foreign import cut_foreign_fields
+from .foreign import cut_foreign_fields, refuse_old_types, user_classes
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import SourceLocation
 from .translation import translate_fields, translate_layers, translated_types
+from .unknown_names import list_unknown
 from .upgrades import inline_nets, upgrade_net, upgrade_solver
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -50,8 +53,10 @@ class Parsed(Generic[MessageT]):
     place: SourceLocation
 
 
-def read_net(path: StrPath, known_types: Collection[str] | None = None) -> Parsed[pb.NetParameter]:
-    net = parse_net(_read_text(path), str(path), known_types)
+def read_net(
+    path: StrPath, known_types: Collection[str] | None = None, own_types: Collection[str] = ()
+) -> Parsed[pb.NetParameter]:
+    net = parse_net(_read_text(path), str(path), known_types, own_types, adopted_checkout(path))
     for layer in net.message.layer:
         if layer.hdf5_data_param.paths_from_file and layer.hdf5_data_param.source:
             layer.hdf5_data_param.source = _beside(path, layer.hdf5_data_param.source)
@@ -59,38 +64,51 @@ def read_net(path: StrPath, known_types: Collection[str] | None = None) -> Parse
 
 
 def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
-    solver = parse_solver(_read_text(path), str(path))
+    solver = parse_solver(_read_text(path), str(path), adopted_checkout(path))
     if solver.message.paths_from_file and solver.message.net:
         solver.message.net = _beside(path, solver.message.net)
     return solver
 
 
 def parse_net(
-    text: str, name: str = "<net>", known_types: Collection[str] | None = None
+    text: str,
+    name: str = "<net>",
+    known_types: Collection[str] | None = None,
+    own_types: Collection[str] = (),
+    checkout: Path | None = None,
 ) -> Parsed[pb.NetParameter]:
-    """With `known_types`, layers of other types may have any fields. See `unknown_fields`."""
-    text = _normalised(text, name)
+    """Layers of `own_types`, and of those in `user_classes`, stay as they were written.
+
+    They may have any fields, which go to `unknown_fields`. With `known_types`, so may the layers
+    of all other types. `checkout` is the adopted one in which the file lies.
+    """
+    own = {*own_types, *user_classes}
+    known = None if known_types is None else {*known_types, *translated_types(), *own}
+    schema = cast(Descriptor, pb.NetParameter.DESCRIPTOR)
+    text = translate_fields(_normalised(text, name), name, schema, own)
     try:
         net = _parse(text, name, pb.NetParameter())
     except CupressoError:
-        if known_types is None:
-            raise
-        text, cut = cut_foreign_fields(text, name, {*known_types, *translated_types()})
-        if not cut:
-            raise
-        net = _parse(text, name, pb.NetParameter())
+        text, cut = cut_foreign_fields(
+            text, lambda kind: kind in own or (known is not None and kind not in known)
+        )
+        net = _parse_or_list_unknown(text, name, pb.NetParameter(), known)
         for number, fields in cut.items():
-            net.message.layer[number].unknown_fields = fields
+            net.message.layer[number].unknown_fields += fields
     upgrade_net(net.message, net.place)
-    translate_layers(net.message, net.place)
+    translate_layers(net.message, net.place, own, checkout)
     return net
 
 
-def parse_solver(text: str, name: str = "<solver>") -> Parsed[pb.SolverParameter]:
-    solver = _parse(_normalised(text, name), name, pb.SolverParameter())
+def parse_solver(
+    text: str, name: str = "<solver>", checkout: Path | None = None
+) -> Parsed[pb.SolverParameter]:
+    schema = cast(Descriptor, pb.SolverParameter.DESCRIPTOR)
+    text = translate_fields(_normalised(text, name), name, schema, user_classes)
+    solver = _parse_or_list_unknown(text, name, pb.SolverParameter(), None)
     upgrade_solver(solver.message, solver.place)
     for net, place in inline_nets(solver.message, solver.place):
-        translate_layers(net, place)
+        translate_layers(net, place, user_classes, checkout)
     return solver
 
 
@@ -138,14 +156,24 @@ def _normalised(text: str, name: str) -> str:
     return _DIALECT.sub(lambda match: _translate(match, name), text)
 
 
+def _parse_or_list_unknown(
+    text: str, name: str, message: MessageT, known_types: Collection[str] | None
+) -> Parsed[MessageT]:
+    try:
+        return _parse(text, name, message)
+    except CupressoError as error:
+        summary = list_unknown(text, cast(Descriptor, message.DESCRIPTOR), known_types)
+        if known_types is not None:
+            refuse_old_types(text, name, summary)
+        raise CupressoError(f"{error}{summary}") from None
+
+
 def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
-    schema = cast(Descriptor, message.DESCRIPTOR)
-    text = translate_fields(text, name, schema)
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as refusal:
         fault = Fault(name, text, _offset(text, refusal))
-        raise fault.explain(refusal, schema) from None
+        raise fault.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
     place = SourceLocation.of_text(name, text)
     if missing := cast(Any, message).FindInitializationErrors():  # The stubs lack this method.
         raise _incomplete(missing[0], place)

@@ -2,21 +2,24 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
 
 from google.protobuf.descriptor import Descriptor
 
 from ..errors import CupressoError
 from ..spelling import did_you_mean
 from . import caffe_pb2 as pb
+from .checkout import dialects_of
 from .dialects import DIALECTS, FIELD_SPELLINGS, IGNORED_SETTINGS, MEANINGS, TYPE_SPELLINGS
 from .layer_in_net import LayerInNet
-from .outline import Entry, line_at, outline
+from .outline import Entry, layer_type, line_at, outline
 from .place import SourceLocation
 
 log = logging.getLogger(__name__)
 
 _chosen: frozenset[str] = frozenset()
+_checkout: Path | None = None
 
 
 def set_dialect(*names: str) -> None:
@@ -25,10 +28,29 @@ def set_dialect(*names: str) -> None:
     _chosen = _checked(names, "")
 
 
-def translate_layers(net: pb.NetParameter, place: SourceLocation) -> None:
-    """Give each layer a type and fields that mean one thing only."""
-    dialects = _checked(net.dialect, f"{place.child('dialect')}: ") or _chosen
+def use_checkout(root: Path) -> None:
+    """This process runs through the `caffe` package or a tool of that adopted checkout."""
+    global _checkout
+    _checkout = root
+
+
+def default_dialects(checkout: Path | None = None) -> frozenset[str]:
+    """Those of a net that names none, and whose file lies in `checkout`."""
+    root = _checkout or checkout
+    return _chosen or (dialects_of(root) if root else frozenset())
+
+
+def translate_layers(
+    net: pb.NetParameter, place: SourceLocation, own_types: Container[str], checkout: Path | None
+) -> None:
+    """Give each layer, except the user's own, a type and fields that mean one thing only."""
+    if net.dialect:
+        dialects = _checked(net.dialect, f"{place.child('dialect')}: ")
+    else:
+        dialects = default_dialects(checkout)
     for index, layer in enumerate(net.layer):
+        if layer.type in own_types:
+            continue
         if settle := MEANINGS.get(layer.type):
             settle(LayerInNet(net, index, place.child("layer", index), dialects))
         if layer.type in TYPE_SPELLINGS:
@@ -39,13 +61,13 @@ def translated_types() -> set[str]:
     return {*TYPE_SPELLINGS, *MEANINGS}
 
 
-def translate_fields(text: str, name: str, schema: Descriptor) -> str:
+def translate_fields(text: str, name: str, schema: Descriptor, own_types: Container[str]) -> str:
     """The text with our spellings and without the ignored settings. Lines stay in place."""
     names = {path.rpartition(".")[2] for path in (*FIELD_SPELLINGS, *IGNORED_SETTINGS)}
     if names.isdisjoint(re.findall(r"\w+", text)):
         return text
     pieces, done, ignored = [], 0, list[Entry]()
-    for entry, stop, spelling in _edits(outline(text), "", schema, text):
+    for entry, stop, spelling in _edits(outline(text), "", schema, text, own_types):
         if not spelling:
             ignored.append(entry)
         pieces += [text[done : entry.start], spelling or "\n" * text.count("\n", entry.start, stop)]
@@ -61,10 +83,12 @@ def translate_fields(text: str, name: str, schema: Descriptor) -> str:
 
 
 def _edits(
-    block: Entry, block_name: str, schema: Descriptor, text: str
+    block: Entry, block_name: str, schema: Descriptor, text: str, own_types: Container[str]
 ) -> Iterator[tuple[Entry, int, str]]:
     """Each entry to change, where the text to replace stops, and the new name if it stays."""
     for entry, stop in block.spans(len(text)):
+        if layer_type(entry) in own_types:
+            continue
         path = f"{block_name}.{entry.name}"
         name = FIELD_SPELLINGS.get(path, entry.name)
         field = schema.fields_by_name.get(name)
@@ -79,7 +103,7 @@ def _edits(
             yield entry, entry.start + len(entry.name), name
         if field is not None and field.message_type is not None:
             inner_name = "layer" if name == "layers" else name
-            yield from _edits(entry, inner_name, field.message_type, text)
+            yield from _edits(entry, inner_name, field.message_type, text, own_types)
 
 
 def _checked(names: Iterable[str], place: str) -> frozenset[str]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cupresso.errors import CupressoError
-from cupresso.layers.common.python import Python, user_classes
+from cupresso.layers.common.python import Python
 from cupresso.layers.core import layer as engine
 from cupresso.layers.core.python_blob import LiveBlob, LiveParameters
-from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
+from cupresso.protos.foreign import user_classes
 
 
 class Layer:
@@ -35,9 +35,12 @@ class Layer:
 
 
 def register_layer(layer_type: str, layer_class: type[Layer]) -> None:
-    """From now on, layers of this type run as Python layers of this class."""
-    if layer_type in layer_types():
-        raise CupressoError(f'The layer type "{layer_type}" is built in. Choose another name.')
+    """From now on, layers of this type run as Python layers of this class.
+
+    The class may replace a built-in type, other than Input and Split.
+    """
+    if layer_type in ("Input", "Split"):
+        raise CupressoError(f'"{layer_type}" cannot be replaced: nets add such layers themselves.')
     user_classes[layer_type] = layer_class
 
 

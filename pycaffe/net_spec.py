@@ -8,6 +8,7 @@ print(n.to_proto())
 
 from __future__ import annotations
 
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -15,6 +16,9 @@ from typing import Any, Literal, overload
 import numpy as np
 from google.protobuf.message import Message
 
+from cupresso.layers.core.registry import layer_types
+from cupresso.protos.foreign import as_text, user_classes
+from cupresso.protos.translation import translated_types
 from cupresso.spelling import did_you_mean
 
 from .proto import caffe_pb2
@@ -22,9 +26,10 @@ from .proto import caffe_pb2
 
 def param_name_dict() -> dict[str, str]:
     """The stem of each type's block of settings, such as "inner_product" for "InnerProduct"."""
+    # Forks reuse Caffe's messages in later fields, such as relu6_param, and the first one counts.
     return {
         field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
-        for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
+        for field in reversed(caffe_pb2.LayerParameter.DESCRIPTOR.fields)
         if field.message_type and field.name.endswith("_param")
     }
 
@@ -174,12 +179,37 @@ def _build(ends: Iterable[Top | Function], names: dict[object, str]) -> caffe_pb
         tops = bottoms if function.in_place else [name_of(top, kind) for top in function.tops]
         name = name_of(function.tops[0] if function.tops else function, kind)
         built[function] = layer = net.layer.add(name=name, type=kind, bottom=bottoms, top=tops)
-        for setting, value in function.params.items():
+        is_foreign = kind in user_classes or kind not in {*layer_types(), *translated_types()}
+        settings = _in_blocks(kind, function.params) if kind in user_classes else function.params
+        for setting, value in settings.items():
             try:
-                assign_proto(_home(layer, setting), setting, value)
+                if is_foreign and setting.endswith("_param"):
+                    _assign_foreign_block(layer, setting, value)
+                else:
+                    assign_proto(_home(layer, setting), setting, value)
             except (AttributeError, TypeError, ValueError) as error:
                 raise type(error)(f'layer "{name}": {setting}: {error}') from None
     return net
+
+
+def _in_blocks(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts a registered type's loose settings in its block, such as my_gain_param for MyGain."""
+    stem = _param_names.get(kind) or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower()
+    of_layer = caffe_pb2.LayerParameter.DESCRIPTOR.fields_by_name
+    outer = {x: value for x, value in settings.items() if x in of_layer or x.endswith("_param")}
+    if loose := {x: value for x, value in settings.items() if x not in outer}:
+        outer[f"{stem}_param"] = {**outer.get(f"{stem}_param", {}), **loose}
+    return outer
+
+
+def _assign_foreign_block(layer: caffe_pb2.LayerParameter, name: str, values: Any) -> None:
+    """A block that the schema cannot hold is kept as text, which the layer's class gets as well."""
+    try:
+        assign_proto(caffe_pb2.LayerParameter(), name, values)
+    except (AttributeError, TypeError, ValueError):
+        layer.unknown_fields += as_text(name, values) + " "
+    else:
+        assign_proto(layer, name, values)
 
 
 def _in_order(ends: Iterable[Top | Function]) -> Iterator[Function]:
@@ -320,7 +350,7 @@ class Layers:
         return LayerType(name)
 
     def __dir__(self) -> list[str]:
-        return list(Layers.__annotations__)
+        return list({*Layers.__annotations__, *layer_types(), *user_classes})
 
 
 class Parameters:

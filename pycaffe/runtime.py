@@ -12,8 +12,8 @@ from cupresso.backends.cuda import GpuUnavailable
 from cupresso.engine.execution.devices import cpu_backend, gpu_backend
 from cupresso.engine.log import set_min_level
 from cupresso.engine.net.net import Net
-from cupresso.layers.common.python import user_classes
 from cupresso.layers.core.registry import layer_types
+from cupresso.protos.foreign import user_classes
 
 logger = logging.getLogger("cupresso.pycaffe")
 

@@ -23,6 +23,7 @@ from ..spelling import did_you_mean
 from .conversion import backend_named
 from .entry import run_tool
 from .flags import parse_flags
+from .reading_flags import ReadingFlags
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _USAGE = (
 
 
 @dataclass(frozen=True)
-class _Flags:
+class _Flags(ReadingFlags):
     pass
 
 

@@ -41,6 +41,14 @@ def flag(default: ValueT, help: str) -> ValueT:
 
 
 @dataclass(frozen=True)
+class Flags:
+    """The base of flags that change the whole process."""
+
+    def obey(self) -> None:
+        """Called once, when the flags have been parsed."""
+
+
+@dataclass(frozen=True)
 class _LogFlags:
     """The common flags that --help lists."""
 
@@ -67,13 +75,17 @@ def parse_flags(
             positionals.append(argument)
     common = {name: value for name, value in values.items() if name not in own}
     _obey(common, describe_flags(flags_class, usage))
-    return flags_class(**{name: values[name] for name in own if name in values}), positionals
+    flags = flags_class(**{name: values[name] for name in own if name in values})
+    if isinstance(flags, Flags):
+        flags.obey()
+    return flags, positionals
 
 
 def describe_flags(flags_class: type[Any], usage: str) -> str:
     """The text of --help."""
     lines = [usage.strip(), "", "Flags:"]
-    for field in (*dataclasses.fields(flags_class), *dataclasses.fields(_LogFlags)):
+    own = sorted(dataclasses.fields(flags_class), key=lambda field: bool(field.kw_only))
+    for field in (*own, *dataclasses.fields(_LogFlags)):
         default = "" if field.default in ("", None, False) else f" (default: {field.default})"
         lines.append(f"  --{field.name:<15} {field.metadata.get('help', '')}{default}")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...formats.models.blobs import from_proto
-from ...layers.common.python import Registered, user_classes
+from ...layers.common.python import Registered
 from ...layers.core.context import Context
 from ...layers.core.host import HostLayer
 from ...layers.core.layer import Layer
@@ -17,6 +17,8 @@ from ...layers.core.python_blob import NamedBlob
 from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
+from ...protos.foreign import user_classes
+from ...protos.unknown_names import REGISTER_HINT
 from ...spelling import did_you_mean
 from .graph import Node, Value
 from .layer_selection import Declaration
@@ -95,7 +97,7 @@ def _name_tops(layer: Layer, names: Sequence[str], overwritten: set[str]) -> Non
 
 
 def layer_class(kind: str) -> type[Layer]:
-    return layer_types().get(kind, Registered)
+    return Registered if kind in user_classes else layer_types()[kind]
 
 
 def check_types(declarations: Sequence[Declaration]) -> None:
@@ -109,7 +111,7 @@ def check_types(declarations: Sequence[Declaration]) -> None:
     if others:
         message += f" Also unknown: {', '.join(others)}."
     if others or not hint or unknown[0].spec.unknown_fields:
-        message += " A Python class can stand in for a fork's layer: see caffe.register_layer."
+        message += REGISTER_HINT
     raise unknown[0].error(message if first else "it has no type.", "type")
 
 

@@ -3,6 +3,7 @@
 from ...engine.net.graph import Value
 from ...engine.net.net import Net
 from ...errors import CupressoError
+from ...protos.foreign import user_classes
 from . import arithmetic, detection, faces_and_regions, recurrence, shaping, windows  # noqa: F401 (they register)
 from .graph import CONVERTERS, Graph, Inconvertible, LayerContext, Operation
 
@@ -38,7 +39,7 @@ def convert(net: Net) -> tuple[Graph, dict[Value, str]]:
 
 
 def can_convert(kind: str) -> bool:
-    return kind in CONVERTERS
+    return kind in CONVERTERS and kind not in user_classes
 
 
 def refusal(place: object, layers: list[str]) -> CupressoError:

@@ -3,19 +3,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
+from types import ModuleType
 from typing import Any, cast
 
 from ...protos import caffe_pb2 as pb
-from ...protos.foreign import fields_of
+from ...protos.dialects import TYPE_SPELLINGS
+from ...protos.foreign import fields_of, user_classes
 from ..core.host import Blobs, HostLayer
 from ..core.layer import at_least
 from ..core.python_blob import LiveParameters
-from ..core.registry import register
+from ..core.registry import layer_types, register
 
 _BLOCK = "python_param"
 
-user_classes: dict[str, type] = {}
-"""For each type that is not built in, the class that a user has registered for it."""
+
+def import_if_found(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module was found, and lacks something itself
+        return None
 
 
 class Phase(IntEnum):
@@ -80,13 +88,10 @@ class Python(HostLayer):
         param = self.spec.python_param
         if not param.module or param.module.startswith(".") or not param.layer:
             raise self.error(f"set module and layer in {_BLOCK}.", _BLOCK)
-        try:
-            module = importlib.import_module(param.module)
-        except ModuleNotFoundError as error:
-            if not f"{param.module}.".startswith(f"{error.name}."):
-                raise  # the module was found, and lacks something itself
+        module = import_if_found(param.module)
+        if module is None:
             message = f'there is no module "{param.module}". Add its folder to PYTHONPATH.'
-            raise self.error(message, _BLOCK, "module") from None
+            raise self.error(message, _BLOCK, "module")
         found = getattr(module, param.layer, None)
         if not callable(found):
             message = f'the module "{param.module}" has no class "{param.layer}".'
@@ -112,6 +117,12 @@ class Python(HostLayer):
 
 class Registered(Python):
     """A layer whose type is one of `user_classes`."""
+
+    @property
+    def is_loss(self) -> bool:  # type: ignore[override]
+        """A class that replaces a built-in loss has its default loss weight."""
+        kind = TYPE_SPELLINGS.get(self.spec.type, self.spec.type)
+        return bool(self.spec.top) and layer_types().get(kind, Python).is_loss
 
     def _user_class(self) -> Any:
         return user_classes[self.spec.type]

@@ -7,9 +7,9 @@ import numpy as np
 
 from cupresso.formats.models.blobs import from_proto, to_proto
 from cupresso.formats.models.weights import StoredLayer
-from cupresso.layers.common.python import user_classes
 from cupresso.layers.core.python_blob import LiveBlob
 from cupresso.protos import caffe_pb2 as pb
+from cupresso.protos.foreign import user_classes
 
 from ..layer import Layer
 
@@ -25,14 +25,14 @@ def dnn_unregisterLayer(layer_type: str) -> None:
     del _stacks.get(layer_type, [])[-1:]
 
 
-def is_custom(layer_type: str) -> bool:
-    return bool(_stacks.get(layer_type))
+def custom_types() -> set[str]:
+    return {layer_type for layer_type, classes in _stacks.items() if classes}
 
 
 def hand_over(net: pb.NetParameter, weights: Mapping[str, StoredLayer]) -> None:
     """Gives each layer of a registered type to an adapter, and its weights with it."""
     for spec in net.layer:
-        if is_custom(spec.type):
+        if spec.type in custom_types():
             theirs = _stacks[spec.type][-1]
             spec.type = f"{spec.type} of {theirs.__module__}.{theirs.__name__} {id(theirs):x}"
             user_classes[spec.type] = type("Adapter", (_Adapter,), {"theirs": theirs})

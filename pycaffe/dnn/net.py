@@ -23,7 +23,7 @@ from cupresso.protos.prototxt import decode_text, parse_net, read_net
 from cupresso.spelling import did_you_mean
 
 from .constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
-from .custom import hand_over, is_custom
+from .custom import custom_types, hand_over
 from .images import shifted_and_scaled
 
 Array = NDArray[np.float32]
@@ -182,13 +182,13 @@ def readNetFromCaffe(
     """Each is a path, or a buffer that holds the file."""
     net = bufferProto if prototxt is None else prototxt
     model = bufferModel if caffeModel is None else caffeModel
-    known = {kind for kind in layer_types() if not is_custom(kind)}
+    types = layer_types(), custom_types()
     if isinstance(net, str | os.PathLike):
-        source = read_net(net, known)
+        source = read_net(net, *types)
     elif net is None:
         raise CupressoError("Give the prototxt, as a path or a buffer.")
     else:
-        source = parse_net(decode_text(bytes(net)), "the prototxt buffer", known)
+        source = parse_net(decode_text(bytes(net)), "the prototxt buffer", *types)
     weights = None
     if isinstance(model, str | os.PathLike):
         weights = (read_weights(model), os.fspath(model)) if model else None

@@ -108,8 +108,8 @@ def test_unknown_field_names_line_layer_and_likely_spelling():
     [
         ('layer {\n botom: "a"\n name: "late" }', 'n:2: layer "late": unknown field "botom"'),
         ("layer { pool_param {} }", 'Did you mean "pooling_param"?'),
-        ("layer { multibox_loss_param {} }", "may come from a fork"),
-        ("layer { dropout_ratio: 0.5 }", "It belongs in dropout_param."),
+        ("layer { spatial_transformer_param {} }", "may come from a fork"),
+        ("layer { dropout_ratio: 0.5 }", "It belongs in dropout_param"),
         ('layer { name: "a"\nlayer { name: "b" }', 'n:2: layer "a": unknown field "layer" in'),
         ("layer {\nlayer { }", 'is a "}" missing above?'),
         ('layer { }\n top: "a" }', 'is there a "}" too many'),

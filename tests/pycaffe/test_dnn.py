@@ -8,7 +8,7 @@ import pytest
 
 import caffe
 from cupresso.backends.cpu.kernels.contraction import ContractKernel
-from cupresso.layers.common.python import user_classes
+from cupresso.protos.foreign import user_classes
 
 from support.backends import backend_named
 from support.forks import save_model
@@ -198,8 +198,6 @@ def test_a_registered_class_gets_the_unknown_fields_and_its_weights(request):
     fast = caffe.dnn.readNetFromCaffe("net.prototxt", "net.caffemodel")
     fast.setInput(X)
     assert_close(fast.forward(), (X * 2.5 + 1).clip(0))
-    with pytest.raises(caffe.CupressoError, match="is built in"):
-        caffe.register_layer("ReLU", Gain)
 
 
 class Middle:

@@ -14,10 +14,11 @@ from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import read_net
 from ..flags import flag
+from ..reading_flags import ReadingFlags
 
 
 @dataclass(frozen=True)
-class CaffeFlags:
+class CaffeFlags(ReadingFlags):
     solver: str = flag("", "The solver's prototxt (train).")
     model: str = flag("", "The net's prototxt (test, time).")
     weights: str = flag("", "Weights to start from; several are separated by commas.")
@@ -34,7 +35,9 @@ class CaffeFlags:
     sighup_effect: str = flag("snapshot", "What SIGHUP does: stop, snapshot or none (train).")
 
     def changed(self) -> list[str]:
-        return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        """The flags that were given, apart from those that every action obeys."""
+        own = [each for each in fields(self) if each not in fields(ReadingFlags)]
+        return [each.name for each in own if getattr(self, each.name) != each.default]
 
     def require(self, name: str, purpose: str) -> str:
         if not (value := getattr(self, name)):

@@ -17,6 +17,7 @@ from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import is_solver, read_net, read_solver
 from ..flags import flag, parse_flags, sizes_in
+from ..reading_flags import ReadingFlags
 
 _USAGE = """
 caffe check FILE
@@ -27,7 +28,7 @@ weights, and imports no Python layer.
 
 
 @dataclass(frozen=True)
-class NetFlags:
+class NetFlags(ReadingFlags):
     """Which net of a file, for `check` and `draw`."""
 
     phase: str = flag("", "TRAIN or TEST. By default, TRAIN if the net has a loss.")

@@ -17,6 +17,7 @@ from ...formats.outputs import has_in_head, refuse_foreign_file
 from ...layers.core.registry import layer_types
 from ...protos.prototxt import read_net
 from ..flags import flag, parse_flags, refuse_overwriting, sizes_in
+from ..reading_flags import ReadingFlags
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ Converts a trained net to ONNX, and checks the result with ONNX Runtime before i
 
 
 @dataclass(frozen=True)
-class _Flags:
+class _Flags(ReadingFlags):
     model: str = flag("", "The deploy net's prototxt, or the folder of a search's model.")
     weights: str = flag("", "Its weights.")
     output: str = flag("", "The ONNX file to write.")

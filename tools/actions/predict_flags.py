@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from ...export.drawing.layer_text import printable
 from ..flags import flag
+from ..reading_flags import ReadingFlags
 
 
 @dataclass(frozen=True)
-class PredictFlags:
+class PredictFlags(ReadingFlags):
     model: str = flag("", "A deploy net's prototxt, or the folder that `caffe search` wrote.")
     weights: str = flag("", "The net's weights.")
     mean: str = flag("", "To subtract: a number, one for each channel, or a mean file.")

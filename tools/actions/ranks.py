@@ -16,6 +16,7 @@ from ...engine.distributed.mpi import INSTALL_HINT, MpiProcessGroup, launched_ra
 from ...engine.distributed.process_group import ProcessGroup
 from ...engine.log import silence
 from ...errors import CupressoError
+from ...protos.translation import default_dialects
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def relaunch(count: int) -> NoReturn:
         raise CupressoError(f"Training on {count} GPUs needs MPI. {INSTALL_HINT}")
     python = sys.executable, "-P", "-c", _COMMAND
     command = [launcher, "-n", str(count), *python, *sys.argv[1:]]
+    if dialects := default_dialects():  # which may come from the checkout whose command this is
+        command.append(f"--dialect={','.join(sorted(dialects))}")
     environment = _OPEN_MPI_SETTINGS | dict(os.environ)
     if sys.platform == "win32":
         # There an exec returns to the shell at once, and the exit code is lost.
