@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf import text_encoding, text_format
@@ -77,7 +78,7 @@ def as_text(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         return f"{name} {{ {' '.join(as_text(*item) for item in value.items())} }}"
     if isinstance(value, str):
-        return f'{name}: "{text_encoding.CEscape(value, as_utf8=True)}"'
+        return f'{name}: "{text_encoding.CEscape(value.encode(), as_utf8=False)}"'
     if isinstance(value, bool | int | float):
         return f"{name}: {str(value).lower()}"
     raise TypeError(f"{name} takes numbers, strings, lists and dicts, but got {value!r}.")
@@ -96,6 +97,9 @@ def _scalar(token: str) -> Any:
     """An enum's value is its name."""
     if token.lower() in ("true", "false"):
         return token.lower() == "true"
+    if token.startswith(("'", '"')):
+        with suppress(ValueError):
+            return text_encoding.CUnescape(token[1:-1]).decode()
     for convert in (int, float, lambda text: float(text.removesuffix("f")), ast.literal_eval):
         try:
             return convert(token)

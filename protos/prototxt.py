@@ -84,7 +84,7 @@ def parse_net(
     """
     own = {*own_types, *user_classes}
     known = None if known_types is None else {*known_types, *translated_types(), *own}
-    schema = cast(Descriptor, pb.NetParameter.DESCRIPTOR)
+    schema = pb.NetParameter.DESCRIPTOR
     text = translate_fields(_normalised(text, name), name, schema, own)
     try:
         net = _parse(text, name, pb.NetParameter())
@@ -103,7 +103,7 @@ def parse_net(
 def parse_solver(
     text: str, name: str = "<solver>", checkout: Path | None = None
 ) -> Parsed[pb.SolverParameter]:
-    schema = cast(Descriptor, pb.SolverParameter.DESCRIPTOR)
+    schema = pb.SolverParameter.DESCRIPTOR
     text = translate_fields(_normalised(text, name), name, schema, user_classes)
     solver = _parse_or_list_unknown(text, name, pb.SolverParameter(), None)
     upgrade_solver(solver.message, solver.place)

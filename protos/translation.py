@@ -61,6 +61,14 @@ def translated_types() -> set[str]:
     return {*TYPE_SPELLINGS, *MEANINGS}
 
 
+def our_spelling(block: str, field: str) -> str:
+    return FIELD_SPELLINGS.get(f"{block}.{field}", field)
+
+
+def is_ignored(block: str, field: str) -> bool:
+    return field in IGNORED_SETTINGS or f"{block}.{field}" in IGNORED_SETTINGS
+
+
 def translate_fields(text: str, name: str, schema: Descriptor, own_types: Container[str]) -> str:
     """The text with our spellings and without the ignored settings. Lines stay in place."""
     names = {path.rpartition(".")[2] for path in (*FIELD_SPELLINGS, *IGNORED_SETTINGS)}
@@ -89,13 +97,12 @@ def _edits(
     for entry, stop in block.spans(len(text)):
         if layer_type(entry) in own_types:
             continue
-        path = f"{block_name}.{entry.name}"
-        name = FIELD_SPELLINGS.get(path, entry.name)
+        name = our_spelling(block_name, entry.name)
         field = schema.fields_by_name.get(name)
         is_understood = field is not None and (
             field.enum_type is None or entry.value in field.enum_type.values_by_name
         )
-        if not is_understood and (path in IGNORED_SETTINGS or name in IGNORED_SETTINGS):
+        if not is_understood and is_ignored(block_name, entry.name):
             yield entry, stop, ""
             continue
         # The later elements of a list are entries too, but start at their values.

@@ -21,6 +21,7 @@ _ACTIONS = {
 }
 # These are not Caffe's, and have flags of their own. Their modules have `main(argv)`.
 _OWN_ACTIONS = {
+    "adopt": "make an unbuilt checkout of Caffe, or of a fork, run on Cupresso",
     "search": "find and train a net for time series",
     "predict": "classify images, detect objects or label time series",
     "check": "show a net's or a solver's shapes, costs and traps",

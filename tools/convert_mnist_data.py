@@ -3,6 +3,9 @@
 import logging
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..errors import CupressoError
 from ..formats.datasets.idx import read_mnist
 from .conversion import backend_named, write_images
@@ -23,12 +26,18 @@ def main() -> int:
     return run_tool(_convert)
 
 
-def _convert(argv: list[str]) -> None:
-    flags, paths = parse_flags(_Flags, argv, _USAGE)
+def read_digits(paths: list[str], usage: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """The images and the labels that a converter's three arguments name."""
     if len(paths) != 3:
-        raise CupressoError(f"Expected 3 arguments, got {len(paths)}. {_USAGE}")
-    backend = backend_named(flags.backend)
+        raise CupressoError(f"Expected 3 arguments, got {len(paths)}. {usage}")
     images, labels = read_mnist(paths[0], paths[1])
     logger.info("A total of %d items.", len(images))
     logger.info("Rows: %d Cols: %d", *images.shape[2:])
+    return images, labels
+
+
+def _convert(argv: list[str]) -> None:
+    flags, paths = parse_flags(_Flags, argv, _USAGE)
+    backend = backend_named(flags.backend)
+    images, labels = read_digits(paths, _USAGE)
     write_images(paths[2], backend, zip(images, labels, strict=True), len(images), key_digits=8)

@@ -8,7 +8,12 @@ from cupresso.formats.databases.database import open_database, write_database
 from cupresso.formats.databases.datum import decode_batch, encode_datum
 from cupresso.formats.models.blobs import read_mean
 from cupresso.protos import caffe_pb2 as pb
-from cupresso.tools import compute_image_mean, convert_cifar_data, convert_mnist_data
+from cupresso.tools import (
+    compute_image_mean,
+    convert_cifar_data,
+    convert_mnist_data,
+    convert_mnist_siamese_data,
+)
 
 from support.commands import run_main
 from support.peers import run_real_caffe, run_real_pycaffe
@@ -36,6 +41,18 @@ def test_mnist_records_have_eight_digit_keys(tmp_path, pack):
     assert records(tmp_path / "db") == {
         b"%08d" % index: datum((1, 28, 28), images[index], labels[index]) for index in range(12)
     }
+
+
+def test_a_siamese_record_is_a_pair_labelled_by_whether_its_digits_agree(tmp_path):
+    *paths, images, labels = write_mnist(tmp_path, count=60)
+    assert run_main(convert_mnist_siamese_data.main, *paths, tmp_path / "db", "-backend=lmdb") == 0
+    label_of = {image.tobytes(): label for image, label in zip(images, labels, strict=True)}
+    pairs = [pb.Datum.FromString(value) for value in records(tmp_path / "db").values()]
+    assert len(pairs) == 60
+    assert {pair.label for pair in pairs} == {0, 1}
+    for pair in pairs:
+        assert (pair.channels, pair.height, pair.width) == (2, 28, 28)
+        assert pair.label == (label_of[pair.data[:784]] == label_of[pair.data[784:]])
 
 
 def test_mistakes_with_mnist_are_named_and_write_nothing(tmp_path, capsys):
