@@ -1,7 +1,8 @@
 """What a back end provides, and the copying between its tensors and NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import CupressoError
 from .ir.ops import Op
+from .ir.sizes import Size, SizeTrace
 from .ir.tensor import Buffer, DType, Tensor
 from .memory_limit import host_capacity
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where the buffers of a plan lie, and the values of its symbolic sizes."""
+
+    workspace: Any
+    offsets: Mapping[Buffer, int]  # of the temporaries in the workspace, in bytes
+    memory: Mapping[Buffer, Any]  # of all other buffers
+    sizes: SizeTrace | None
 
 
 class Backend(ABC):
@@ -22,6 +34,7 @@ class Backend(ABC):
     real: type[np.floating[Any]] = np.float32
     fuses = True
     joins_sums = False
+    binds_sizes = False  # whether `lower` and `link` take symbolic sizes
     has_device_memory = (
         False  # whether it is far enough from the host to hold small data sets itself
     )
@@ -37,6 +50,16 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
         """A function that runs lowered operations. Their buffers have memory by now."""
+
+    def link(self, ops: Sequence[Op], binding: Binding) -> Callable[[], None]:
+        """As `prepare`. With symbolic sizes, `binding` alone says where the buffers lie."""
+        return self.prepare(ops)
+
+    def bound_memory(self, buffer: Buffer, binding: Binding) -> Any:
+        if buffer in binding.memory:
+            return binding.memory[buffer]
+        start = binding.offsets[buffer]
+        return binding.workspace[start : start + self.size_of(buffer)].view(self.dtype(buffer))
 
     @cached_property
     def capacity(self) -> float:
@@ -67,22 +90,36 @@ class Backend(ABC):
         """Stores a flat array of the same size and dtype. The caller may then change `array`."""
         memory[...] = array
 
+    def copy(self, target: Any, source: Any) -> None:
+        """Copy between two flat arrays of one size and dtype, both on this device."""
+        target[...] = source
+
     def synchronize(self) -> None:  # noqa: B027 (most back ends finish before they return)
         """Waits for all work that has been started."""
 
     def dtype(self, buffer: Buffer) -> np.dtype[Any]:
-        types = {DType.REAL: self.real, DType.INT: np.int32, DType.BYTE: np.uint8}
-        return np.dtype(types[buffer.dtype])
+        if buffer.dtype is DType.REAL:
+            return self._real_dtype
+        return np.dtype(np.int32 if buffer.dtype is DType.INT else np.uint8)
+
+    @cached_property
+    def _real_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.real)
 
     def size_of(self, buffer: Buffer) -> int:
-        return buffer.size * self.dtype(buffer).itemsize
+        """In bytes, at the sizes that are bound now."""
+        size: Any = buffer.size
+        return int(size.value if type(size) is Size else size) * self.dtype(buffer).itemsize
 
     def memory(self, buffer: Buffer) -> Any:
         """The flat array behind `buffer`. A persistent one gets it, or moves here, when asked."""
+        if buffer.guests:
+            buffer.before_use()
         if buffer.home is not None and buffer.home is not self:
             contents = buffer.home.download(buffer.memory)
-            buffer.memory = buffer.home = None
-            self.upload(self.memory(buffer), contents)
+            buffer.set_memory(None, None)
+            with buffer.without_guests():
+                self.upload(self.memory(buffer), contents)
         if buffer.memory is None:
             if not buffer.persistent:
                 raise ValueError("a temporary has memory only in a plan that has run and keeps it")
@@ -102,8 +139,9 @@ class Backend(ABC):
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
         if tensor.size == 0:
             return
-        span = tensor.span
-        memory = self.memory(tensor.buffer)[span.start : span.stop]
+        buffer, span = tensor.buffer, tensor.span
+        memory = self.memory(buffer)[span.start : span.stop]
+        buffer.will_change(tensor.bounds)
         array = np.asarray(values, memory.dtype)
         if array.shape == tensor.shape and tensor.is_row_major:
             flat = array.reshape(-1)
@@ -112,6 +150,8 @@ class Backend(ABC):
             flat = np.array(self.download(memory)) if has_gaps else np.empty(len(span), array.dtype)
             strided(flat, tensor, span.start)[...] = array
         self.upload(memory, flat)
+        if buffer.guests:
+            buffer.after_change()
 
 
 def strided(flat: NDArray[Any], tensor: Tensor, start: int = 0) -> NDArray[Any]:

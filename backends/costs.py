@@ -9,7 +9,8 @@ from .backend import Backend
 from .ir import ops
 from .ir.loop import Loop
 from .ir.program import Program
-from .ir.tensor import Tensor
+from .ir.tensor import Buffer, Tensor
+from .lowering import PlanOptions
 from .plan import Plan, Workspace
 
 _FREE_STEPS = ("load", "constant", "position", "gather", "where")
@@ -39,7 +40,7 @@ def flops(op: ops.Op) -> int:
 def traffic(op: ops.Op, backend: Backend) -> int:
     """Bytes, if each tensor is read or written once."""
     return sum(
-        min(x.size, len(x.span)) * backend.dtype(x.buffer).itemsize
+        min(x.size, x.reach) * backend.dtype(x.buffer).itemsize
         for x in (*set(op.reads), *set(op.writes))
     )
 
@@ -53,10 +54,12 @@ class Peaks:
 
     @staticmethod
     def measure(backend: Backend) -> "Peaks":
+        constants: set[Buffer] = set()
+
         def product(program: Program, size: int) -> float:
             rows, side = max(size >> 10, 1), 384
             left, right = (Tensor.dense((n, side), persistent=True) for n in (rows, side))
-            right.buffer.is_constant = True
+            constants.add(right.buffer)
             program.keep(program.matmul(left, right))
             return 2 * rows * side**2
 
@@ -65,15 +68,18 @@ class Peaks:
             program.assign(values, values + 1)
             return 8 * size
 
-        return Peaks(_rate(backend, product), _rate(backend, copy))
+        return Peaks(*(_rate(backend, record, constants) for record in (product, copy)))
 
 
-def _rate(backend: Backend, record: Callable[[Program, int], float]) -> float:
+def _rate(
+    backend: Backend, record: Callable[[Program, int], float], constants: set[Buffer]
+) -> float:
     """At the first size that takes a while, and so is past the caches and the cost of a launch."""
     size = 1 << 14
     while True:
         program, laps = Program(), []
-        work, plan = record(program, size), Plan(program, Workspace(backend), hoists=True)
+        work = record(program, size)
+        plan = Plan(program, Workspace(backend), PlanOptions(constants=constants))
         for _ in range(4):
             start = time.perf_counter()
             plan.run()

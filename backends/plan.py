@@ -1,18 +1,22 @@
 """A program, fused, lowered and given memory once, then replayed with next to no Python."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
-from weakref import WeakSet
+from __future__ import annotations
 
-from .backend import Backend
-from .ir.loop import Loop
-from .ir.ops import Host, Mark, Matmul, Op
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import dropwhile
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from .backend import Backend, Binding
+from .ir.ops import Host, Mark, Op, Pause
+from .ir.printing import format_lowered
 from .ir.program import Program
-from .ir.tensor import Buffer
-from .passes.constant_folding import hoist
-from .passes.fusion import fuse, join_sums, prune
+from .ir.sizes import concrete, nodes_in
+from .ir.tensor import Bounds, Buffer, Tensor, joined_bounds
+from .lowering import Lowering, PlanOptions
+from .passes.constant_folding import ConstantGroup, hoist
 from .passes.memory_planning import Placement, place
 
 
@@ -25,137 +29,216 @@ class Workspace:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.memory: Any = backend.allocate(0)
-        self.plans: WeakSet[Plan] = WeakSet()
+        self.plans: WeakSet[Plan] = WeakSet()  # those that hold addresses
 
     def reserve(self, size: int) -> None:
         if size > self.memory.size:
             # Free the old block first: the two together might not fit.
-            for plan in self.plans:
-                plan.release()
+            self.release()
             self.memory = self.backend.allocate(0)
             self.memory = self.backend.allocate(size)
+
+    def release(self) -> None:
+        """Make every plan look up its addresses again before it next runs."""
+        while self.plans:
+            self.plans.pop().release()
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Operations that run without coming back to Python; or one host step."""
+    """Operations that run without coming back to Python, or one host step."""
 
     label: str
-    run: Callable[[], None]
+    launch: Callable[[], None]
+    written: Sequence[tuple[Buffer, Bounds]]  # the persistent ones
+
+    def run(self) -> None:
+        for buffer, bounds in self.written:
+            buffer.will_change(bounds)
+        self.launch()
+        for buffer, _ in self.written:
+            if buffer.guests:
+                buffer.after_change()
+
+
+class _Constants:
+    """The results of a group of constant operations. Plans for other sizes share them."""
+
+    def __init__(self, group: ConstantGroup) -> None:
+        self.group = group
+        self.sources = [x for op in group.ops for x in op.buffers if x.persistent]
+        self.memory: dict[Buffer, Any] = {}
+        self.versions: list[int] | None = None  # of the sources, when the results were computed
 
 
 class Plan:
-    """With `split`, each of the program's marks starts a segment.
+    """If the program has symbolic sizes, this is its plan for the sizes that are bound now.
 
-    With `hoists`, what follows from constant buffers alone is computed now, and never again.
-    With `tunes` it will run many times at these very shapes, which is worth some preparation.
+    Args:
+        source: A program, or another plan whose fused and lowered operations this one takes.
     """
 
     def __init__(
-        self,
-        program: Program,
-        workspace: Workspace,
-        split: bool = False,
-        hoists: bool = False,
-        tunes: bool = False,
+        self, source: Program | Plan, workspace: Workspace, options: PlanOptions | None = None
     ) -> None:
-        self._workspace = workspace
-        self._backend = backend = workspace.backend
-        ops = prune([op for op in program.ops if split or not isinstance(op, Mark)], program.kept)
-        if backend.fuses:
-            ops = fuse(ops, program.kept)
-        if backend.joins_sums:
-            ops = join_sums(ops)
-        self.ops = _lowered(backend, ops)
-        if tunes:
-            self.ops = backend.tune(self.ops)
+        self._workspace, self.backend = workspace, workspace.backend
+        if isinstance(source, Plan):
+            self.lowering: Lowering = source.lowering
+            self._shared: WeakValueDictionary[Hashable, _Constants] = source._shared
+            self._nodes: WeakKeyDictionary[Op, tuple[int, ...]] = source._nodes
+        else:
+            self.lowering = Lowering(source, self.backend, options or PlanOptions())
+            self._shared, self._nodes = WeakValueDictionary(), WeakKeyDictionary()
+        lowering = self.lowering
+        self._sizes = lowering.sizes.inputs if lowering.sizes else ()
+        self.ops = lowering.ops()
+        self.constant_bytes = 0  # of the constants that no earlier plan has
+        self._constants: list[_Constants] = []
+        if lowering.constants is not None:
+            groups, self.ops = hoist(self.ops, lowering.kept, lowering.constants)
+            self._constants = [self._constants_of(group) for group in groups]
+        self._sources = list({x: None for each in self._constants for x in each.sources})
+        self._versions: list[int] = []
         self._segments: list[Segment] | None = None
-        self.constant_bytes = self._compute_constants(program.kept) if hoists else 0
-        self._placement = place(self.ops, program.kept, backend.size_of)
-        workspace.plans.add(self)
+        self._before_pause = 0  # how many segments
+        self._placed: Sequence[Buffer] = ()
+
+    def __str__(self) -> str:
+        self._bind_sizes()
+        return format_lowered((op, self.lowering.parts(op)) for op in self.lowering.fused)
+
+    @cached_property
+    def written(self) -> list[Buffer]:
+        """The persistent buffers that it writes."""
+        return list(joined_bounds(x for op in self.ops for x in op.persistent_writes))
+
+    @cached_property
+    def read_after_pause(self) -> frozenset[Buffer]:
+        later = dropwhile(lambda op: not isinstance(op, Pause), self.lowering.fused)
+        return frozenset(x.buffer for op in later for x in op.reads if x.buffer.persistent)
 
     def run(self) -> None:
         for segment in self.segments():
             segment.run()
 
+    def before_pause(self) -> list[Segment]:
+        """Return the segments up to the pause, or all if there is none."""
+        return self.segments()[: self._before_pause]
+
+    def after_pause(self) -> list[Segment]:
+        """Return the others. They need the workspace as the first ones have left it."""
+        return self.segments()[self._before_pause :]
+
     def segments(self) -> list[Segment]:
-        """Allocates and compiles when first asked."""
+        """Allocate, compile and compute the constants, as far as that is still to do."""
+        for buffer in self.lowering.persistent:
+            if buffer.guests:
+                buffer.before_use()
+        if self._sources and self._versions != [x.version for x in self._sources]:
+            self._compute_constants()
         if self._segments is None:
-            self._bind(self.ops, self._placement)
-            self._segments = self._prepare(self.ops)
+            self._compute_constants()
+            results = {x: memory for each in self._constants for x, memory in each.memory.items()}
+            placement = place(self.ops, self.lowering.kept, self.backend.size_of, results)
+            self._segments, self._before_pause = self._prepare(self.ops, placement, results)
+            self._placed = () if self.lowering.sizes else list(placement.offsets)
+            self._workspace.plans.add(self)
         return self._segments
 
     def release(self) -> None:
-        """Lets go of the workspace's memory until the next run."""
+        """Let go of all addresses until the next run."""
         self._segments = None
-        for buffer in self._placement.offsets:
+        for buffer in self._placed:
             buffer.memory = None
 
-    def _compute_constants(self, kept: Collection[Buffer]) -> int:
-        once, self.ops, results = hoist(self.ops, kept)
-        for buffer in results:
-            buffer.persistent = buffer.is_constant = True
-        self._bind(once, place(once, (), self._backend.size_of))
-        for segment in self._prepare(once):
-            segment.run()
-        return sum(map(self._backend.size_of, results))
+    def _bind_sizes(self) -> None:
+        if self.lowering.sizes:
+            self.lowering.sizes.bind(self._sizes)
 
-    def _bind(self, ops: Sequence[Op], placement: Placement) -> None:
-        backend = self._backend
-        held = {x.buffer for op in ops for x in op.reads + op.writes if x.buffer.persistent}
-        backend.check_room(placement.size + sum(map(backend.size_of, held)), "A pass of the net")
-        self._workspace.reserve(placement.size)
-        for buffer, offset in placement.offsets.items():
-            memory = self._workspace.memory[offset : offset + backend.size_of(buffer)]
-            buffer.memory = memory.view(backend.dtype(buffer))
-        for op in ops:
-            for tensor in op.reads + op.writes:
-                backend.memory(tensor.buffer)
+    def _constants_of(self, group: ConstantGroup) -> _Constants:
+        values = []
+        if trace := self.lowering.sizes:
+            for op in group.ops:
+                if op not in self._nodes:
+                    self._nodes[op] = tuple(set(nodes_in(op)))
+                values += [trace.values[node] for node in self._nodes[op]]
+        key = (group, *values)
+        if (constants := self._shared.get(key)) is None:
+            constants = self._shared[key] = _Constants(group)
+            self.constant_bytes += sum(map(self.backend.size_of, group.results))
+        return constants
 
-    def _prepare(self, ops: Sequence[Op]) -> list[Segment]:
+    def _compute_constants(self) -> None:
+        self._bind_sizes()
+        backend, ops, results = self.backend, list[Op](), dict[Buffer, Any]()
+        stale = [c for c in self._constants if c.versions != [x.version for x in c.sources]]
+        for constants in stale:
+            constants.memory = constants.memory or {
+                x: backend.allocate(backend.size_of(x)).view(backend.dtype(x))
+                for x in constants.group.results
+            }
+            ops += constants.group.ops
+            results |= constants.memory
+        if ops:
+            placement = place(ops, (), backend.size_of, results)
+            for segment in self._prepare(ops, placement, results)[0]:
+                segment.run()
+            for buffer in placement.offsets:
+                buffer.memory = None
+        for constants in stale:
+            constants.versions = [x.version for x in constants.sources]
+        self._versions = [x.version for x in self._sources]
+
+    def _prepare(
+        self, ops: Sequence[Op], placement: Placement, results: Mapping[Buffer, Any]
+    ) -> tuple[list[Segment], int]:
+        """Return the segments, and how many of them come before the pause."""
+        binding = self._bind(ops, placement, results)
         segments: list[Segment] = []
-        label = ""
-        pending: list[Op] = []
+        label, pending, before_pause = "", list[Op](), None
         for op in [*ops, Mark("")]:
             if not isinstance(op, Host | Mark):
                 pending.append(op)
                 continue
             if pending:
-                segments.append(Segment(label, self._backend.prepare(pending)))
+                written = joined_bounds(x for each in pending for x in each.persistent_writes)
+                launch = self.backend.link(pending, binding)
+                segments.append(Segment(label, launch, list(written.items())))
                 pending = []
+            if isinstance(op, Pause):
+                before_pause = len(segments)
             if isinstance(op, Mark):
                 label = op.label
             else:
-                segments.append(Segment(label, partial(_call_host, self._backend, op)))
-        return segments
+                segments.append(Segment(label, self._host_step(op, binding), ()))
+        return segments, len(segments) if before_pause is None else before_pause
 
+    def _bind(
+        self, ops: Sequence[Op], placement: Placement, results: Mapping[Buffer, Any]
+    ) -> Binding:
+        backend, workspace, trace = self.backend, self._workspace, self.lowering.sizes
+        held = self.lowering.persistent
+        backend.check_room(placement.size + sum(map(backend.size_of, held)), "A pass of the net")
+        workspace.reserve(placement.size)
+        memory = {buffer: backend.memory(buffer) for buffer in held} | dict(results)
+        for buffer in held:
+            buffer.add_workspace(workspace)
+        binding = Binding(workspace.memory, placement.offsets, memory, trace)
+        if trace is None:  # Otherwise the plans for other sizes have the same buffers.
+            for buffer in [*placement.offsets, *results]:
+                buffer.memory = backend.bound_memory(buffer, binding)
+        return binding
 
-def _lowered(backend: Backend, ops: Sequence[Op]) -> list[Op]:
-    lowered: list[Op] = []
-    for op in ops:
-        if isinstance(op, Loop):
-            lowered += _lowered_loop(backend, op)
-        else:
-            lowered += backend.lower(op)
-    return lowered
+    def _host_step(self, op: Host, binding: Binding) -> Callable[[], None]:
+        def bound(tensor: Tensor) -> Tensor:
+            buffer = tensor.buffer
+            if not buffer.persistent:
+                memory = self.backend.bound_memory(buffer, binding)
+                buffer = Buffer(concrete(buffer.size), buffer.dtype, memory=memory)
+            return replace(concrete(tensor), buffer=buffer)
 
-
-def _lowered_loop(backend: Backend, loop: Loop) -> list[Op]:
-    """What a product does to prepare weights that stay the same moves out of the loop."""
-    changing = {tensor.buffer for op in loop.body for tensor in op.writes}
-    changing.update(frame.row.buffer for frame in loop.frames)
-    before, body = list[Op](), list[Op]()
-    for op in loop.body:
-        if not isinstance(op, Matmul) or op.right.buffer in changing:
-            body += backend.lower(op)
-            continue
-        for part in backend.lower(replace(op, is_repeated=True)):
-            if changing.isdisjoint(tensor.buffer for tensor in part.reads + part.writes):
-                before.append(part)
-            else:
-                body.append(part)
-                changing.update(tensor.buffer for tensor in part.writes)
-    return [*before, replace(loop, body=tuple(body))]
+        targets, inputs = tuple(map(bound, op.targets)), tuple(map(bound, op.inputs))
+        return partial(_call_host, self.backend, Host(targets, inputs, concrete(op.function)))
 
 
 def _call_host(backend: Backend, op: Host) -> None:

@@ -10,7 +10,6 @@ from gpu_stage import Findings, Note
 from cupresso.backends.cuda import CudaBackend
 from cupresso.backends.cuda.kernels import primitives
 from cupresso.backends.ir.ops import Op
-from cupresso.engine.execution.replay import Pass
 from cupresso.engine.solver.solver import Solver
 from cupresso.protos.prototxt import read_solver
 
@@ -47,13 +46,12 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool) -> None:
     times = {"whole step": stopwatch.milliseconds(solver.step)}
     solver.run.faults.check()
     note(milliseconds=times)
-    finished = solver.trainer.iterate(solver.iteration)
-    assert isinstance(finished, Pass)
-    times["without data loading"] = stopwatch.milliseconds(finished.plan.run)
+    (compiled,) = solver.executor.latest
+    times["without data loading"] = stopwatch.milliseconds(compiled.plan.run)
     note(milliseconds=times, summary=summarise(times))
 
     # Last of all, since operations that run out of order leave nonsense in the weights.
-    timed = [_time_alone(backend, op, min(steps, _MAX_COPIES), rounds) for op in finished.plan.ops]
+    timed = [_time_alone(backend, op, min(steps, _MAX_COPIES), rounds) for op in compiled.plan.ops]
     timed.sort(key=lambda entry: -entry["microseconds"])
     note(launches=sum(len(entry["kernels"]) for entry in timed), slowest=timed[:_SLOWEST])
 

@@ -12,7 +12,6 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.engine.execution.live import Callback, LiveNet
 from cupresso.engine.net import net as engine
 from cupresso.engine.net.weights import load_weight_files, share_weights, stored_layers
 from cupresso.errors import CupressoError
@@ -25,6 +24,7 @@ from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net
 from cupresso.spelling import did_you_mean
 
+from .executor import Callback, ScriptBlob, ScriptExecutor
 from .layer import Layer, layer_view
 from .runtime import current_backend, follow_seed, next_seed
 
@@ -73,24 +73,27 @@ class Net:
         if weights is not None:
             load_weight_files([net], [os.fsdecode(weights)])
         net.fill()
-        self._live = LiveNet(net)
+        self._executor = ScriptExecutor(net)
+        self._executor.has_constant_weights = True
         follow_seed(net)
 
     @staticmethod
-    def _of(live: LiveNet) -> Net:
+    def _of(executor: ScriptExecutor) -> Net:
         net = Net.__new__(Net)
-        net._live = live
-        follow_seed(live.net)
+        net._executor = executor
+        follow_seed(executor.net)
         return net
 
     @cached_property
     def blobs(self) -> OrderedDict[str, LiveBlob]:
         """From the bottom of the net to its top."""
-        return OrderedDict(self._live.blobs)
+        return OrderedDict(
+            (name, ScriptBlob(self._executor, name)) for name in self._executor.blobs
+        )
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return [layer_view(layer) for layer in self._live.net.layers]
+        return [layer_view(layer) for layer in self._executor.net.layers]
 
     @cached_property
     def layer_dict(self) -> OrderedDict[str, Layer]:
@@ -99,29 +102,35 @@ class Net:
     @cached_property
     def params(self) -> OrderedDict[str, LiveParameters]:
         """The parameters of each layer that has any: weights first, then biases."""
-        layers = self._live.net.layers
+        layers = self._executor.net.layers
         return OrderedDict((layer.name, LiveParameters(layer)) for layer in layers if layer.blobs)
 
     @cached_property
     def inputs(self) -> list[str]:
-        layers = self._live.net.layers
+        layers = self._executor.net.layers
         return [top for layer in layers if layer.spec.type == "Input" for top in layer.spec.top]
 
     @cached_property
     def outputs(self) -> list[str]:
-        return [value.name for value in self._live.net.outputs]
+        return [value.name for value in self._executor.net.outputs]
 
     @cached_property
     def top_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((n.layer.name, [v.name for v in n.tops]) for n in self._live.net.nodes)
+        return OrderedDict(
+            (n.layer.name, [v.name for v in n.tops]) for n in self._executor.net.nodes
+        )
 
     @cached_property
     def bottom_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((layer.name, [*layer.spec.bottom]) for layer in self._live.net.layers)
+        return OrderedDict(
+            (layer.name, [*layer.spec.bottom]) for layer in self._executor.net.layers
+        )
 
     @cached_property
     def blob_loss_weights(self) -> OrderedDict[str, float]:
-        return OrderedDict((v.name, v.loss_weight) for n in self._live.net.nodes for v in n.tops)
+        return OrderedDict(
+            (v.name, v.loss_weight) for n in self._executor.net.nodes for v in n.tops
+        )
 
     def forward(
         self,
@@ -185,58 +194,64 @@ class Net:
 
     def reshape(self) -> None:
         """Brings all shapes in line with those of the inputs. `forward` does so anyway."""
-        self._live.reshape()
+        self._executor.reshape()
 
     def clear_param_diffs(self) -> None:
-        self._live.clear_parameter_diffs()
+        net = self._executor.net
+        for blob in net.parameters:
+            net.backend.write(blob.diff, 0)
 
     def copy_from(self, weights: Path) -> None:
         """Loads the layers whose names match, from either format."""
-        load_weight_files([self._live.net], [os.fsdecode(weights)])
+        load_weight_files([self._executor.net], [os.fsdecode(weights)])
 
     load_hdf5 = copy_from
 
     def save(self, path: Path) -> None:
         write_weights(
-            os.fsdecode(path), self._live.net.name, stored_layers(self._live.net), hdf5=False
+            os.fsdecode(path),
+            self._executor.net.name,
+            stored_layers(self._executor.net),
+            hdf5=False,
         )
 
     def save_hdf5(self, path: Path) -> None:
         write_weights(
-            os.fsdecode(path), self._live.net.name, stored_layers(self._live.net), hdf5=True
+            os.fsdecode(path), self._executor.net.name, stored_layers(self._executor.net), hdf5=True
         )
 
     def share_with(self, other: Net) -> None:
         """From now on, this net's layers use the parameters of their namesakes in `other`."""
-        share_weights(self._live.net, other._live.net)
+        self._executor.recompute_all()
+        share_weights(self._executor.net, other._executor.net)
 
     def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
         """Gives the net's MemoryData layer the arrays to take its batches from."""
-        layers = [layer for layer in self._live.net.layers if isinstance(layer, MemoryData)]
+        layers = [layer for layer in self._executor.net.layers if isinstance(layer, MemoryData)]
         if not layers:
-            raise CupressoError(f"{self._live.net.place}: the net has no MemoryData layer.")
+            raise CupressoError(f"{self._executor.net.place}: the net has no MemoryData layer.")
         layers[0].set_arrays(data, labels)
 
     _set_input_arrays = set_input_arrays
 
     def before_forward(self, callback: Callback) -> None:
         """`callback` gets the number of each layer."""
-        self._live.before_forward.append(callback)
+        self._executor.before_forward.append(callback)
 
     def after_forward(self, callback: Callback) -> None:
-        self._live.after_forward.append(callback)
+        self._executor.after_forward.append(callback)
 
     def before_backward(self, callback: Callback) -> None:
-        self._live.before_backward.append(callback)
+        self._executor.before_backward.append(callback)
 
     def after_backward(self, callback: Callback) -> None:
-        self._live.after_backward.append(callback)
+        self._executor.after_backward.append(callback)
 
     # Scripts use Caffe's private names too.
 
     @property
     def _layer_names(self) -> list[str]:
-        return [layer.name for layer in self._live.net.layers]
+        return [layer.name for layer in self._executor.net.layers]
 
     @property
     def _blob_names(self) -> list[str]:
@@ -259,30 +274,32 @@ class Net:
         return list(map(self._blob_names.index, self.outputs))
 
     def _top_ids(self, layer: int) -> list[int]:
-        return [self._blob_names.index(top.name) for top in self._live.net.nodes[layer].tops]
+        return [self._blob_names.index(top.name) for top in self._executor.net.nodes[layer].tops]
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return [self._blob_names.index(value.name) for value in self._live.net.nodes[layer].bottoms]
+        return [
+            self._blob_names.index(value.name) for value in self._executor.net.nodes[layer].bottoms
+        ]
 
     def _forward(self, start: int, end: int) -> float:
         """Returns the loss of those layers."""
         if start > end:
             return 0.0
         self._enter(start, end)
-        self._live.forward(start, end)
-        return self._live.loss()
+        self._executor.forward(range(start, end + 1))
+        return self._executor.loss()
 
     def _backward(self, start: int, end: int) -> None:
         if start < end:
             return
         self._enter(start, end)
-        if not any(node.runs_backward for node in self._live.net.nodes[end : start + 1]):
+        if not any(node.runs_backward for node in self._executor.net.nodes[end : start + 1]):
             logger.warning(
                 "%s: no loss lies above these layers, so backward computes nothing. "
                 "Add force_backward: true to the prototxt.",
-                self._live.net.place,
+                self._executor.net.place,
             )
-        self._live.backward(start, end)
+        self._executor.backward(range(end, start + 1))
 
     def _batch(self, blobs: Mapping[str, ArrayLike]) -> Iterator[Arrays]:
         """Batches of the net's size. Zeros fill up the last."""
@@ -314,7 +331,7 @@ class Net:
     def _enter(self, *numbers: int) -> None:
         if not all(0 <= number < len(self._layer_names) for number in numbers):
             raise CupressoError(f"The net has {len(self._layer_names)} layers, not {numbers}.")
-        self._live.net.context.run.move_to(current_backend())
+        self._executor.net.context.run.move_to(current_backend())
 
     def __number(self, layer: str | None, default: int) -> int:
         if layer is not None and layer not in self._layer_names:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from cupresso.backends.backend import Backend
-from cupresso.backends.cuda import GpuUnavailable
-from cupresso.engine.execution.devices import cpu_backend, gpu_backend
+from cupresso.engine.execution.devices import open_backend
 from cupresso.engine.log import set_min_level
 from cupresso.engine.net.net import Net
 from cupresso.layers.core.registry import layer_types
@@ -54,8 +53,8 @@ def set_random_seed(seed: int) -> None:
 
 def current_backend() -> Backend:
     if getattr(_own, "uses_gpu", _shared.uses_gpu):
-        return _gpu(getattr(_own, "device", _shared.device))
-    return _cpu()
+        return _backend(getattr(_own, "device", _shared.device))
+    return _backend(None)
 
 
 def next_seed() -> int | None:
@@ -71,17 +70,10 @@ def follow_seed(net: Net) -> None:
 
 
 @cache
-def _cpu() -> Backend:
-    return cpu_backend()
-
-
-@cache
-def _gpu(device: int) -> Backend:
-    try:
-        return gpu_backend(device)
-    except GpuUnavailable as reason:
-        logger.warning("The mode is GPU, but nets run on the CPU. %s", reason)
-        return _cpu()
+def _backend(gpu: int | None) -> Backend:
+    backend = open_backend(gpu, asked_by="The mode")
+    # Nets that stay on the CPU must find the back end that they have.
+    return backend if gpu is None or backend.has_device_memory else _backend(None)
 
 
 def layer_type_list() -> list[str]:

@@ -4,15 +4,15 @@ import copy
 import logging
 import os
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, cast
 
-from cupresso.engine.execution.trainers import LiveTrainer
 from cupresso.engine.solver import solver as engine
 from cupresso.engine.solver.update_rules import rule_class
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed, read_solver
 
 from .attributes import assignable_property
+from .executor import ScriptExecutor
 from .net import Net, Path
 from .runtime import current_backend, next_seed
 
@@ -39,11 +39,13 @@ class Solver:
         spec.type = self._type
         if spec.random_seed < 0 and (seed := next_seed()) is not None:
             spec.random_seed = seed
-        self._solver = engine.Solver(source, current_backend(), os.fsdecode(path), keeps_blobs=True)
-        assert isinstance(self._solver.trainer, LiveTrainer)
+        self._solver = engine.Solver(
+            source, current_backend(), os.fsdecode(path), executor_class=ScriptExecutor
+        )
         self._trainer = self._solver.trainer
-        self._net = Net._of(self._trainer.net)
-        self._test_nets = [Net._of(live) for live in self._trainer.testers]
+        executors = cast(list[ScriptExecutor], [self._solver.executor, *self._solver.testers])
+        self._executor = executors[0]
+        self._net, *self._test_nets = map(Net._of, executors)
 
     @property
     def net(self) -> Net:
@@ -92,6 +94,14 @@ class Solver:
         if self.param.snapshot or solver.watch:
             solver.prepare_snapshots()
         solver.window.restore([])  # Caffe averages the loss within one call
+        if iterations > 1 and not self._trainer.has_callbacks:
+            self._executor.unwatch()
+            try:
+                for _ in range(iterations - 1):
+                    solver.step()
+            finally:
+                self._executor.watch()
+            iterations = 1
         for _ in range(iterations):
             solver.step()
         solver.check()
@@ -106,6 +116,7 @@ class Solver:
         """Updates the weights from the diffs as they are, and advances `iter`."""
         solver = self._entered()
         self._trainer.update(solver.iteration)
+        solver.check()
         solver.iteration += 1
 
     def snapshot(self) -> None:
@@ -128,6 +139,7 @@ class Solver:
 
     def _entered(self) -> engine.Solver:
         self._solver.run.move_to(current_backend())
+        self._trainer.follow_settings()
         return self._solver
 
 

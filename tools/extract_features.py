@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from math import prod
 
 from ..backends.backend import Backend
-from ..engine.execution.devices import cpu_backend, gpu_backend
-from ..engine.execution.live import LiveNet
+from ..engine.execution.devices import open_backend
+from ..engine.execution.executor import Executor
+from ..engine.execution.stages import Request
 from ..engine.log import progress_bar
 from ..engine.net.net import Net
 from ..engine.net.weights import load_weights
@@ -53,13 +54,13 @@ def _run(argv: list[str]) -> None:
     if not batches.isdecimal() or int(batches) < 1:
         raise CupressoError(f'The number of batches is "{batches}", but must be 1 or more.')
     database_kind = backend_named(kind)
-    live = _trained_net(model, weights, _backend(*device))
+    executor = _trained_net(model, weights, _backend(*device))
     for name in names:
-        if name not in live.blobs:
+        if name not in executor.blobs:
             raise CupressoError(
-                f'{model}: there is no blob "{name}".{did_you_mean(name, live.blobs)}'
+                f'{model}: there is no blob "{name}".{did_you_mean(name, executor.blobs)}'
             )
-    _extract(live, list(zip(names, paths, strict=True)), int(batches), database_kind)
+    _extract(executor, list(zip(names, paths, strict=True)), int(batches), database_kind)
     logger.info("Successfully extracted the features!")
 
 
@@ -67,32 +68,36 @@ def _backend(mode: str = "CPU", device: str = "0") -> Backend:
     if mode.upper() not in ("CPU", "GPU"):
         raise CupressoError(f'Expected CPU or GPU after the kind of database, but got "{mode}".')
     if mode.upper() == "CPU":
-        return cpu_backend()
+        return open_backend()
     # Caffe's own usage line invites DEVICE_ID=0.
     number = device.removeprefix("DEVICE_ID=")
     if not number.isdecimal():
         raise CupressoError(f'Expected the number of a GPU, but got "{device}".')
-    return gpu_backend(int(number))
+    return open_backend(int(number))
 
 
-def _trained_net(model: str, weights: str, backend: Backend) -> LiveNet:
+def _trained_net(model: str, weights: str, backend: Backend) -> Executor:
     source = read_net(model, layer_types())
     source.message.state.phase = pb.TEST
     net = Net(source, source.message.state, Session(backend))
     load_weights([net], weights)
     net.fill()
-    return LiveNet(net)
+    return Executor(net)
 
 
-def _extract(live: LiveNet, targets: list[tuple[str, str]], batches: int, kind: int) -> None:
+def _extract(executor: Executor, targets: list[tuple[str, str]], batches: int, kind: int) -> None:
     counts = [0] * len(targets)
+    newest = {top.name: top for node in executor.net.nodes for top in node.tops}
+    values = [newest[name] for name, _ in targets]
+    request = Request(executor.layers, keep=frozenset(values), constants=executor.weights)
     with ExitStack() as stack:
         puts = [stack.enter_context(new_database(path, kind)) for _, path in targets]
         bar = stack.enter_context(progress_bar(batches))
         for _ in range(batches):
-            live.forward()
-            for index, (name, _) in enumerate(targets):
-                for sample in _samples(live.blobs[name].data):
+            executor.run(request)
+            executor.net.context.run.faults.check()
+            for index, value in enumerate(values):
+                for sample in _samples(executor.read(value)):
                     puts[index](b"%010d" % counts[index], encode_datum(sample, None))
                     counts[index] += 1
             bar.update(1)

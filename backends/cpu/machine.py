@@ -25,7 +25,10 @@ class Machine:
 
     def lanes_for(self, count: int) -> int:
         """The widest vector that fits in `count` elements, so that the last one can overlap."""
-        return min(self.lanes, 1 << count.bit_length() - 1)
+        lanes = self.lanes
+        while lanes > count:
+            lanes //= 2
+        return lanes
 
 
 @cache

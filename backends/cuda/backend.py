@@ -131,6 +131,12 @@ class CudaBackend(Backend):
         with self._current():
             self._uploader.upload(memory, array)
 
+    def copy(self, target: Any, source: Any) -> None:
+        with self._current():
+            target.data.copy_from_device_async(
+                source.data, source.size * source.dtype.itemsize, self._stream
+            )
+
     def synchronize(self) -> None:
         with self._current():
             self._stream.synchronize()

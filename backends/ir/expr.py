@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-import numpy as np
+from .sizes import concrete
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Expr | float"
@@ -110,7 +110,7 @@ class Constant(Expr):
 
     @property
     def kind(self) -> Kind:
-        return Kind.INT if isinstance(self.value, int) else Kind.REAL
+        return Kind.INT if isinstance(concrete(self.value), int) else Kind.REAL
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,6 +132,17 @@ def as_expr(operand: Operand) -> Expr:
     if isinstance(operand, bool):
         raise TypeError("expected an expression or a number but got a bool; use equal(), not ==")
     return operand if isinstance(operand, Expr) else Constant(operand)
+
+
+def broadcast_shapes(first: Shape, second: Shape) -> Shape:
+    """NumPy's function of this name takes no symbolic size."""
+    if not second or first == second:
+        return first
+    rank = max(len(first), len(second))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
+    if any(a != 1 and b != 1 and a != b for a, b in zip(*padded, strict=True)):
+        raise ValueError(f"cannot broadcast {first} and {second} to one shape")
+    return tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))
 
 
 def zeros(shape: Shape) -> Expr:
@@ -192,7 +203,7 @@ def tanh(x: Expr) -> Expr:
 def to_real(operand: Operand) -> Expr:
     x = as_expr(operand)
     if isinstance(x, Constant):
-        return Constant(float(x.value), x.shape)
+        return Constant(x.value * 1.0, x.shape)
     if x.kind is Kind.BOOL:
         return where(x, 1.0, 0.0)
     return _apply("to_real", Kind.REAL, x) if x.kind is Kind.INT else x
@@ -209,8 +220,9 @@ def to_int(x: Expr) -> Expr:
 
 
 def _apply(function: str, result: Kind, *arguments: Expr, literal: int = 0) -> Expr:
-    shapes = {argument.shape for argument in arguments} - {()}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    shape = arguments[0].shape
+    for argument in arguments[1:]:
+        shape = broadcast_shapes(shape, argument.shape)
     return Apply(function, arguments, result, shape, literal)
 
 

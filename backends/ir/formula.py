@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .expr import Apply, Constant, Expr, Kind, Shape
@@ -38,39 +38,45 @@ class Formula:
 
     @staticmethod
     def of(values: Sequence[Expr], shape: Shape, result: Tensor | None = None) -> Formula:
-        steps: list[Step] = []
-        operands: dict[Tensor, int] = {}
-        constants: list[float] = []
-        numbers: dict[Expr, int] = {}
+        builder = _Builder(result)
+        outputs = tuple(map(builder.number, values))
+        broadcast = tuple(tensor.broadcast_to(shape) for tensor in builder.operands)
+        return Formula(tuple(builder.steps), outputs, broadcast, tuple(builder.constants))
 
-        def operand(tensor: Expr) -> int:
-            assert isinstance(tensor, Tensor)
-            return operands.setdefault(tensor, len(operands))
 
-        def step(node: Expr) -> Step:
-            if isinstance(node, Constant):
-                constants.append(node.value)
-                return Step("constant", node.kind, literal=len(constants) - 1)
-            if isinstance(node, Tensor):
-                if node == result:
-                    return Step("result", node.kind)
-                function = "position" if node.buffer is POSITIONS else "load"
-                return Step(function, node.kind, literal=operand(node))
-            assert isinstance(node, Apply)
-            if node.function == "gather":
-                start, distance = node.arguments
-                return Step("gather", node.kind, (number(distance),), operand(start))
-            return Step(node.function, node.kind, tuple(map(number, node.arguments)), node.literal)
+class _Builder:
+    def __init__(self, result: Tensor | None) -> None:
+        self.steps: list[Step] = []
+        self.operands: dict[Tensor, int] = {}
+        self.constants: list[float] = []
+        self._numbers: dict[Expr, int] = {}
+        self._result = result
 
-        def number(node: Expr) -> int:
-            if node not in numbers:
-                steps.append(step(node))
-                numbers[node] = len(steps) - 1
-            return numbers[node]
+    def number(self, node: Expr) -> int:
+        """Return the number of the step that computes `node`, adding it if it is new."""
+        if (number := self._numbers.get(node)) is None:
+            self.steps.append(self._step(node))
+            number = self._numbers[node] = len(self.steps) - 1
+        return number
 
-        outputs = tuple(map(number, values))
-        broadcast = tuple(tensor.broadcast_to(shape) for tensor in operands)
-        return Formula(tuple(steps), outputs, broadcast, tuple(constants))
+    def _operand(self, tensor: Expr) -> int:
+        assert isinstance(tensor, Tensor)
+        return self.operands.setdefault(tensor, len(self.operands))
+
+    def _step(self, node: Expr) -> Step:
+        if isinstance(node, Constant):
+            self.constants.append(node.value)
+            return Step("constant", node.kind, literal=len(self.constants) - 1)
+        if isinstance(node, Tensor):
+            if node == self._result:
+                return Step("result", node.kind)
+            function = "position" if node.buffer is POSITIONS else "load"
+            return Step(function, node.kind, literal=self._operand(node))
+        assert isinstance(node, Apply)
+        if node.function == "gather":
+            start, distance = node.arguments
+            return Step("gather", node.kind, (self.number(distance),), self._operand(start))
+        return Step(node.function, node.kind, tuple(map(self.number, node.arguments)), node.literal)
 
 
 def nodes(values: Sequence[Expr]) -> Iterator[Expr]:
@@ -99,13 +105,16 @@ def gathered(values: Sequence[Expr]) -> list[Tensor]:
 def substitute(values: Sequence[Expr], change: Callable[[Tensor], Expr]) -> tuple[Expr, ...]:
     """The expressions with `change` applied to each tensor. It must keep shapes and kinds."""
     done: dict[Expr, Expr] = {}
+    return tuple(_substituted(value, change, done) for value in values)
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            if isinstance(node, Apply):
-                done[node] = replace(node, arguments=tuple(map(visit, node.arguments)))
-            else:
-                done[node] = change(node) if isinstance(node, Tensor) else node
-        return done[node]
 
-    return tuple(map(visit, values))
+def _substituted(node: Expr, change: Callable[[Tensor], Expr], done: dict[Expr, Expr]) -> Expr:
+    # This is no closure, since a recursive one is a cycle, which would keep the buffers alive.
+    if (result := done.get(node)) is None:
+        if isinstance(node, Apply):
+            arguments = tuple([_substituted(each, change, done) for each in node.arguments])
+            result = Apply(node.function, arguments, node.result, node.shape, node.literal)
+        else:
+            result = change(node) if isinstance(node, Tensor) else node
+        done[node] = result
+    return result

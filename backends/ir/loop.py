@@ -20,8 +20,8 @@ class LoopSlice:
     @staticmethod
     def over(rows: Tensor) -> "LoopSlice":
         first = rows[0]
-        buffer = Buffer(len(first.span), rows.buffer.dtype, persistent=True)
-        offset = first.offset - first.span.start
+        buffer = Buffer(first.reach, rows.buffer.dtype, persistent=True)
+        offset = first.offset - first.lowest
         return LoopSlice(rows, Tensor(buffer, first.shape, first.strides, offset))
 
     def move_to(self, step: int) -> None:
@@ -37,9 +37,9 @@ class Loop(Op):
     body: tuple[Op, ...]
     frames: tuple[LoopSlice, ...]
 
-    def each_turn(self, count: int | None = None) -> Iterator[None]:
-        """Moves the frames to each turn in order, or to the first `count`."""
-        for step in range(self.steps)[:count]:
+    def each_turn(self) -> Iterator[None]:
+        """Moves the frames to each turn in order."""
+        for step in range(self.steps):
             for frame in self.frames:
                 frame.move_to(step)
             yield

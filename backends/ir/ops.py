@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .expr import Expr, Shape
 from .formula import Formula, tensors
 from .geometry import ConvGeometry, Window
-from .tensor import POSITIONS, Tensor
+from .tensor import POSITIONS, Buffer, Tensor
 
 WRITTEN = {"written": True}
 """The metadata that marks a field of an operation as an output."""
@@ -25,6 +25,11 @@ WRITTEN = {"written": True}
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    @property
+    def title(self) -> str:
+        """What a printed plan calls it."""
+        return type(self).__name__
+
     @cached_property
     def reads(self) -> list[Tensor]:
         return [tensor for tensor in self._tensors(written=False) if tensor.buffer is not POSITIONS]
@@ -32,6 +37,19 @@ class Op:
     @cached_property
     def writes(self) -> list[Tensor]:
         return self._tensors(written=True)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Each buffer that it writes or reads, once."""
+        return tuple({tensor.buffer: None for tensor in self.writes + self.reads})
+
+    @cached_property
+    def temporaries(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if not buffer.persistent)
+
+    @cached_property
+    def persistent_writes(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.writes if tensor.buffer.persistent)
 
     def _tensors(self, written: bool) -> list[Tensor]:
         found: list[Tensor] = []
@@ -208,7 +226,11 @@ class ScatterAdd(Op):
 
 @dataclass(frozen=True, eq=False)
 class Host(Op):
-    """Calls `function` with NumPy copies of `inputs` and stores what it returns. Always runs."""
+    """Calls `function` with NumPy copies of `inputs`, and stores what it returns.
+
+    Only one with no targets may have side effects, and it always runs. To give the function a
+    size, wrap it in `functools.partial`: a closure would keep the size symbolic.
+    """
 
     targets: tuple[Tensor, ...] = field(metadata=WRITTEN)
     inputs: tuple[Tensor, ...]
@@ -220,3 +242,8 @@ class Mark(Op):
     """Names the operations that follow, so that they can be timed apart."""
 
     label: str
+
+
+@dataclass(frozen=True, eq=False)
+class Pause(Mark):
+    """A plan stops here until it is resumed. Persistent buffers may change in the meantime."""

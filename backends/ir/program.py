@@ -17,6 +17,8 @@ from .formula import gathered, tensors
 from .geometry import ConvGeometry, Window
 from .loop import Loop, LoopSlice
 from .ops import Pooling, Reduction
+from .printing import format_ops
+from .sizes import SizeTrace
 from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strides
 
 Axes = int | Sequence[int] | None
@@ -27,9 +29,14 @@ StepIndexer = Callable[[Tensor], Tensor]
 class Program:
     """A list of operations. Recording one touches no memory and compiles nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: SizeTrace | None = None) -> None:
         self.ops: list[ops.Op] = []
         self.kept: set[Buffer] = set()
+        self.observed: set[Buffer] = set()
+        self.sizes = sizes  # the trace of its symbolic sizes, if it has any
+
+    def __str__(self) -> str:
+        return format_ops(self.ops)
 
     def keep(self, value: Expr) -> Tensor:
         """A tensor that the caller can read after a run. What nothing needs is never computed."""
@@ -37,8 +44,16 @@ class Program:
         self.kept.add(tensor.buffer)
         return tensor
 
+    def observe(self, target: Tensor, value: Operand) -> None:
+        """Store `value` in a persistent `target`, and change no bit of any other result."""
+        self.observed.add(target.buffer)
+        self.assign(target, value)
+
     def mark(self, label: str) -> None:
         self.ops.append(ops.Mark(label))
+
+    def pause(self) -> None:
+        self.ops.append(ops.Pause("pause"))
 
     @contextmanager
     def loop(self, steps: int, backwards: bool = False) -> Iterator[StepIndexer]:

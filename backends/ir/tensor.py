@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from math import prod
-from typing import Any
+from math import inf, prod
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet, ref
 
-import numpy as np
+from .expr import Apply, Expr, Kind, Shape, broadcast_shapes, maximum, minimum, to_int
+from .sizes import Size, larger, smaller
 
-from .expr import Apply, Expr, Kind, Shape, maximum, minimum, to_int
+T = TypeVar("T")
+Bounds = tuple[int, float]
+"""The first element of a part of a buffer, and the one past its last."""
+EVERYWHERE: Bounds = (0, inf)
 
 
 class DType(Enum):
@@ -20,7 +26,7 @@ class DType(Enum):
     BYTE = "byte"  # uint8: written by the host, read as INT
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Buffer:
     """A run of elements.
 
@@ -33,7 +39,93 @@ class Buffer:
     persistent: bool = False
     memory: Any = None  # the back end's flat array, once there is one
     home: Any = None  # that back end, if the buffer is persistent
-    is_constant: bool = False  # a promise that it is never written again
+    version: int = 0  # counts the changes of its contents
+    watchers: tuple[ref[Watcher], ...] = ()
+    guests: tuple[ref[Guest], ...] = ()
+    _is_busy: bool = False  # while it calls its guests, whose own use of it does not count
+    _workspaces: WeakSet[AddressHolder] | None = None
+
+    def before_use(self) -> None:
+        """Call this before the contents are read or written."""
+        self._call_guests("before_use")
+
+    def will_change(self, bounds: Bounds = EVERYWHERE) -> None:
+        """Call this before the elements within `bounds` are written."""
+        self.version += 1
+        for reference in self.watchers:
+            if (watcher := reference()) is not None:
+                watcher.before_change(self, bounds)
+
+    def after_change(self) -> None:
+        self._call_guests("after_change")
+
+    def add_watcher(self, watcher: Watcher) -> None:
+        self.watchers = (*_without(self.watchers, watcher), ref(watcher))
+
+    def add_guest(self, guest: Guest) -> None:
+        self.guests = (*_without(self.guests, guest), ref(guest))
+
+    def remove_guest(self, guest: Guest) -> None:
+        self.guests = _without(self.guests, guest)
+
+    @contextmanager
+    def without_guests(self) -> Iterator[None]:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
+
+    def _call_guests(self, method: str) -> None:
+        if self.guests and not self._is_busy:
+            self._is_busy = True
+            try:
+                for reference in self.guests:
+                    if (guest := reference()) is not None:
+                        getattr(guest, method)()
+            finally:
+                self._is_busy = False
+
+    def add_workspace(self, workspace: AddressHolder) -> None:
+        if self._workspaces is None:
+            self._workspaces = WeakSet()
+        self._workspaces.add(workspace)
+
+    def set_memory(self, memory: Any, home: Any) -> None:
+        """Give it other memory, or none. The plans that knew the old address forget it."""
+        if memory is not self.memory:
+            self.memory, self.home = memory, home
+            while self._workspaces:
+                self._workspaces.pop().release()
+
+    def reserve(self, size: int) -> None:
+        """Make room for `size` elements. If it has to grow, it loses its contents."""
+        if size > self.size:
+            self.will_change()
+            self.size = size
+            self.set_memory(None, None)
+
+
+def _without(references: tuple[ref[T], ...], target: T) -> tuple[ref[T], ...]:
+    return tuple([x for x in references if x() is not target and x() is not None])
+
+
+class Watcher(Protocol):
+    """Wants a buffer's old contents before they are overwritten."""
+
+    def before_change(self, buffer: Buffer, bounds: Bounds) -> None: ...
+
+
+class Guest(Protocol):
+    """Holds contents that a buffer still lacks: a script's writes, or those of a deferred plan."""
+
+    def before_use(self) -> None: ...
+
+    def after_change(self) -> None: ...
+
+
+class AddressHolder(Protocol):
+    def release(self) -> None: ...
 
 
 POSITIONS = Buffer(2**31 - 1, DType.INT, persistent=True)
@@ -68,7 +160,7 @@ class Tensor(Expr):
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return prod(self.shape)
 
@@ -81,14 +173,29 @@ class Tensor(Expr):
     def is_row_major(self) -> bool:
         return self.is_dense()
 
+    @property
+    def lowest(self) -> int:
+        """The offset of the element that comes first in memory."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((size - 1) * stride for size, stride in pairs if stride < 0)
+
+    @property
+    def reach(self) -> int:
+        """How many elements of the buffer lie from this view's lowest to its highest."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * abs(stride) for size, stride in pairs) if self.size else 0
+
     @cached_property
     def span(self) -> range:
         """The part of the buffer from the lowest element of this view to the highest."""
-        if self.size == 0:
-            return range(0)
-        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        lowest = self.offset + sum(step for step in reach if step < 0)
-        return range(lowest, lowest + sum(map(abs, reach)) + 1)
+        return range(self.lowest, self.lowest + self.reach) if self.size else range(0)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """Its `span`, or the whole buffer if that depends on symbolic sizes."""
+        if Size in map(type, (self.offset, *self.shape, *self.strides)):
+            return EVERYWHERE
+        return self.span.start, self.span.stop
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Whether the elements follow each other with no gap, in `order` (row-major if None)."""
@@ -111,12 +218,16 @@ class Tensor(Expr):
                 shape.append(1)
                 strides.append(self.strides[axis - 1] if axis else self.size)
                 continue
-            chosen = range(self.shape[axis])[item]
-            if isinstance(chosen, range):
-                shape.append(len(chosen))
-                strides.append(self.strides[axis] * chosen.step)
-                chosen = chosen.start if chosen else 0
-            shift += chosen * self.strides[axis]
+            size = self.shape[axis]
+            if isinstance(item, slice):
+                first, count, step = _resolve(item, size)
+                shape.append(count)
+                strides.append(self.strides[axis] * step)
+            else:
+                first = item + size if item < 0 else item
+                if not 0 <= first < size:
+                    raise IndexError(f"there is no index {item} on an axis of size {size}")
+            shift += first * self.strides[axis]
             axis += 1
         return self.view([*shape, *self.shape[axis:]], [*strides, *self.strides[axis:]], shift)
 
@@ -126,10 +237,10 @@ class Tensor(Expr):
     def broadcast_to(self, shape: Shape) -> Tensor:
         if shape == self.shape:
             return self
-        if np.broadcast_shapes(self.shape, shape) != shape:
+        if broadcast_shapes(self.shape, shape) != shape:
             raise ValueError(f"cannot broadcast {self.shape} to {shape}")
         lead = len(shape) - self.rank
-        kept = [s * (self.shape[a] == shape[lead + a]) for a, s in enumerate(self.strides)]
+        kept = [s if self.shape[a] == shape[lead + a] else 0 for a, s in enumerate(self.strides)]
         return self.view(shape, [0] * lead + kept)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor | None:
@@ -161,6 +272,33 @@ class Tensor(Expr):
         if pixels is None:
             return None
         return self.view((pixels.size, self.shape[1]), (pixels.strides[0], self.strides[1]))
+
+
+def _resolve(part: slice, size: int) -> tuple[int, int, int]:
+    """Return the first index, the count and the step. `slice.indices` takes no symbolic size."""
+    step = part.step or 1
+    if part.start is None and part.stop is None and step == 1:
+        return 0, size, 1
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def bound(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        return larger(given + size, low) if given < 0 else smaller(given, high)
+
+    start = bound(part.start, low if step > 0 else high)
+    stop = bound(part.stop, high if step > 0 else low)
+    count = -((start - stop) // step)
+    return (start, count, step) if count > 0 else (0, 0, step)
+
+
+def joined_bounds(tensors: Iterable[Tensor]) -> dict[Buffer, Bounds]:
+    """Return for each buffer the least bounds that hold all its views among `tensors`."""
+    joined: dict[Buffer, Bounds] = {}
+    for tensor in tensors:
+        (start, stop), old = tensor.bounds, joined.get(tensor.buffer)
+        joined[tensor.buffer] = (min(start, old[0]), max(stop, old[1])) if old else (start, stop)
+    return joined
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
@@ -195,5 +333,5 @@ def gather(source: Tensor, index: Expr, axis: int) -> Expr:
         raise ValueError("cannot gather from an empty axis")
     distance = minimum(maximum(to_int(index), 0), source.shape[axis] - 1) * source.strides[axis]
     start = source.narrow(axis, 0, 1)
-    shape = np.broadcast_shapes(start.shape, index.shape)
+    shape = broadcast_shapes(start.shape, index.shape)
     return Apply("gather", (start, distance), source.kind, shape)

@@ -1,8 +1,10 @@
 """Passes that drop and merge operations, so that layers can be written as their formulas."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from ..ir.expr import Apply, Constant, Expr, Kind
 from ..ir.formula import gathered, nodes, substitute, tensors
@@ -14,6 +16,7 @@ from ..ir.ops import (
     Map,
     Mark,
     Op,
+    Pause,
     Pool,
     Reduce,
     Reduction,
@@ -26,39 +29,91 @@ _MAX_NODES = 256
 _MAX_SUMS = 4
 
 
+def optimise(
+    ops: Sequence[Op], kept: Collection[Buffer], observed: Collection[Buffer], fuses: bool
+) -> list[Op]:
+    """Prune `ops`, and fuse them if asked to.
+
+    Merging a map into a sum can change the order of that sum. So all that the program needs without
+    its stores to `observed` is merged first, just as if those were not there.
+    """
+    everything = _pruned(ops, kept)
+    if not fuses:
+        return list(everything.values())
+    if not observed:
+        return fuse(list(everything.values()), kept)
+    unobserved = _pruned(ops, kept, observed)
+    merged = _inline_maps(unobserved, kept)
+    settled, combined = set[Op](), list[Op]()
+    for index, op in everything.items():
+        if index not in merged or not isinstance(op, Map | Reduce):
+            combined.append(op)
+            continue
+        own = merged[index]
+        if isinstance(op, Map) and len(op.targets) > len(own.writes):
+            combined.append(_with_targets(op, [x not in own.writes for x in op.targets]))
+        combined.append(own)
+        settled.add(own)
+    combined = list(_inline_maps(_pruned(combined, kept), kept, settled).values())
+    return _attach_epilogues(combined, kept)
+
+
 def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     """Drops the operations, and the optional outputs, that nothing needs."""
+    return list(_pruned(ops, kept).values())
+
+
+def needed_for(ops: Sequence[Op], results: Iterable[Tensor]) -> list[Op]:
+    """Return the operations that lead to `results`, leaving out all side effects."""
+    pure = [op for op in ops if op.writes and not op.persistent_writes]
+    return prune(pure, {tensor.buffer for tensor in results})
+
+
+def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+    """Merges maps into the map or reduction that reads them, then into what precedes them."""
+    return _attach_epilogues(list(_inline_maps(dict(enumerate(ops)), kept).values()), kept)
+
+
+def _pruned(
+    ops: Sequence[Op], kept: Collection[Buffer], ignored: Collection[Buffer] = ()
+) -> dict[int, Op]:
+    """The needed operations by their index. Persistent buffers are needed unless `ignored`."""
     needed = set(kept)
 
     def wanted(tensor: Tensor | None) -> bool:
-        return tensor is not None and (tensor.buffer.persistent or tensor.buffer in needed)
+        if tensor is None:
+            return False
+        return tensor.buffer in needed or (
+            tensor.buffer.persistent and tensor.buffer not in ignored
+        )
 
-    live: list[Op] = []
-    for op in reversed(ops):
-        if not isinstance(op, Host | Mark) and not any(map(wanted, op.writes)):
+    live: dict[int, Op] = {}
+    for index in reversed(range(len(ops))):
+        op = ops[index]
+        if op.writes and not any(map(wanted, op.writes)):
             continue
         if isinstance(op, Map) and not all(map(wanted, op.targets)):
-            pairs = [pair for pair in zip(op.targets, op.values, strict=True) if wanted(pair[0])]
-            op = Map(*zip(*pairs, strict=True))
-        elif isinstance(op, Pool) and not wanted(op.argmax_indices):
+            op = _with_targets(op, list(map(wanted, op.targets)))
+        elif (
+            isinstance(op, Pool) and op.argmax_indices is not None and not wanted(op.argmax_indices)
+        ):
             op = replace(op, argmax_indices=None)
         elif isinstance(op, ConvolveGradients) and not wanted(op.target):
             op = replace(op, target=None, epilogue=None)
         elif isinstance(op, ConvolveGradients) and not wanted(op.weight_gradient):
             op = replace(op, weight_gradient=None, x=None)
         needed.update(tensor.buffer for tensor in op.reads)
-        live.append(op)
-    return live[::-1]
+        live[index] = op
+    return dict(reversed(live.items()))
 
 
-def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
-    """Merges maps into the map or reduction that reads them, then into what precedes them."""
-    return _attach_epilogues(_inline_maps(ops, kept), kept)
+def _with_targets(op: Map, chosen: Sequence[bool]) -> Map:
+    return Map(tuple(compress(op.targets, chosen)), tuple(compress(op.values, chosen)))
 
 
 def join_sums(ops: Sequence[Op]) -> list[Op]:
     """Moves sums up to an earlier one that passes over the same tensor, as in BatchNorm."""
-    uses, groups = _Uses(ops, ()), dict[int, list[Reduce]]()
+    uses, groups = _Uses(dict(enumerate(ops)), ()), dict[int, list[Reduce]]()
     result, latest = dict(enumerate(ops)), dict[Hashable, int]()
     for index, op in enumerate(ops):
         if isinstance(op, Host | Mark):
@@ -82,26 +137,28 @@ def join_sums(ops: Sequence[Op]) -> list[Op]:
 
 
 class _Uses:
-    """Which operations, by their place in the list, read and write each buffer."""
+    """Which operations, by their index in ascending order, read and write each buffer."""
 
-    def __init__(self, ops: Sequence[Op], kept: Collection[Buffer]) -> None:
+    def __init__(self, ops: Mapping[int, Op], kept: Collection[Buffer]) -> None:
         self.kept = kept
-        self.readers: defaultdict[Buffer, set[int]] = defaultdict(set)
-        self.writers: defaultdict[Buffer, set[int]] = defaultdict(set)
-        for index, op in enumerate(ops):
+        self.readers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        self.writers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        for index, op in ops.items():
             self.add(index, op)
 
     def add(self, index: int, op: Op) -> None:
-        for tensor in op.reads:
-            self.readers[tensor.buffer].add(index)
-        for tensor in op.writes:
-            self.writers[tensor.buffer].add(index)
+        for indices in self._lists(op):
+            if not _any_within(indices, range(index, index + 1)):
+                insort(indices, index)
 
     def remove(self, index: int, op: Op) -> None:
-        for tensor in op.reads:
-            self.readers[tensor.buffer].discard(index)
-        for tensor in op.writes:
-            self.writers[tensor.buffer].discard(index)
+        for indices in self._lists(op):
+            if _any_within(indices, range(index, index + 1)):
+                del indices[bisect_left(indices, index)]
+
+    def _lists(self, op: Op) -> list[list[int]]:
+        readers = [self.readers[tensor.buffer] for tensor in op.reads]
+        return readers + [self.writers[tensor.buffer] for tensor in op.writes]
 
     def only_reader(self, tensor: Tensor) -> int | None:
         """The one operation that needs `tensor`, if it is a whole temporary with one writer."""
@@ -113,19 +170,27 @@ class _Uses:
         buffer = tensor.buffer
         if buffer.persistent or buffer in self.kept or tensor.size != buffer.size:
             return []
-        return sorted(self.readers[buffer]) if len(self.writers[buffer]) == 1 else []
+        return list(self.readers[buffer]) if len(self.writers[buffer]) == 1 else []
 
     def written(self, views: Iterable[Tensor], during: range) -> bool:
-        return any(index in during for view in views for index in self.writers[view.buffer])
+        return any(_any_within(self.writers[view.buffer], during) for view in views)
 
     def read(self, view: Tensor, during: range) -> bool:
-        return any(index in during for index in self.readers[view.buffer])
+        return _any_within(self.readers[view.buffer], during)
 
 
-def _inline_maps(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
+def _any_within(ascending: Sequence[int], during: range) -> bool:
+    place = bisect_left(ascending, during.start)
+    return place < len(ascending) and ascending[place] < during.stop
+
+
+def _inline_maps(
+    ops: Mapping[int, Op], kept: Collection[Buffer], settled: Collection[Op] = ()
+) -> dict[int, Op]:
+    """Nothing is merged into the operations that are `settled`."""
     uses = _Uses(ops, kept)
-    result = dict(enumerate(ops))
-    for index in range(len(ops)):
+    result = dict(ops)
+    for index in ops:
         producer = result[index]
         if not isinstance(producer, Map) or len(producer.targets) > 1:
             continue
@@ -134,13 +199,15 @@ def _inline_maps(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
             continue
         if uses.written(producer.reads, range(index + 1, readers[-1] + 1)):
             continue
+        if any(result[reader] in settled for reader in readers):
+            continue
         merged = {n: op for n in readers if (op := _inlined(producer, result[n])) is not None}
         if len(merged) == len(readers):
             uses.remove(index, result.pop(index))
             for later, op in merged.items():
                 uses.add(later, op)
             result |= merged
-    return list(result.values())
+    return result
 
 
 def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
@@ -191,8 +258,10 @@ def _reads_in_place(values: Sequence[Expr], target: Tensor) -> bool:
 
 
 def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
-    uses = _Uses(ops, kept)
     result = dict(enumerate(ops))
+    uses = _Uses(result, kept)
+    cuts = [index for index, op in enumerate(ops) if isinstance(op, Host | Mark)]
+    pauses = [index for index in cuts if isinstance(ops[index], Pause)]
     for index, producer in enumerate(ops):
         if not isinstance(producer, Fusable) or (output := producer.target) is None:
             continue
@@ -203,11 +272,11 @@ def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
         if epilogue is None:
             continue
         (target,), between = consumer.targets, range(index, later)
-        if uses.read(target, range(index, later + 1)):
+        if uses.read(target, range(index, later + 1)) or _any_within(pauses, between):
             continue
         # The map moves up to the producer, unless it needs what is written between them.
         must_wait = uses.written([*epilogue.operands, target], between)
-        if must_wait and not _can_wait(producer, ops, between, uses):
+        if must_wait and not _can_wait(producer, cuts, between, uses):
             continue
         is_copy = epilogue.value == output
         uses.remove(index, producer)
@@ -219,9 +288,9 @@ def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     return list(result.values())
 
 
-def _can_wait(producer: Op, ops: Sequence[Op], between: range, uses: _Uses) -> bool:
+def _can_wait(producer: Op, cuts: Sequence[int], between: range, uses: _Uses) -> bool:
     """Whether `producer` can move past `between`, and still be timed under its own mark."""
-    if len(producer.writes) > 1 or any(isinstance(ops[index], Host | Mark) for index in between):
+    if len(producer.writes) > 1 or _any_within(cuts, between):
         return False
     return not uses.written(producer.reads, between)
 

@@ -1,1 +1,1 @@
-"""Running a net's forward and backward passes on a device."""
+"""Runs nets: the one executor, and what it compiles requests into."""

@@ -8,25 +8,30 @@ from ...backends.cuda import CudaBackend, GpuUnavailable
 log = logging.getLogger(__name__)
 
 
-def cpu_backend() -> Backend:
+def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str = "") -> Backend:
+    """Open the GPU of that number, or the CPU for None.
+
+    Args:
+        asked_by: A setting that shared files and scripts have whatever the machine, such as
+            "solver_mode". With one, a GPU that is not usable draws a warning and the CPU is used.
+
+    Raises:
+        GpuUnavailable: The GPU is not usable, and there is no `asked_by`.
+    """
+    backend: Backend
+    if gpu is not None:
+        try:
+            backend = CudaBackend(gpu, uses_tf32)
+        except GpuUnavailable as reason:
+            if not asked_by:
+                raise
+            log.warning("%s is GPU, but the net runs on the CPU: %s", asked_by, reason)
+        else:
+            log.info("Using GPUs %d", gpu)
+            log.info("%s", backend.describe())
+            return backend
     from ...backends.cpu import CpuBackend  # loading LLVM takes a tenth of a second
 
     backend = CpuBackend()
     log.info("Use CPU: %s", backend.describe())
     return backend
-
-
-def gpu_backend(device: int, uses_tf32: bool = False) -> Backend:
-    backend = CudaBackend(device, uses_tf32)
-    log.info("Using GPUs %d", device)
-    log.info("%s", backend.describe())
-    return backend
-
-
-def gpu_or_cpu_backend(device: int, uses_tf32: bool = False) -> Backend:
-    """For `solver_mode: GPU`, which shared solver files say whatever the machine has."""
-    try:
-        return gpu_backend(device, uses_tf32)
-    except GpuUnavailable as reason:
-        log.warning("solver_mode is GPU, but training runs on the CPU: %s", reason)
-        return cpu_backend()

@@ -1,12 +1,11 @@
 """Averages a net's outputs over batches, and writes outputs as Caffe's log has them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from ...errors import CupressoError
-from .replay import Finished, Output
+from .executor import Executor, Output
 
 
 class Scores:
@@ -15,19 +14,19 @@ class Scores:
         self._loss = 0.0
         self._sums: list[Output] = []
 
-    def add(self, finished: Finished) -> list[Output]:
-        """Returns this batch's outputs."""
-        finished.net.context.run.faults.check()
-        outputs = finished.outputs()
-        self._sums = self._sums or [replace(o, values=np.zeros(o.values.size)) for o in outputs]
+    def add(self, executor: Executor) -> list[Output]:
+        """Add the executor's latest pass, and return its outputs."""
+        executor.net.context.run.faults.check()
+        outputs = executor.outputs()
+        self._sums = self._sums or [o._replace(values=np.zeros(o.values.size)) for o in outputs]
         for total, output in zip(self._sums, outputs, strict=True):
             if total.values.size != output.values.size:
                 raise CupressoError(
-                    f'{finished.net.place}: the output "{output.name}" changes its size from one '
+                    f'{executor.net.place}: the output "{output.name}" changes its size from one '
                     "batch to the next, so it has no mean. Give it to a Silence layer."
                 )
             total.values[:] += output.values
-        self._loss += finished.loss()
+        self._loss += executor.loss()
         self._batches += 1
         return outputs
 
@@ -37,7 +36,7 @@ class Scores:
 
     @property
     def means(self) -> list[Output]:
-        return [replace(total, values=total.values / self._batches) for total in self._sums]
+        return [total._replace(values=total.values / self._batches) for total in self._sums]
 
 
 def describe(outputs: Sequence[Output]) -> Iterator[str]:

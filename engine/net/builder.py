@@ -15,6 +15,7 @@ from ...layers.core.host import HostLayer
 from ...layers.core.layer import Layer
 from ...layers.core.python_blob import NamedBlob
 from ...layers.core.registry import layer_types
+from ...layers.data.source import Source
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 from ...protos.foreign import user_classes
@@ -35,7 +36,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
     ops, shared = Program(), SharedParameters()
     latest: dict[str, tuple[Value, Tensor]] = {}
     overwritten = _overwritten(declarations)
-    nodes, memory = [], 0
+    nodes, memory = list[Node](), 0
     for declaration in declarations:
         spec = declaration.spec
         log.info("Creating Layer %s", spec.name)
@@ -44,14 +45,15 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
         _log_connections(layer)
         bottoms = [latest[name][0] for name in spec.bottom]
         names = list(spec.top) or [AUTOMATIC] * layer.is_loss
-        _name_tops(layer, names, overwritten)
+        for name in names:
+            context.blobs.setdefault(name, NamedBlob())
         results = _set_up(layer, [latest[name][1] for name in spec.bottom], ops, shared)
 
         log.info("Setting up %s", spec.name)
         weights = list(spec.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
         tops = []
         for name, result, weight in zip(names, results, weights[: len(names)], strict=True):
-            tops.append(Value(name, layer.checked_shape(result.shape), weight))
+            tops.append(Value(name, layer.checked_shape(result.shape), weight, len(nodes)))
             latest[name] = tops[-1], result
             context.blobs[name].reshape(*result.shape)
             memory += 4 * prod(result.shape)
@@ -61,7 +63,14 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
             if weight:
                 log.info("    with loss weight %g", weight)
         log.info("Memory required for data: %d", memory)
-        nodes.append(Node(layer, bottoms, tops))
+        for bottom in bottoms:
+            bottom.reader = len(nodes)
+        for top in tops:
+            if layer.shares_bottom and top.name not in overwritten:
+                top.shares = bottoms[0].origin
+                context.blobs[top.name].data_mirror = context.blobs[bottoms[0].name].data_mirror
+        is_fed = isinstance(layer, Source) and layer.takes_input
+        nodes.append(Node(len(nodes), layer, bottoms, tops, is_fed))
     return nodes
 
 
@@ -86,14 +95,6 @@ def _overwritten(declarations: Sequence[Declaration]) -> set[str]:
     """The names that in-place layers write."""
     counts = Counter(top for declaration in declarations for top in declaration.spec.top)
     return {name for name, count in counts.items() if count > 1}
-
-
-def _name_tops(layer: Layer, names: Sequence[str], overwritten: set[str]) -> None:
-    named = layer.context.blobs
-    for name in names:
-        blob = named.setdefault(name, NamedBlob())
-        if layer.shares_bottom and name not in overwritten:
-            blob.data_mirror = named[layer.spec.bottom[0]].data_mirror
 
 
 def layer_class(kind: str) -> type[Layer]:

@@ -1,7 +1,9 @@
 """Layers, and the values that flow between them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...backends.ir.expr import Shape
 from ...layers.core.layer import Layer
@@ -9,20 +11,36 @@ from ...layers.core.layer import Layer
 
 @dataclass(eq=False)
 class Value:
-    """One top of one layer. An in-place layer makes a new value under the old name."""
+    """One top of one layer. An in-place layer makes a new value under the old name.
+
+    Split layers see to it that a value has at most one reader. Layers go by their numbers.
+    """
 
     name: str
     shape: Shape  # when the net was built
     loss_weight: float
+    writer: int
+    reader: int | None = None
+    shares: Value | None = None  # the value whose memory it is, as the top of a Split
+    gets_gradient: bool = False  # from its reader
+
+    @property
+    def origin(self) -> Value:
+        return self.shares or self
 
 
 @dataclass(eq=False)
 class Node:
+    number: int
     layer: Layer
     bottoms: list[Value]
     tops: list[Value]
+    is_fed: bool  # whether its tops are blobs that a caller may fill
     runs_backward: bool = False
-    propagates: list[bool] = field(default_factory=list)  # for each bottom
+
+    @property
+    def propagates(self) -> list[bool]:
+        return [bottom.gets_gradient for bottom in self.bottoms]
 
 
 def mark_backward(nodes: Sequence[Node], force: bool) -> None:
@@ -31,7 +49,10 @@ def mark_backward(nodes: Sequence[Node], force: bool) -> None:
     for node in nodes:
         wanted = [bottom in trainable_below for bottom in node.bottoms]
         node.runs_backward = any(wanted) or node.layer.starts_backward
-        node.propagates = list(node.layer.spec.propagate_down) or wanted
+        for bottom, is_on in zip(
+            node.bottoms, node.layer.spec.propagate_down or wanted, strict=True
+        ):
+            bottom.gets_gradient = is_on
         if node.runs_backward:
             trainable_below.update(node.tops)
 
@@ -41,5 +62,7 @@ def mark_backward(nodes: Sequence[Node], force: bool) -> None:
             node.runs_backward = False
         if force:
             node.runs_backward = True
-        node.propagates = [force or (on and node.runs_backward) for on in node.propagates]
-        under_loss.update(b for b, on in zip(node.bottoms, node.propagates, strict=True) if on)
+        for bottom in node.bottoms:
+            bottom.gets_gradient = force or (bottom.gets_gradient and node.runs_backward)
+            if bottom.gets_gradient:
+                under_loss.add(bottom)

@@ -1,38 +1,23 @@
-"""A net: its graph, and how a forward and a backward pass are recorded."""
+"""A net: its layers, how they are connected, and how far it has come in its data."""
 
 import logging
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 from ...backends.backend import Backend
-from ...backends.ir.expr import Constant, Expr, total
-from ...backends.ir.program import Program
-from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob, from_proto, to_proto
 from ...layers.core.blob import Blob
 from ...layers.core.context import Context, Session, Shard
 from ...layers.core.host import HostLayer
-from ...layers.core.layer import BackwardContext, Layer
+from ...layers.core.layer import Layer
 from ...layers.data.source import Source
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from .builder import AUTOMATIC, assemble, check_types, warn_of_precision
-from .graph import Node, Value, mark_backward
+from .graph import mark_backward
 from .layer_selection import select_layers
 from .splits import insert_splits
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """A recorded forward pass."""
-
-    tensors: dict[Value, Tensor]
-    loss: Tensor
-    saved: dict[Node, Any]
 
 
 class Net:
@@ -62,6 +47,9 @@ class Net:
         mark_backward(self.nodes, source.message.force_backward)
         self.layers: list[Layer] = [node.layer for node in self.nodes]
         self.sources = [layer for layer in self.layers if isinstance(layer, Source)]
+        self._host_layers = [layer for layer in self.layers if isinstance(layer, HostLayer)]
+        self.has_host_layers = bool(self._host_layers)
+        self.has_loss = any(top.loss_weight for node in self.nodes for top in node.tops)
         self.force_backward = source.message.force_backward
 
         read = {bottom for node in self.nodes for bottom in node.bottoms}
@@ -74,9 +62,9 @@ class Net:
         return self.context.run.backend
 
     @property
-    def has_host_layers(self) -> bool:
-        """If so it cannot be recorded as a whole, and runs as a LiveNet."""
-        return any(isinstance(layer, HostLayer) for layer in self.layers)
+    def host_parameters(self) -> list[Blob]:
+        """Those of the layers that run on the host."""
+        return [blob.owner for layer in self._host_layers for blob in layer.blobs]
 
     @property
     def parameters(self) -> list[Blob]:
@@ -95,12 +83,6 @@ class Net:
         self.check_room()
         for layer in self.layers:
             layer.fill()
-
-    def load_batch(self) -> Hashable:
-        """Has each source take its next batch. Returns the key of the plans that can read it."""
-        for source in self.sources:
-            source.load()
-        return tuple(blob.data for source in self.sources for blob in source.inputs)
 
     def progress(self) -> pb.NetProgress:
         passes = int(self.backend.read(self.context.passes))
@@ -121,51 +103,6 @@ class Net:
                 saved.remove(match)
                 source.seek(match)
 
-    def record_forward(self, ops: Program) -> Trace:
-        tensors: dict[Value, Tensor] = {}
-        losses: list[Expr] = []
-        saved: dict[Node, Any] = {}
-        for number, node in enumerate(self.nodes):
-            ops.mark(f"forward {number}")
-            bottoms = [tensors[bottom] for bottom in node.bottoms] or node.layer.input_tensors
-            node.layer.resize_state([bottom.shape for bottom in bottoms])
-            forward = node.layer.record(ops, bottoms)
-            saved[node] = forward.saved
-            for top, tensor in zip(node.tops, forward.tops, strict=True):
-                tensors[top] = tensor
-                if top.loss_weight:
-                    losses.append((ops.sum(tensor) if tensor.shape else tensor) * top.loss_weight)
-        ops.assign(self.context.passes, self.context.passes + 1)
-        return Trace(tensors, ops.map(total(losses)), saved)
-
-    def record_backward(
-        self, ops: Program, trace: Trace, accumulate: bool, given: Mapping[Value, Expr] = {}
-    ) -> dict[Value, Expr]:
-        """Leaves the gradient of the loss in the parameters' diffs, or adds it to what is there.
-
-        `given` holds gradients of outputs, beside their loss weights. Returns those of the values.
-        """
-        gradients = dict(given)
-        stale = set() if accumulate else set(self.parameters)
-        for number, node in reversed(list(enumerate(self.nodes))):
-            if not node.runs_backward:
-                continue
-            ops.mark(f"backward {number}")
-            results = node.layer.backward(ops, _backward_context(ops, node, trace, gradients))
-            for bottom, is_wanted, result in zip(
-                node.bottoms, node.propagates, results, strict=False
-            ):
-                if is_wanted and result is not None:
-                    gradients[bottom] = result
-            for blob, result in zip(node.layer.blobs, results[len(node.bottoms) :], strict=False):
-                if result is not None and (blob.lr_mult or self.force_backward):
-                    ops.assign(blob.diff, result if blob.owner in stale else blob.diff + result)
-                    stale.discard(blob.owner)
-        for blob in self.parameters:
-            if blob in stale:
-                ops.assign(blob.diff, 0)
-        return gradients
-
     @property
     def _states(self) -> list[Blob]:
         return [blob for layer in self.layers for blob in layer.state]
@@ -177,16 +114,3 @@ class Net:
         for output in self.outputs:
             log.info("This network produces output %s", output.name)
         log.info("Network initialization done.")
-
-
-def _backward_context(
-    ops: Program, node: Node, trace: Trace, gradients: dict[Value, Expr]
-) -> BackwardContext[Any]:
-    tops = [trace.tensors[top] for top in node.tops]
-    dys = []
-    for top, tensor in zip(node.tops, tops, strict=True):
-        weight = Constant(float(top.loss_weight), tensor.shape)
-        gradient = gradients.get(top, weight)
-        dys.append(ops.map(gradient + weight if top.loss_weight and top in gradients else gradient))
-    bottoms = [trace.tensors[bottom] for bottom in node.bottoms]
-    return BackwardContext(bottoms, tops, dys, trace.saved[node])

@@ -63,7 +63,6 @@ def load_blob(layer: Layer, index: int, stored: StoredBlob, origin: str) -> None
     check_blob(layer, index, stored, origin)
     blob = layer.blobs[index]
     layer.backend.write(blob.data, stored.data.reshape(blob.shape))
-    blob.data_written(layer.backend)
     blob.owner.is_filled = True
 
 

@@ -67,7 +67,6 @@ def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
     for layer in net.layers:
         blobs, borrowed = dict[int, StoredBlob](), set()
         for index, blob in enumerate(layer.blobs):
-            blob.send(net.backend)
             blobs[index] = StreamedBlob(net.backend, blob.data, blob.diff if with_diffs else None)
             if blob.owner in seen:
                 borrowed.add(index)

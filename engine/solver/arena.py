@@ -37,11 +37,8 @@ class Arena:
         views = zip(parameters, self.parts(self.weights), self.parts(self.gradients), strict=True)
         for blob, data, diff in views:
             if blob.is_filled:
-                blob.send(backend)
                 backend.write(data, backend.read(blob.data))
             blob.move(data, diff)
-            blob.data_written(backend)
-            blob.diff_written(backend)
 
     def parts(self, whole: Tensor) -> list[Tensor]:
         """Each parameter's part of one of the arrays."""

@@ -1,5 +1,8 @@
 """Stops a training whose gradients or weights are NaN or infinite, and names the layer."""
 
+import weakref
+from functools import partial
+
 from ...backends.ir.expr import Expr, is_finite, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor, positions
@@ -24,7 +27,8 @@ class GradientGuard:
         self._complaint = DeferredError(
             "its gradient is NaN or infinite at iteration ",
             f", so training has stopped. {_REMEDY}",
-            self._blame_layer,
+            # The error flag keeps this, and must not keep the net's memory alive.
+            partial(GradientGuard._blame_layer, weakref.ref(self)),
         )
 
     def record(self, ops: Program, iteration: Expr) -> None:
@@ -35,9 +39,12 @@ class GradientGuard:
         ops.assign(self._row, where(faults.is_clear, row, self._row))
         faults.watch(ops, row >= 0, iteration, self._complaint)
 
-    def _blame_layer(self, message: str) -> Diverged:
-        blob = self._arena.parameter_at(int(self._net.backend.read(self._row)))
-        return Diverged(str(_first_user(self._net, blob).error(message)))
+    @staticmethod
+    def _blame_layer(reference: "weakref.ref[GradientGuard]", message: str) -> Diverged:
+        if (guard := reference()) is None:
+            return Diverged(message)
+        blob = guard._arena.parameter_at(int(guard._net.backend.read(guard._row)))
+        return Diverged(_first_user(guard._net, blob).about(message))
 
 
 def check_weights(net: Net, iteration: int) -> None:
@@ -47,7 +54,6 @@ def check_weights(net: Net, iteration: int) -> None:
     change in the forward pass.
     """
     for blob in net.parameters:
-        blob.send(net.backend)
         if not StreamedBlob(net.backend, blob.data).is_finite():
             message = f"its parameters are NaN or infinite at iteration {iteration}, so training "
             message += f"has stopped and they are not saved. {_REMEDY}"

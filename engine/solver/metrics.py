@@ -9,7 +9,7 @@ from math import isfinite
 from typing import IO, Any
 
 from ...formats.outputs import has_in_head, refuse_foreign_file
-from ..execution.replay import Output
+from ..execution.executor import Output
 
 _ITERATION = re.compile(rb'{"phase": "\w+", "iteration": (\d+),')
 

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Hashable
+from operator import attrgetter
+from typing import NamedTuple
 
-from ...backends.ir.expr import Expr, sign, sqrt, where
+from ...backends.ir.expr import Constant, Expr, Kind, sign, sqrt, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
+from ...layers.core.blob import Blob
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ..distributed.process_group import ProcessGroup, RankFailed
@@ -18,6 +21,19 @@ from .schedules import Schedule
 from .update_rules import SETTINGS, rule_class
 
 log = logging.getLogger(__name__)
+
+
+_settings = attrgetter("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
+
+
+class _Controls(NamedTuple):
+    """The scalars that steer one update."""
+
+    corrected_rate: Expr
+    rate: Expr
+    momentum: Expr
+    clipping: Expr  # the factor of the gradients
+    no_error: Expr  # If not, nothing changes.
 
 
 class Optimiser:
@@ -43,6 +59,8 @@ class Optimiser:
         self._guard = GradientGuard(net, self.arena)
         # One tensor, since each write is a transfer to the GPU.
         self._scheduled = Tensor.dense((4,), persistent=True)
+        self._controls = Tensor.dense((len(_Controls._fields),), persistent=True)
+        self._rebindings, self._strays = -1, self.arena.external_parameters()
         self._norm = Tensor.dense((), persistent=True)
         if self._spec.decoupled_weight_decay and not self._spec.weight_decay:
             place = solver.place.child("decoupled_weight_decay")
@@ -57,13 +75,9 @@ class Optimiser:
 
     def plan_key(self) -> Hashable:
         """What `record` depends on, of all that Python can change."""
-        spec, backend = self._spec, self._run.backend
-        names = ("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
-        settings = [self.schedule.ramps_momentum, *(getattr(spec, name) for name in names)]
-        places = [
-            (blob.data, id(backend.memory(blob.data.buffer))) for blob in self._net.parameters
-        ]
-        return (backend, *settings, *places)
+        if self._rebindings != Blob.rebindings:
+            self._rebindings, self._strays = Blob.rebindings, self.arena.external_parameters()
+        return self._run.backend, self.schedule.ramps_momentum, _settings(self._spec), *self._strays
 
     def all_reduce_gradients(self) -> None:
         """Sums them over the ranks. The update then takes the mean."""
@@ -73,52 +87,72 @@ class Optimiser:
         self.process_group.all_reduce(self._run.backend, self.arena.gradients)
 
     def record_clearing(self, ops: Program) -> None:
-        for gradients in [
-            self.arena.gradients,
-            *(diff for diff, _ in self.arena.external_parameters()[1::2]),
-        ]:
-            ops.assign(gradients, 0)
+        ops.assign(self.arena.gradients, 0)
+        for blob in self._net.parameters:
+            if blob.diff.buffer is not self.arena.gradients.buffer:
+                ops.assign(blob.diff, 0)
 
     def record(self, ops: Program) -> None:
-        external_parameters = self.arena.external_parameters()
-        for stray, part in external_parameters:
+        self._record_update(ops, self._record_checks(ops))
+
+    def record_checks(self, ops: Program) -> None:
+        """Record the first half of `record`. It stores all that the second needs to know."""
+        controls = self._record_checks(ops)
+        ops.assign_all([(self._controls[n], control) for n, control in enumerate(controls)])
+
+    def record_update(self, ops: Program) -> None:
+        """Record the second half, which depends on nothing that a later iteration sets."""
+        self._record_update(
+            ops, _Controls(*(self._controls[n] for n in range(len(_Controls._fields))))
+        )
+
+    @property
+    def _gradient(self) -> Expr:
+        """The mean over the ranks."""
+        size = self.process_group.size
+        return self.arena.gradients * (1 / size) if size > 1 else self.arena.gradients
+
+    def _record_checks(self, ops: Program) -> _Controls:
+        for stray, part in self.arena.external_parameters():
             ops.assign(part, stray)
         self._guard.record(ops, iteration=self._scheduled[3])
-        self._record_update(ops)
-        for stray, part in external_parameters:
-            ops.assign(stray, part)
-        self._limits.record(ops, self._run.faults.is_clear)
-
-    def _record_update(self, ops: Program) -> None:
-        spec, arena = self._spec, self.arena
-        gradient: Expr = arena.gradients
-        if self.process_group.size > 1:
-            gradient = gradient * (1 / self.process_group.size)
-        if spec.clip_gradients >= 0:
+        clipping: Expr = Constant(1.0)
+        if (limit := self._spec.clip_gradients) >= 0:
             # Caffe clips the sum over iter_size, before it divides and before decay.
+            gradient = self._gradient
             ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))
-            is_long = self._norm > spec.clip_gradients
-            gradient = gradient * ops.map(where(is_long, spec.clip_gradients / self._norm, 1))
+            clipping = ops.map(where(self._norm > limit, limit / self._norm, 1))
+        corrected_rate, rate, momentum = (self._scheduled[index] for index in range(3))
+        return _Controls(corrected_rate, rate, momentum, clipping, self._run.faults.is_clear)
+
+    def _record_update(self, ops: Program, controls: _Controls) -> None:
+        spec, arena, gradient = self._spec, self.arena, self._gradient
+        if spec.clip_gradients >= 0:
+            gradient = gradient * controls.clipping
         if spec.iter_size > 1:
             gradient = gradient * (1 / spec.iter_size)
         pull = sign(arena.weights) if spec.regularization_type == "L1" else arena.weights
         decay = spec.weight_decay * arena.decay_mult * pull
         if spec.weight_decay and not spec.decoupled_weight_decay:
             gradient = gradient + decay
-        corrected_rate, rate, ramped = (self._scheduled[index] for index in range(3))
         # A constant keeps Caffe's bits: 1 + momentum, say, is then rounded only once.
-        momentum = ramped if self.schedule.ramps_momentum else spec.momentum
+        momentum = controls.momentum if self.schedule.ramps_momentum else spec.momentum
         step, history = self.rule.step(
-            gradient, arena.history, corrected_rate * arena.lr_mult, momentum
+            gradient, arena.history, controls.corrected_rate * arena.lr_mult, momentum
         )
         if spec.weight_decay and spec.decoupled_weight_decay:
-            step = step + rate * arena.lr_mult * decay
+            step = step + controls.rate * arena.lr_mult * decay
 
         # As in Caffe, the diffs end up holding the step.
         changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
         changes += zip(arena.history, history, strict=True)
-        no_error = self._run.faults.is_clear
+        no_error = (
+            controls.no_error if controls.no_error.kind is Kind.BOOL else controls.no_error > 0
+        )
         ops.assign_all([(array, where(no_error, new, array)) for array, new in changes])
+        for stray, part in arena.external_parameters():
+            ops.assign(stray, part)
+        self._limits.record(ops, no_error)
 
     def log_update(self, iteration: int, is_displayed: bool) -> None:
         if self.schedule.has_dropped:

@@ -6,14 +6,14 @@ import time
 from typing import NoReturn
 
 from ...backends.backend import Backend
+from ...backends.plan import Workspace
 from ...errors import CupressoError, Diverged
 from ...layers.core.context import Session, Shard
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ..distributed.process_group import ProcessGroup, RankFailed
 from ..execution.evaluation import Scores, describe
-from ..execution.replay import Finished
-from ..execution.trainers import FusedTrainer, LiveTrainer
+from ..execution.executor import Executor
 from ..log import progress_bar
 from ..net.net import Net
 from ..net.weights import load_weights, share_weights, stored_layers
@@ -27,6 +27,7 @@ from .optimiser import Optimiser
 from .settings import check_settings
 from .snapshots import Snapshot, SnapshotWriter
 from .state import Mark, SolverState
+from .trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,15 @@ _FAULT_INTERVAL = 50
 
 
 class Solver:
+    """`executor_class` runs its nets. pycaffe gives one that lets a script see every blob."""
+
     def __init__(
         self,
         source: Parsed[pb.SolverParameter],
         backend: Backend,
         path: str | None = None,
-        keeps_blobs: bool = False,
         process_group: ProcessGroup | None = None,
+        executor_class: type[Executor] = Executor,
     ) -> None:
         self.spec = spec = source.message
         check_settings(source)
@@ -75,14 +78,12 @@ class Solver:
             log.info("Finetuning from %s", paths)
             load_weights(self._nets, paths)
         process_group.connect(backend)
-        for blob in (
-            self.net.parameters if process_group.size > 1 and self.net.has_host_layers else ()
-        ):
-            blob.send(backend)  # A Python layer may have drawn its own.
-            backend.write(blob.data, process_group.broadcast(backend.read(blob.data)))
-            blob.data_written(backend)
-        kind = LiveTrainer if keeps_blobs or self.net.has_host_layers else FusedTrainer
-        self.trainer = kind(self._nets, self.optimiser, self.window)
+        if process_group.size > 1:
+            for blob in self.net.host_parameters:  # A Python layer may have drawn its own.
+                backend.write(blob.data, process_group.broadcast(backend.read(blob.data)))
+        workspace = Workspace(backend)
+        self.executor, *self.testers = (executor_class(net, workspace) for net in self._nets)
+        self.trainer = Trainer(self.executor, self.optimiser, self.window)
         self._lap = (time.perf_counter(), 0)
         self._start = (0, 0)  # the iteration and the train net's pass at which `solve` started
         log.info("Solver scaffolding done.")
@@ -114,12 +115,13 @@ class Solver:
             self._report_the_end()
         log.info("Optimization Done.")
 
-    def step(self) -> Finished | None:
-        """One iteration, with any test before it and any snapshot after it. Returns its pass.
+    def step(self) -> None:
+        """One iteration, with any test before it and any snapshot after it.
 
         Neither `max_iter` nor `watch` stops it.
         """
-        return self._iterate(is_solving=False) if self._test_if_due(is_solving=False) else None
+        if self._test_if_due(is_solving=False):
+            self._iterate(is_solving=False)
 
     def check(self) -> None:
         """Raise or log what the kernels have found since the last call. This waits for a GPU."""
@@ -169,19 +171,19 @@ class Solver:
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iteration % interval == 0
 
-    def _iterate(self, is_solving: bool) -> Finished:
+    def _iterate(self, is_solving: bool) -> None:
         spec = self.spec
         mark = self._state.mark() if is_solving else None
         self.window.begin(self.iteration)
         try:
-            finished = self.trainer.iterate(self.iteration)
+            self.trainer.iterate(self.iteration)
         except CupressoError as error:
             # Once the gradients are pooled, the other ranks have gone on to their update.
             if mark is None or mark.sums != self.optimiser.sums:
                 raise
             self._end_failed_iteration(error, mark)
         if self._is_due(spec.display):
-            self._display(finished)
+            self._display()
         elif self._is_due(_FAULT_INTERVAL) and not (
             spec.display and self.run.backend.has_device_memory
         ):
@@ -193,7 +195,6 @@ class Solver:
         if self._is_due(spec.snapshot) or asked.snapshot:
             self.requests.snapshot = False
             self.snapshot()
-        return finished
 
     def _test_if_due(self, is_solving: bool) -> bool:
         """Returns whether training goes on."""
@@ -259,14 +260,15 @@ class Solver:
         self.check()
         check_weights(self.net, self.iteration)
         self.scores = []
-        for number, tester in enumerate(self.trainer.testers):
+        for number, tester in enumerate(self.testers):
             log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
             scores = Scores()
             for _ in range(self.spec.test_iter[number]):
                 if self.requests.stop:
                     log.info("Test interrupted.")
                     return False
-                scores.add(tester.run())
+                tester.run(tester.forward_pass)
+                scores.add(tester)
             if self.spec.test_compute_loss:
                 log.info("Test loss: %g", scores.loss)
             for index, line in enumerate(describe(scores.means)):
@@ -301,7 +303,7 @@ class Solver:
         check_weights(self.net, self.iteration)
         return self._state.capture(self.iteration, resume_state, self.spec.snapshot_diff)
 
-    def _display(self, finished: Finished) -> None:
+    def _display(self) -> None:
         self.check()
         (then, since), now = self._lap, time.perf_counter()
         self._lap = (now, self.iteration)
@@ -313,8 +315,8 @@ class Solver:
             self.spec.display,
             self.window.mean(),
         )
-        for index, line in enumerate(describe(finished.outputs())):
+        for index, line in enumerate(describe(outputs := self.executor.outputs())):
             log.info("    Train net output #%d: %s", index, line)
         if self.metrics:
             facts = {"loss": self.window.mean(), "lr": self.optimiser.rate}
-            self.metrics.write("train", self.iteration, finished.outputs(), **facts)
+            self.metrics.write("train", self.iteration, outputs, **facts)

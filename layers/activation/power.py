@@ -53,6 +53,8 @@ class Exp(Elementwise):
     """`base` ** (`shift` + `scale` * x). A base of -1, the default, means e."""
 
     settings = ("exp_param",)
+    rereads_bottoms = slice(0)
+    rereads_tops = True
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._log_base = _log_of_base(self, "exp_param", self.spec.exp_param.base)

@@ -1,4 +1,6 @@
-from ...backends.ir.expr import Expr, maximum, minimum, where
+from collections.abc import Sequence
+
+from ...backends.ir.expr import Expr, Shape, maximum, minimum, where
 from ..core.registry import register
 from .base import Elementwise
 
@@ -8,6 +10,9 @@ class ReLU(Elementwise):
     """max(x, 0), or a leaky slope below zero."""
 
     settings = ("relu_param",)
+
+    def setup(self, shapes: Sequence[Shape]) -> None:
+        self.rereads_tops = self.is_in_place  # The top is then the bottom that Caffe reads.
 
     def value(self, x: Expr) -> Expr:
         slope = self.spec.relu_param.negative_slope

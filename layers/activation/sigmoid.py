@@ -14,6 +14,8 @@ class Sigmoid(Elementwise):
     """1 / (1 + exp(-x))."""
 
     settings = ("sigmoid_param",)
+    rereads_bottoms = slice(0)
+    rereads_tops = True
 
     def value(self, x: Expr) -> Expr:
         return sigmoid(x)

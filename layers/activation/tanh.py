@@ -8,6 +8,8 @@ class TanH(Elementwise):
     """The hyperbolic tangent."""
 
     settings = ("tanh_param",)
+    rereads_bottoms = slice(0)
+    rereads_tops = True
 
     def value(self, x: Expr) -> Expr:
         return tanh(x)

@@ -25,6 +25,8 @@ class Eltwise(Layer):
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._param = param = self.spec.eltwise_param
+        if param.operation == param.MAX:
+            self.rereads_bottoms = slice(0)
         if len(param.coeff) not in (0, len(shapes)):
             message = f"give coeff for all {len(shapes)} bottoms, or for none."
             raise self.error(message, _BLOCK, "coeff")

@@ -21,6 +21,8 @@ class Softmax(Layer):
     """exp(x) over its sum along `axis`, which is 1 by default."""
 
     settings = ("softmax_param",)
+    rereads_bottoms = slice(0)
+    rereads_tops = True
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[int]:
         axis = self.axis(self.spec.softmax_param.axis, bottoms[0].shape)

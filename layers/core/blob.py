@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import prod
+from typing import ClassVar
 
 from ...backends.backend import Backend
+from ...backends.deferred import DeferredPlan
 from ...backends.ir.expr import Shape
 from ...backends.ir.tensor import DType, Tensor, dense_strides
 from ...formats.models.blobs import MAX_AXES, MAX_COUNT
 from .fillers import Filler
-from .synced_memory import SyncedMemory
+from .synced_memory import Array, ParameterMemory
 
 
 class Blob:
     """`data` and `diff` are row-major, and start as zeros. They take no memory until used."""
+
+    rebindings: ClassVar[int] = 0
+    """Counts the times that any parameter has got other memory, after which plans may be stale."""
 
     def __init__(self, shape: Shape, filler: Filler | None = None, dtype: DType = DType.REAL):
         self.shape = shape
         self.filler = filler
         self.is_filled = False
         self.lr_mult = self.decay_mult = 1.0
+        self.deferred_update: DeferredPlan | None = None  # It may outlive the solver.
         self._lender: Blob | None = None
-        self._mirrors: tuple[SyncedMemory, SyncedMemory] | None = None
+        self._is_shared = False  # whether others know its memory
+        self._arrays: dict[bool, ParameterMemory] = {}
         self._data = Tensor.dense(shape, dtype, persistent=True)
         self._diff = Tensor.dense(shape, persistent=True)
+        self._capacity = self.size
 
     @property
     def size(self) -> int:
@@ -46,47 +53,47 @@ class Blob:
     def share(self, other: Blob) -> None:
         """From now on this is `other` under another name, and perhaps another shape."""
         if other.owner is not self.owner:
-            self._lender = other
+            self._lender, other.owner._is_shared = other, True
+            Blob.rebindings += 1
 
     def move(self, data: Tensor, diff: Tensor) -> None:
-        """Adopts other memory, without its contents."""
-        self._data, self._diff = data, diff
+        """Adopts other memory, which must have its contents by now."""
+        self._data, self._diff, self._is_shared = data, diff, True
+        self._capacity = data.size
+        self._arrays = {key: array for key, array in self._arrays.items() if array.is_held}
+        for is_diff, array in self._arrays.items():
+            array.move(diff if is_diff else data)
+        Blob.rebindings += 1
 
     def reshape(self, shape: Shape) -> None:
         """Keeps the memory and its contents unless it is too small, as Caffe does."""
         self.shape = shape
-        if self.size > self.owner._data.size:
+        if self.size <= self.owner._capacity:
+            return
+        self._capacity = self.size
+        if self._lender or self._is_shared:
             self._data = Tensor.dense(shape, self.owner._data.buffer.dtype, persistent=True)
             self._diff = Tensor.dense(shape, persistent=True)
-            self._lender = self._mirrors = None
+            self._lender, self._is_shared, self._arrays = None, False, {}
+        else:  # The buffers stay the same, so plans with symbolic sizes still fit.
+            self._data, self._diff = self.data, self.diff
+            for tensor in (self._data, self._diff):
+                tensor.buffer.reserve(self.size)
 
-    def mirrors(self, backend: Backend) -> tuple[SyncedMemory, SyncedMemory]:
-        """The data and the diff for Python. On a CPU they are the very memory."""
+    def array(self, backend: Backend, is_diff: bool) -> Array:
+        """Return the data or the diff as a live array."""
         owner = self.owner
-        if owner._mirrors is None:
-            owner._mirrors = SyncedMemory(), SyncedMemory()
-            for mirror, tensor in zip(owner._mirrors, (owner.data, owner.diff), strict=True):
-                mirror.adopt(backend, tensor)
-        return owner._mirrors
-
-    def send(self, backend: Backend) -> None:
-        """Call this before the tensors are read: it takes in what Python has written."""
-        if mirrors := self.owner._mirrors:
-            mirrors[0].send(backend, self.data)
-            mirrors[1].send(backend, self.diff)
-
-    def data_written(self, backend: Backend) -> None:
-        if mirrors := self.owner._mirrors:
-            mirrors[0].written(backend, self.data)
-
-    def diff_written(self, backend: Backend) -> None:
-        if mirrors := self.owner._mirrors:
-            mirrors[1].written(backend, self.diff)
+        if is_diff not in owner._arrays:
+            owner._arrays[is_diff] = ParameterMemory(
+                backend, owner._diff if is_diff else owner._data
+            )
+            owner._is_shared = True
+        return owner._arrays[is_diff].array(self.shape)
 
     def _shaped(self, memory: Tensor) -> Tensor:
         if memory.shape == self.shape:
             return memory
-        return replace(memory, shape=self.shape, strides=dense_strides(self.shape))
+        return memory.view(self.shape, dense_strides(self.shape))
 
 
 def shape_fault(shape: Shape) -> str | None:

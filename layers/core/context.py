@@ -32,7 +32,7 @@ class Session:
         self.backend.write(self.seed_tensor, (own + 2**31) % 2**32 - 2**31)
 
     def move_to(self, backend: Backend) -> None:
-        """Memory follows when it is next used. Only nets that keep every blob can move."""
+        """Memory follows when it is next used."""
         self.backend = self.faults.backend = backend
 
     def new_stream(self) -> int:

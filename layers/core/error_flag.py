@@ -41,6 +41,8 @@ class Faults:
 
     def check(self) -> None:
         """Raises the first fault since the last check, if there was one."""
+        if not self._complaints:
+            return
         number, value = self.backend.read(self._first)
         if number:
             self.backend.write(self._first, 0)

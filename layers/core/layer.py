@@ -72,6 +72,7 @@ class BackwardContext(Generic[SavedT]):
     tops: Sequence[Tensor]
     gradients: Sequence[Tensor]
     saved: SavedT = None  # type: ignore[assignment]
+    is_edited: bool = False  # A script may have written to the blobs since the forward pass.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,11 @@ class Layer:
     settings: ClassVar[tuple[str, ...]] = ()  # the blocks that it reads, such as "relu_param"
     shares_bottom: ClassVar[bool] = False  # to Python, its tops are its bottom's own memory
     is_loss: ClassVar[bool] = False  # its first top has weight 1, and needs no name
+
+    # A script may write to blobs between the passes. These say which of them Caffe's backward pass
+    # reads as they are then. It has private copies of the others.
+    rereads_bottoms = slice(None)
+    rereads_tops = False
 
     def __init__(self, spec: pb.LayerParameter, place: SourceLocation, context: Context) -> None:
         self.spec = spec
@@ -140,7 +146,7 @@ class Layer:
         return RecordedForward([ops.map(top) for top in tops], saved)
 
     def resize_state(self, shapes: Sequence[Shape]) -> None:
-        """Sizes `state` for bottoms of these shapes. Call it before `record` at new shapes."""
+        """Sizes `state` for bottoms of these shapes. Call it before a pass runs."""
 
     @property
     def input_tensors(self) -> list[Tensor]:
@@ -167,7 +173,6 @@ class Layer:
             if blob.filler and not blob.owner.is_filled:
                 values = blob.filler.values(blob.shape, self.context.run.generator)
                 self.backend.write(blob.data, values)
-                blob.data_written(self.backend)
                 blob.owner.is_filled = True
             elif blob.filler and blob.owner is not blob and self.is_training:
                 # Caffe fills a parameter before it shares it, which moves the generator on.
@@ -180,6 +185,10 @@ class Layer:
     @property
     def backend(self) -> Backend:
         return self.context.run.backend
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.spec.bottom[:1] == self.spec.top[:1]
 
     @property
     def is_training(self) -> bool:

@@ -32,11 +32,11 @@ class LiveBlob(ABC):
 
     @property
     def data(self) -> Array:
-        return self._mirrors()[0].array(self.plain_shape)
+        return self._array(is_diff=False)
 
     @property
     def diff(self) -> Array:
-        return self._mirrors()[1].array(self.plain_shape)
+        return self._array(is_diff=True)
 
     @property
     def count(self) -> int:
@@ -60,16 +60,16 @@ class LiveBlob(ABC):
 
     def reshape(self, *sizes: SupportsIndex) -> None:
         """Takes the sizes one by one, as in `blob.reshape(*array.shape)`."""
-        self._set_shape(_as_shape(sizes))
+        self.set_shape(_as_shape(sizes))
 
     def __repr__(self) -> str:
         return f"<Blob of shape {self.shape}>"
 
     @abstractmethod
-    def _mirrors(self) -> Sequence[SyncedMemory]: ...
+    def _array(self, is_diff: bool) -> Array: ...
 
     @abstractmethod
-    def _set_shape(self, shape: Shape) -> None: ...
+    def set_shape(self, shape: Shape) -> None: ...
 
     def _legacy_size(self, axis: int) -> int:
         if len(self.plain_shape) > 4:
@@ -88,10 +88,10 @@ class NamedBlob(LiveBlob):
     def plain_shape(self) -> Shape:
         return self._shape
 
-    def _mirrors(self) -> Sequence[SyncedMemory]:
-        return self.data_mirror, self.diff_mirror
+    def _array(self, is_diff: bool) -> Array:
+        return (self.diff_mirror if is_diff else self.data_mirror).array(self._shape)
 
-    def _set_shape(self, shape: Shape) -> None:
+    def set_shape(self, shape: Shape) -> None:
         self._shape = shape
 
 
@@ -128,11 +128,12 @@ class LiveParameter(LiveBlob):
     def __hash__(self) -> int:
         return hash(self._blob.owner)
 
-    def _mirrors(self) -> Sequence[SyncedMemory]:
-        return self._blob.mirrors(self._layer.backend)
+    def _array(self, is_diff: bool) -> Array:
+        return self._blob.array(self._layer.backend, is_diff)
 
-    def _set_shape(self, shape: Shape) -> None:
+    def set_shape(self, shape: Shape) -> None:
         self._blob.reshape(shape)
+        Blob.rebindings += 1
 
 
 class LiveParameters(MutableSequence[LiveParameter]):
@@ -145,9 +146,11 @@ class LiveParameters(MutableSequence[LiveParameter]):
         """Appends a parameter full of zeros."""
         self._layer.blobs.append(Blob(_as_shape(sizes)))
         self._layer.blobs[-1].is_filled = True
+        Blob.rebindings += 1
 
     def insert(self, index: int, value: LiveParameter) -> None:
         self._layer.blobs.insert(index, _borrowed(value))
+        Blob.rebindings += 1
 
     def __len__(self) -> int:
         return len(self._layer.blobs)
@@ -175,9 +178,11 @@ class LiveParameters(MutableSequence[LiveParameter]):
             blobs[index] = new[0]
         for replaced, blob in zip(old, new, strict=False):
             blob.lr_mult, blob.decay_mult = replaced.lr_mult, replaced.decay_mult
+        Blob.rebindings += 1
 
     def __delitem__(self, index: int | slice) -> None:
         del self._layer.blobs[index]
+        Blob.rebindings += 1
 
 
 def _borrowed(parameter: object) -> Blob:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import sqrt
 from typing import Any
 
@@ -92,7 +93,10 @@ class PriorBox(Layer):
         priors, (grid, image) = self.priors, (x.shape[2:] for x in bottoms)
         count = grid[0] * grid[1] * len(priors.sizes) * len(priors.offsets)
         shape = self.checked_shape((1, 2, 4 * count))
-        return ops.host(lambda: [priors.over(grid, image)], [], [shape])
+        return ops.host(partial(self._over, grid, image), [], [shape])
+
+    def _over(self, grid: Shape, image: Shape) -> list[NDArray[Any]]:
+        return [self.priors.over(grid, image)]
 
     def _boxes(self) -> list[tuple[Pair, Pair]]:
         """Return the size and the shift of each box of a cell."""

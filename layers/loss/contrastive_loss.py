@@ -27,6 +27,7 @@ class ContrastiveLoss(Loss):
 
     bottom_count = exactly(3)
     settings = ("contrastive_loss_param",)
+    rereads_bottoms = slice(0)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (a, b, labels), param = bottoms, self.spec.contrastive_loss_param

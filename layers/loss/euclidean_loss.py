@@ -12,6 +12,8 @@ from .base import Loss
 class EuclideanLoss(Loss):
     """The sum of (a - b)^2, over twice the batch size. The samples need only match in size."""
 
+    rereads_bottoms = slice(0)
+
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
         a, b = bottoms
         difference = a - self.shaped_like(ops, b, a)

@@ -18,6 +18,7 @@ class HingeLoss(Loss):
     """
 
     settings = ("hinge_loss_param",)
+    rereads_bottoms = slice(0)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
         scores, param = self.as_rows(ops, bottoms[0]), self.spec.hinge_loss_param

@@ -34,6 +34,7 @@ class InfogainLoss(Loss):
     bottom_count = Count(2, 3)
     top_count = Count(1, 2)
     settings = (_BLOCK, "loss_param")
+    rereads_bottoms = slice(1, None)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         param = self.spec.infogain_loss_param

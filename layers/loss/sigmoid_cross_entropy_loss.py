@@ -30,6 +30,7 @@ class SigmoidCrossEntropyLoss(Loss):
     """
 
     settings = ("loss_param",)
+    rereads_bottoms = slice(1, None)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:
         (x, given), param = bottoms, self.spec.loss_param

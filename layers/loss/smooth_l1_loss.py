@@ -24,6 +24,7 @@ class SmoothL1Loss(Loss):
 
     bottom_count = Count(2, 4)
     settings = ("smooth_l1_loss_param",)
+    rereads_bottoms = slice(0)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Expr]:
         a, s = bottoms[0], self.spec.smooth_l1_loss_param.sigma**2

@@ -36,6 +36,7 @@ class SoftmaxWithLoss(Layer):
     top_count = Count(1, 2)
     settings = ("softmax_param", "loss_param")
     is_loss = True
+    rereads_bottoms = slice(1, None)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         given = self.spec.loss_param.class_weight

@@ -33,6 +33,7 @@ class BatchNorm(Layer):
 
     bottom_count = Count(1, 2)
     settings = ("batch_norm_param",)
+    rereads_bottoms = slice(0)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._param = param = self.spec.batch_norm_param

@@ -21,6 +21,7 @@ class LRN(Layer):
     """
 
     settings = (_BLOCK,)
+    rereads_tops = True
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._param = param = self.spec.lrn_param

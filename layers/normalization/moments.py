@@ -23,7 +23,7 @@ class MaskedAxes:
     ) -> "MaskedAxes":
         count = prod(shape[axis] for axis in axes if is_real is None or is_real.shape[axis] == 1)
         if is_real is None:
-            return MaskedAxes(axes, None, float(max(count, 1)))
+            return MaskedAxes(axes, None, max(count, 1) * 1.0)
         return MaskedAxes(axes, is_real, ops.map(maximum(ops.sum(is_real, axes) * count, 1)))
 
     def masked(self, value: Expr) -> Expr:

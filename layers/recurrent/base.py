@@ -134,8 +134,6 @@ class Recurrent(Layer):
 
     def _state_for(self, streams: int) -> list[Tensor]:
         shape = (1, streams, self._units)
-        if any(blob.shape != shape for blob in self.state):
-            raise ValueError(f"expected a state of shape {shape}: call resize_state first")
         return [blob.data.view(shape, dense_strides(shape)) for blob in self.state]
 
     def _project(

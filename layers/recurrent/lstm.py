@@ -80,7 +80,6 @@ class LSTM(Recurrent):
         if is_new and forget_bias:
             forget = _gates(bias.data)[1]
             self.backend.write(forget, self.backend.read(forget) + forget_bias)
-            bias.data_written(self.backend)
 
     def step(
         self, ops: Program, at: StepIndexer, saved: Unrolled, hidden_projection: Tensor

@@ -31,6 +31,7 @@ class Pooling(Layer):
     bottom_count = Count(1, 2)
     top_count = Count(1, 2)
     settings = (_BLOCK,)
+    rereads_bottoms = slice(0)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._param = param = self.spec.pooling_param

@@ -22,6 +22,7 @@ class SpatialPyramidPooling(Layer):
     """
 
     settings = (_BLOCK,)
+    rereads_bottoms = slice(0)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         self._param = self.spec.spp_param

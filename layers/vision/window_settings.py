@@ -40,8 +40,10 @@ class Sliding:
         """The windows whose input is a bottom of this shape."""
         sizes = self._sizes(layer, shape)
         # C divides toward zero, so a kernel a little larger than the input gives one output.
+        room = [size - self._overlap(axis) for axis, size in enumerate(sizes)]
         output = tuple(
-            int((size - self._overlap(a)) / self.stride[a]) + 1 for a, size in enumerate(sizes)
+            1 + (spare // stride if spare >= 0 else -(-spare // stride))
+            for spare, stride in zip(room, self.stride, strict=True)
         )
         if min(output, default=1) < 1:
             raise layer.error(

@@ -10,12 +10,12 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.engine.execution.devices import cpu_backend, gpu_or_cpu_backend
+from cupresso.backends.backend import Backend
+from cupresso.engine.execution.devices import open_backend
 from cupresso.engine.execution.inference import Inference
 from cupresso.engine.log import quiet
 from cupresso.engine.net.deploy import Deployment
 from cupresso.engine.net.graph import Node, Value
-from cupresso.engine.net.weights import stored_layers
 from cupresso.errors import CupressoError
 from cupresso.formats.models.weights import StoredLayer, parse_weights, read_weights
 from cupresso.layers.core.registry import layer_types
@@ -120,16 +120,20 @@ class Net:
 
     def setPreferableTarget(self, targetId: int) -> None:
         """A CUDA target takes GPU 0, or warns and takes the CPU. Any other takes the CPU."""
-        self._uses_gpu = targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16)
-        if self._inference and self._uses_gpu != (self._inference.net.backend.name == "cuda"):
-            self._weights = stored_layers(self._inference.net), "the net's weights"
-            self._inference, self._requests = None, {}
+        uses_gpu = targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16)
+        with self._lock:
+            has_changed, self._uses_gpu = uses_gpu != self._uses_gpu, uses_gpu
+            if self._inference and has_changed:
+                self._inference.net.context.run.move_to(self._open_backend())
+
+    def _open_backend(self) -> Backend:
+        with quiet():
+            return open_backend(0 if self._uses_gpu else None, asked_by="The preferable target")
 
     def _build(self) -> Inference:
         if not self._given and self._deployment.inputs:
             raise CupressoError("The net has no input yet. Call setInput first.")
-        with quiet():
-            backend = gpu_or_cpu_backend(0) if self._uses_gpu else cpu_backend()
+        backend = self._open_backend()
         shapes = {name: array.shape for name, array in self._given.items()}
         self._inference = Inference(self._deployment.build(shapes, self._weights, backend))
         self._weights = None

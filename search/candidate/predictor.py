@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...backends.backend import Backend
-from ...backends.plan import Workspace
-from ...engine.execution.devices import cpu_backend, gpu_backend
-from ...engine.execution.replay import Finished
-from ...engine.execution.trainers import Runner, runner_for
+from ...engine.execution.devices import open_backend
+from ...engine.execution.executor import Executor
+from ...engine.execution.stages import Request
 from ...engine.log import quiet
 from ...engine.net.net import Net
 from ...engine.net.weights import copy_layers
@@ -28,15 +27,19 @@ _MAX_SERIES, _MAX_STEPS = 64, 1 << 13
 
 
 class Predictor:
-    def __init__(self, net: Net, runner: Runner) -> None:
-        self._net, self._runner = net, runner
+    """Runs a net that has the design's inputs and output."""
+
+    def __init__(self, executor: Executor, has_constant_weights: bool = False) -> None:
+        self._executor = executor
+        constants = executor.weights if has_constant_weights else None
+        self._request = Request(executor.layers, constants=constants)
 
     @staticmethod
     def of(design: Design, weights: Weights, gpu: int | None) -> "Predictor":
         net = build_net(design, gpu)
         with quiet():
             copy_layers([net], list(weights), "the model's weights")
-        return Predictor(net, runner_for(net, Workspace(net.backend)))
+        return Predictor(Executor(net), has_constant_weights=True)
 
     def __call__(self, series: Series) -> Floats:
         """Predict in batches of one size, padding the last with repeats, so one plan serves."""
@@ -44,8 +47,9 @@ class Predictor:
         passes = -(-len(series) // most)
         outputs = []
         for rows in np.resize(np.arange(len(series)), (passes, -(-len(series) // passes))):
-            feed(self._net, series[rows])
-            outputs.append(output_of(self._runner.run(), len(rows)))
+            feed(self._executor, series[rows])
+            self._executor.run(self._request)
+            outputs.append(output_of(self._executor, len(rows)))
         return np.vstack(outputs)[: len(series)]
 
 
@@ -67,21 +71,18 @@ def check_output(net: Net, design: Design) -> None:
         )
 
 
-def feed(net: Net, series: Series, targets: Floats | None = None) -> None:
-    source = net.sources[0]
+def feed(executor: Executor, series: Series, targets: Floats | None = None) -> None:
     arrays: dict[str, Any] = {"data": series.values.transpose(0, 2, 1), "label": targets}
-    for name, blob in zip(source.spec.top, source.inputs, strict=True):
-        array = series.mask[:, None] if name == "mask" else arrays[name]
-        blob.reshape(array.shape)
-        net.backend.write(blob.data, array)
+    for top in executor.net.nodes[0].tops:
+        executor.feed(top, series.mask[:, None] if top.name == "mask" else arrays[top.name])
 
 
-def output_of(finished: Finished, batch: int) -> Floats:
-    (values,) = (x.values for x in finished.outputs() if x.name in ("output", "prediction"))
-    return np.asarray(values, np.float32).reshape(batch, -1)
+def output_of(executor: Executor, batch: int) -> Floats:
+    (value,) = (x for x in executor.net.outputs if x.name in ("output", "prediction"))
+    return np.asarray(executor.read(value), np.float32).reshape(batch, -1)
 
 
 @cache
 def backend_for(gpu: int | None) -> Backend:
     with quiet():
-        return cpu_backend() if gpu is None else gpu_backend(gpu)
+        return open_backend(gpu)

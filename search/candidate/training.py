@@ -48,7 +48,7 @@ class Training:
             if start is not None:
                 copy_layers([solver.net], list(start), "the model's weights")
         check_output(solver.test_nets[0], design)
-        self._predictor = Predictor(solver.test_nets[0], solver.trainer.testers[0])
+        self._predictor = Predictor(solver.testers[0])
         self._is_measured = start is not None
 
     @property
@@ -62,13 +62,14 @@ class Training:
     def step(self) -> tuple[Floats, Floats]:
         """Train on one batch, and return its outputs and targets."""
         batch = self._examples[next(self._batches)]
-        feed(self._solver.net, batch.series, batch.targets)
+        feed(self._solver.executor, batch.series, batch.targets)
         self._is_measured = False
-        finished = self._solver.step()
-        assert finished is not None
+        self._solver.step()
         self._solver.run.faults.check()
-        _finite(np.array(finished.loss(), np.float32))  # A solver alone would train on.
-        return _finite(output_of(finished, len(batch))), batch.targets
+        _finite(
+            np.array(self._solver.executor.loss(), np.float32)
+        )  # A solver alone would train on.
+        return _finite(output_of(self._solver.executor, len(batch))), batch.targets
 
     def predict(self, series: Series) -> Floats:
         self._measure()
@@ -92,7 +93,7 @@ class Training:
         """Recompute BatchNorm's statistics, whose running averages lag when epochs are short."""
         if self._is_measured or len(self._solver.test_nets) < 2:
             return
-        net, runner = self._solver.test_nets[1], self._solver.trainer.testers[1]
+        net, executor = self._solver.test_nets[1], self._solver.testers[1]
         for layer in net.layers:
             if layer.spec.type == "BatchNorm":
                 for blob in layer.blobs:
@@ -100,8 +101,8 @@ class Training:
         # A separate generator keeps validation from changing the training.
         epoch = self._epoch(np.random.default_rng(0))
         for rows in epoch[: -(-_MAX_MEASURED // self._batch)]:
-            feed(net, self._examples.series[rows])
-            runner.run()
+            feed(executor, self._examples.series[rows])
+            executor.run(executor.forward_pass)
         self._is_measured = True
 
     def _epoch(self, generator: np.random.Generator) -> Rows:

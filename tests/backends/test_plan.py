@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cupresso.backends.ir.program import Program
+from cupresso.backends.lowering import PlanOptions
 from cupresso.backends.plan import Plan, Workspace
 
 from support.backends import backend_named
@@ -51,4 +52,6 @@ def test_marks_cut_segments_only_on_request(split, labels):
     for label in ("first", "second"):
         ops.mark(label)
         ops.assign(x, x + 1)
-    assert [segment.label for segment in Plan(ops, Workspace(backend), split).segments()] == labels
+    assert [
+        segment.label for segment in Plan(ops, Workspace(backend), PlanOptions(split)).segments()
+    ] == labels

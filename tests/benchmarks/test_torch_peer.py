@@ -72,7 +72,8 @@ def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, requ
         return [(ours.run.backend.read(a.data), b.detach().numpy().copy()) for a, b in pairs]
 
     before = weights()
-    assert ours.step().loss() == pytest.approx(float(theirs.step()), rel=1e-6)
+    ours.step()
+    assert ours.executor.loss() == pytest.approx(float(theirs.step()), rel=1e-6)
     for (our_start, their_start), (our_end, their_end) in zip(before, weights(), strict=True):
         step, expected = our_end - our_start, (their_end - their_start).reshape(our_end.shape)
         if name == "lstm" and len(step) == 1024:  # PyTorch has the output gate last.

@@ -10,7 +10,6 @@ from google.protobuf.message import Message
 
 from cupresso.backends.ir.program import Program
 from cupresso.backends.ir.tensor import Tensor
-from cupresso.engine.net.net import Net
 from cupresso.formats.databases.database import LMDB, write_database
 from cupresso.formats.images import encode_image
 from cupresso.layers.core.host import HostLayer
@@ -19,7 +18,7 @@ from cupresso.layers.core.registry import layer_types
 from cupresso.layers.data.stream import Stream
 from cupresso.protos import caffe_pb2 as pb
 
-from support import forks, ssd
+from support import forks, nets, ssd
 from support.nets import LayerHarness, build_net, input_layers, layer, normal
 from support.pictures import noise
 from support.random_nets.comparison import prototxt
@@ -153,7 +152,7 @@ SEQUENCES = "".join(
 def test_backward_follows_its_own_forward_pass_and_not_the_latest(
     text, inputs, other_shapes, monkeypatch
 ):
-    expected, record_forward = LayerHarness(text, inputs).run().arrays(), Net.record_forward
+    expected, record_forward = LayerHarness(text, inputs).run().arrays(), nets.record_forward
 
     def record_at_two_shapes(net, ops):
         traces = []
@@ -165,7 +164,7 @@ def test_backward_follows_its_own_forward_pass_and_not_the_latest(
             source.inputs[0].reshape(np.shape(array))
         return traces[0]
 
-    monkeypatch.setattr(Net, "record_forward", record_at_two_shapes)
+    monkeypatch.setattr(nets, "record_forward", record_at_two_shapes)
     np.testing.assert_equal(LayerHarness(text, inputs).run().arrays(), expected)
     assert np.abs(expected["gradient x"]).max() > 0
 

@@ -13,7 +13,7 @@ from fnmatch import filter as matching
 
 import pytest
 
-from cupresso.engine.net.net import Net
+from cupresso.engine.execution.recording import Recorder
 from cupresso.layers.core.registry import layer_types
 
 from support.random_nets import coverage
@@ -23,6 +23,7 @@ from support.training import ROOT
 
 ENOUGH_FOR_EVERY_CASE = 200
 NETS_IN_MEMORY = 100
+TRAINING_WAYS = {"caffe.Net", "solver.step", "one plan"}
 
 
 @pytest.fixture(autouse=True)
@@ -68,31 +69,29 @@ def nets_with(kind, folder):
 
 @pytest.mark.caffe
 @pytest.mark.parametrize("method", ["value", "gradient"])
-def test_a_layer_that_is_off_by_a_thousandth_is_caught_both_ways(method, folder, monkeypatch):
+def test_a_layer_that_is_off_by_a_thousandth_is_caught_every_way(method, folder, monkeypatch):
     layer = layer_types()["TanH"]
     right = getattr(layer, method)
     monkeypatch.setattr(layer, method, lambda *arguments: right(*arguments) * 1.001)
     # The fault comes first, so that it also reaches the float64 passes that steer the generator.
     compare(nets_with("TanH", folder), folder, tally := Tally())
-    assert {line.split(", ")[1] for line in tally.mismatches} == {"caffe.Net", "one plan"}
+    assert {line.split(", ")[1] for line in tally.mismatches} >= TRAINING_WAYS
 
 
 @pytest.mark.caffe
-def test_a_fault_in_the_plan_alone_is_caught(folder, monkeypatch):
+def test_a_fault_in_the_executor_is_caught(folder, monkeypatch):
     nets = nets_with("shared parameter", folder)
-    right = Net.record_backward
+    right = Recorder.backward
 
-    def faulty(net, ops, *arguments, **options):
-        gradients = right(net, ops, *arguments, **options)
-        for blob in (
-            blob for layer in net.layers for blob in layer.blobs if blob.owner is not blob
-        ):
-            ops.assign(blob.diff, blob.diff * 0.999)
-        return gradients
+    def faulty(recorder, nodes, overwrites):
+        right(recorder, nodes, overwrites)
+        for blob in (blob for layer in recorder.net.layers for blob in layer.blobs):
+            if blob.owner is not blob:
+                recorder.ops.assign(blob.diff, blob.diff * 0.999)
 
-    monkeypatch.setattr(Net, "record_backward", faulty)
+    monkeypatch.setattr(Recorder, "backward", faulty)
     compare(nets, folder, tally := Tally())
-    assert {line.split(", ")[1] for line in tally.mismatches} == {"one plan"}
+    assert {line.split(", ")[1] for line in tally.mismatches} == TRAINING_WAYS
 
 
 def test_a_seed_always_gives_the_same_net(folder):

@@ -22,7 +22,8 @@ def my_layers(folder, monkeypatch):
 def gpu(monkeypatch):
     """Makes `caffe.set_mode_gpu()` find the emulated GPU, or the real one under test."""
     backend = cuda_backend()
-    monkeypatch.setattr(runtime, "_gpu", lambda device: backend)
+    cpu = runtime._backend(None)
+    monkeypatch.setattr(runtime, "_backend", lambda gpu: cpu if gpu is None else backend)
     yield backend
     caffe.set_mode_cpu()
 

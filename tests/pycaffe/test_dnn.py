@@ -82,9 +82,9 @@ def test_a_block_is_one_product_and_new_sizes_compile_nothing():
         net.forward()
         counts.append(backend_named("cpu").compiler.kernel_count)
     assert len(set(counts)) == 1
-    *_, planned = net._inference._plans.values()
+    (planned,) = net._inference.executor.latest
     # Around it, input and output change their layout, and one bias is added. Nothing is packed.
-    _, product, last = planned.plan.ops
+    _, product, last, _ = planned.plan.ops  # The fourth counts the pass.
     assert isinstance(product.kernel, ContractKernel)
     assert len(last.reads) - len(last.writes) == 2
 

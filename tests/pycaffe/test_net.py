@@ -194,7 +194,7 @@ def test_a_net_follows_the_mode(make_net, gpu):
         switch()
         bias[...] = step
         assert_close(net.forward(["conv"], data=X)["conv"], np.maximum(convolved(net, X), 0))
-        assert (net._live.net.backend is gpu) == (step % 2 == 1)
+        assert (net._executor.net.backend is gpu) == (step % 2 == 1)
 
 
 def test_a_seed_repeats_weights_and_dropout(make_net):

@@ -83,7 +83,9 @@ def test_blobs_that_do_not_fit_together_are_refused_with_their_size(route, monke
                 text.replace('"TanH"', '"PReLU"') + layer("TanH", "loss_weight: 1", "x99")
             ).step()
         else:
-            caffe.Net("net.prototxt", caffe.TEST).forward()
+            net = caffe.Net("net.prototxt", caffe.TEST)
+            net.forward()  # This alone keeps only two blobs at a time.
+            net.backward()
     assert 400 <= int(re.search(r"at least (\d+) MB", str(refusal.value))[1]) < 420
 
 

@@ -4,15 +4,21 @@ import multiprocessing
 
 import numpy as np
 
-from cupresso.backends.plan import Workspace
-from cupresso.engine.execution.replay import Replayer
+from cupresso.engine.execution.executor import Executor
+
+
+def batches(net, count):
+    """For each batch, the outputs in alphabetical order."""
+    executor, found = Executor(net), []
+    for _ in range(count):
+        executor.run(executor.forward_pass)
+        found.append([executor.read(output) for output in net.outputs])
+    return found
 
 
 def take(net, count):
     """Each output, in alphabetical order, with `count` batches joined."""
-    replayer = Replayer(net, Workspace(net.backend))
-    batches = [[net.backend.read(t) for t in replayer.run().output_tensors] for _ in range(count)]
-    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    return [np.concatenate(parts) for parts in zip(*batches(net, count), strict=True)]
 
 
 def take_in_child(net, count):

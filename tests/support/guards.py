@@ -6,13 +6,13 @@ over that edge kills the process.
 
 import ctypes
 import mmap
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from cupresso.backends.cpu import CpuBackend
-from cupresso.backends.cpu.codegen.kernel import Launch
-from cupresso.backends.cpu.runtime import thread_pool
+from cupresso.backends.cpu.runtime import linking, thread_pool
 from cupresso.backends.plan import Plan
 
 _PAGE = mmap.PAGESIZE
@@ -30,26 +30,26 @@ def guarded(size, side):
 
 
 def install(side, set_attribute):
-    bind, jobs = Plan._bind, CpuBackend._jobs
+    def bind_apart(plan, ops, placement, results, bind=Plan._bind):
+        binding, backend = bind(plan, ops, placement, results), plan.backend
+        if not isinstance(backend, CpuBackend):
+            return binding
+        memory = dict(binding.memory)
+        for buffer in placement.offsets:
+            memory[buffer] = guarded(backend.size_of(buffer), side).view(backend.dtype(buffer))
+            buffer.memory = None if binding.sizes else memory[buffer]
+        return replace(binding, offsets={}, memory=memory)
 
-    def bind_apart(plan, ops, placement):
-        bind(plan, ops, placement)
-        backend = plan._backend
-        for buffer in placement.offsets if isinstance(backend, CpuBackend) else ():
-            buffer.memory = guarded(backend.size_of(buffer), side).view(backend.dtype(buffer))
+    def guarded_table(table, table_array=linking.table_array):
+        array = table_array(table)
+        copy = guarded(array.nbytes, side).view(array.dtype)
+        copy[:] = array.ravel()
+        return copy
 
-    def jobs_with_guarded_tables(backend, op):
-        for name, value in op.arguments.items() if isinstance(op, Launch) else ():
-            if isinstance(value, np.ndarray) and value.flags.writeable:
-                table = guarded(value.nbytes, side).view(value.dtype)
-                table[:], table.flags.writeable = value.ravel(), False
-                op.arguments[name] = table
-        return jobs(backend, op)
-
-    def prepare_singly(backend, ops, prepare=CpuBackend.prepare):
+    def link_singly(backend, ops, binding, link=CpuBackend.link):
         """On one thread, so that each launch can have just the scratch that it has asked for."""
         backend.threads = 1
-        runs = [prepare(backend, [op]) for op in ops]
+        runs = [link(backend, [op], binding) for op in ops]
         return lambda: [run() for run in runs]
 
     def run_with_exact_scratch(pool, table, scratch, run=thread_pool.ThreadPool.run):
@@ -63,6 +63,6 @@ def install(side, set_attribute):
 
     set_attribute(Plan, "_bind", bind_apart)
     set_attribute(CpuBackend, "allocate", staticmethod(partial(guarded, side=side)))
-    set_attribute(CpuBackend, "_jobs", jobs_with_guarded_tables)
-    set_attribute(CpuBackend, "prepare", prepare_singly)
+    set_attribute(linking, "table_array", guarded_table)
+    set_attribute(CpuBackend, "link", link_singly)
     set_attribute(thread_pool.ThreadPool, "run", run_with_exact_scratch)

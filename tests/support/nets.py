@@ -16,6 +16,7 @@ import pytest
 
 from cupresso.backends.ir.program import Program
 from cupresso.backends.plan import Plan, Workspace
+from cupresso.engine.execution.recording import Recorder
 from cupresso.engine.net.net import Net
 from cupresso.layers.core.context import Session
 from cupresso.protos import caffe_pb2 as pb
@@ -56,6 +57,17 @@ def build_net(text, backend="reference", phase="TRAIN", seed=0, **state):
     """A net with no weights yet. Messages call its file net.prototxt."""
     run = Session(backend_named(backend), seed)
     return Net(parse_net(text, "net.prototxt"), pb.NetState(phase=phase, **state), run)
+
+
+def record_forward(net, ops):
+    recorder = Recorder(net, ops)
+    recorder.forward(net.nodes)
+    return recorder
+
+
+def record_backward(recorder):
+    nodes = [node for node in reversed(recorder.net.nodes) if node.runs_backward]
+    recorder.backward([node for node in nodes if not node.is_fed], overwrites=True)
 
 
 @dataclass
@@ -124,7 +136,8 @@ class LayerHarness:
             backend.write(blob.data, array)
         for top, tensor in self._given.items():
             backend.write(tensor, self.top_gradients[top.name])
-        net.load_batch()
+        for source in net.sources:
+            source.load()
         self._plan.run()
         net.context.run.faults.check()
         return Result(
@@ -147,15 +160,17 @@ class LayerHarness:
 
     def _record(self):
         net, ops = self.net, Program()
-        trace = net.record_forward(ops)
-        self._loss = ops.keep(trace.loss)
-        self._tops = {top.name: ops.keep(trace.tensors[top]) for top in net.outputs}
+        recorder = record_forward(net, ops)
+        self._loss = ops.keep(recorder.loss(net.nodes, {}))
+        self._tops = {top.name: ops.keep(recorder.tensors[top]) for top in net.outputs}
         self._given = given = {
             top: variable(net.backend, self.top_gradients[top.name].astype(np.float64))
             for top in net.outputs
             if not top.loss_weight
         }
-        gradients = net.record_backward(ops, trace, accumulate=False, given=given)
+        recorder.gradients |= given
+        record_backward(recorder)
+        gradients = recorder.gradients
         fed = [node.tops[0] for node in net.nodes if node.layer in net.sources][: len(self.inputs)]
         self._gradients = {top.name: ops.keep(gradients[top]) for top in fed if top in gradients}
         workspace = Workspace(net.backend)

@@ -5,8 +5,8 @@ Left to run freely, they part at the first ReLU or max-pooling that rounding dec
 
 import numpy as np
 
-from cupresso.backends.plan import Workspace
-from cupresso.engine.execution.replay import Replayer
+from cupresso.engine.execution.executor import Executor
+from cupresso.engine.execution.stages import Request
 
 from support.programs import relative_error
 
@@ -22,13 +22,13 @@ def set_weights(net, arrays):
 
 def losses_and_gradients(net, weights):
     """Two lists, with an entry for each set of `weights` on the net's next batch."""
-    replayer = Replayer(
-        net, Workspace(net.backend), lambda ops, trace: net.record_backward(ops, trace, False)
-    )
+    executor = Executor(net)
+    request = Request(executor.layers, executor.layers)
     losses, gradients = [], []
     for arrays in weights:
         set_weights(net, arrays)
-        losses.append(replayer.run().loss())
+        executor.run(request)
+        losses.append(executor.loss())
         gradients.append({name: net.backend.read(x.diff) for name, x in named_blobs(net).items()})
     return losses, gradients
 

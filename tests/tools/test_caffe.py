@@ -181,7 +181,7 @@ def test_a_flag_of_another_action_gets_a_warning(caffe):
 @needs_no_gpu
 def test_solver_mode_gpu_falls_back_to_the_cpu_and_says_why(caffe):
     Path("solver.prototxt").write_text(solver_text(solver_mode="GPU"))
-    assert caffe(TRAIN)[0].startswith("solver_mode is GPU, but training runs on the CPU: ")
+    assert caffe(TRAIN)[0].startswith("solver_mode is GPU, but the net runs on the CPU: ")
     assert caffe(f"{TRAIN} --cpu")[0].startswith("Use CPU")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from ...backends.backend import Backend
 from ...backends.cuda import GpuUnavailable, device_count
-from ...engine.execution.devices import cpu_backend, gpu_backend
+from ...engine.execution.devices import open_backend
 from ...engine.net.net import Net
 from ...errors import CupressoError
 from ...layers.core.context import Session
@@ -28,6 +28,7 @@ class CaffeFlags(ReadingFlags):
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
     tf32: bool = flag(False, "On a GPU, multiply on the tensor cores, with 10 bits of mantissa.")
     iterations: int = flag(50, "How many batches to run (test, time).")
+    plan: bool = flag(False, "Print the program and its fused plan, and time nothing (time).")
     phase: str = flag("", "TRAIN or TEST (time).")
     level: int | None = flag(None, "The net's level.")
     stage: str = flag("", "The net's stages, separated by commas.")
@@ -70,9 +71,9 @@ class CaffeFlags(ReadingFlags):
     def backend(self, turn: int = 0) -> Backend:
         """The CPU, unless --gpu is given; then the GPU whose turn it is."""
         if not (gpus := self.gpus()):
-            return cpu_backend()
+            return open_backend()
         with self.asking_for_gpu():
-            return gpu_backend(gpus[turn % len(gpus)], self.tf32)
+            return open_backend(gpus[turn % len(gpus)], self.tf32)
 
     @contextmanager
     def asking_for_gpu(self) -> Iterator[None]:

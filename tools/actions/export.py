@@ -5,7 +5,7 @@ import logging
 import os
 from dataclasses import dataclass, replace
 
-from ...engine.execution.devices import cpu_backend
+from ...engine.execution.devices import open_backend
 from ...engine.net.deploy import Deployment
 from ...errors import CupressoError
 from ...export.onnx.conversion import can_convert, refusal
@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
         name: sizes_in(flags.shape, "shape") for name in [*deployment.inputs][:1] if flags.shape
     }
     weights = (read_weights(flags.weights), flags.weights) if flags.weights else None
-    exported = export(deployment.build(shapes, weights, cpu_backend()))
+    exported = export(deployment.build(shapes, weights, open_backend()))
     # One protobuf message after another reads as one message with the fields of both.
     entries = [{"key": key, "value": value} for key, value in metadata.items()]
     addition = onnx.ModelProto(metadata_props=entries).SerializeToString()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.ir.expr import Shape
-from ...engine.execution.devices import cpu_backend, gpu_backend
+from ...engine.execution.devices import open_backend
 from ...engine.execution.inference import Inference
 from ...engine.log import quiet
 from ...engine.net.deploy import Deployment
@@ -44,7 +44,7 @@ def predict(flags: PredictFlags, paths: Sequence[str]) -> None:
         raise CupressoError(f"--top is {flags.top}, but must be at least 1.")
     weights = read_weights(flags.weights) if flags.weights else None
     with quiet():
-        backend = cpu_backend() if flags.gpu is None else gpu_backend(flags.gpu)
+        backend = open_backend(flags.gpu)
     net = deployment.build(
         {name: (1, *shape)}, (weights, flags.weights) if weights else None, backend
     )

@@ -2,9 +2,9 @@
 
 import logging
 
-from ...backends.plan import Workspace
 from ...engine.execution.evaluation import Scores, describe
-from ...engine.execution.trainers import runner_for
+from ...engine.execution.executor import Executor
+from ...engine.execution.stages import Request
 from ...engine.log import progress_bar
 from ...engine.net.weights import load_weights
 from ...protos import caffe_pb2 as pb
@@ -22,10 +22,12 @@ def run(flags: CaffeFlags) -> None:
     net.fill()
 
     log.info("Running for %d iterations.", batches)
-    tester, scores = runner_for(net, Workspace(net.backend)), Scores()
+    tester, scores = Executor(net), Scores()
+    request = Request(tester.layers, constants=tester.weights)
     with progress_bar(batches) as bar:
         for batch in range(batches):
-            for output in scores.add(tester.run()):
+            tester.run(request)
+            for output in scores.add(tester):
                 for value in output.values.tolist():
                     log.info("Batch %d, %s = %g", batch, output.name, value)
             bar.update(1)

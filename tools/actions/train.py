@@ -8,7 +8,7 @@ from ...backends.backend import Backend
 from ...backends.cuda.runtime.device import cupy_for, device_count
 from ...engine.distributed.mpi import launched_ranks
 from ...engine.distributed.process_group import ProcessGroup
-from ...engine.execution.devices import gpu_or_cpu_backend
+from ...engine.execution.devices import open_backend
 from ...engine.signals import Effect, listening
 from ...engine.solver.metrics import Metrics, open_metrics
 from ...engine.solver.solver import Solver
@@ -86,7 +86,7 @@ def _backend(flags: CaffeFlags, spec: pb.SolverParameter, local_rank: int) -> Ba
     asks_for_gpu = spec.HasField("solver_mode") and spec.solver_mode == spec.GPU
     if asks_for_gpu and not flags.gpu and not flags.cpu:
         device = spec.device_id + local_rank
-        return gpu_or_cpu_backend(
-            device % max(device_count(), 1) if local_rank else device, flags.tf32
+        return open_backend(
+            device % max(device_count(), 1) if local_rank else device, flags.tf32, "solver_mode"
         )
     return flags.backend(local_rank)

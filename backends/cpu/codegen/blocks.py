@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from ...ir.formula import Formula, Step
+from ...ir.sizes import larger, smaller
 from ...ir.tensor import POSITIONS, DType, Tensor
 from .interleave import deinterleave, interleave
 from .kernel import Argument, Arguments, Kernel, Launch
@@ -160,8 +161,10 @@ def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, .
         if other.startswith("target") == name.startswith("target")
         and tensor == replace(own, offset=tensor.offset)
     }
-    offsets = range(min(by_offset), min(by_offset) + count)
-    is_whole = sorted(by_offset) == list(offsets) and name in by_offset.values()
+    if len(by_offset) != count:
+        return ()
+    offsets = [min(by_offset) + lane for lane in range(count)]
+    is_whole = sorted(by_offset) == offsets and name in by_offset.values()
     return tuple(by_offset[offset] for offset in offsets) if is_whole else ()
 
 
@@ -185,8 +188,8 @@ def launch_blocks(
     kernel: BlockKernel, formula: Formula, tensors: Mapping[str, Tensor], tiling: Tiling
 ) -> Launch:
     rows, columns = tiling.rows, tiling.columns
-    elements = min(rows.extent, tiling.row_block) * min(columns.extent, tiling.column_block)
-    walk = LoopNest(tiling.outer, max(1, least_task(formula) // elements))
+    elements = smaller(rows.extent, tiling.row_block) * smaller(columns.extent, tiling.column_block)
+    walk = LoopNest(tiling.outer, larger(1, least_task(formula) // elements))
     arguments: dict[str, Argument] = {
         **walk.arguments([*tensors, "row", "column"]),
         **constant_arguments(formula.constants),

@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from ...ir.geometry import divide_up
 from ...ir.ops import Op
+from ...ir.sizes import Size, larger
 from ...ir.tensor import Tensor
 from ..machine import Machine
 from .llvm_ir import Function, Int, Pointer, Vector
@@ -24,12 +26,20 @@ class Kernel(ABC):
     Sizes and strides are arguments, so a new batch or image size compiles nothing.
     """
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is Size:  # Code is compiled for one value.
+                vars(self)[name] = int(value)
+
     @abstractmethod
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         """Prints the code of one task."""
 
 
-Argument: TypeAlias = int | float | Tensor | NDArray[Any] | Kernel
+Table: TypeAlias = NDArray[Any] | tuple[int, ...] | partial[NDArray[Any]]
+"""A table that depends on sizes is a tuple of them, or a function to call once they are bound."""
+
+Argument: TypeAlias = int | float | Tensor | Table | Kernel
 """A tensor, a table or a kernel is passed as its address, a float as the bits of a float32."""
 
 
@@ -65,6 +75,10 @@ class Launch(Op):
     results: Sequence[str]  # the names of the arguments that it writes, if they are given
     scratch: int = 0  # floats, private to the thread that runs a task
 
+    @property
+    def title(self) -> str:
+        return type(self.kernel).__name__
+
     def _tensors(self, written: bool) -> list[Tensor]:
         """A kernel may read what it writes, so all its tensors count as read."""
         given = (
@@ -79,4 +93,4 @@ def round_up(count: int, multiple: int) -> int:
 
 def even_block(count: int, limit: int, multiple: int = 1) -> int:
     """A size near `limit` that cuts `count` into nearly equal blocks."""
-    return round_up(divide_up(count, divide_up(count, max(limit, 1))), multiple)
+    return round_up(divide_up(count, divide_up(count, larger(limit, 1))), multiple)

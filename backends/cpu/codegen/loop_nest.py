@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
 from ...ir.geometry import divide_up
 from ...ir.tensor import Tensor
 from .kernel import Argument, Arguments
@@ -80,8 +78,9 @@ class LoopNest:
         return divide_up(self.units, self.per_task)
 
     def arguments(self, names: Sequence[str]) -> dict[str, Argument]:
-        loops = [axis for axis in reversed(self.axes) if axis.extent > 1]
-        table = np.array([[axis.extent, *(axis[n] for n in names)] for axis in loops], np.int64)
+        # Leaving out a loop whose extent is symbolic would add a guard.
+        loops = [x for x in reversed(self.axes) if type(x.extent) is not int or x.extent > 1]
+        table = tuple(x for axis in loops for x in (axis.extent, *(axis[n] for n in names)))
         return {"walk": table, "loops": len(loops), "units": self.units, "per_task": self.per_task}
 
 

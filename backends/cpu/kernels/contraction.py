@@ -10,11 +10,14 @@ Axes move the operands "a", "b" and "c", and these counters:
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from math import ceil, prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...ir.ops import Epilogue
+from ...ir.sizes import larger, smaller
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block, round_up
 from ..codegen.llvm_ir import Function, Int, Pointer
@@ -161,14 +164,12 @@ class Contraction:
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
-        offsets = np.zeros((1, 2), np.int64)
-        for axis in self.pairs:
-            turns = np.outer(np.arange(axis.extent), (axis["a"], axis["b"]))
-            offsets = (offsets[:, None] + turns).reshape(-1, 2)
+        pairs = prod(axis.extent for axis in self.pairs)
+        offsets = partial(_pair_offsets, *((x.extent, x["a"], x["b"]) for x in self.pairs))
         sizes = {"row": self.rows, "column": self.columns, "depth": self.depth}
         serial = prod(axis.extent for axis in self.serial)
-        work = serial * len(offsets) * prod(min(size.count, size.block) for size in sizes.values())
-        walk = LoopNest([*self.parallel, *self.serial], serial * max(1, _TASK_WORK // work))
+        work = serial * pairs * prod(smaller(size.count, size.block) for size in sizes.values())
+        walk = LoopNest([*self.parallel, *self.serial], serial * larger(1, _TASK_WORK // work))
         finish, epilogue_arguments = finish_of(self.epilogue)
         arguments: dict[str, Argument] = {
             **walk.arguments(_OFFSETS),
@@ -184,7 +185,7 @@ class Contraction:
             **self._prefetching(machine),
             "gemm": Gemm(lanes),
             "copies": len(self.packed),
-            "pairs": len(offsets),
+            "pairs": pairs,
             "offsets": offsets,
             "last_round": sum((axis.extent - 1) * axis["round"] for axis in self.serial),
         }
@@ -192,7 +193,7 @@ class Contraction:
         for name, size in (("a", self.rows), ("b", self.columns)):
             step = round_up(size.block, 32) + 16 if name in self.packed else self.step[name]
             arguments |= {f"{name}_scratch": scratch, f"{name}_packed_step": step}
-            scratch += (name in self.packed) * step * len(offsets) * self.depth.block
+            scratch += (name in self.packed) * step * pairs * self.depth.block
         kernel = ContractKernel(lanes, finish, bool(self.switch))
         return Launch(kernel, arguments, walk.tasks, ["c"], scratch)
 
@@ -200,7 +201,7 @@ class Contraction:
         """The tiles take a block by columns, and no processor foresees that."""
         operands = self.epilogue.operands if self.epilogue else []
         twins = [x for x in operands if x.strides == self.c.strides][:1]
-        is_far = len(self.a.span) + self.c.size > _FAR
+        is_far = self.a.reach + self.c.size > _FAR
         deeper = len(self.packed) or 2 * (is_far and self.deepens)
         tile = _TILE_VECTORS * machine.lanes * machine.registers // 16
         tiles = self.rows.block * self.columns.block / tile
@@ -214,6 +215,15 @@ class Contraction:
         }
 
 
+@lru_cache(maxsize=1024)
+def _pair_offsets(*loops: tuple[int, int, int]) -> NDArray[np.int64]:
+    """Return the offsets in A and B for each turn of loops given as (extent, a, b)."""
+    offsets = np.zeros((1, 2), np.int64)
+    for extent, *strides in loops:
+        offsets = (offsets[:, None] + np.outer(np.arange(extent), strides)).reshape(-1, 2)
+    return offsets
+
+
 def packed_blocks(rows: int, columns: int, machine: Machine) -> tuple[int, int, int]:
     """Rows, columns and depth: large enough to repay the copies, and yet in the second cache."""
     return even_block(rows, 192, 12), column_block(columns, 264, machine), 96
@@ -223,7 +233,7 @@ def column_block(columns: int, wanted: int, machine: Machine) -> int:
     """A width of whole register tiles near `wanted` that leaves the last block a full vector."""
     tile = machine.lanes * (4 if machine.registers == 32 else 6)
     block = round_up(wanted - tile // 2, tile) if wanted > tile // 2 else tile // 2
-    block = min(
+    block = smaller(
         block, even_block(columns, block, tile // 2 if block <= 2 * tile else machine.lanes)
     )
     return _leaving_a_vector(columns, block, machine)

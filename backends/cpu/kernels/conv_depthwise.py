@@ -4,9 +4,10 @@ A table for each axis says which coordinate of the source each tap meets. So str
 padding and direction are not part of a kernel, and no input is copied.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from ...ir.expr import Shape
 from ...ir.geometry import ConvGeometry, Window, divide_up
 from ...ir.ops import Convolve, ConvolveGradients, Epilogue
+from ...ir.sizes import larger
 from ...ir.tensor import Tensor
-from ..codegen.kernel import Argument, Arguments, Kernel, Launch, round_up
+from ..codegen.kernel import Argument, Arguments, Kernel, Launch, Table, round_up
 from ..codegen.llvm_ir import Bit, Function, Int, Pointer
 from ..codegen.loop_nest import Axis, LoopNest, walking
 from ..machine import Machine
@@ -27,6 +29,8 @@ from .reductions import sum_partials
 _MAX_TAPS = 49
 _TASK_ELEMENTS = 1 << 13
 _GRADIENT_TASKS = 32
+
+_Met = Callable[[Window, int], NDArray[np.int64]]
 
 
 def suits(weights: Tensor, geometry: ConvGeometry) -> bool:
@@ -104,7 +108,7 @@ class DepthwiseWeightsKernel(_Gathering):
 
 
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
-    tables = _inputs_met(op.geometry.window)
+    tables = _tables(_inputs_met, op.geometry.window, op.x)
     return _weighted_sum(op.target, op.x, tables, op.weights, op.epilogue, machine)
 
 
@@ -114,7 +118,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
         channels, lanes = op.x.shape[1], machine.lanes_for(op.x.shape[1])
         lines = op.dy.size // (channels * op.dy.shape[-1])
         walk, arguments = _gathering(
-            op.dy, op.x, _inputs_met(window), divide_up(lines, _GRADIENT_TASKS)
+            op.dy, op.x, _tables(_inputs_met, window, op.x), divide_up(lines, _GRADIENT_TASKS)
         )
         shape = (walk.tasks, channels, *window.kernel)
         partials = Tensor.dense(shape, order=(0, *range(2, len(shape)), 1))
@@ -124,7 +128,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
         launches.append(Launch(kernel, arguments, walk.tasks, ["partials"], scratch))
         launches += sum_partials(op.weight_gradient[:, 0], partials)
     if op.target is not None:
-        tables = _outputs_met(window)
+        tables = _tables(_outputs_met, window, op.dy)
         launches += _weighted_sum(op.target, op.dy, tables, op.weights, op.epilogue, machine)
     return launches
 
@@ -132,7 +136,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
 def _weighted_sum(
     target: Tensor,
     source: Tensor,
-    tables: Sequence[NDArray[np.int64]],
+    tables: Sequence[Table],
     weights: Tensor,
     epilogue: Epilogue | None,
     machine: Machine,
@@ -149,7 +153,7 @@ def _weighted_sum(
 
 
 def _gathering(
-    walked: Tensor, source: Tensor, tables: Sequence[NDArray[np.int64]], least_lines: int
+    walked: Tensor, source: Tensor, tables: Sequence[Table], least_lines: int
 ) -> tuple[LoopNest, dict[str, Argument]]:
     batch, channels, *sizes, width = walked.shape
     counters = _counters(len(sizes))
@@ -157,10 +161,10 @@ def _gathering(
         Axis(size, {name: source.strides[0] if n == 0 else 1, "pixel": prod(sizes[n:]) * width})
         for n, (name, size) in enumerate(zip(counters, [batch, *sizes], strict=False))
     ]
-    walk = LoopNest(lines, max(least_lines, _TASK_ELEMENTS // (width * channels)))
+    walk = LoopNest(lines, larger(least_lines, _TASK_ELEMENTS // (width * channels)))
     arguments: dict[str, Argument] = {
         **walk.arguments(counters),
-        **{f"offsets{a}": table * source.strides[2 + a] for a, table in enumerate(tables)},
+        **{f"offsets{a}": table for a, table in enumerate(tables)},
         "source": source,
         "zeros": np.zeros(channels, np.float32),
         "channels": channels,
@@ -173,21 +177,26 @@ def _counters(outer_axes: int) -> list[str]:
     return ["image", *(f"axis{axis}" for axis in range(outer_axes)), "pixel"]
 
 
-def _inputs_met(window: Window) -> list[NDArray[np.int64]]:
-    """For each axis (outputs, taps), with -1 where a tap meets padding."""
-    tables = []
-    for a in range(window.rank):
-        starts = np.arange(window.output[a], dtype=np.int64) * window.stride[a] - window.pad[a]
-        places = starts[:, None] + np.arange(window.kernel[a]) * window.dilation[a]
-        tables.append(np.where((places >= 0) & (places < window.input[a]), places, -1))
-    return tables
+def _inputs_met(window: Window, axis: int) -> NDArray[np.int64]:
+    """The input that each (output, tap) meets on one axis, or -1 where that is padding."""
+    starts = np.arange(window.output[axis], dtype=np.int64) * window.stride[axis] - window.pad[axis]
+    places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
+    return np.where((places >= 0) & (places < window.input[axis]), places, -1)
 
 
-def _outputs_met(window: Window) -> list[NDArray[np.int64]]:
-    """The inverse: for each axis (inputs, taps)."""
-    tables = []
-    for size, forward in zip(window.input, _inputs_met(window), strict=True):
-        outputs, taps = np.nonzero(forward >= 0)
-        tables.append(np.full((size, forward.shape[1]), -1, np.int64))
-        tables[-1][forward[outputs, taps], taps] = outputs
-    return tables
+def _outputs_met(window: Window, axis: int) -> NDArray[np.int64]:
+    """The inverse: the output that each (input, tap) goes into, or -1."""
+    forward = _inputs_met(window, axis)
+    outputs, taps = np.nonzero(forward >= 0)
+    table = np.full((window.input[axis], forward.shape[1]), -1, np.int64)
+    table[forward[outputs, taps], taps] = outputs
+    return table
+
+
+@lru_cache(maxsize=256)
+def _offsets(met: _Met, window: Window, axis: int, stride: int) -> NDArray[np.int64]:
+    return met(window, axis) * stride
+
+
+def _tables(met: _Met, window: Window, source: Tensor) -> list[Table]:
+    return [partial(_offsets, met, window, a, source.strides[2 + a]) for a in range(window.rank)]

@@ -13,6 +13,7 @@ import numpy as np
 from ...ir.expr import Constant, Shape
 from ...ir.geometry import ConvGeometry, Window, divide_up
 from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Matmul
+from ...ir.sizes import derived, larger, smaller
 from ...ir.tensor import Tensor, channels_last
 from ..codegen.kernel import TASKS, Launch, even_block
 from ..codegen.loop_nest import ONCE, Axis, merged
@@ -118,7 +119,9 @@ def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[La
 
 def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, list[Launch]]:
     """At least `sizes` elements on each spatial axis: `before` zeros, then `x`, then zeros."""
-    shape = [max(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)]
+    shape = [
+        larger(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)
+    ]
     if tuple(shape) == x.shape[2:]:
         return x, []
     inside = padded = Tensor.dense((*x.shape[:2], *shape), order=channels_last(x.rank))
@@ -145,8 +148,8 @@ def _correlate(
     depth = prod(weights.shape[2:])
     block = column_block(outputs, _CACHED // depth, machine)
     if y.size * depth > _WORTH_SHARING:
-        block = min(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
-    width = min(block, panel_width(outputs, machine)) if depth > _DEEP else block
+        block = smaller(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
+    width = smaller(block, panel_width(outputs, machine)) if depth > _DEEP else block
     packed, packing = _packed(weights, width)
     *pixels, row = patches.pixel_axes("c", y)
     *taps, step = patches.filter_axes("b", width)
@@ -202,7 +205,7 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
     common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
     fused = op.epilogue if prod(window.stride) == 1 else None
 
-    if any(len(firsts[a]) < min(window.stride[a], window.input[a]) for a in spatial):
+    if any(len(firsts[a]) < smaller(window.stride[a], window.input[a]) for a in spatial):
         launches.append(assign(dx, Constant(0.0)))
     for residue in product(*firsts):
         part = dx[:, :, *(slice(residue[a], None, window.stride[a]) for a in spatial)]
@@ -231,6 +234,10 @@ def _first_outputs(window: Window, axis: int) -> dict[int, tuple[int, int]]:
     return firsts
 
 
+def _largest_divisor(count: int, limit: int) -> int:
+    return max((n for n in range(1, min(count, limit) + 1) if count % n == 0), default=1)
+
+
 def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
     groups, outputs = patches.groups, dy.shape[1] // patches.groups
     *taps, row = patches.filter_axes("c", outputs)
@@ -252,9 +259,8 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
     depth = step.extent if outer else even_block(step.extent, chunk)
     lines = ONCE
     if outer:
-        count = outer[-1].extent
-        fitting = [n for n in range(1, count + 1) if count % n == 0 and (n - 1) * depth < chunk]
-        lines, outer[-1] = Axis(fitting[-1], outer[-1].strides), outer[-1].blocks(fitting[-1])
+        count = derived(_largest_divisor, outer[-1].extent, divide_up(chunk, depth))
+        lines, outer[-1] = Axis(count, outer[-1].strides), outer[-1].blocks(count)
     first, *rest = outer or [step.blocks(depth)]
     first = Axis(first.extent, {**first.strides, "depth": depth})
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...ir.expr import Expr
 from ...ir.ops import Map
+from ...ir.sizes import larger, smaller
 from ...ir.tensor import Tensor
 from ..codegen.blocks import (
     BlockKernel,
@@ -53,9 +54,9 @@ def lower_map(op: Map) -> Launch:
 
     transposes = any(abs(columns[name]) >= 16 for name in strided)
     # A long formula is worth sharing out even over a small tensor, as in one step of an LSTM.
-    block = min(_BLOCK, max(op.targets[0].size // TASKS, least_task(op.formula), 16))
+    block = smaller(_BLOCK, larger(op.targets[0].size // TASKS, max(least_task(op.formula), 16)))
     column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else block, 16)
-    row_block = even_block(rows.extent, max(4, block // min(columns.extent, column_block)))
+    row_block = even_block(rows.extent, larger(4, block // smaller(columns.extent, column_block)))
     outer = [
         *axes,
         rows.blocks(row_block, row=row_block),

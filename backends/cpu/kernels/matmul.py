@@ -23,7 +23,7 @@ _CACHED, _WIDE, _DEEP = 1 << 19, 128, 128
 
 def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
     is_tall = op.left.shape[0] >= _TALL
-    repays_packing = op.right.buffer.is_constant or op.is_repeated or is_tall
+    repays_packing = op.is_repeated or is_tall
     if repays_packing and op.left.strides[1] == 1:
         return lower_rows(op, machine)
     if op.right.strides[1] == 1:

@@ -7,12 +7,15 @@ on each axis, so borders need no code of their own and the window is not part of
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...ir.geometry import Window, divide_up
 from ...ir.ops import Pool, PoolGradient, Pooling
+from ...ir.sizes import larger
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block
 from ..codegen.llvm_ir import Function, Int, Variable, Vector
@@ -138,24 +141,20 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
 
     counters = _counters(window.rank)
     lines = [Axis(size, {name: 1}) for size, name in zip([batch, *sizes], counters, strict=False)]
-    line_work = max(source.size, op.target.size) // prod(axis.extent for axis in lines)
-    walk = LoopNest(lines, max(1, _TASK_WORK // line_work))
+    line_work = larger(source.size, op.target.size) // prod(axis.extent for axis in lines)
+    walk = LoopNest(lines, larger(1, _TASK_WORK // line_work))
     arguments: dict[str, Argument] = {
         **walk.arguments(counters),
         **epilogue_arguments,
         **_image_arguments("source", source),
         **_image_arguments("target", op.target),
-        **{f"ranges{a}": _ranges(window, a, backward) for a in range(window.rank)},
+        **{f"ranges{a}": partial(_ranges, window, a, backward) for a in range(window.rank)},
         "channels": channels,
     }
     if op.argmax_indices is not None:
         arguments["winners"] = op.argmax_indices
     if op.method is Pooling.AVERAGE:
-        divisors = np.ones((), np.float32)
-        for axis in range(window.rank):
-            divisors = np.multiply.outer(divisors, np.array(window.divisors(axis), np.float32))
-        with np.errstate(divide="ignore"):  # an empty window averages to NaN, as in Caffe
-            arguments["shares"] = 1 / divisors
+        arguments["shares"] = partial(_shares, window)
     return Launch(kernel, arguments, walk.tasks, ["target"] if backward else ["target", "winners"])
 
 
@@ -164,7 +163,16 @@ def _image_arguments(name: str, images: Tensor) -> dict[str, Argument]:
     return {name: images, f"{name}_area": prod(images.shape[2:]), **sizes}
 
 
-def _ranges(window: Window, axis: int, backward: bool) -> Argument:
+def _shares(window: Window) -> NDArray[np.float32]:
+    """For each output, one over the divisor of its average."""
+    divisors = np.ones((), np.float32)
+    for axis in range(window.rank):
+        divisors = np.multiply.outer(divisors, np.array(window.divisors(axis), np.float32))
+    with np.errstate(divide="ignore"):  # an empty window averages to NaN, as in Caffe
+        return np.reciprocal(divisors)
+
+
+def _ranges(window: Window, axis: int, backward: bool) -> NDArray[np.int64]:
     """Start and stop: of the inputs under each output, or of the outputs over each input."""
     starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad[axis]
     stops = starts + window.kernel[axis]

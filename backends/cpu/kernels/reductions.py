@@ -9,6 +9,7 @@ from math import inf, prod
 
 from ...ir.formula import Formula
 from ...ir.ops import Reduce, Reduction
+from ...ir.sizes import larger, smaller
 from ...ir.tensor import POSITIONS, Tensor
 from ..codegen.blocks import (
     Block,
@@ -114,10 +115,12 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
         reduced.sort(key=lambda axis: axis.extent)
         rows, columns = reduced.pop(), kept.pop()
         # Long rows come few at a time, so that a block is one run of memory.
-        limit = min(max(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MAX_ROWS)
+        limit = smaller(larger(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MAX_ROWS)
         whole = op.reduction is Reduction.ARGMAX
         row_block = rows.extent if whole else even_block(rows.extent, limit)
-        column_block = even_block(columns.extent, max(64, 2 * _BLOCK * len(parts) // row_block), 64)
+        column_block = even_block(
+            columns.extent, larger(64, 2 * _BLOCK * len(parts) // row_block), 64
+        )
         kept.append(columns.blocks(column_block, column=column_block))
         reduced.append(rows.blocks(row_block, row=row_block))
 
@@ -137,7 +140,7 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
 def _leading_operand(op: Reduce) -> Tensor:
     """The operand with the most memory to read, whose order the loops should follow."""
     stored = [tensor for tensor in op.formula.operands if tensor.buffer is not POSITIONS]
-    return max(stored, key=lambda tensor: len(tensor.span), default=Tensor.dense(op.shape))
+    return max(stored, key=lambda tensor: tensor.reach, default=Tensor.dense(op.shape))
 
 
 def _next_round(op: Reduce, count: int) -> tuple[Tensor, list[Launch]]:

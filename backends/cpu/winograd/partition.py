@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from ...ir.geometry import divide_up
+from ...ir.sizes import derived
 from ..codegen.kernel import Argument, Launch, even_block
 from .kernels import WinogradBackward
 from .problem import GROUP, Problem, skewed
@@ -63,13 +64,18 @@ def share_out(problem: Problem, wants_dx: bool, wants_dw: bool, threads: int) ->
     """The launch that has dw comes last."""
     # Each slot pays for transforming its sums back, so it should have a few groups of tiles.
     worthwhile = problem.batch * problem.image_tiles // (4 * GROUP)
-    slots = min(_MAX_SLOTS, 1 << max(worthwhile, 2).bit_length() - 1)
+    slots = derived(_power_of_two, worthwhile, _MAX_SLOTS)
     both = Sharing(problem, problem, divide_up(problem.batch, slots), wants_dx, wants_dw)
     if threads < 2 * both.slots:
         return [both]
     dx = replace(both, images=divide_up(problem.batch, threads), with_dw=False)
     dw = replace(both, block=_block(problem, threads // both.slots), with_dx=False)
     return [dx] * wants_dx + [dw] * wants_dw
+
+
+def _power_of_two(wanted: int, limit: int) -> int:
+    """Return the largest one from 2 up that is at most `wanted` and `limit`."""
+    return min(limit, 1 << max(wanted, 2).bit_length() - 1)
 
 
 def _block(problem: Problem, most: int) -> Problem:

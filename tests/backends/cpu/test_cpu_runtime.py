@@ -21,8 +21,8 @@ from cupresso.backends.cpu.runtime import compiler
 from cupresso.backends.cpu.runtime.compiler import Compiler
 from cupresso.backends.cpu.runtime.thread_pool import Help, Lead, pool_for
 from cupresso.backends.cpu.winograd.kernels import WinogradBackward
-from cupresso.backends.plan import Workspace
-from cupresso.engine.execution.replay import Replayer
+from cupresso.engine.execution.executor import Executor
+from cupresso.engine.execution.stages import Request
 from cupresso.engine.net.net import Net
 from cupresso.layers.core.context import Session
 from cupresso.protos import caffe_pb2 as pb
@@ -59,7 +59,8 @@ def gradients(
     net = Net(parse_net(text), pb.NetState(phase=pb.TRAIN), Session(backend, 0))
     net.fill()
     backend.write(net.sources[0].inputs[0].data, normal(batch, 3, height, width))
-    Replayer(net, Workspace(backend), lambda ops, t: net.record_backward(ops, t, False)).run()
+    executor = Executor(net)
+    executor.run(Request(executor.layers, executor.layers))
     return np.concatenate([backend.read(blob.diff).ravel() for blob in net.parameters])
 
 
@@ -84,13 +85,13 @@ def test_the_thread_count_changes_no_bit():
 def test_many_threads_share_a_small_winograd_layer_and_change_no_bit(wide, lanes, monkeypatch):
     def on(threads):
         backend, tasks = CpuBackend(threads, lanes), []
-        prepare = backend.prepare
+        link = backend.link
 
-        def note(ops):
+        def note(ops, binding):
             tasks.extend(op.tasks for op in ops if isinstance(op.kernel, WinogradBackward))
-            return prepare(ops)
+            return link(ops, binding)
 
-        monkeypatch.setattr(backend, "prepare", note)
+        monkeypatch.setattr(backend, "link", note)
         return gradients(backend, 13, 23, 23, 38, wide).tobytes(), min(tasks)
 
     (expected, few), (found, many) = on(2), on(16)

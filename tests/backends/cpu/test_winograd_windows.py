@@ -9,6 +9,7 @@ from cupresso.backends.cpu.winograd.forward import WinogradForward
 from cupresso.backends.cpu.winograd.staged import WinogradToOutputs
 from cupresso.backends.ir.geometry import ConvGeometry, Window
 from cupresso.backends.ir.program import Program
+from cupresso.backends.lowering import PlanOptions
 from cupresso.backends.plan import Plan, Workspace
 
 from support.backends import CPU_WIDTHS, backend_named
@@ -44,9 +45,8 @@ class Convolution:
     def __call__(self, x):
         ops, backend = Program(), self._backend
         x, weights, bias = (variable(backend, a) for a in (x, self.weights, self.bias))
-        weights.buffer.is_constant = True
         y = ops.keep(self._record(ops, x, weights, self._geometry) + bias)
-        plan = Plan(ops, Workspace(backend), hoists=True)
+        plan = Plan(ops, Workspace(backend), PlanOptions(constants=[weights.buffer]))
         assert any(isinstance(op.kernel, self._kernel) for op in plan.ops)
         plan.run()
         return backend.read(y)

@@ -12,6 +12,7 @@ from cupresso.backends.cuda.runtime import tuning
 from cupresso.backends.ir.geometry import ConvGeometry, Window
 from cupresso.backends.ir.program import Program
 from cupresso.backends.ir.tensor import Tensor
+from cupresso.backends.lowering import PlanOptions
 from cupresso.backends.plan import Plan, Workspace
 from cupresso.engine.solver.solver import Solver
 from cupresso.formats.models.blobs import write_mean
@@ -117,7 +118,7 @@ def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path
         y = ops.convolve(x, w, strided)
         kept = [y, *ops.convolve_gradients(x, w, y, strided), ops.matmul(left, right)]
         kept = [ops.keep(tensor) for tensor in kept]
-        plan = Plan(ops, Workspace(gpu), tunes=tunes)
+        plan = Plan(ops, Workspace(gpu), PlanOptions(tunes=tunes))
         plan.run()
         results.append([gpu.read(tensor).tobytes() for tensor in kept])
     assert any(isinstance(op, Gemm) and op.partials is not None for op in plan.ops)
@@ -153,7 +154,10 @@ def test_resident_data_give_the_batches_that_the_host_would_cut(
     for has_device_memory in (True, False):
         monkeypatch.setattr(backend_named("reference"), "has_device_memory", has_device_memory)
         solver = build_solver(net)
-        batches.append([x.values for _ in range(7) for x in solver.step().outputs()])
+        batches.append([])
+        for _ in range(7):
+            solver.step()
+            batches[-1] += [output.values for output in solver.executor.outputs()]
         assert len(solver.net.sources[0].inputs[0].shape) == (1 if has_device_memory else 4)
     for ours, expected in zip(*batches, strict=True):
         np.testing.assert_array_equal(ours, expected)
@@ -192,4 +196,7 @@ def test_cifar10_quick_takes_at_most_32_launches(folder, monkeypatch):
     write_mean("examples/cifar10/mean.binaryproto", normal(3, 32, 32))
     text = solver_text(net=str(ROOT / "examples/cifar10/cifar10_quick_train_test.prototxt"))
     solver = Solver(parse_solver(text), cuda_backend())
-    assert len(solver.trainer._passes[True, True].next_pass().plan.ops) <= 32
+    solver.trainer.follow_settings()
+    (stage,) = solver.executor.stages(solver.trainer._requests[0])
+    stage.batch_sources[0].load()
+    assert len(solver.executor.compile(stage).plan.ops) <= 32

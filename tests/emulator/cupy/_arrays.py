@@ -41,6 +41,12 @@ class MemoryPointer:
     def __init__(self, _array):
         self._array = _array
 
+    def copy_from_device_async(self, src, size, stream=None):
+        target, source = (each._array._host.view(np.uint8) for each in (self, src))
+        if size > min(target.size, source.size):
+            raise Fault("copy out of bounds")
+        self._array._copy_stream(stream)._enqueue(lambda: np.copyto(target[:size], source[:size]))
+
     def memset_async(self, value, size, stream=None):
         if size > self._array._host.nbytes:
             raise Fault("memset out of bounds")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.engine.execution.replay import Replayer
+from cupresso.engine.execution.executor import Executor
 from cupresso.errors import CupressoError
 from cupresso.formats.models.states import read_state, write_state
 from cupresso.formats.models.weights import read_weights
@@ -77,15 +77,15 @@ def test_the_forward_pass_after_the_last_snapshot_does_not_show_in_a_longer_run(
 def test_a_stop_during_a_test_leaves_later_scores_as_they_were(messages, monkeypatch, passes):
     train(**BUSY)
     unbroken = figures(messages())
-    solver, run, calls = build_solver(**BUSY), Replayer.run, []
+    solver, run, calls = build_solver(**BUSY), Executor.run, []
 
-    def run_then_stop(replayer):
-        calls.append(replayer)
+    def run_then_stop(executor, request):
+        calls.append(executor)
         solver.requests.stop = len(calls) >= passes
-        return run(replayer)
+        return run(executor, request)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Replayer, "run", run_then_stop)
+        patch.setattr(Executor, "run", run_then_stop)
         solver.solve()
     assert calls[passes - 1].net is solver.test_nets[0]
     messages()

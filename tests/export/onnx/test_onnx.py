@@ -148,11 +148,12 @@ def test_the_axes_that_the_net_leaves_free_are_free(head, axes, other):
 
 
 def test_a_wrong_converter_is_caught_and_nothing_is_written(monkeypatch, caplog):
+    assert export(*save_model(layer("TanH"), X)) == 0
+    earlier = Path("model.onnx").read_bytes()
     monkeypatch.setitem(CONVERTERS, "TanH", CONVERTERS["AbsVal"].__globals__["_softmax"])
-    Path("model.onnx").write_text("an earlier export")
     assert export(*save_model(layer("TanH"), X)) == 1
     assert 'ONNX Runtime gives another "y"' in caplog.text
-    assert Path("model.onnx").read_text() == "an earlier export"
+    assert Path("model.onnx").read_bytes() == earlier
 
 
 def test_all_that_cannot_be_converted_is_listed_and_no_module_is_imported(

@@ -16,6 +16,8 @@ from support.nets import (
     input_layers,
     layer,
     normal,
+    record_backward,
+    record_forward,
     run_layers,
 )
 
@@ -115,7 +117,7 @@ def test_common_exponents_do_not_call_pow(kind, settings):
         ),
         Program(),
     )
-    net.record_backward(ops, net.record_forward(ops), accumulate=False)
+    record_backward(record_forward(net, ops))
     used = {step.function for op in ops.ops if isinstance(op, Map) for step in op.formula.steps}
     assert "multiply" in used
     assert "power" not in used

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from cupresso.backends.plan import Workspace
-from cupresso.engine.execution.replay import Replayer
 from cupresso.errors import CupressoError
 
+from support.batches import batches
 from support.nets import build_net, check_backends_agree, check_gradients, layer, normal, run_layers
 
 
@@ -44,8 +43,7 @@ def test_each_layer_pass_and_seed_has_its_own_mask():
     for seed in (1, 2**32 - 1):
         net = build_net(text, seed=seed)
         net.fill()
-        replayer = Replayer(net, Workspace(net.backend))
-        masks += [output.values for _ in range(2) for output in replayer.run().outputs()]
+        masks += [output.ravel() for batch in batches(net, 2) for output in batch]
     assert np.abs(np.corrcoef(masks) - np.eye(8)).max() < 0.06
 
 

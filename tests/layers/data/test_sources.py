@@ -6,21 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
-from cupresso.backends.plan import Workspace
-from cupresso.engine.execution.replay import Replayer
 from cupresso.errors import CupressoError
 from cupresso.formats.models.blobs import write_mean
 
+from support.batches import batches
 from support.nets import assert_close, build_net, layer, normal
 from support.training import data_layer, write_images, write_noise
 
 pytestmark = pytest.mark.usefixtures("folder")
-
-
-def batches(net, count):
-    """For each batch, the outputs in alphabetical order."""
-    replayer = Replayer(net, Workspace(net.backend))
-    return [[net.backend.read(top) for top in replayer.run().output_tensors] for _ in range(count)]
 
 
 def read(count, backend="reference", phase="TRAIN", **settings):

@@ -20,6 +20,7 @@ from support.nets import (
     input_layers,
     layer,
     normal,
+    record_forward,
     run_layers,
 )
 from support.training import (
@@ -173,7 +174,7 @@ def test_at_test_time_batch_norm_scale_and_relu_go_into_the_convolution():
     text += layer("Convolution", "convolution_param { num_output: 3 kernel_size: 1 }")
     text += "".join(layer(kind, "", "y", "y", kind) for kind in ("BatchNorm", "Scale", "ReLU"))
     net, ops = build_net(text, phase="TEST"), Program()
-    y = ops.keep(net.record_forward(ops).tensors[net.outputs[0]])
+    y = ops.keep(record_forward(net, ops).tensors[net.outputs[0]])
     steps = fuse(prune([op for op in ops.ops if not isinstance(op, Mark)], ops.kept), ops.kept)
     assert [type(op) for op in steps if y in op.writes] == [Convolve]
 
@@ -222,7 +223,7 @@ def test_a_bottom_may_not_change_its_channels(kind):
     net = build_net(input_layers({"x": (2, 3)}) + layer(kind))
     net.sources[0].inputs[0].reshape((2, 4))
     with pytest.raises(CupressoError, match=r'"layer": .*3.* shape \(2, 4\)'):
-        net.record_forward(Program())
+        record_forward(net, Program())
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from support.nets import (
     input_layers,
     layer,
     normal,
+    record_forward,
     run_layers,
 )
 
@@ -110,7 +111,7 @@ def test_a_new_tensor_keeps_the_layout_of_a_convolution(kind, settings, bottoms)
     text = input_layers({"x": X.shape, "index": (3,)})
     text += layer("Convolution", "convolution_param { num_output: 3 kernel_size: 1 }")
     net = build_net(text + layer(kind, settings, bottoms, "z", "new"))
-    assert net.record_forward(Program()).tensors[net.outputs[-1]].is_dense(channels_last(4))
+    assert record_forward(net, Program()).tensors[net.outputs[-1]].is_dense(channels_last(4))
 
 
 def test_work_in_place_on_a_view_leaves_its_source_alone():

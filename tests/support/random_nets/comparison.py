@@ -1,4 +1,4 @@
-"""Runs random nets in real Caffe, through `caffe.Net` and as one plan, and compares all three."""
+"""Runs random nets in real Caffe and through each of our entry points, and compares them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,13 +7,14 @@ import numpy as np
 from google.protobuf.text_format import MessageToString
 
 import caffe
+from cupresso.engine.execution.inference import Inference
 
 from support.nets import LayerHarness, input_layers
 from support.real_caffe import Job, run_jobs
 
 TOLERANCE = 1e-4
 
-# Both pycaffes run this very script.
+# Real Caffe runs this. `_compare_live` does the same, in a random order.
 _SCRIPT = """
 with open(scratch + "/net.prototxt", "w") as file:
     file.write(text)
@@ -74,7 +75,8 @@ def compare(nets, folder, tally):
     for net, expected in zip(nets, run_jobs(jobs, folder), strict=True):
         try:
             _compare_live(net, expected, folder, tally)
-            # The command line, too, runs these layer by layer.
+            _compare_step(net, expected, folder, tally)
+            _compare_inference(net, expected, folder, tally)
             if not any(layer.type == "Filter" for layer in net.layers):
                 _compare_plan(net, expected, tally)
         except Exception as error:
@@ -119,15 +121,94 @@ def _our_keys(net, expected):
     return keys
 
 
+def _give(live, job):
+    """Set all that a pass starts from. An earlier pass may have moved statistics and states."""
+    for key, array in job.given.items():
+        kind, name, *index = key.split()
+        if kind == "input":
+            live.blobs[name].data[...] = array
+        elif kind == "parameter":
+            live.params[name][int(index[0])].data[...] = array
+    net = live._executor.net
+    for blob in (blob for layer in net.layers for blob in layer.state):
+        net.backend.write(blob.data, 0)
+
+
+def _give_diffs(live, job):
+    for name, blob in live.blobs.items():
+        if f"dy {name}" in job.given:
+            blob.diff[...] = job.given[f"dy {name}"]
+
+
+def _read(live, key):
+    kind, name, *index = key.split()
+    blob = live.params[name][int(index[0])] if index else live.blobs[name]
+    return (blob.data if kind in ("data", "parameter") else blob.diff).copy()
+
+
+def _shuffled(keys, random):
+    return [list(keys.items())[index] for index in random.permutation(len(keys))]
+
+
 def _compare_live(net, expected, folder, tally):
-    job, actual = _job(net, net.layers, net.names), {}
-    scope = {"caffe": caffe, "scratch": str(folder), "given": job.given, "results": actual}
-    exec(job.script, scope | job.settings)
-    keys = _our_keys(net, expected)
-    assert {key for key in actual if not key.startswith("diff ")} <= set(keys.values())
-    for theirs, ours in keys.items():
-        tally.judge(net, "caffe.Net", theirs, actual[ours], expected[theirs])
+    """The first pass keeps nothing, and the third what the script has kept asking for."""
+    job, keys = _job(net, net.layers, net.names), _our_keys(net, expected)
+    (folder / "net.prototxt").write_text(job.settings["text"])
+    live = caffe.Net(folder / "net.prototxt", getattr(caffe, net.phase))
+    assert {f"data {name}" for name in live.blobs} <= set(keys.values())
+    del keys["loss"]
+    random = np.random.default_rng(net.seed)
+    for _ in range(3):
+        _give(live, job)
+        live.clear_param_diffs()
+        loss = live._forward(0, len(live.layers) - 1)
+        tally.judge(net, "caffe.Net", "loss", loss, expected["loss"])
+        order = _shuffled(keys, random)
+        early = [pair for pair in order if pair[1].startswith("data ") and random.random() < 0.3]
+        for theirs, ours in early:
+            tally.judge(net, "caffe.Net", theirs, _read(live, ours), expected[theirs])
+        _give_diffs(live, job)
+        live.backward()
+        for theirs, ours in order:
+            tally.judge(net, "caffe.Net", theirs, _read(live, ours), expected[theirs])
     tally.counts["nets through caffe.Net"] += 1
+
+
+def _compare_step(net, expected, folder, tally):
+    """At a rate of 1, a parameter's diff ends as its gradient times its lr_mult."""
+    job, keys = _job(net, net.layers, net.names), _our_keys(net, expected)
+    (folder / "solver.prototxt").write_text(
+        f'net: "{folder / "net.prototxt"}" train_state {{ phase: {net.phase} }} '
+        'base_lr: 1 lr_policy: "fixed"'
+    )
+    solver = caffe.get_solver(folder / "solver.prototxt")
+    _give(solver.net, job)
+    _give_diffs(solver.net, job)
+    solver.step(1)
+    layers = {layer.name: layer for layer in solver.net._executor.net.layers}
+    for theirs, ours in _shuffled(keys, np.random.default_rng(net.seed)):
+        kind, *names = ours.split()
+        rate = layers[names[0]].blobs[int(names[1])].owner.lr_mult if kind == "gradient" else 1
+        if kind in ("data", "diff", "gradient") and rate:
+            tally.judge(
+                net, "solver.step", theirs, _read(solver.net, ours) / rate, expected[theirs]
+            )
+    tally.counts["nets through solver.step"] += 1
+
+
+def _compare_inference(net, expected, folder, tally):
+    """As `caffe.dnn`, `predict` and `export` run a net: for its outputs, with constant weights."""
+    job = _job(net, net.layers, net.names)
+    live = caffe.Net(folder / "net.prototxt", getattr(caffe, net.phase))
+    _give(live, job)
+    inference = Inference(live._executor.net)
+    wanted = tuple(inference.net.outputs)
+    given = {value: net.inputs[value.name] for value in inference.needs(wanted)}
+    twin_keys = {ours: theirs for theirs, ours in _our_keys(net, expected).items()}
+    for value, array in zip(wanted, inference.run(given, wanted), strict=True):
+        theirs = twin_keys[f"data {value.name}"]
+        tally.judge(net, "inference", theirs, array, expected[theirs])
+    tally.counts["nets through inference"] += 1
 
 
 def _compare_plan(net, expected, tally):

@@ -1,0 +1,158 @@
+"""Turns a list of launches into the table of jobs that the thread pool runs.
+
+Each launch is encoded once, as words that still lack addresses and symbolic sizes. Filling those in
+for a whole list takes a few NumPy calls, which is what makes a new input size cheap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend import Binding
+from ...ir.loop import Loop
+from ...ir.ops import Op
+from ...ir.sizes import Size, concrete, derived
+from ...ir.tensor import Buffer, DType, Tensor
+from ..codegen.kernel import Kernel, Launch
+from .compiler import Compiler
+
+Words = NDArray[np.int64]
+
+# A launch's words are this header, its arguments, and then the tables that it gave as tuples.
+_KERNEL, _BLOCK, _TASKS, _SCRATCH, _HEADER = range(5)
+# What is added to a word: nothing, or the address of a buffer, of a table or of the launch's words.
+_NOTHING, _BUFFER, _TABLE, _OWN = range(4)
+
+
+class Jobs(NamedTuple):
+    table: Words  # for each launch: its kernel, its block of arguments, its tasks
+    scratch: int
+    arrays: Sequence[Any]  # The table holds bare addresses, so these must be kept alive.
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    columns: Words  # for each word: a number, the node of a size to add, and what else to add
+    buffers: list[Buffer]
+    tables: list[Any]
+
+
+class Linker:
+    def __init__(self, compiler: Compiler, binding: Binding) -> None:
+        self._compiler = compiler
+        self._trace = binding.sizes
+        self._sizes = np.zeros(0, np.int64)
+        start = binding.workspace.ctypes.data
+        self._addresses = {buffer: start + offset for buffer, offset in binding.offsets.items()}
+        self._addresses |= {buffer: x.ctypes.data for buffer, x in binding.memory.items()}
+        self._arrays: list[Any] = [binding.workspace, *binding.memory.values()]
+
+    def jobs(self, ops: Sequence[Op]) -> Jobs:
+        headers: list[Words] = []
+        for is_loop, group in groupby(ops, lambda op: type(op) is Loop):
+            some: list[Any] = list(group)
+            headers += map(self._loop, some) if is_loop else [self._words(some)[1]]
+        table = np.concatenate(headers)
+        scratch = int(table[:, _SCRATCH].max())
+        return Jobs(np.ascontiguousarray(table[:, :_SCRATCH]), scratch, (ops, self._arrays))
+
+    def _words(self, launches: Sequence[Launch]) -> tuple[Words, Words]:
+        """Return all the words of the launches, and a copy of each one's header."""
+        encoded = [_encoded(launch, self._compiler) for launch in launches]
+        numbers, nodes, kinds = np.concatenate([each.columns for each in encoded], axis=1)
+        lengths = np.array([each.columns.shape[1] for each in encoded])
+        starts = np.cumsum(lengths) - lengths
+        tables = [table_array(table) for each in encoded for table in each.tables]
+        words = numbers + self._size_values()[nodes]
+        addresses = [self._addresses[buffer] for each in encoded for buffer in each.buffers]
+        words[kinds == _BUFFER] += np.array(addresses, np.int64)
+        words[kinds == _TABLE] += np.array([table.ctypes.data for table in tables], np.int64)
+        words[kinds == _OWN] += np.repeat(words.ctypes.data + 8 * starts, lengths)[kinds == _OWN]
+        self._arrays += [words, *tables]
+        return words, words[starts[:, None] + np.arange(_HEADER)]
+
+    def _size_values(self) -> Words:
+        """Encoding a launch for the first time may have added nodes."""
+        values = self._trace.values if self._trace else [0]
+        if len(values) != len(self._sizes):
+            self._sizes = np.array(values, np.int64)
+        return self._sizes
+
+    def _loop(self, loop: Loop) -> Words:
+        """Each step has its own copy of the body's words, in which only the frames have moved."""
+        body: Sequence[Any] = loop.body
+        strides = {}
+        for frame in loop.frames:
+            rows, size = concrete(frame.rows), _item_size(frame.rows)
+            self._addresses[frame.row.buffer] = self._addresses[rows.buffer] + rows[0].lowest * size
+            strides[frame.row.buffer] = rows.strides[0] * size
+        first, headers = self._words(body)
+        encoded = [_encoded(launch, self._compiler) for launch in body]
+        moves = np.zeros_like(first)
+        is_address = np.concatenate([each.columns[2] for each in encoded]) == _BUFFER
+        moves[is_address] = [strides.get(x, 0) for each in encoded for x in each.buffers]
+        steps = np.arange(concrete(loop.steps))[:, None]
+        self._arrays.append(blocks := first + steps * moves)
+        table = np.tile(headers, (len(steps), 1))
+        shifts = blocks.ctypes.data - first.ctypes.data + steps * first.nbytes
+        table[:, _BLOCK] = (headers[:, _BLOCK] + shifts).ravel()
+        return table
+
+
+def table_array(table: Any) -> NDArray[Any]:
+    array: NDArray[Any] = concrete(table)() if isinstance(table, partial) else table
+    return array
+
+
+def _encoded(launch: Launch, compiler: Compiler) -> _Encoded:
+    """The result is kept on the launch, which belongs to one back end."""
+    if (encoded := launch.__dict__.get("encoded")) is None:
+        encoded = launch.__dict__["encoded"] = _encode(launch, compiler)
+    return encoded
+
+
+def _encode(launch: Launch, compiler: Compiler) -> _Encoded:
+    address = compiler.address(launch.kernel, [*launch.arguments])
+    values: list[Any] = [address, 8 * _HEADER, launch.tasks, launch.scratch]
+    kinds = [_NOTHING, _OWN, _NOTHING, _NOTHING]
+    inline: list[int] = []
+    buffers, tables = list[Buffer](), list[Any]()
+    for argument in launch.arguments.values():
+        value: Any = argument
+        kind = _NOTHING
+        if type(argument) is int:
+            pass
+        elif isinstance(argument, Tensor):
+            value, kind = argument.offset * _item_size(argument), _BUFFER
+            buffers.append(argument.buffer)
+        elif isinstance(argument, tuple):
+            value, kind = 8 * (_HEADER + len(launch.arguments) + len(inline)), _OWN
+            inline += argument
+        elif isinstance(argument, Kernel):
+            value = compiler.address(argument)
+        elif isinstance(argument, np.ndarray | partial):
+            value, kind = 0, _TABLE
+            tables.append(argument)
+        elif isinstance(concrete(argument), float):
+            value = derived(_float_bits, argument, 0)
+        values.append(value)
+        kinds.append(kind)
+    values += inline
+    kinds += [_NOTHING] * len(inline)
+    numbers = [0 if type(value) is Size else value for value in values]
+    nodes = [value.node if type(value) is Size else 0 for value in values]
+    return _Encoded(np.array([numbers, nodes, kinds], np.int64), buffers, tables)
+
+
+def _item_size(tensor: Tensor) -> int:
+    return 1 if tensor.buffer.dtype is DType.BYTE else 4
+
+
+def _float_bits(value: float, _: object) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
