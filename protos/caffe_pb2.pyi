@@ -3962,6 +3962,7 @@ class DetectionOutputParameter(_message.Message):
     SAVE_FILE_FIELD_NUMBER: _builtins.int
     NMS_THRESHOLD_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
+    USE_POLYGON_FIELD_NUMBER: _builtins.int
     num_classes: _builtins.int
     share_location: _builtins.bool
     background_label_id: _builtins.int
@@ -3977,6 +3978,8 @@ class DetectionOutputParameter(_message.Message):
     nms_threshold: _builtins.float
     """Early versions of OpenCV have these two here."""
     top_k: _builtins.int
+    use_polygon: _builtins.bool
+    """The quadrilaterals of TextBoxes++."""
     @_builtins.property
     def nms_param(self) -> Global___NonMaximumSuppressionParameter: ...
     @_builtins.property
@@ -4000,10 +4003,11 @@ class DetectionOutputParameter(_message.Message):
         save_file: _builtins.str | None = ...,
         nms_threshold: _builtins.float | None = ...,
         top_k: _builtins.int | None = ...,
+        use_polygon: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", b"background_label_id", "clip", b"clip", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "nms_threshold", b"nms_threshold", "normalized_bbox", b"normalized_bbox", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "top_k", b"top_k", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", b"background_label_id", "clip", b"clip", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "nms_threshold", b"nms_threshold", "normalized_bbox", b"normalized_bbox", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "top_k", b"top_k", "use_polygon", b"use_polygon", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", b"background_label_id", "clip", b"clip", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "nms_threshold", b"nms_threshold", "normalized_bbox", b"normalized_bbox", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "top_k", b"top_k", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", b"background_label_id", "clip", b"clip", "code_type", b"code_type", "confidence_threshold", b"confidence_threshold", "keep_top_k", b"keep_top_k", "nms_param", b"nms_param", "nms_threshold", b"nms_threshold", "normalized_bbox", b"normalized_bbox", "num_classes", b"num_classes", "save_file", b"save_file", "save_output_param", b"save_output_param", "share_location", b"share_location", "top_k", b"top_k", "use_polygon", b"use_polygon", "variance_encoded_in_target", b"variance_encoded_in_target", "visualize", b"visualize", "visualize_threshold", b"visualize_threshold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

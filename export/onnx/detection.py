@@ -41,6 +41,8 @@ def _detection_output(g: Graph, site: LayerContext) -> str:
     param, nms = site.spec.detection_output_param, site.spec.detection_output_param.nms_param
     if nms.eta < 1:
         raise Inconvertible("an eta below 1")
+    if param.use_polygon:
+        raise Inconvertible("use_polygon")
     classes, edge = param.num_classes, int(not param.normalized_bbox)
     boxes = _decoded(g, site)  # (images, 1 or classes, priors, 4)
     scores = g.add("Transpose", g.reshape(site.bottoms[1], [0, -1, classes]), perm=[0, 2, 1])

@@ -21,6 +21,7 @@ def count_priors(
     shapes: Sequence[Shape],
     param: pb.DetectionOutputParameter | pb.MultiBoxLossParameter,
     needs_variances: bool,
+    offsets_each: int = 4,
 ) -> int:
     """Check that the first three bottoms fit as offsets, scores and priors, and count those."""
     offsets, scores, priors = shapes[:3]
@@ -30,7 +31,7 @@ def count_priors(
         raise layer.error(f"the third bottom must be (1, 2, 4 * boxes), not {priors}.")
     count, sets = priors[2] // 4, 1 if param.share_location else param.num_classes
     boxes = offsets[0] * count
-    if (prod(offsets), prod(scores)) != (4 * boxes * sets, boxes * param.num_classes):
+    if (prod(offsets), prod(scores)) != (offsets_each * boxes * sets, boxes * param.num_classes):
         raise layer.error(
             f"{count} prior boxes and {param.num_classes} classes do not fit "
             f"offsets of shape {offsets} and scores of shape {scores}."
@@ -49,6 +50,9 @@ class DetectionOutput(HostLayer):
 
     `save_output_param` writes the detections in the `VOC`, `COCO` or `ILSVRC` format after every
     `num_test_image` images. `name_size_file` gives their names and sizes in order.
+
+    With `use_polygon`, from TextBoxes++, a box has 12 offsets, and a row ends with the x and y of
+    the four corners of a quadrilateral, clockwise from the top left.
     """
 
     bottom_count = Count(3, 4)
@@ -62,6 +66,10 @@ class DetectionOutput(HostLayer):
             setattr(param.nms_param, name, getattr(param, name))
         if param.visualize or param.save_file:
             self.warn("detections are not shown. Read them from the top.", _BLOCK)
+        if param.use_polygon and param.code_type != pb.PriorBoxParameter.CENTER_SIZE:
+            raise self.error("use_polygon needs code_type: CENTER_SIZE.", _BLOCK)
+        self._offsets_each = 12 if param.use_polygon else 4
+        self._columns = 3 + self._offsets_each
         self._results = None
         if param.save_output_param.output_directory:
             try:
@@ -74,27 +82,28 @@ class DetectionOutput(HostLayer):
 
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:
         shapes = [bottom.plain_shape for bottom in bottoms]
-        count_priors(self, shapes, self._param, not self._param.variance_encoded_in_target)
-        tops[0].reshape(1, 1, 1, 7)
+        needs_variances = not self._param.variance_encoded_in_target
+        count_priors(self, shapes, self._param, needs_variances, self._offsets_each)
+        tops[0].reshape(1, 1, 1, self._columns)
 
     def compute(self, bottoms: Blobs, tops: Blobs) -> None:
         rows = self.detect([bottom.data for bottom in bottoms])
         if self._results:
             self._results.add(rows, bottoms[0].shape[0])
         if not len(rows):
-            rows = np.full((bottoms[0].shape[0], 7), -1)
+            rows = np.full((bottoms[0].shape[0], self._columns), -1)
             rows[:, 0] = range(len(rows))
         tops[0].reshape(1, 1, *rows.shape)
         tops[0].data[...] = rows
 
     def detect(self, bottoms: Sequence[Array]) -> Array:
-        """(detections, 7)"""
+        """Return a row for each detection."""
         param, images = self._param, len(bottoms[0])
         priors = bottoms[2][0].reshape(bottoms[2].shape[1], -1, 4)
-        offsets = bottoms[0].reshape(images, priors.shape[1], -1, 4)
+        offsets = bottoms[0].reshape(images, priors.shape[1], -1, self._offsets_each)
         scores = bottoms[1].reshape(images, priors.shape[1], param.num_classes)
         limits = np.tile(np.subtract(bottoms[-1].shape[:-3:-1], 1), 2)
-        found = [np.empty((0, 7), np.float32)]
+        found = [np.empty((0, self._columns), np.float32)]
         for image in range(images):
             rows = self._in_image(offsets[image], scores[image], priors, limits)
             rows[:, 0] = image
@@ -105,22 +114,30 @@ class DetectionOutput(HostLayer):
         param, nms = self._param, self._param.nms_param
         least = param.confidence_threshold if param.HasField("confidence_threshold") else -inf
         most, edge = nms.top_k if nms.HasField("top_k") else -1, int(not param.normalized_bbox)
-        found = [np.empty((0, 7), np.float32)]
+        found = [np.empty((0, self._columns), np.float32)]
         for label in np.unique(np.flatnonzero(scores > least) % param.num_classes).tolist():
             if label == param.background_label_id:
                 continue
             chosen = best_first(scores[:, label], least, most)
-            boxes = self._decode(
-                offsets[chosen, 0 if param.share_location else label], priors[:, chosen], edge
-            )
+            moves = offsets[chosen, 0 if param.share_location else label]
+            boxes = self._decode(moves[:, :4], priors[:, chosen], edge)
             if param.clip:
                 boxes = boxes.clip(0, limits if edge else 1)
             kept = non_max_suppression(boxes, nms.nms_threshold, edge, nms.eta, param.keep_top_k)
-            rows = np.full((len(kept), 7), label, np.float32)
-            rows[:, 2], rows[:, 3:] = scores[chosen[kept], label], boxes[kept]
+            rows = np.full((len(kept), self._columns), label, np.float32)
+            rows[:, 2], rows[:, 3:7] = scores[chosen[kept], label], boxes[kept]
+            if param.use_polygon:
+                rows[:, 7:] = self._quadrilaterals(moves[kept, 4:], priors[:, chosen[kept]])
             found.append(rows)
         return np.concatenate(found)
 
     def _decode(self, offsets: Array, priors: Array, edge: int) -> Array:
         moves = offsets if self._param.variance_encoded_in_target else offsets * priors[1]
         return decode(priors[0], moves, self._param.code_type, edge)
+
+    def _quadrilaterals(self, offsets: Array, priors: Array) -> Array:
+        """The offsets move the corners of each prior, in units of its width and height."""
+        units = priors[0, :, 2:] - priors[0, :, :2]
+        if not self._param.variance_encoded_in_target:
+            units = units * priors[1, :, :2]
+        return np.asarray(priors[0][:, [0, 1, 2, 1, 2, 3, 0, 3]] + offsets * np.tile(units, 4))

@@ -60,7 +60,7 @@ class ResultFiles:
         for number, place in enumerate(self._listed.take(batch_size)):
             own, image = rows[rows[:, 0] == number], self._listed.images[place]
             own = own[np.argsort(own[:, 1], kind="stable")]
-            boxes = np.nan_to_num(self._listed.in_pixels(own[:, 3:], image))
+            boxes = np.nan_to_num(self._listed.in_pixels(own[:, 3:7], image))
             boxes[:, 2:] -= boxes[:, :2]
             self._found[place] = [
                 _Detection(image.name, int(row[1]), float(f"{row[2]:.9g}"), box)

@@ -1,12 +1,13 @@
 """SSD, TextBoxes and FaceBoxes each make other boxes from the same settings of PriorBox."""
 
+from collections import Counter
 from math import floor, isfinite
 
 from .. import caffe_pb2 as pb
 from ..layer_in_net import LayerInNet
 
 _REARRANGING = ("Concat", "Flatten", "Permute", "Reshape")
-_FACEBOXES_SIZES, _FACEBOXES_PER_CELL = [32, 64, 128], 21
+_FACEBOXES_SIZES = [32, 64, 128]  # They give 16 + 4 + 1 boxes there, and 3 in SSD.
 
 
 def settle_prior_box(layer: LayerInNet) -> None:
@@ -17,19 +18,18 @@ def settle_prior_box(layer: LayerInNet) -> None:
         for sizes in (param.min_size, param.max_size):
             sizes[:] = [floor(size) if isfinite(size) else size for size in sizes]
 
-    def boxes_for(spec: pb.LayerParameter) -> int | None:
-        return predicted.get(spec.bottom[0]) if spec.bottom else None
-
-    if not param.HasField("densify") and any(
-        list(spec.prior_box_param.min_size) == _FACEBOXES_SIZES
-        and _boxes_per_cell(spec.prior_box_param) == len(_FACEBOXES_SIZES)
-        and boxes_for(spec) == _FACEBOXES_PER_CELL
-        for spec in layer.net.layer
-    ):
+    # Several layers may make boxes for one map.
+    made, has_small_squares = Counter[str](), set[str]()
+    for spec in layer.net.layer:
+        if spec.type == "PriorBox" and spec.bottom:
+            made[spec.bottom[0]] += _boxes_per_cell(spec.prior_box_param)
+            if list(spec.prior_box_param.min_size) == _FACEBOXES_SIZES:
+                has_small_squares.add(spec.bottom[0])
+    is_faceboxes = any((made[name], predicted[name]) == (3, 21) for name in has_small_squares)
+    is_textboxes = bool(made) and all(predicted[name] == 2 * made[name] > 0 for name in made)
+    if is_faceboxes and not param.HasField("densify"):
         param.densify = True
-    if not param.HasField("denser_prior_boxes") and (
-        boxes_for(layer.spec) == 2 * _boxes_per_cell(param)
-    ):
+    if is_textboxes and not param.HasField("denser_prior_boxes"):
         param.denser_prior_boxes = True
 
 
@@ -48,9 +48,10 @@ def _boxes_per_cell(param: pb.PriorBoxParameter) -> int:
     return (len(param.width) or sizes) * max(len(param.offset_w), 1)
 
 
-def _predicted_boxes(net: pb.NetParameter) -> dict[str, int]:
+def _predicted_boxes(net: pb.NetParameter) -> Counter[str]:
     """For each map from which convolutions predict offsets, count the boxes in a cell."""
-    wanted, boxes = set[str](), dict[str, int]()
+    wanted, boxes = set[str](), Counter[str]()
+    offsets_each = 12 if any(spec.detection_output_param.use_polygon for spec in net.layer) else 4
     for spec in reversed(net.layer):
         if spec.type in ("DetectionOutput", "MultiBoxLoss"):
             if (
@@ -62,6 +63,5 @@ def _predicted_boxes(net: pb.NetParameter) -> dict[str, int]:
             if spec.type in _REARRANGING:
                 wanted.update(spec.bottom)
             elif spec.type == "Convolution":
-                name = spec.bottom[0]
-                boxes[name] = boxes.get(name, 0) + spec.convolution_param.num_output // 4
+                boxes[spec.bottom[0]] += spec.convolution_param.num_output // offsets_each
     return boxes

@@ -166,7 +166,7 @@ class Net:
             rows = array[0, 0]
             images = len(next(iter(self._given.values()), rows))
             most = writer.layer.spec.detection_output_param.keep_top_k * images
-            padded = np.zeros((1, 1, max(most, len(rows)), 7), np.float32)
+            padded = np.zeros((1, 1, max(most, len(rows)), rows.shape[1]), np.float32)
             padded[0, 0, : len(rows)] = np.where(rows[:, 1:2] < 0, 0, rows)
             return padded
         if kind == "Proposal":

@@ -120,7 +120,7 @@ def _detections(rows: Array, least: float, size: Shape) -> Found:
         {
             "class": int(row[1]),
             "score": _short(row[2]),
-            "box": [*map(_short, row[3:] * (size[::-1] * 2))],
+            "box": [*map(_short, row[3:7] * (size[::-1] * 2))],
         }
         for row in rows[np.argsort(-rows[:, 2], kind="stable")]
     ]
