@@ -17,7 +17,7 @@ SUITES = {
     "layer": ["tests/layers"],
     "engine": ["tests/engine", "tests/pycaffe"],
 }
-_MARKERS = "not caffe and not external and not install"
+_MARKERS = "not caffe and not external and not install and not opencv5"
 # After a fault in a kernel every later launch fails too, and only the first failures inform.
 _MAX_FAILURES = 20
 _MISSING_PEER = re.compile(r"ModuleNotFoundError: No module named '(cv2|onnx|onnxruntime|torch)'")

@@ -9,6 +9,8 @@ from ...protos import caffe_pb2 as pb
 from .graph import BOOL, END, Graph, Inconvertible, LayerContext, converts
 
 _LOWEST = float(np.finfo(np.float32).min)
+_WINDOWS = (1, 2, 4, 8)
+_FAR = 2.0**22  # from any real box, yet near enough for float32 to count in ones
 
 
 @converts("PriorBox")
@@ -112,8 +114,66 @@ def padded_regions(g: Graph, site: LayerContext) -> str:
 
 @converts("ROIPooling")
 def _roi_pooling(g: Graph, site: LayerContext) -> str:
-    regions, scale = padded_regions(g, site), site.spec.roi_pooling_param.spatial_scale
-    return g.add("MaxRoiPool", site.x, regions, pooled_shape=site.layer.grid, spatial_scale=scale)
+    """OpenCV has no MaxRoiPool. So a bin takes the largest of a few windows that cover it, from a
+    table of the maxima of all windows whose sides are in `_WINDOWS`."""
+    regions, table = padded_regions(g, site), site.x
+    scaled = g.affine(g.cut(regions, 1, 1), site.spec.roi_pooling_param.spatial_scale, 0)
+    corners, places = _rounded(g, scaled), g.reshape(g.cut(regions, 1, 0, 1), [-1, 1, 1, 1, 1])
+    places, is_empty = g.to_int(places), []
+    for axis in (2, 3):
+        kernels = [(side, 1) if axis == 2 else (1, side) for side in _WINDOWS[1:]]
+        maxima = [
+            g.add("MaxPool", table, kernel_shape=(h, w), pads=(0, 0, h - 1, w - 1))
+            for h, w in kernels
+        ]
+        table = g.join(table, *maxima, axis=axis)
+        starts, lengths = _bin_extents(g, site, corners, axis)
+        windows = _covering_windows(g, starts, lengths, g.real(g.sizes(site.x, axis, axis + 1)))
+        # The axes are (regions, rows of bins, columns of bins, windows down, windows across).
+        others = [2, 4] if axis == 2 else [1, 3]
+        places = g.add("Mul", places, g.sizes(table, axis, axis + 1))
+        places = g.add("Add", places, g.add("Unsqueeze", windows, others))
+        is_empty.append(g.add("Unsqueeze", g.add("Less", lengths, 1.0), others[:1]))
+    rows = g.reshape(g.add("Transpose", table, perm=[0, 2, 3, 1]), [-1], g.sizes(table, 1, 2))
+    y = g.add("ReduceMax", g.add("Gather", rows, places), axes=[3, 4], keepdims=0)
+    return g.add("Transpose", g.add("Where", g.add("Or", *is_empty), 0.0, y), perm=[0, 3, 1, 2])
+
+
+def _bin_extents(g: Graph, site: LayerContext, corners: str, axis: int) -> tuple[str, str]:
+    """Return where each bin starts on an axis of the map, and its length: (regions, bins, 1)."""
+    count, side = site.layer.grid[axis - 2], g.real(g.sizes(site.x, axis, axis + 1))
+    first, last = (
+        g.add("Unsqueeze", g.cut(corners, 1, place, place + 1), [2])
+        for place in (3 - axis, 5 - axis)
+    )
+    step = g.add("Div", g.add("Max", g.affine(g.add("Sub", last, first), 1, 1), 1.0), float(count))
+
+    def edges(rounding: str, offset: int) -> str:
+        marks = g.add(rounding, g.add("Mul", step, np.arange(count * 1.0)[:, None] + offset))
+        return g.add("Min", g.add("Max", g.add("Add", marks, first), 0.0), side)
+
+    starts = edges("Floor", 0)
+    return starts, g.add("Sub", edges("Ceil", 1), starts)
+
+
+def _covering_windows(g: Graph, starts: str, lengths: str, side: str) -> str:
+    """Return the places in the table of the windows that cover each bin: (regions, bins, windows).
+
+    A bin uses the longest windows that fit into it, and its last ones overlap.
+    """
+    fits = g.real(g.add("GreaterOrEqual", lengths, np.array(_WINDOWS[1:], float)))
+    level = g.add("ReduceSum", fits, [2])
+    window = g.add("Gather", np.array(_WINDOWS, float), g.to_int(level))
+    needed = g.join(g.reshape(g.add("Ceil", g.add("Div", lengths, window)), [-1]), [1.0])
+    steps = g.real(g.add("Range", 0, g.to_int(g.add("ReduceMax", needed, keepdims=0)), 1))
+    offsets = g.add("Min", g.add("Mul", steps, window), g.add("Sub", lengths, window))
+    inside = g.add("Max", g.add("Add", starts, offsets), 0.0)
+    return g.to_int(g.add("Add", inside, g.add("Mul", level, side)))
+
+
+def _rounded(g: Graph, x: str) -> str:
+    """Halves go away from zero, as in C."""
+    return g.add("Mul", g.add("Sign", x), g.add("Floor", g.affine(g.add("Abs", x), 1, 0.5)))
 
 
 @converts("PSROIPooling")
@@ -121,8 +181,7 @@ def _psroi_pooling(g: Graph, site: LayerContext) -> str:
     """A bin's mean is a product with a row of weights on each axis, and one for its image."""
     param, regions = site.spec.psroi_pooling_param, g.reshape(site.bottoms[1], [-1, 1, 5])
     side, corners = param.group_size, g.cut(regions, 2, 1)
-    half = g.add("Floor", g.affine(g.add("Abs", corners), 1, 0.5))
-    corners = g.add("Add", g.add("Mul", g.add("Sign", corners), half), [0.0, 0, 1, 1])
+    corners = g.add("Add", _rounded(g, corners), [0.0, 0, 1, 1])
     corners = g.affine(corners, param.spatial_scale, 0)
     bins = g.add("Div", g.add("Max", _sides(g, corners, 0), 0.1), float(side))
     marks = g.add(
@@ -184,11 +243,21 @@ def _best(g: Graph, scores: str, most: int, axis: int) -> list[str]:
 def _suppress(
     g: Graph, boxes: str, scores: str, edge: int, limits: tuple[int, float, float]
 ) -> str:
-    """`limits` are the most survivors, the most overlap, and the score to exceed."""
-    # ONNX turns a box round if its corners are swapped, where Caffe takes it to be empty.
-    starts = g.cut(boxes, -1, 0, 2)
-    boxes = g.join(starts, g.add("Max", starts, g.affine(g.cut(boxes, -1, 2), 1, edge)), axis=-1)
-    return g.add("NonMaxSuppression", boxes, scores, *([limit] for limit in limits))
+    """The scores must be sorted, best first.
+
+    `limits` are the most survivors, the most overlap, and the score to exceed.
+    """
+    most, overlap, least = limits
+    numbers = _range(g, scores, 2)
+    # In Caffe a box with no area overlaps nothing. ONNX Runtime turns one round if its corners are
+    # swapped, and in OpenCV two of them overlap fully, so each is put far away on its own.
+    has_area = g.add("Greater", g.add("ReduceMin", _sides(g, boxes, edge), axes=[2]), 0.0)
+    aside = g.add("Add", g.affine(g.add("Unsqueeze", numbers, [1]), 2, _FAR), [0.0, 0, 1, 1])
+    boxes = g.add("Where", has_area, g.add("Add", boxes, [0.0, 0, edge, edge]), aside)
+    # OpenCV takes no negative threshold, so ranks from 1 up stand in for the scores.
+    ranks = g.add("Sub", g.real(g.sizes(scores, 2)), numbers)
+    ranks = g.add("Where", g.add("Greater", scores, float(least)), ranks, 0.0)
+    return g.add("NonMaxSuppression", boxes, ranks, [most], [overlap], [0.5])
 
 
 def _range(g: Graph, x: str, axis: int) -> str:

@@ -40,7 +40,13 @@ def _label_specific_add(g: Graph, site: LayerContext) -> list[str]:
 def _roi_align(g: Graph, site: LayerContext) -> str:
     param, regions = site.spec.roi_align_param, g.reshape(site.bottoms[1], [-1, 5])
     corners = g.affine(g.cut(regions, 1, 1), param.spatial_scale, 0)
-    return _sampled(g, site, corners, max(param.sampling_ratio, 0), param.aligned)
+    y = _sampled(g, site, corners, max(param.sampling_ratio, 0), param.aligned)
+    if param.sampling_ratio > 0 or not param.aligned:
+        return y
+    # A region with no area gets no samples, and so gives 0. OpenCV would take one.
+    sides = g.add("Sub", g.cut(corners, 1, 2), g.cut(corners, 1, 0, 2))
+    has_area = g.add("Greater", g.add("ReduceMin", sides, axes=[1]), 0.0)
+    return g.add("Mul", y, g.add("Unsqueeze", g.real(has_area), [2, 3]))
 
 
 @converts("ROIGridAlign")

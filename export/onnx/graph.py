@@ -12,7 +12,7 @@ from ...backends.ir.expr import Shape
 from ...protos import caffe_pb2 as pb
 
 FLOAT, INT64, BOOL = 1, 7, 9  # ONNX's numbers for types
-END = 2**62  # of any axis, in a slice
+END = 2**31 - 1  # of any axis, in a slice. OpenCV holds sizes in 32 bits.
 
 
 class Inconvertible(Exception):

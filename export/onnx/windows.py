@@ -1,8 +1,9 @@
 """Converters of convolution, pooling and resizing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -50,14 +51,31 @@ def _pooling(g: Graph, site: LayerContext) -> Sequence[str]:
     if param.global_pooling and param.pool in (_MAX, _AVE) and len(site.top_shapes) == 1:
         return [g.add("GlobalMaxPool" if param.pool == _MAX else "GlobalAveragePool", x)]
     rounds_up = param.round_mode == param.CEIL and param.ceil_mode and max(window.stride) > 1
+    if param.global_pooling or not rounds_up:
+        return _pool(g, site, param.pool, window, None if param.global_pooling else False)
     # Runtimes disagree on a window that starts past the input, so where one can, sizes are fixed.
-    is_safe = all(
-        p + s <= k for p, s, k in zip(window.pad, window.stride, window.kernel, strict=True)
-    )
-    # ONNX Runtime up to 1.23 at least miscounts a padded average that rounds up.
-    is_safe &= param.pool == _MAX or not any(window.pad)
-    is_free = (is_safe or not rounds_up) and not param.global_pooling
-    return _pool(g, site, param.pool, window, rounds_up if is_free else None)
+    axes = list(zip(window.pad, window.stride, window.kernel, strict=True))
+    if param.pool == _MAX and all(p + s <= k for p, s, k in axes):
+        return _pool(g, site, param.pool, window, True)
+    if site.top_shapes[1:] or any(s > k for _, s, k in axes):
+        return _pool(g, site, param.pool, window, None)
+    return [_pool_padded(g, site, window)]
+
+
+def _pool_padded(g: Graph, site: LayerContext, window: Window) -> str:
+    """Pad first and then round up, so that an average counts the padding but not the overhang."""
+    method, sides = site.spec.pooling_param.pool, g.sizes(site.x, 2)
+    if not any(window.pad):
+        return _pool(g, site, method, window, True)[0]
+    # ONNX Runtime would move constant widths into the pooling, and then miscount the overhang.
+    widths = g.add("Add", g.add("Mul", sides, 0), window.pad)
+    filling = -inf if method == _MAX else 0.0
+    x = g.add("Pad", site.x, g.join([0, 0], widths, [0, 0], widths), filling)
+    bare = replace(window, pad=(0,) * window.rank)
+    (y,) = _pool(g, replace(site, bottoms=[x]), method, bare, True)
+    # Caffe drops a last window that starts in the padding.
+    counts = g.add("Div", g.add("Add", sides, np.add(window.pad, window.stride) - 1), window.stride)
+    return g.add("Slice", y, [0] * window.rank, counts, np.arange(window.rank) + 2)
 
 
 @converts("SPP")
@@ -116,6 +134,7 @@ def _upsample(g: Graph, site: LayerContext) -> str:
     param, scales = site.spec.upsample_param, site.layer.scales
     if len(site.bottoms) == 1:
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        settings |= {"mode": "nearest"}  # That is ONNX's default, but OpenCV has none.
         return g.add("Resize", site.x, "", np.array([1, 1, *scales], float), **settings)
     given = np.array([param.upsample_h, param.upsample_w])
     shifts = np.where(given, given, [-param.pad_out_h, -param.pad_out_w])

@@ -9,6 +9,10 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + exp(-x))
 
 
+def softplus(x: Expr) -> Expr:
+    return maximum(x, 0) + log(1 + exp(-abs(x)))
+
+
 @register("Sigmoid")
 class Sigmoid(Elementwise):
     """1 / (1 + exp(-x))."""
@@ -44,7 +48,7 @@ class BNLL(Elementwise):
     """log(1 + exp(x)), also known as softplus. It does not overflow."""
 
     def value(self, x: Expr) -> Expr:
-        return maximum(x, 0) + log(1 + exp(-abs(x)))
+        return softplus(x)
 
     def gradient(self, x: Expr, y: Expr, dy: Expr) -> Expr:
         return dy * sigmoid(x)

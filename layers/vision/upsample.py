@@ -40,7 +40,7 @@ class Upsample(Layer):
         width = param.upsample_w or x.shape[3] * across - param.pad_out_w
         shape = self.checked_shape((*x.shape[:2], height, width))
         if len(bottoms) == 2:
-            return ops.host(partial(self._unpool, shape), bottoms, [shape])
+            return ops.host(partial(unpool, self, shape), bottoms, [shape])
         if shape[2:] != (x.shape[2] * down, x.shape[3] * across):
             raise self.error("with one bottom, the size follows from scale alone.", _BLOCK)
         y = Tensor.dense(shape, order=channels_last(4))
@@ -61,13 +61,12 @@ class Upsample(Layer):
             y, (*y.shape[:2], y.shape[2] // down, down, y.shape[3] // across, across)
         )
 
-    def _unpool(self, shape: Shape, x: NDArray[Any], places: NDArray[Any]) -> list[NDArray[Any]]:
-        y = np.zeros((shape[0] * shape[1], shape[2] * shape[3]), x.dtype)
-        if not ((places >= 0) & (places < y.shape[1])).all():
-            message = f"an index lies outside a top of {shape[2:]}. Set upsample_h and upsample_w."
-            raise self.error(message)
-        if x.size:
-            np.put_along_axis(
-                y, places.reshape(len(y), -1).astype(np.intp), x.reshape(len(y), -1), 1
-            )
-        return [y.reshape(shape)]
+
+def unpool(layer: Layer, shape: Shape, x: NDArray[Any], places: NDArray[Any]) -> list[NDArray[Any]]:
+    y = np.zeros((shape[0] * shape[1], shape[2] * shape[3]), x.dtype)
+    if not ((places >= 0) & (places < y.shape[1])).all():
+        message = f"an index lies outside a top of {shape[2:]}. Set upsample_h and upsample_w."
+        raise layer.error(message)
+    if x.size:
+        np.put_along_axis(y, places.reshape(len(y), -1).astype(np.intp), x.reshape(len(y), -1), 1)
+    return [y.reshape(shape)]

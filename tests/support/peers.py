@@ -18,6 +18,11 @@ def external_data():
     return _folder("CUPRESSO_TEST_DATA")
 
 
+def opencv5_folder():
+    """Where `pip install --target` has put OpenCV 5."""
+    return _folder("OPENCV5_FOLDER")
+
+
 def run_real_caffe(tool, *arguments, cwd):
     """Run one of real Caffe's programs, which must succeed."""
     command = [caffe_prefix() / "bin" / tool, *map(str, arguments)]

@@ -18,6 +18,7 @@ from cupresso.tools.caffe import main
 from support.commands import run_main
 from support.forks import CASES, Case, save_model, uniform
 from support.nets import assert_close, layer, normal
+from support.opencv import run_script
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
 
@@ -145,6 +146,63 @@ def test_the_axes_that_the_net_leaves_free_are_free(head, axes, other):
     files = save_model(CONVOLUTION + POOLING + head, X)
     assert export(*files) == 0
     assert assert_agrees(files, {"x": normal(*other)}).get_inputs()[0].shape == axes
+
+
+PADDED_POOLINGS = [
+    layer("Pooling", f"pooling_param {{ pool: {method} kernel_size: {k} stride: {s} pad: 1 }}")
+    for method, k, s in (("AVE", 3, 2), ("AVE", 2, 2), ("MAX", 3, 3))
+]
+
+
+@pytest.mark.parametrize("text", PADDED_POOLINGS)
+def test_a_padded_pooling_leaves_the_size_free(text):
+    files = save_model(text, X)
+    assert export(*files) == 0
+    for height in range(4, 8):
+        session = assert_agrees(files, {"x": normal(1, 4, height, height + 5)})
+    assert session.get_inputs()[0].shape == ["batch", 4, "height", "width"]
+
+
+def test_regions_of_every_size_are_pooled():
+    settings = "roi_pooling_param { pooled_h: 2 pooled_w: 1 spatial_scale: 0.5 }"
+    corners = np.sort(uniform(60, 2, 2) * 130 - 15, axis=1).reshape(-1, 4)
+    inputs = {"x": normal(2, 3, 50, 45), "rois": np.c_[np.arange(60) % 2, corners]}
+    files = save_model(layer("ROIPooling", settings, "x rois"), inputs)
+    assert export(*files) == 0
+    assert_agrees(files, inputs)
+
+
+@pytest.mark.opencv5
+def test_opencv_5_agrees_with_onnx_runtime():
+    nets = [(case.text, case.inputs, case.inputs) for case in CASES + MORE]
+    nets += [(text, X, {"x": normal(1, 4, 10, 13)}) for text in PADDED_POOLINGS]
+    detector = next(case for case in CASES if case.kind == "DetectionOutput")
+    nothing = detector.inputs | {"scores": 0 * detector.inputs["scores"]}
+    nets.append((detector.text, detector.inputs, nothing))
+    jobs, expected = {}, {}
+    for number, (text, declared, given) in enumerate(nets):
+        if can_convert(kind := text.split('"')[3]):
+            assert export(*save_model(text, declared)) == 0
+            given = {name: np.asarray(x, np.float32) for name, x in given.items()}
+            session, path = exported_session(), f"{number}-{kind}.onnx"
+            jobs[path] = given, [each.name for each in session.get_outputs()]
+            expected[path] = session.run(None, given)
+            os.rename("model.onnx", path)
+    script = """
+        result = {}
+        for path, (inputs, outputs) in given.items():
+            net = cv2.dnn.readNetFromONNX(path)
+            for name, array in inputs.items():
+                net.setInput(cv2.Mat(array, wrap_channels=False), name)
+            result[path] = net.forward(outputs)
+    """
+    for path, outputs in run_script(5, script, jobs).items():
+        for actual, wanted in zip(outputs, expected[path], strict=True):
+            if wanted.size:
+                assert actual.shape == wanted.shape, path
+                assert_close(actual, wanted, 1e-4, path)
+            else:
+                assert actual is None or not actual.size, path
 
 
 def test_a_wrong_converter_is_caught_and_nothing_is_written(monkeypatch, caplog):
