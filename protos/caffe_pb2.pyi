@@ -2084,14 +2084,14 @@ class ImageDataParameter(_message.Message):
 
     class _LabelTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ImageDataParameter._LabelType.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        NONE: ImageDataParameter._LabelType.ValueType  # 0
-        IMAGE: ImageDataParameter._LabelType.ValueType  # 1
-        PIXEL: ImageDataParameter._LabelType.ValueType  # 2
+        NONE: ImageDataParameter._LabelType.ValueType  # 10000
+        IMAGE: ImageDataParameter._LabelType.ValueType  # 10001
+        PIXEL: ImageDataParameter._LabelType.ValueType  # 10002
 
     class LabelType(_LabelType, metaclass=_LabelTypeEnumTypeWrapper): ...
-    NONE: ImageDataParameter.LabelType.ValueType  # 0
-    IMAGE: ImageDataParameter.LabelType.ValueType  # 1
-    PIXEL: ImageDataParameter.LabelType.ValueType  # 2
+    NONE: ImageDataParameter.LabelType.ValueType  # 10000
+    IMAGE: ImageDataParameter.LabelType.ValueType  # 10001
+    PIXEL: ImageDataParameter.LabelType.ValueType  # 10002
 
     SOURCE_FIELD_NUMBER: _builtins.int
     BATCH_SIZE_FIELD_NUMBER: _builtins.int

@@ -6,6 +6,7 @@ The tables are applied once, when a net is read. Nothing that comes later knows 
 from collections.abc import Callable
 
 from .layer_in_net import LayerInNet
+from .meanings import edge_detection, segmentation
 from .meanings.faces_and_regions import settle_normalize, settle_roi_align
 from .meanings.prior_box import settle_prior_box
 
@@ -14,6 +15,17 @@ DIALECTS: dict[str, dict[str, str]] = {
     "amsoftmax": {"src/caffe/layers/normalize_layer.cpp": r"normalize_type"},
     "cascade-rcnn": {"src/caffe/layers/roi_align_layer.cpp": r"pooled_height_ *\+ *1"},
     "ssd": {"src/caffe/layers/prior_box_layer.cpp": r"int min_size_ = min_sizes_"},
+    "fcn": {"src/caffe/layers/crop_layer.cpp": "DiagonalAffineMap"},
+    "hed": {
+        "src/caffe/layers/crop_layer.cpp": "DiagonalAffineMap",
+        "src/caffe/layers/sigmoid_cross_entropy_loss_layer.cpp": "count_pos",
+    },
+    "pspnet": {"src/caffe/layers/bn_layer.cpp": "slope_filler"},
+    "rcf": {
+        "src/caffe/layers/auto_crop_layer.cpp": "DiagonalAffineMap",
+        "src/caffe/layers/sigmoid_cross_entropy_loss_layer.cpp": "count_pos",
+    },
+    "segnet": {"src/caffe/layers/bn_layer.cpp": "bn_mode"},
 }
 """For each dialect, the files of a checkout that show it, and a regular expression that each
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
@@ -40,5 +52,15 @@ MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "Normalize": settle_normalize,
     "ROIAlign": settle_roi_align,
     "PriorBox": settle_prior_box,
+    "Accuracy": segmentation.settle_accuracy,
+    "AutoCrop": edge_detection.settle_auto_crop,
+    "BN": segmentation.settle_bn,
+    "Crop": edge_detection.settle_crop,
+    "DenseImageData": segmentation.settle_label_range,
+    "ImageLabelmapData": edge_detection.settle_edge_data,
+    "ImageSegData": segmentation.settle_label_range,
+    "SigmoidCrossEntropyLoss": edge_detection.settle_sigmoid_loss,
+    "SoftmaxWithLoss": segmentation.settle_class_weighting,
+    "Upsample": segmentation.settle_unpooling,
 }
 """For a type that forks disagree on, the function that rewrites a layer to say what it means."""

@@ -14,6 +14,7 @@ from ...backends.reference import ReferenceBackend
 from ...layers.common.python import Python
 from ...layers.core.context import Session
 from ...layers.core.host import HostLayer
+from ...layers.data.label_maps import LabelMapStream
 from ...layers.data.stream import Stream
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
@@ -101,9 +102,11 @@ def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Sh
     if transform.crop_size or transform.pad:
         sample = (sample[0], *(transform.crop_size or n + 2 * transform.pad for n in sample[1:]))
     shapes = [(settings.batch_size, *sample), *[(settings.batch_size,)] * (len(spec.top) - 1)]
+    if issubclass(kind := layer_class(spec.type), LabelMapStream):
+        shapes = kind.top_shapes(spec, sample)
     spec.type = "Input"
     spec.input_param.shape.extend(pb.BlobShape(dim=shape) for shape in shapes)
-    for name in (block, "transform_param"):
+    for name in (block, "transform_param", "label_range_param"):
         spec.ClearField(name)  # type: ignore[arg-type]
     return True
 

@@ -10,15 +10,14 @@ from ...formats.models.blobs import StoredBlob
 from ...formats.models.weights import StoredLayer
 from ...layers.core.context import Session
 from ...layers.core.fillers import Filler
+from ...layers.data.stream import Stream
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ..log import quiet
-from .builder import check_types
+from .builder import check_types, layer_class
 from .layer_selection import select_layers
 from .net import Net
 from .weights import copy_layers, layers_without_weights
-
-_SOURCES = ("Data", "ImageData", "HDF5Data", "WindowData")
 
 
 class Deployment:
@@ -37,7 +36,7 @@ class Deployment:
         self.layers = [each.spec for each in declarations if each.spec.type != "Input"]
         self.inputs: dict[str, Shape | None] = {}  # with the shape that the file gives, if any
         for each in declarations:
-            if each.spec.type in _SOURCES:
+            if issubclass(layer_class(each.spec.type), Stream):
                 raise each.error(
                     "it reads training data. Give the deploy net, with an Input.", "type"
                 )

@@ -67,7 +67,7 @@ def load_blob(layer: Layer, index: int, stored: StoredBlob, origin: str) -> None
 
 
 def check_blob(layer: Layer, index: int, stored: StoredBlob, origin: str) -> None:
-    if not stored.fits(layer.blobs[index].shape):
+    if not layer.can_load(index, stored):
         raise layer.error(
             f"parameter {index} has shape {layer.blobs[index].shape}, but {origin} gives it "
             f"{stored.data.shape}. To train this layer from scratch, rename it."

@@ -73,8 +73,9 @@ def _log(g: Graph, site: LayerContext) -> str:
 
 @converts("Dropout")
 def _dropout(g: Graph, site: LayerContext) -> str:
-    if site.layer.is_training:
-        raise Inconvertible("phase: TRAIN draws random numbers")
+    if site.layer.is_random:
+        setting = "phase: TRAIN" if site.layer.is_training else "sample_weights_test"
+        raise Inconvertible(f"{setting} draws random numbers")
     return g.affine(site.x, site.layer.factor, 0)
 
 
@@ -171,8 +172,8 @@ def _batch_norm(g: Graph, site: LayerContext) -> str:
     ):
         if site.bottoms[1:]:
             raise Inconvertible("the batch's statistics under a mask")
-        _, *moments = _moments(g, site.x, [0, *range(2, site.rank)])
-        statistics = [g.reshape(moment, [-1]) for moment in moments]
+        _, *measured = moments(g, site.x, [0, *range(2, site.rank)])
+        statistics = [g.reshape(moment, [-1]) for moment in measured]
     y = g.add("BatchNormalization", site.x, scale, bias, *statistics, epsilon=param.eps)
     return masked(g, site, y) if site.bottoms[1:] else y
 
@@ -180,7 +181,7 @@ def _batch_norm(g: Graph, site: LayerContext) -> str:
 @converts("MVN")
 def _mvn(g: Graph, site: LayerContext) -> str:
     param, x = site.spec.mvn_param, g.widened(site.x, 0, site.rank, 4 - site.rank)
-    centred, _, variance = _moments(g, x, [1, 2, 3] if param.across_channels else [2, 3])
+    centred, _, variance = moments(g, x, [1, 2, 3] if param.across_channels else [2, 3])
     if not param.normalize_variance:
         return centred
     return g.add("Div", centred, g.affine(g.add("Sqrt", variance), 1, param.eps))
@@ -212,7 +213,7 @@ def _normalize(g: Graph, site: LayerContext) -> str:
     )
 
 
-def _moments(g: Graph, x: str, axes: Sequence[int]) -> tuple[str, str, str]:
+def moments(g: Graph, x: str, axes: Sequence[int]) -> tuple[str, str, str]:
     """x less its mean, the mean, and the variance."""
     mean = g.add("ReduceMean", x, axes=axes)
     centred = g.add("Sub", x, mean)

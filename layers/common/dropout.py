@@ -13,28 +13,26 @@ class Dropout(Layer):
     """In TRAIN, zeroes each element with probability `dropout_ratio` and scales up the rest.
 
     With `scale_train: false`, as in Faster R-CNN's ZF net, TEST scales everything down instead.
+    With Bayesian SegNet's `sample_weights_test`, TEST does what TRAIN does.
     """
 
     settings = ("dropout_param",)
 
     def setup(self, shapes: Sequence[Shape]) -> None:
-        self._ratio = self.spec.dropout_param.dropout_ratio
-        if not self.is_training and self.spec.dropout_param.scale_train:
+        param = self.spec.dropout_param
+        self.is_random = self.is_training or param.sample_weights_test
+        if not self.is_random and param.scale_train:
             self.factor = 1.0  # Whatever the ratio is, as in Caffe.
             return
-        if not 0 <= self._ratio < 1:
-            message = f"dropout_ratio is {self._ratio:g}, but must be at least 0 and below 1."
-            raise self.error(message, "dropout_param", "dropout_ratio")
-        kept = 1 - self._ratio
-        factors = (1 / kept, 1.0) if self.spec.dropout_param.scale_train else (1.0, kept)
-        self.factor = factors[not self.is_training]
+        kept = 1 - checked_ratio(self, "dropout_param")
+        factors = (1 / kept, 1.0) if param.scale_train else (1.0, kept)
+        self.factor = factors[not self.is_random]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor | None]:
         (x,) = bottoms
-        if not self.is_training:
+        if not self.is_random:
             return Forward([x if self.factor == 1 else x * self.factor], None)
-        survives = uniform(self.random_key, x.shape) >= self._ratio
-        mask = ops.like(where(survives, self.factor, 0), x)
+        mask = dropout_mask(self, ops, x, self.spec.dropout_param.dropout_ratio, self.factor)
         return Forward([x * mask], mask)
 
     def backward(self, ops: Program, context: BackwardContext[Tensor | None]) -> Gradients:
@@ -42,3 +40,16 @@ class Dropout(Layer):
         if mask is None:
             return [dy if self.factor == 1 else dy * self.factor]
         return [dy * mask]
+
+
+def checked_ratio(layer: Layer, block: str) -> float:
+    ratio: float = getattr(layer.spec, block).dropout_ratio
+    if not 0 <= ratio < 1:
+        message = f"dropout_ratio is {ratio:g}, but must be at least 0 and below 1."
+        raise layer.error(message, block, "dropout_ratio")
+    return ratio
+
+
+def dropout_mask(layer: Layer, ops: Program, x: Tensor, ratio: float, factor: float) -> Tensor:
+    """For each element of `x`, 0 with the probability `ratio`, and otherwise `factor`."""
+    return ops.like(where(uniform(layer.random_key, x.shape) >= ratio, factor, 0), x)

@@ -12,6 +12,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.random import RandomKey
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
+from ...formats.models.blobs import StoredBlob
 from ...protos import caffe_pb2 as pb
 from ...protos.place import SourceLocation
 from ...spelling import did_you_mean
@@ -161,6 +162,10 @@ class Layer:
     def affine(self, ops: Program) -> Affine | None:
         """What it does, if that can be folded into the convolution before it."""
         return None
+
+    def can_load(self, index: int, stored: StoredBlob) -> bool:
+        """Whether a stored blob has a shape that suits this parameter."""
+        return stored.fits(self.blobs[index].shape)
 
     def fan_in(self, index: int) -> FanIn:
         """For `max_norm`. Override it where a parameter's first axis does not count outputs."""

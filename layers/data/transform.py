@@ -60,6 +60,10 @@ class Transform:
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self._param = param = layer.spec.transform_param
+        is_for_segmentation = param.scale_factors or param.crop_height or param.crop_width
+        if is_for_segmentation and layer.spec.type != "ImageSegData":
+            message = "only ImageSegData takes scale_factors, crop_height and crop_width here."
+            raise layer.error(message, _BLOCK)
         self._mean = transform_mean(layer)
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
         self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)

@@ -21,8 +21,12 @@ class Accuracy(Layer):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         (scores, given), param = bottoms, self.spec.accuracy_param
-        labels = read_labels(self, ops, (scores, given), param.axis, ignore_label(param))
-        classes = scores.shape[labels.axis]
+        classes = scores.shape[self.axis(param.axis, scores.shape)]
+        has_void = param.HasField("void_label") and not 0 <= param.void_label < classes
+        if has_void and param.HasField("ignore_label"):
+            raise self.error("give either void_label or ignore_label.", "accuracy_param")
+        skipped = param.void_label if has_void else ignore_label(param)
+        labels = read_labels(self, ops, (scores, given), param.axis, skipped)
         if param.top_k > classes:
             message = f"top_k is {param.top_k}, but there are only {classes} classes."
             raise self.error(message, "accuracy_param", "top_k")
@@ -30,7 +34,7 @@ class Accuracy(Layer):
         score = ops.map(labels.pick(scores))
         rank = ops.sum(~(scores < score), labels.axis)
         correct = labels.counted & (rank <= param.top_k) & equal(score, score)
-        overall = ops.sum(correct) / maximum(ops.sum(labels.counted), 1)
+        overall = ops.sum(correct) / maximum(given.size if has_void else ops.sum(labels.counted), 1)
 
         others = [axis for axis in range(scores.rank) if axis != labels.axis]
         hits, cases = (ops.sum(labels.one_hot & mask, others) for mask in (correct, labels.counted))

@@ -27,6 +27,7 @@ class SigmoidCrossEntropyLoss(Loss):
     """The cross-entropy of sigmoid(scores) and targets from 0 to 1, one for each score.
 
     Unlike the other losses, it divides by the batch size unless `normalization` says otherwise.
+    In a net of [HED or RCF](forks.md#edge-detection) it is read as a BalancedSigmoidLoss.
     """
 
     settings = ("loss_param",)

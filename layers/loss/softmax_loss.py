@@ -29,7 +29,8 @@ class SoftmaxWithLoss(Layer):
     """The cross-entropy of softmax(scores) and integer labels. A second top gets the softmax.
 
     Beyond Caffe, `class_weight` has a factor for each class, which scales the loss of every
-    prediction with that label. The sum is divided as it is without weights.
+    prediction with that label. The sum is divided as it is without weights. SegNet's
+    `class_weighting` means the same, if `weight_by_label_freqs` is set.
     """
 
     bottom_count = exactly(2)

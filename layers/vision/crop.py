@@ -15,7 +15,8 @@ class Crop(Layer):
     """Cuts the first bottom down to the sizes of the second, on `axis` (2 by default) and after.
 
     The cut starts at `offset`, which is given once or for each of those axes. Only the shape of
-    the second bottom is used.
+    the second bottom is used. In a net of [HED or RCF](forks.md#edge-detection), an AutoCrop or a
+    Crop with no `crop_param` gets the offsets that align its bottoms.
     """
 
     bottom_count = exactly(2)

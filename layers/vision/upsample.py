@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.ir.expr import Expr, Shape
+from ...backends.ir.expr import Expr, Shape, to_int
+from ...backends.ir.geometry import Window
 from ...backends.ir.program import Program
-from ...backends.ir.tensor import Tensor, channels_last, gather
+from ...backends.ir.tensor import Tensor, channels_last, gather, positions_along
+from ..core.error_flag import DeferredError
 from ..core.layer import BackwardContext, Count, Gradients, Layer
 from ..core.registry import register
 
@@ -20,7 +22,8 @@ class Upsample(Layer):
 
     With two, SegNet's unpooling: each value goes where the second bottom, the second top of a MAX
     Pooling, says, and the rest is 0. A side is then `upsample_h` or `upsample_w`, or else `scale`
-    times the bottom's, less 1 with `pad_out_h` or `pad_out_w`.
+    times the bottom's, less 1 with `pad_out_h` or `pad_out_w`. If that Pooling's windows tile its
+    input, `pool_size` is filled in from it, and no step runs on the host.
     """
 
     bottom_count = Count(1, 2)
@@ -39,6 +42,8 @@ class Upsample(Layer):
         height = param.upsample_h or x.shape[2] * down - param.pad_out_h
         width = param.upsample_w or x.shape[3] * across - param.pad_out_w
         shape = self.checked_shape((*x.shape[:2], height, width))
+        if len(bottoms) == 2 and param.pool_size:
+            return [self._unpool_tiles(ops, x, bottoms[1], shape[2:])]
         if len(bottoms) == 2:
             return ops.host(partial(unpool, self, shape), bottoms, [shape])
         if shape[2:] != (x.shape[2] * down, x.shape[3] * across):
@@ -60,6 +65,26 @@ class Upsample(Layer):
         return ops.reshape(
             y, (*y.shape[:2], y.shape[2] // down, down, y.shape[3] // across, across)
         )
+
+    def _unpool_tiles(self, ops: Program, x: Tensor, places: Tensor, size: Shape) -> Tensor:
+        """Where windows do not overlap, unpooling is the gradient of the pooling."""
+        tile, (height, width) = self.checked_shape(self.spec.upsample_param.pool_size), size
+        if len(tile) != 2 or 0 in (*tile, *size):
+            raise self.error(f"windows of {tile} cannot tile a top of {size}.", _BLOCK)
+        top, left = (positions_along(x.shape, axis) * n for axis, n in enumerate(tile, 2))
+        from_corner = to_int(places) - (top * width + left)
+        row = to_int((from_corner + 0.5) / width)
+        column = from_corner - row * width
+        is_in_window = (from_corner >= 0) & (row < tile[0]) & (column < tile[1])
+        is_in_top = (top + row < height) & (left + column < width)
+        complaint = DeferredError(
+            self.about("index "),
+            " lies outside its pooling window. Set upsample_h and upsample_w to the size of the "
+            "Pooling layer's bottom.",
+        )
+        self.context.run.faults.watch(ops, ~(is_in_window & is_in_top), places, complaint)
+        window = Window(size, x.shape[2:], tile, tile, (0, 0), (1, 1))
+        return ops.pool_gradient(x, window, ops.map(to_int(places)))
 
 
 def unpool(layer: Layer, shape: Shape, x: NDArray[Any], places: NDArray[Any]) -> list[NDArray[Any]]:

@@ -76,10 +76,15 @@ def write_sources():
     Path("image.png").write_bytes(encode_image(noise(3, 8, 8), "png"))
     Path("list.txt").write_text("image.png 0\n")
     Path("windows.txt").write_text("# 0\nimage.png\n3 8 8\n2\n1 1.0 0 0 5 5\n0 0.0 1 1 6 6\n")
+    Path("pairs.txt").write_text("image.png image.png\n")
+    pairs = 'source: "pairs.txt" batch_size: 2'
     crop = "transform_param { crop_size: 3 pad: 1 mean_value: 1 }"
     settings = {
         "Data": f'data_param {{ source: "db" batch_size: 2 }} {crop}',
         "ImageData": f'image_data_param {{ source: "list.txt" batch_size: 2 }} {crop}',
+        "DenseImageData": f"dense_image_data_param {{ {pairs} }}",
+        "ImageLabelmapData": f"image_data_param {{ {pairs} }}",
+        "ImageSegData": f"image_data_param {{ {pairs} label_type: PIXEL }}",
         "HDF5Data": 'hdf5_data_param { source: "tables.txt" batch_size: 2 }',
         "WindowData": 'window_data_param { source: "windows.txt" batch_size: 2 } '
         "transform_param { crop_size: 4 }",
@@ -102,6 +107,8 @@ def test_recording_changes_no_layer_of_any_type(folder, checked_types):
     for text in [
         layer("Clip", "clip_param { min: 0 max: 1 }"),
         layer("Swish"),
+        layer("PSPNetBN"),
+        layer("SegAccuracy", "seg_accuracy_param { reset: false }", "x mask"),
         layer("Maxout", "maxout_param { pieces: 2 }"),
         layer("Mask", "", "x mask"),
         layer("HDF5Output", 'hdf5_output_param { file_name: "out.h5" }', "x mask", ""),

@@ -156,6 +156,11 @@ CASES = [
         skip=("places",),
         in_opencv=False,
     ),
+    Case("BN", "bn_param { bn_mode: INFERENCE }", X, in_opencv=False),
+    Case("BN", "bn_param { bn_mode: LEARN }", X, "y mean variance", in_opencv=False),
+    Case("SeLu", "", X, in_opencv=False),
+    Case("SeLuDropout", "", X, in_opencv=False),
+    Case("BalancedSigmoidLoss", "", {**X, "edges": _SHIFTS[0]}, skip=("edges",), in_opencv=False),
     Case("Interp", "interp_param { zoom_factor: 3 }", X, in_opencv=False),
     Case("Interp", "interp_param { height: 7 width: 4 }", X),
     Case("Interp", "interp_param { shrink_factor: 2 pad_beg: -1 }", X, in_opencv=False),
@@ -201,6 +206,7 @@ def save_model(text, inputs, stem="model"):
         for index, blob in enumerate(each.blobs):
             values = normal(*blob.shape, seed=(each.name, index)) / 2
             is_positive = each.spec.type == "BatchNorm" and index in (1, 2)
+            is_positive |= each.spec.type == "PSPNetBN" and index == 3
             net.backend.write(blob.data, np.abs(values) + 0.5 if is_positive else values)
     layers = [replace(each, spec=None) for each in stored_layers(net)]
     write_weights(f"{stem}.caffemodel", "", layers, hdf5=False)

@@ -31,6 +31,8 @@ MORE = [
     Case("Clip", "clip_param { min: -0.5 max: 1 }", X),
     Case("Swish", "swish_param { beta: 2 }", X),
     Case("Maxout", "", X),
+    Case("PSPNetBN", "bn_param { eps: 0.01 }", X),
+    Case("PSPNetBN", "phase: TRAIN bn_param { momentum: 0.5 }", X),
     Case("Mask", "", MASKED),
     Case("BatchNorm", "batch_norm_param { eps: 0.01 }", MASKED),
     Case("Pooling", "pooling_param { pool: AVE global_pooling: true }", MASKED),
@@ -47,6 +49,7 @@ MORE = [
 ONLY_FOR_TRAINING = {"Accuracy", "Data", "HDF5Data", "HDF5Output", "ImageData", "WindowData"}
 ONLY_FOR_TRAINING |= {"BoxAnnotatorOHEM", "MarginInnerProduct", "SmoothL1LossOHEM"}
 ONLY_FOR_TRAINING |= {"SoftmaxWithLossOHEM"}
+ONLY_FOR_TRAINING |= {"DenseImageData", "ImageLabelmapData", "ImageSegData", "SegAccuracy"}
 
 
 def export(prototxt, weights, *flags):

@@ -20,6 +20,7 @@ _FIRST_OWN_NUMBER = 10000
 DATA_LAYERS = {
     *("Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData"),
     *("Python", "WindowData"),
+    *("DenseImageData", "ImageLabelmapData", "ImageSegData"),
 }
 # Caffe's backward pass reads what these overwrite when they follow, or are, in-place layers.
 _NEED_THEIR_TOP = {"Sigmoid", "TanH", "Exp", "Softmax", "ELU", "LRN", "MVN", "Power"}
@@ -60,6 +61,8 @@ EXEMPTIONS = [
     Exemption("Swish*", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
     Exemption("Maxout*", _NEW, "test_maxout_takes_the_largest"),
     Exemption("Mask*", _NEW, "test_padding_changes_no_result"),
+    Exemption("PSPNetBN*", _NEW, "test_pspnets_bn_follows_its_formula"),
+    Exemption("SegAccuracy*", _NEW, "test_seg_accuracy_follows_the_confusion_matrix"),
     Exemption("Permute*", _NEW, "test_permute_transposes"),
     *(Exemption(f"{kind}*", _NEW, "test_forks.py") for kind in FORK_LAYERS),
     Exemption("Pooling round_mode=FLOOR", _NEW, "test_pooling_follows_its_definition[cpu"),

@@ -1,0 +1,1 @@
+"""The layers of the edge detectors HED and RCF."""
