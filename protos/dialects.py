@@ -8,6 +8,7 @@ from collections.abc import Callable
 from .layer_in_net import LayerInNet
 from .meanings import edge_detection, segmentation
 from .meanings.faces_and_regions import settle_normalize, settle_roi_align
+from .meanings.ocr import settle_lstm, settle_transpose, settle_warp_ctc_loss
 from .meanings.prior_box import settle_prior_box
 
 DIALECTS: dict[str, dict[str, str]] = {
@@ -26,6 +27,9 @@ DIALECTS: dict[str, dict[str, str]] = {
         "src/caffe/layers/sigmoid_cross_entropy_loss_layer.cpp": "count_pos",
     },
     "segnet": {"src/caffe/layers/bn_layer.cpp": "bn_mode"},
+    "caffe-lstm": {"src/caffe/layers/lstm_layer.cpp": r"N_ = this->layer_param_\.lstm_param"},
+    "caffe_ocr": {"src/caffe/layers/warp_ctc_loss_layer.cpp": r"blank_index_ == 0"},
+    "ctpn": {"src/caffe/layers/lstm_layer.cpp": r"N_ = bottom\[0\]->shape\(1\);[^}]*lstm_param"},
 }
 """For each dialect, the files of a checkout that show it, and a regular expression that each
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
@@ -44,6 +48,9 @@ IGNORED_SETTINGS: tuple[str, ...] = (
     "convolution_param.cudnn_math_override",
     "convolution_param.conv_algos_override",
     "convolution_param.cudnn_convolution_algo_seeker",
+    "denseblock_param.gpuIdx",
+    "denseblock_param.workspace_MB",
+    "denseblock_param.BC_ultra_space_efficient",
 )
 """Fields that only choose a kernel, a precision or a device, as "block.field" or, for any block,
 "field". Where the schema lacks the field or its value, it is dropped with one warning a file."""
@@ -62,5 +69,8 @@ MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "SigmoidCrossEntropyLoss": edge_detection.settle_sigmoid_loss,
     "SoftmaxWithLoss": segmentation.settle_class_weighting,
     "Upsample": segmentation.settle_unpooling,
+    "Lstm": settle_lstm,
+    "Transpose": settle_transpose,
+    "WarpCTCLoss": settle_warp_ctc_loss,
 }
 """For a type that forks disagree on, the function that rewrites a layer to say what it means."""

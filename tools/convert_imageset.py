@@ -10,6 +10,7 @@ from pathlib import PurePath
 from ..engine.log import progress_bar
 from ..errors import CupressoError
 from ..formats.databases.database import write_database
+from ..formats.databases.datum import encode_labels
 from ..formats.databases.store import Record
 from ..formats.datasets.lists import ListedImage, read_image_list, read_listed
 from ..formats.decoders import decode_all
@@ -139,7 +140,11 @@ def _convert(image: ListedImage, root: str, flags: _Flags) -> _Converted:
     pixels = decode_image(content, Channels.GRAY if flags.gray else Channels.COLOR, image.name)
     if flags.resizes:
         pixels = resize(pixels, flags.resize_height, flags.resize_width)
-    datum = pb.Datum(label=image.label, encoded=flags.encoded or bool(flags.encoding))
+    datum, labels = pb.Datum(encoded=flags.encoded or bool(flags.encoding)), b""
+    if isinstance(image.label, int):
+        datum.label = image.label
+    else:
+        labels = encode_labels(image.label)
     extension = PurePath(image.name).suffix.lower().removeprefix(".")
     encoding = flags.encoding or extension
     if not datum.encoded:
@@ -151,4 +156,4 @@ def _convert(image: ListedImage, root: str, flags: _Flags) -> _Converted:
         datum.data = encode_image(pixels, encoding)
     else:
         raise CupressoError(f"{image.name}: its ending names no format. Give --encode_type.")
-    return _Converted(datum.SerializeToString(), pixels.shape)
+    return _Converted(datum.SerializeToString() + labels, pixels.shape)

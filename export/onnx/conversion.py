@@ -4,7 +4,16 @@ from ...engine.net.graph import Value
 from ...engine.net.net import Net
 from ...errors import CupressoError
 from ...protos.foreign import user_classes
-from . import arithmetic, detection, faces_and_regions, recurrence, segmentation, shaping, windows  # noqa: F401 (they register)
+from . import (  # noqa: F401 (they register)
+    arithmetic,
+    detection,
+    faces_and_regions,
+    recurrence,
+    segmentation,
+    shaping,
+    text_recognition,
+    windows,
+)
 from .graph import CONVERTERS, Graph, Inconvertible, LayerContext, Operation
 
 

@@ -18,7 +18,14 @@ from .model import Ports, serialised, session_for
 Array = NDArray[Any]
 TOLERANCE = 1e-3  # relative L2, for nets hundreds of layers deep on an input of noise
 # A last bit can change what these choose, so each is tried on ONNX Runtime's own bottoms.
-_DISCONTINUOUS = ("ArgMax", "DetectionOutput", "Filter", "Proposal", "Threshold")
+_DISCONTINUOUS = (
+    "ArgMax",
+    "CTCGreedyDecoder",
+    "DetectionOutput",
+    "Filter",
+    "Proposal",
+    "Threshold",
+)
 
 
 @dataclass(frozen=True)
@@ -153,7 +160,7 @@ class _Trial:
         return any((kind, 1) in self._roles.get(value, ()) for kind in kinds)
 
     def _marks_sequences(self, value: Value) -> bool:
-        return bool(self._roles.get(value, set()) & {("LSTM", 1), ("RNN", 1)})
+        return bool(self._roles.get(value, set()) & {("LSTM", 1), ("Lstm", 1), ("RNN", 1)})
 
     def _noise(self, value: Value, shape: Shape) -> Array:
         """Between 0 and 1, which is a valid index too, unless it has to be about an image."""
@@ -169,7 +176,9 @@ class _Trial:
             side = 1 if all(spec.normalized_bbox for spec in specs) else 200
             noise[:, 0] = np.sort(noise[:, 0].reshape(-1, 4) * side).reshape(noise[:, 0].shape)
         if self._marks_sequences(value):
-            noise[0] = 0  # Our layers would go on from the last trial's state.
+            # Our layers would go on from the last trial's state. A step may be several rows.
+            rows = max(node.layer.spec.lstm_param.batch_size or 1 for node in self.net.nodes)
+            noise[:rows] = 0
         return noise
 
 

@@ -1,6 +1,9 @@
 """Converters of recurrent layers. ONNX's own have no `cont`, so these are a Scan."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from .graph import Graph, LayerContext, converts
 
@@ -16,18 +19,25 @@ def _recurrent(g: Graph, site: LayerContext) -> Sequence[str]:
     given = g.add("Add", g.add("MatMul", g.reshape(x, [0, 0, -1]), weights.T), bias)
     if rest:
         given = g.add("Add", given, g.add("MatMul", g.add("Flatten", rest[0]), others.pop(0).T))
-
-    body = g.body(count + 2)
-    *state, now, goes_on = body.inputs
-    recalled = body.add("MatMul", body.add("Mul", state[0], goes_on), others[0].T)
-    now = body.add("Add", now, recalled)
-    state = [body.add("Tanh", now)] if count == 1 else _cell(body, state[1], now, goes_on)[::-1]
-    body.outputs = [*state, body.add("Identity", state[0])]
-    operands = *initial, *zeros, given, g.add("Unsqueeze", cont, [2])
-    *final, y = g.add_many(count + 1, "Scan", *operands, body=body, num_scan_inputs=2)
+    *final, y = scan(g, given, cont, [*initial, *zeros], others[0])
     if others[1:]:
         y = g.add("Tanh", g.add("Add", g.add("MatMul", y, others[1].T), others[2]))
     return [y, *(g.add("Unsqueeze", each, [0]) for each in final if param.expose_hidden)]
+
+
+def scan(
+    g: Graph, given: str, cont: str, initial: Sequence[str], hidden_weights: NDArray[Any]
+) -> list[str]:
+    """Return the final state and then every h. Two states make an LSTM, and one an RNN."""
+    count = len(initial)
+    body = g.body(count + 2)
+    *state, now, goes_on = body.inputs
+    recalled = body.add("MatMul", body.add("Mul", state[0], goes_on), hidden_weights.T)
+    now = body.add("Add", now, recalled)
+    state = [body.add("Tanh", now)] if count == 1 else _cell(body, state[1], now, goes_on)[::-1]
+    body.outputs = [*state, body.add("Identity", state[0])]
+    operands = *initial, given, g.add("Unsqueeze", cont, [2])
+    return g.add_many(count + 1, "Scan", *operands, body=body, num_scan_inputs=2)
 
 
 @converts("LSTMUnit")

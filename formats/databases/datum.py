@@ -35,35 +35,62 @@ def decode_datum(raw: bytes) -> tuple[Image, int]:
     return _image(datum, raw, Channels.STORED), datum.label
 
 
+def count_labels(raw: bytes) -> int:
+    """Count a record's labels. caffe_ocr stores several, and none means the one label 0."""
+    try:
+        return max(len(skim.DatumLabels.FromString(raw).label), 1)
+    except DecodeError:
+        return 1  # Decoding the record will say what is wrong with it.
+
+
+def encode_labels(labels: Sequence[int]) -> bytes:
+    """Return the bytes that give a record several labels, if appended to one that has none."""
+    return skim.DatumLabels(label=labels).SerializeToString()
+
+
 def decode_batch(
-    raws: Sequence[bytes], channels: Channels = Channels.STORED
+    raws: Sequence[bytes], channels: Channels = Channels.STORED, label_count: int = 1
 ) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
     """Return images and labels. Images of one shape and type come as one (N, C, H, W) array.
 
-    `channels` applies to encoded images only. The first invalid record raises BadRecord.
+    `channels` applies to encoded images only. The first invalid record raises BadRecord. Each
+    record must hold `label_count` labels, and several come as an (N, label_count) array.
     """
     try:
-        return _decode_batch(raws, channels)
+        return _decode_batch(raws, channels, label_count)
     except CupressoError:
         for number, raw in enumerate(raws):
             try:
-                _decode_batch([raw], channels)
+                _decode_batch([raw], channels, label_count)
             except CupressoError as error:
                 raise BadRecord(str(error), number) from error
         raise
 
 
 def _decode_batch(
-    raws: Sequence[bytes], channels: Channels
+    raws: Sequence[bytes], channels: Channels, label_count: int
 ) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
-    if (batch := _decode_uniform(raws)) is not None:
+    if label_count == 1 and (batch := _decode_uniform(raws)) is not None:
         return batch
     datums = _parse(raws)
-    labels = np.array([datum.label for datum in datums], np.float32)
+    labels = np.array([_labels(raw, label_count) for raw in raws], np.float32)
     each = decode_all if datums[0].encoded else map
     images = list(each(lambda n: _image(datums[n], raws[n], channels), range(len(raws))))
     alike = len({(image.shape, image.dtype) for image in images}) == 1
     return (np.stack(images) if alike else images), labels
+
+
+def _labels(raw: bytes, count: int) -> int | list[int]:
+    try:
+        labels = list(skim.DatumLabels.FromString(raw).label) or [0]
+    except DecodeError as error:
+        raise _not_a_datum() from error
+    if len(labels) != count:
+        raise CupressoError(
+            f"a record has {len(labels)} label(s), but the first has {count}. "
+            "Pad short sequences with the blank label, so that all have one length."
+        )
+    return labels[0] if count == 1 else labels
 
 
 def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] | None:
@@ -97,7 +124,8 @@ def _label_in(ending: bytes) -> int | None:
     except DecodeError:
         return None
     is_plain = not datum.encoded and given_fields(datum).keys() <= {"label", "encoded"}
-    return datum.label if is_plain and len(ending) <= _LONGEST_ENDING else None
+    is_short = len(ending) <= _LONGEST_ENDING and count_labels(ending) == 1
+    return datum.label if is_plain and is_short else None
 
 
 def encode_datum(image: Image, label: int | None) -> bytes:

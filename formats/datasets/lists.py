@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 
 # Spreadsheets and NumPy write a whole number as 3.0.
 _LABEL = re.compile(r"([+-]?[0-9]{1,10})(?:\.0*)?")
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}")
 
 
 @dataclass(frozen=True, slots=True)
 class ListedImage:
     name: str
-    label: int
+    label: int | tuple[int, ...]  # several, in the lists of caffe_ocr
     line: int
 
 
@@ -56,22 +57,45 @@ def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
 
 
 def read_image_list(path: StrPath) -> list[ListedImage]:
-    """Read lines that each hold a file name, which may contain spaces, and a label."""
+    """Read lines that each hold a file name, which may contain spaces, and a label or several."""
     lines = _lines(path, "a list of images and labels")
     if not any(text[-1].isdigit() and len(text.split()) > 1 for _, text in lines):
         log.warning("%s gives no label after a space, so every image has label 0.", path)
         return [ListedImage(text, 0, line) for line, text in lines]
-    images = []
+    images, count = [], _count_labels(lines[0][1])
     for line, text in lines:
-        *name, last = text.rsplit(maxsplit=1)
-        label = _LABEL.fullmatch(last)
-        if not name or not label or not -(1 << 31) <= int(label[1]) < 1 << 31:
+        if _count_labels(text) != count:
+            raise CupressoError(
+                f"{path}:{line}: expected {count} label(s), as on line {lines[0][0]}, but found "
+                f'"{text[:200]}". Pad short sequences with the blank label.'
+            )
+        name, *words = text.rsplit(maxsplit=count)
+        labels = tuple(label for label in map(_parse_label, words) if label is not None)
+        if len(labels) != count:
             raise CupressoError(
                 f"{path}:{line}: expected a file name, a space and a whole number as its label, "
                 f'but found "{text[:200]}".'
             )
-        images.append(ListedImage(name[0], int(label[1]), line))
+        images.append(ListedImage(name, labels if count > 1 else labels[0], line))
     return images
+
+
+def _count_labels(text: str) -> int:
+    """Count the numbers that follow a file name's extension. Return 1 for any other line.
+
+    Caffe would read all but the last as a part of the name, but no image's name ends so.
+    """
+    words = text.split()
+    if len(words) > 2:
+        for count, word in enumerate(reversed(words)):
+            if not _LABEL.fullmatch(word):
+                return count if count and _EXTENSION.fullmatch(os.path.splitext(word)[1]) else 1
+    return 1
+
+
+def _parse_label(word: str) -> int | None:
+    match = _LABEL.fullmatch(word)
+    return int(match[1]) if match and -(1 << 31) <= int(match[1]) < 1 << 31 else None
 
 
 def read_listed(root: str, name: str) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -62,3 +63,5 @@ class Context:
     passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
     blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops
     warnings: set[str] = field(default_factory=set)  # those given so far
+    # For each top of a data layer that reads files, its `name_past_record`.
+    record_namers: dict[str, Callable[[int, int], str]] = field(default_factory=dict)

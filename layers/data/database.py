@@ -10,7 +10,7 @@ from ...backends.ir.program import Program
 from ...backends.ir.tensor import DType, Tensor
 from ...errors import CupressoError
 from ...formats.databases.database import open_database
-from ...formats.databases.datum import BadRecord, decode_batch
+from ...formats.databases.datum import BadRecord, count_labels, decode_batch
 from ...formats.databases.store import Index, record_name
 from ...formats.datasets.lists import fingerprint
 from ...formats.images import Channels
@@ -29,7 +29,8 @@ class Data(ImageStream):
 
     Tops: images (N, C, H, W) and, if there is a second, labels (N). An encoded image keeps its
     own channels unless force_color or force_gray is set. first_record and num_records keep to a
-    range of the records, and with shuffle each epoch has an order of its own.
+    range of the records, and with shuffle each epoch has an order of its own. As in caffe_ocr,
+    each record may hold L labels, which are then (N, L, 1, 1).
     """
 
     top_count = Count(1, 2)
@@ -52,10 +53,11 @@ class Data(ImageStream):
         with self.blaming_source():
             start = self._index.keys([0])[0] if self._index else None
             records, _ = self._database.read(start, 1)
+            self._label_count = count_labels(records[0])
             images, _ = self._decode(records, partial(self._name_after, start))
-        self.shape_like(images[0])
+        self.shape_like(images[0], self._label_count)
         self._resident: DeviceDataset | None = None
-        self._may_move_in = self.backend.has_device_memory
+        self._may_move_in = self.backend.has_device_memory and self._label_count == 1
 
     def load(self) -> None:
         if self._may_move_in:  # Not before, since a net may be built and never run.
@@ -102,6 +104,11 @@ class Data(ImageStream):
         tops = self.transform.apply(pixels, origins, is_cut=False), self._resident.labels(numbers)
         return tops[: len(self.spec.top)]
 
+    def name_record(self, taken: int, number: int) -> str:
+        index = self._index or self._index_range()
+        numbers = self.record_numbers(taken, len(index), self.spec.data_param.shuffle)
+        return self._name_among(index, numbers, number)
+
     def _batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
         with self.blaming_source():
             images, labels = self._decode(records, name)
@@ -109,7 +116,7 @@ class Data(ImageStream):
 
     def _decode(self, records: list[bytes], name: Namer) -> tuple[Images, NDArray[np.float32]]:
         try:
-            return decode_batch(records, self._channels)
+            return decode_batch(records, self._channels, self._label_count)
         except BadRecord as error:
             raise CupressoError(f"{name(error.number)}: {error}") from error
 

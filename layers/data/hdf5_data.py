@@ -95,6 +95,12 @@ class HDF5Data(Stream[Arrays]):
         for blob, values in zip(self.inputs, batch, strict=True):
             self.backend.write(blob.data, values)
 
+    def name_record(self, taken: int, number: int) -> str:
+        load = self._load_with(taken + number)
+        table, runs = load.origin
+        rows = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        return f"{table.path}, row {rows[load.order[taken + number - load.first]]}"
+
     def _copy_rows(self, start: int, targets: Arrays) -> int:
         """As many as one load has from the position `start` on, and the targets have room for."""
         load = self._load_with(start)

@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +19,8 @@ class ImageData(ImageStream):
     """Image files from a list of names and labels, resized, then through transform_param.
 
     Tops: images (N, C, H, W), in BGR order or grey, and labels (N). With shuffle, each epoch has
-    an order of its own.
+    an order of its own. As in caffe_ocr, each line may give L labels after a name with an
+    extension, and the labels are then (N, L, 1, 1).
     """
 
     top_count = exactly(2)
@@ -40,18 +42,21 @@ class ImageData(ImageStream):
         log.info("A total of %d images.", len(self._images))
         self.fingerprint = fingerprint([image.name for image in self._images])
         self.own_draws = param.shuffle + bool(param.rand_skip)
-        self.shape_like(self._decode(self._images[0]))
+        self.shape_like(self._decode(self._images[0]), np.size(self._images[0].label))
 
     def read(self, position: Position) -> tuple[Labelled, None]:
-        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
-        taken, total = skip + position.records, len(self._images)
-        chosen = [self._images[n] for n in self.record_numbers(taken, total, self._param.shuffle)]
-        cut = self.cut(
-            decode_all(self._decode, chosen),
-            position,
-            lambda number: f"{self.source}:{chosen[number].line}: {chosen[number].name}",
-        )
+        chosen, name = self._chosen(position.records), partial(self.name_record, position.records)
+        cut = self.cut(decode_all(self._decode, chosen), position, name)
         return (cut, np.array([image.label for image in chosen], np.float32)), None
+
+    def name_record(self, taken: int, number: int) -> str:
+        image = self._chosen(taken)[number]
+        return f"{self.source}:{image.line}: {image.name}"
+
+    def _chosen(self, taken: int) -> list[ListedImage]:
+        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
+        numbers = self.record_numbers(skip + taken, len(self._images), self._param.shuffle)
+        return [self._images[number] for number in numbers]
 
     def _decode(self, image: ListedImage) -> Pixels:
         param = self._param

@@ -30,13 +30,14 @@ def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
 class ImageStream(Stream[Labelled]):
     own_draws = 0  # from Caffe's generator, beyond those of every such layer
 
-    def shape_like(self, first: NDArray[Any]) -> None:
+    def shape_like(self, first: NDArray[Any], label_count: int = 1) -> None:
         """Makes `inputs` for a batch of images like the first."""
         warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
         self.first_shape = first.shape
         self.transform = Transform(self)
         cut = self.transform.cut([first], 0).repeated(self.batch_size)
-        pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size,))
+        row = (label_count, 1, 1) if label_count > 1 else ()
+        pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size, *row))
         self.inputs = [pixels, labels, self.transform.origins_blob]
 
     def cut(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
@@ -64,4 +65,4 @@ class ImageStream(Stream[Labelled]):
         cut, labels = batch
         self.inputs[0] = self.transform.staging(cut, self.inputs[0])
         self.transform.load(cut, self.inputs[0])
-        self.backend.write(self.inputs[1].data, labels)
+        self.backend.write(self.inputs[1].data, labels.reshape(self.inputs[1].shape))

@@ -44,6 +44,20 @@ class Stream(Source, Generic[BatchT]):
         """Writes a batch into `inputs`."""
         raise NotImplementedError
 
+    def name_record(self, taken: int, number: int) -> str:
+        """Name record `number` of the batch that follows `taken` records, for an error."""
+        return f"{self.source}, record {taken + number} in the order of reading"
+
+    def name_past_record(self, later_batches: int, number: int) -> str:
+        """Name a record of the batch that was loaded before the last `later_batches`."""
+        self._reader.wait()
+        share = self.context.share
+        batches_back = (later_batches + 1) * share.count - share.rank
+        taken = self._reader.position.records - batches_back * self.batch_size
+        if taken < 0:  # Python has filled the blobs itself.
+            return f"item {number} of the batch"
+        return self.name_record(taken, number)
+
     def setup(self, shapes: object) -> None:
         param = getattr(self.spec, self.block)
         self.source: str = param.source
@@ -54,6 +68,7 @@ class Stream(Source, Generic[BatchT]):
         self._orders: dict[tuple[int, int], NDArray[np.uint32]] = {}
         self.open()
         self._reader = ReadAhead(self._read_on, Position())
+        self.context.record_namers.update(dict.fromkeys(self.spec.top, self.name_past_record))
 
     def load(self) -> None:
         self.stage(self._reader.take())

@@ -25,11 +25,25 @@ class Unrolled(NamedTuple):
     cells: Sequence[Tensor]  # the states other than h, which each step overwrites
     cells_before: Sequence[Tensor]  # their values before each step
 
+    @property
+    def final(self) -> list[Tensor]:
+        """Return the state after the last step."""
+        return [self.hidden[-1:], *(cell[None] for cell in self.cells)]
+
+
+class Weights(NamedTuple):
+    """The parameters that every step uses."""
+
+    input: Blob
+    bias: Blob
+    hidden: Blob
+    static: Blob | None = None
+
 
 class Recurrent(Layer):
     """A subclass gives one step. Its input is W_x x + b + W_static x_static + cont * W_h h."""
 
-    settings = (_BLOCK,)
+    settings: ClassVar[tuple[str, ...]] = (_BLOCK,)
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]]  # "h" comes first
 
@@ -77,6 +91,13 @@ class Recurrent(Layer):
         if not exposed:
             self.state = [Blob((1, shapes[0][1], self._units)) for _ in self.state_names]
 
+    @property
+    def weights(self) -> Weights:
+        first, bias, *others = self.blobs
+        if self._has_static:
+            return Weights(first, bias, others[1], static=others[0])
+        return Weights(first, bias, others[0])
+
     def resize_state(self, shapes: Sequence[Shape]) -> None:
         self._check_shapes(shapes)
         for blob in self.state:
@@ -84,30 +105,43 @@ class Recurrent(Layer):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Unrolled]:
         self._check_shapes([bottom.shape for bottom in bottoms])
-        steps, streams = bottoms[0].shape[:2]
-        x, static, inputs = self._project(ops, bottoms)
+        x, cont, *initial = bottoms
+        static = initial.pop(0) if self._has_static else None
+        saved = self.unroll(ops, x, cont, static, initial)
+        exposed = [ops.copy(value) for value in saved.final] if self._param.expose_hidden else []
+        return Forward([saved.hidden[1:], *exposed], saved)
+
+    def unroll(
+        self,
+        ops: Program,
+        x: Tensor,
+        cont: Tensor,
+        static: Tensor | None,
+        initial: Sequence[Tensor],
+    ) -> Unrolled:
+        """Record all steps, starting from the layer's own state if it has one, else `initial`."""
+        steps, streams = cont.shape
+        x, static, inputs = self._project(ops, x, static)
         state = self._state_for(streams)
-        initial = state or bottoms[2 + self._has_static :]
+        initial = state or initial
         # Backward reads copies of the initial state, since this pass overwrites the state itself.
         hidden = Tensor.dense((steps + 1, streams, self._units))
         ops.assign(hidden[:1], initial[0])
         cells = [ops.copy(each[0]) for each in initial[1:]]
         cells_before = [Tensor.dense((steps, *cell.shape)) for cell in cells]
-        saved = Unrolled(x, static, bottoms[1][:, :, None], inputs, hidden, cells, cells_before)
-        weights = self._turned(ops, self.blobs[2 + self._has_static], steps)
+        saved = Unrolled(x, static, cont[:, :, None], inputs, hidden, cells, cells_before)
+        weights = self._turned(ops, self.weights.hidden, steps)
         with ops.loop(steps) as at:
             hidden_projection = ops.matmul(at(hidden[:-1]), weights)
             self.step(ops, at, saved, hidden_projection)
-        final = [hidden[steps:], *(cell[None] for cell in cells)]
-        for target, value in zip(state, final, strict=False):
+        for target, value in zip(state, saved.final, strict=False):
             ops.assign(target, value)
-        exposed = [ops.copy(value) for value in final] if self._param.expose_hidden else []
-        return Forward([hidden[1:], *exposed], saved)
+        return saved
 
     def backward(self, ops: Program, context: BackwardContext[Unrolled]) -> Gradients:
         (x, cont), dy, saved = context.bottoms[:2], context.gradients[0], context.saved
         d_cells = [ops.copy(zeros(cell.shape)) for cell in saved.cells]
-        weights = self.blobs[2 + self._has_static].data
+        weights = self.weights.hidden.data
         # One more row, of zeros, stands for the step after the last.
         steps, streams, width = saved.inputs.shape
         d_all = _staggered((steps + 1, streams, width))
@@ -121,12 +155,12 @@ class Recurrent(Layer):
 
         rows = ops.reshape(d_inputs, (cont.size, weights.shape[0]))
         d_bottoms: list[Expr | None] = [None] * len(context.bottoms)
-        d_bottoms[0] = ops.reshape(ops.matmul(rows, self.blobs[0].data), x.shape)
+        d_bottoms[0] = ops.reshape(ops.matmul(rows, self.weights.input.data), x.shape)
         d_blobs = [ops.matmul(rows.transpose(), saved.x), ops.sum(rows, 0)[0]]
-        if saved.static is not None:
+        if saved.static is not None and self.weights.static is not None:
             sums = ops.sum(d_inputs, 0)[0]
             d_bottoms[2] = ops.reshape(
-                ops.matmul(sums, self.blobs[2].data), context.bottoms[2].shape
+                ops.matmul(sums, self.weights.static.data), context.bottoms[2].shape
             )
             d_blobs.append(ops.matmul(sums.transpose(), saved.static))
         recalled = ops.reshape(saved.hidden[:-1] * saved.cont, (cont.size, self._units))
@@ -137,16 +171,16 @@ class Recurrent(Layer):
         return [blob.data.view(shape, dense_strides(shape)) for blob in self.state]
 
     def _project(
-        self, ops: Program, bottoms: Sequence[Tensor]
+        self, ops: Program, x: Tensor, static: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Returns the `x`, `static` and `inputs` of `Unrolled`."""
-        steps, streams = bottoms[0].shape[:2]
-        x, static = self._rows(ops, bottoms[0], 2, self.blobs[0]), None
-        sums: Expr = ops.matmul(x, self._turned(ops, self.blobs[0], steps)) + self.blobs[1].data
-        sums = ops.reshape(sums, (steps, streams, self.blobs[1].size))
-        if self._has_static:
-            static = self._rows(ops, bottoms[2], 1, self.blobs[2])
-            sums = sums + ops.matmul(static, self.blobs[2].data.transpose())
+        (steps, streams), weights = x.shape[:2], self.weights
+        x = self._rows(ops, x, 2, weights.input)
+        sums: Expr = ops.matmul(x, self._turned(ops, weights.input, steps)) + weights.bias.data
+        sums = ops.reshape(sums, (steps, streams, weights.bias.size))
+        if static is not None and weights.static is not None:
+            static = self._rows(ops, static, 1, weights.static)
+            sums = sums + ops.matmul(static, weights.static.data.transpose())
         return x, static, ops.map(sums)
 
     def _rows(self, ops: Program, x: Tensor, axis: int, weights: Blob) -> Tensor:

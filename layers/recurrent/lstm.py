@@ -74,7 +74,7 @@ class LSTM(Recurrent):
     state_names = ("h", "c")
 
     def fill(self) -> None:
-        bias, forget_bias = self.blobs[1], self._param.forget_bias
+        bias, forget_bias = self.weights.bias, self.spec.recurrent_param.forget_bias
         is_new = not bias.owner.is_filled
         super().fill()
         if is_new and forget_bias:
@@ -97,8 +97,13 @@ class LSTM(Recurrent):
     ) -> None:
         (d_input, dc), (c_before,) = targets, saved.cells_before
         i, f, o, g = _gates(at(saved.inputs))
-        gradients = _Cell(i, f, o, g, at(c_before), at(saved.cont)).gradients(dc, dh)
+        *d_gates, dc_before = _Cell(i, f, o, g, at(c_before), at(saved.cont)).gradients(dc, dh)
+        gradients = (*map(self.gate_gradient, d_gates), dc_before)
         ops.assign_all(list(zip((*_gates(d_input), dc), gradients, strict=True)))
+
+    def gate_gradient(self, value: Expr) -> Expr:
+        """Return the gradient to pass back for a gate's input. A subclass may clip it."""
+        return value
 
 
 @register("LSTMUnit")

@@ -1,6 +1,7 @@
 """A case or more for each layer of a fork, and trained models in files."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +115,50 @@ _FACES_AND_REGIONS = [
     ),
 ]
 
+
+def _text_recognition():
+    """The losses have one sequence, since for more their gradient is that of the sum."""
+    steps, starts = {"x": normal(5, 2, 3)}, np.float32([[0, 0], [1, 1], [1, 0], [1, 1], [1, 1]])
+    rows = {"x": normal(6, 1, 4), "labels": np.float32([[2, 2, 0, 1]])}
+    columns = {"x": normal(5, 1, 4), "on": starts[:, :1], "labels": np.float32([[2], [0], [-1]])}
+    flat = {"x": normal(10, 3), "on": starts.reshape(10, 1)}
+    dense = "numTransition: 2 growthRate: 3"
+    statistics = tuple(("layer", n) for n in (*range(6, 10), *range(16, 21)))
+    own = partial(Case, in_opencv=False)
+    report = partial(own, differentiable=False)
+    return [
+        own("CtcLoss", "ctc_loss_param { blank_label: 0 }", rows, skip=("labels",)),
+        own("WarpCTCLoss", "ctc_loss_param { blank_index: 2 }", rows, skip=("labels",)),
+        own("CTCLoss", "", columns, skip=("on", "labels")),
+        own("Lstm", "lstm_param { num_output: 4 }", steps),
+        own("Lstm", "lstm_param { num_output: 4 batch_size: 2 }", flat, skip=("on",)),
+        own("Reverse", "reverse_param { axis: 1 }", steps),
+        own("ReverseTime", "", {**steps, "n": np.float32([5, 3])}, skip=("n",)),
+        own("DenseBlock", f"denseblock_param {{ {dense} }}", X, skip=(*statistics, ("layer", 10))),
+        own(
+            "DenseBlock",
+            f"denseblock_param {{ use_BC: true use_dropout: true dropout_amount: 0.2 {dense} }}",
+            X,
+            skip=statistics,
+        ),
+        report("CTCGreedyDecoder", "", {"x": normal(9, 4, 3)}),
+        report(
+            "CTCGreedyDecoder",
+            "ctc_decoder_param { blank_index: 1 }",
+            {**steps, "on": starts},
+            "y cost",
+        ),
+        report("LabelsequenceAccuracy", "", {"x": normal(1, 6, 4), "labels": rows["labels"]}),
+        report(
+            "ContinuationIndicator",
+            "continuation_indicator_param { time_step: 3 batch_size: 2 }",
+            {},
+        ),
+    ]
+
+
 CASES = [
+    *_text_recognition(),
     *_FACES_AND_REGIONS,
     _prior_box(f"min_size: 9 max_size: 20 aspect_ratio: [2, 3, 0.5, 1] clip: false {_VARIANCES}"),
     _prior_box("min_size: [8, 40] aspect_ratio: 2 flip: false step: 11 offset: 0.2 variance: 0.3"),
@@ -207,6 +251,7 @@ def save_model(text, inputs, stem="model"):
             values = normal(*blob.shape, seed=(each.name, index)) / 2
             is_positive = each.spec.type == "BatchNorm" and index in (1, 2)
             is_positive |= each.spec.type == "PSPNetBN" and index == 3
+            is_positive |= each.spec.type == "DenseBlock" and not blob.lr_mult
             net.backend.write(blob.data, np.abs(values) + 0.5 if is_positive else values)
     layers = [replace(each, spec=None) for each in stored_layers(net)]
     write_weights(f"{stem}.caffemodel", "", layers, hdf5=False)

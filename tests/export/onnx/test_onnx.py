@@ -50,6 +50,7 @@ ONLY_FOR_TRAINING = {"Accuracy", "Data", "HDF5Data", "HDF5Output", "ImageData", 
 ONLY_FOR_TRAINING |= {"BoxAnnotatorOHEM", "MarginInnerProduct", "SmoothL1LossOHEM"}
 ONLY_FOR_TRAINING |= {"SoftmaxWithLossOHEM"}
 ONLY_FOR_TRAINING |= {"DenseImageData", "ImageLabelmapData", "ImageSegData", "SegAccuracy"}
+ONLY_FOR_TRAINING |= {"LabelsequenceAccuracy", "SoftmaxWithLossOHEM"}
 
 
 def export(prototxt, weights, *flags):
