@@ -8,6 +8,7 @@ import pytest
 import caffe
 from cupresso.backends.ir.ops import Host
 from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import Tensor
 from cupresso.errors import CupressoError
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import parse_net
@@ -152,7 +153,8 @@ def test_unpooling_puts_values_where_the_maxima_were_with_no_host_step(kernel, b
         gradient[index] = result.top_gradients["y"][tile][is_maximum].item()
     assert_close(result.tops["y"], expected)
     assert_close(result.gradients["other"], gradient)
-    harness.net.record_forward(ops := Program())
+    harness.net.layers[-2].record(ops := Program(), [Tensor.dense(pooled)] * 2)
+    assert harness.net.layers[-2].spec.type == "Upsample"
     assert not any(isinstance(op, Host) for op in ops.ops)
 
 
