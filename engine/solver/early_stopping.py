@@ -10,6 +10,7 @@ from ...protos.prototxt import Parsed
 from ...spelling import did_you_mean
 from ..execution.evaluation import Scores
 from ..net.net import Net
+from .mean_precision import detection_summaries
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def _check(solver: Parsed[pb.SolverParameter], test_nets: Sequence[Net]) -> None
     if name not in sizes:
         hint = did_you_mean(name, sizes) or f" It has {', '.join(sizes) or 'none'}."
         raise CupressoError(f'{place}: test net #{spec.test_net} has no output "{name}".{hint}')
-    if sizes[name] != 1:
+    summaries = detection_summaries(test_nets[spec.test_net], solver.message)
+    if sizes[name] != 1 and name not in summaries:
         message = f'the output "{name}" has {sizes[name]} values, but watch needs a single one.'
         raise CupressoError(f"{place}: {message}")

@@ -4,6 +4,7 @@ import logging
 import math
 
 from ...errors import CupressoError
+from ...layers.forks.ssd.average_precision import AP_VERSIONS
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 from ...protos.prototxt import Parsed
@@ -14,12 +15,17 @@ _MINIMUMS = {
     **dict.fromkeys(("iter_size", "average_loss"), 1),
     **dict.fromkeys(("min_lr", "min_lr_iter", "warmup_iter", "final_momentum_iter"), 0),
 }
+_CHOICES = {"eval_type": ("classification", "detection"), "ap_version": AP_VERSIONS}
 
 
 def check_settings(source: Parsed[pb.SolverParameter]) -> None:
     for name, least in _MINIMUMS.items():
         if (value := getattr(source.message, name)) < least:
             message = f"{name} is {value:g}, but must be at least {least}."
+            raise CupressoError(f"{source.place.child(name)}: {message}")
+    for name, choices in _CHOICES.items():
+        if (value := getattr(source.message, name)) not in choices:
+            message = f'{name} is "{value}", but must be one of {", ".join(choices)}.'
             raise CupressoError(f"{source.place.child(name)}: {message}")
     for name, value in given_fields(source.message).items():
         # An infinite limit is a common way to turn clipping off.

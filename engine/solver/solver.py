@@ -21,6 +21,7 @@ from ..signals import Requests
 from .divergence import check_weights
 from .early_stopping import EarlyStopping
 from .loss_window import LossWindow
+from .mean_precision import detection_summaries
 from .metrics import Metrics
 from .nets import build_test_nets, build_train_net
 from .optimiser import Optimiser
@@ -262,7 +263,7 @@ class Solver:
         self.scores = []
         for number, tester in enumerate(self.testers):
             log.info("Iteration %d, Testing net (#%d)", self.iteration, number)
-            scores = Scores()
+            scores = Scores(detection_summaries(tester.net, self.spec))
             for _ in range(self.spec.test_iter[number]):
                 if self.requests.stop:
                     log.info("Test interrupted.")

@@ -29,6 +29,7 @@ class CaffeFlags(ReadingFlags):
     tf32: bool = flag(False, "On a GPU, multiply on the tensor cores, with 10 bits of mantissa.")
     iterations: int = flag(50, "How many batches to run (test, time).")
     plan: bool = flag(False, "Print the program and its fused plan, and time nothing (time).")
+    ap_version: str = flag("Integral", "How mAP is measured: also MaxIntegral or 11point (test).")
     phase: str = flag("", "TRAIN or TEST (time).")
     level: int | None = flag(None, "The net's level.")
     stage: str = flag("", "The net's stages, separated by commas.")

@@ -7,22 +7,30 @@ from ...engine.execution.executor import Executor
 from ...engine.execution.stages import Request
 from ...engine.log import progress_bar
 from ...engine.net.weights import load_weights
+from ...engine.solver.mean_precision import detection_summaries
+from ...errors import CupressoError
+from ...layers.forks.ssd.average_precision import AP_VERSIONS
 from ...protos import caffe_pb2 as pb
 from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("model", "weights", "gpu", "cpu", "tf32", "iterations", "level", "stage")
+FLAGS = ("model", "weights", "gpu", "cpu", "tf32", "iterations", "level", "stage", "ap_version")
 
 
 def run(flags: CaffeFlags) -> None:
     weights, batches = flags.require("weights", "the weights to score"), flags.batches()
+    if flags.ap_version not in AP_VERSIONS:
+        raise CupressoError(
+            f'--ap_version is "{flags.ap_version}", but must be one of {", ".join(AP_VERSIONS)}.'
+        )
     net = flags.build_net("the net to score", pb.TEST)
     load_weights([net], weights)
     net.fill()
 
     log.info("Running for %d iterations.", batches)
-    tester, scores = Executor(net), Scores()
+    tester = Executor(net)
+    scores = Scores(detection_summaries(net, pb.SolverParameter(ap_version=flags.ap_version)))
     request = Request(tester.layers, constants=tester.weights)
     with progress_bar(batches) as bar:
         for batch in range(batches):
