@@ -123,6 +123,22 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
+class _WarnOfFilesOnce(logging.Filter):
+    """A solver reads one file for its training net and again for each test net."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("cupresso.protos"):
+            return True
+        is_new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return is_new
+
+
 def _add(handler: logging.Handler) -> None:
+    handler.addFilter(_WarnOfFilesOnce())
     handler.setFormatter(_GlogFormatter())
     _LOGGER.addHandler(handler)

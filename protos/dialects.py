@@ -45,15 +45,35 @@ FIELD_SPELLINGS: dict[str, str] = {
 
 IGNORED_SETTINGS: tuple[str, ...] = (
     "engine",
-    "convolution_param.cudnn_math_override",
+    "cudnn_math_override",
     "convolution_param.conv_algos_override",
     "convolution_param.cudnn_convolution_algo_seeker",
     "denseblock_param.gpuIdx",
     "denseblock_param.workspace_MB",
     "denseblock_param.BC_ultra_space_efficient",
+    "convolution_param.conv_algorithm",
+    "default_conv_algos_override",
+    "default_cudnn_math_override",
+    *(
+        f"{scope}{direction}_{what}"
+        for scope in ("default_", "layer.")
+        for direction in ("forward", "backward")
+        for what in ("type", "math")
+    ),
+    "global_grad_scale",
+    "global_grad_scale_adaptive",
+    "solver_data_type",
+    "layer.device",
+    "reduce_buckets",
+    "eltwise_mem_sharing",
+    "reduced_memory_inference",
+    "transform_param.use_gpu_transform",
+    "data_param.parser_threads",
+    "data_param.threads",
+    "image_data_param.threads",
 )
 """Fields that only choose a kernel, a precision or a device, as "block.field" or, for any block,
-"field". Where the schema lacks the field or its value, it is dropped with one warning a file."""
+"field". They are dropped with one warning a file, except for Caffe's own values of `engine`."""
 
 MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "Normalize": settle_normalize,

@@ -21,24 +21,31 @@ user_classes: dict[str, type] = {}
 """The class that a user has registered for a type. Such layers are read as they were written."""
 
 
-def cut_foreign_fields(text: str, is_foreign: Callable[[str], bool]) -> tuple[str, dict[int, str]]:
-    """The text without them, and what was cut from each such layer, by the layer's number.
+def set_aside_foreign_fields(text: str, is_foreign: Callable[[str], bool]) -> str:
+    """The text with those layers' settings quoted in `unknown_fields`. Lines stay in place.
 
-    All its blocks of settings go, since a fork may have changed even those that Caffe has.
+    All their blocks of settings go, since a fork may have changed even those that Caffe has.
     """
-    root, pieces, done, cut = outline(text), [], 0, dict[int, str]()
-    layers = [entry for entry in root.children if entry.name == "layer" and not entry.empty_list]
-    for number, layer in enumerate(layers):
-        kind = layer_type(layer)
-        if layer.end is None or not kind or not is_foreign(kind):
+    root, pieces, done = outline(text), [], 0
+    nets = [root, *(entry for entry in root.children if entry.name.endswith("net_param"))]
+    layers = [entry for net in nets for entry in net.children if layer_type(entry)]
+    for layer in sorted(layers, key=lambda entry: entry.start):
+        if layer.end is None or not is_foreign(layer_type(layer)):
             continue
+        settings = ""
         for entry, stop in layer.spans(len(text)):
-            if entry.name in _COMMON:
+            if entry.name == "unknown_fields":  # NetSpec has written some already.
+                settings += f"{_scalar(entry.value)}\n"
+            elif entry.name not in _COMMON:
+                settings += f"{text[entry.start : stop]}\n"
+            else:
                 continue
-            start = entry.start
-            pieces += [text[done:start], "\n" * text.count("\n", start, stop)]
-            cut[number], done = f"{cut.get(number, '')}{text[start:stop]}\n", stop
-    return "".join([*pieces, text[done:]]), cut
+            pieces += [text[done : entry.start], "\n" * text.count("\n", entry.start, stop)]
+            done = stop
+        if settings:
+            pieces += [text[done : layer.end - 1], " ", as_text("unknown_fields", settings)]
+            done = layer.end - 1
+    return "".join([*pieces, text[done:]])
 
 
 def fields_of(spec: pb.LayerParameter) -> dict[str, Any]:
@@ -78,7 +85,7 @@ def as_text(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         return f"{name} {{ {' '.join(as_text(*item) for item in value.items())} }}"
     if isinstance(value, str):
-        return f'{name}: "{text_encoding.CEscape(value.encode(), as_utf8=False)}"'
+        return f'{name}: "{text_encoding.CEscape(value.encode(errors="replace"), as_utf8=False)}"'
     if isinstance(value, bool | int | float):
         return f"{name}: {str(value).lower()}"
     raise TypeError(f"{name} takes numbers, strings, lists and dicts, but got {value!r}.")

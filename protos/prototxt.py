@@ -6,6 +6,7 @@ Old files come back in today's form.
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -19,7 +20,7 @@ from ..files import StrPath, read_file
 from . import caffe_pb2 as pb
 from .checkout import adopted_checkout
 from .diagnosis import Fault
-from .foreign import cut_foreign_fields, refuse_old_types, user_classes
+from .foreign import refuse_old_types, set_aside_foreign_fields, user_classes
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import SourceLocation
@@ -63,6 +64,13 @@ def read_net(
     return net
 
 
+def read_net_as_written(path: StrPath) -> Parsed[pb.NetParameter]:
+    """In today's syntax, but with its fork's own names, so that the fork can still read it."""
+    net = read_message(path, pb.NetParameter())
+    upgrade_net(net.message, net.place)
+    return net
+
+
 def read_solver(path: StrPath) -> Parsed[pb.SolverParameter]:
     solver = parse_solver(_read_text(path), str(path), adopted_checkout(path))
     if solver.message.paths_from_file and solver.message.net:
@@ -84,17 +92,7 @@ def parse_net(
     """
     own = {*own_types, *user_classes}
     known = None if known_types is None else {*known_types, *translated_types(), *own}
-    schema = pb.NetParameter.DESCRIPTOR
-    text = translate_fields(_normalised(text, name), name, schema, own)
-    try:
-        net = _parse(text, name, pb.NetParameter())
-    except CupressoError:
-        text, cut = cut_foreign_fields(
-            text, lambda kind: kind in own or (known is not None and kind not in known)
-        )
-        net = _parse_or_list_unknown(text, name, pb.NetParameter(), known)
-        for number, fields in cut.items():
-            net.message.layer[number].unknown_fields += fields
+    net = _parse_any_fork(text, name, pb.NetParameter(), known, own)
     upgrade_net(net.message, net.place)
     translate_layers(net.message, net.place, own, checkout)
     return net
@@ -103,9 +101,7 @@ def parse_net(
 def parse_solver(
     text: str, name: str = "<solver>", checkout: Path | None = None
 ) -> Parsed[pb.SolverParameter]:
-    schema = pb.SolverParameter.DESCRIPTOR
-    text = translate_fields(_normalised(text, name), name, schema, user_classes)
-    solver = _parse_or_list_unknown(text, name, pb.SolverParameter(), None)
+    solver = _parse_any_fork(text, name, pb.SolverParameter(), None, user_classes)
     upgrade_solver(solver.message, solver.place)
     for net, place in inline_nets(solver.message, solver.place):
         translate_layers(net, place, user_classes, checkout)
@@ -156,14 +152,22 @@ def _normalised(text: str, name: str) -> str:
     return _DIALECT.sub(lambda match: _translate(match, name), text)
 
 
-def _parse_or_list_unknown(
-    text: str, name: str, message: MessageT, known_types: Collection[str] | None
+def _parse_any_fork(
+    text: str, name: str, message: MessageT, known: Collection[str] | None, own: Collection[str]
 ) -> Parsed[MessageT]:
-    try:
+    """Reads forks' spellings, and sets aside the fields of layers that are not built in."""
+    schema = cast(Descriptor, message.DESCRIPTOR)
+    text = translate_fields(_normalised(text, name), name, schema, own)
+    with suppress(CupressoError):
         return _parse(text, name, message)
+    text = set_aside_foreign_fields(
+        text, lambda kind: kind in own or (known is not None and kind not in known)
+    )
+    try:
+        return _parse(text, name, type(message)())
     except CupressoError as error:
-        summary = list_unknown(text, cast(Descriptor, message.DESCRIPTOR), known_types)
-        if known_types is not None:
+        summary = list_unknown(text, schema, known)
+        if known is not None:
             refuse_old_types(text, name, summary)
         raise CupressoError(f"{error}{summary}") from None
 

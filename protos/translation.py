@@ -18,6 +18,8 @@ from .place import SourceLocation
 
 log = logging.getLogger(__name__)
 
+_CAFFES_ENGINES = ("DEFAULT", "CAFFE", "CUDNN", "0", "1", "2")
+
 _chosen: frozenset[str] = frozenset()
 _checkout: Path | None = None
 
@@ -99,10 +101,8 @@ def _edits(
             continue
         name = our_spelling(block_name, entry.name)
         field = schema.fields_by_name.get(name)
-        is_understood = field is not None and (
-            field.enum_type is None or entry.value in field.enum_type.values_by_name
-        )
-        if not is_understood and is_ignored(block_name, entry.name):
+        is_caffes = name == "engine" and field is not None and entry.value in _CAFFES_ENGINES
+        if not is_caffes and is_ignored(block_name, entry.name):
             yield entry, stop, ""
             continue
         # The later elements of a list are entries too, but start at their values.

@@ -9,6 +9,7 @@ from ..formats.outputs import refuse_foreign_file
 from ..layers.core.registry import layer_types
 from ..protos import caffe_pb2 as pb
 from ..protos.prototxt import read_net
+from ..protos.translation import translated_types
 from .entry import run_tool
 from .flags import refuse_overwriting
 
@@ -32,7 +33,7 @@ def _draw(argv: list[str]) -> None:
     parser.add_argument("--phase", default="ALL", choices=_PHASES, help="Whose layers to draw.")
     parser.add_argument("--display_lrm", action="store_true", help="Show each layer's lr_mult.")
     flags = parser.parse_args(argv)
-    net = read_net(flags.input_net_proto_file, layer_types()).message
+    net = read_net(flags.input_net_proto_file, layer_types(), translated_types()).message
     print(f"Drawing net to {flags.output_image_file}")
     options = Options(flags.rankdir, _PHASES[flags.phase], flags.display_lrm)
     picture = picture_for(net, flags.output_image_file, options)

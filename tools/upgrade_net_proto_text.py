@@ -1,6 +1,6 @@
 """upgrade_net_proto_text: a net prototxt of any age, written out in today's form."""
 
-from ..protos.prototxt import read_net
+from ..protos.prototxt import read_net_as_written
 from .upgrading import run_upgrade
 
 
@@ -9,4 +9,4 @@ def main() -> int:
 
 
 def _upgraded(path: str) -> bytes:
-    return str(read_net(path).message).encode()
+    return str(read_net_as_written(path).message).encode()

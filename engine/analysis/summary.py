@@ -51,7 +51,7 @@ def summarize(
 ) -> NetSummary:
     """`sample` is the shape of one record, for a data layer whose source is missing."""
     declarations = select_layers(source, state)
-    check_types(declarations)
+    check_types(declarations, source.message)
     message, unknown, kept = pb.NetParameter(), set[str](), list[Declaration]()
     message.CopyFrom(source.message)
     for each in declarations:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from ...backends.ir.program import Program
@@ -101,12 +101,14 @@ def layer_class(kind: str) -> type[Layer]:
     return Registered if kind in user_classes else layer_types()[kind]
 
 
-def check_types(declarations: Sequence[Declaration]) -> None:
+def check_types(declarations: Sequence[Declaration], net: pb.NetParameter) -> None:
+    """If a type of these layers is unknown, the error lists those of the net's other phases too."""
     known = {*layer_types(), *user_classes}
     unknown = [layer for layer in declarations if layer.spec.type not in known]
     if not unknown:
         return
-    first, *others = dict.fromkeys(layer.spec.type for layer in unknown)
+    in_any_phase = [spec.type for spec in net.layer if spec.type and spec.type not in known]
+    first, *others = dict.fromkeys([unknown[0].spec.type, *in_any_phase])
     hint = did_you_mean(first, sorted(known))
     message = f'unknown layer type "{first}".{hint}'
     if others:
@@ -137,18 +139,8 @@ def _check_declaration(layer: Layer) -> None:
             and not isinstance(layer, Registered)
         ):
             layer.warn(f"{name} has no effect on a {spec.type} layer.", name)
-    warn_of_precision(spec, layer.warn)
     if spec.loss_param.class_weight and spec.type != "SoftmaxWithLoss":
         raise layer.error("only SoftmaxWithLoss takes class_weight.", "loss_param")
-
-
-def warn_of_precision(
-    spec: pb.NetParameter | pb.LayerParameter, warn: Callable[[str, str], None]
-) -> None:
-    for name in given_fields(spec):
-        if name.endswith(("ward_type", "ward_math")) or name.startswith("global_grad_scale"):
-            warn("NVCaffe's precision settings have no effect. All is float32.", name)
-            return
 
 
 def _log_connections(layer: Layer) -> None:

@@ -32,7 +32,7 @@ class Deployment:
                 _memory_as_input(spec, {name for x in source.message.layer for name in x.bottom})
         _add_missing_input(source)
         declarations = select_layers(source, self._state)
-        check_types(declarations)
+        check_types(declarations, source.message)
         self.layers = [each.spec for each in declarations if each.spec.type != "Input"]
         self.inputs: dict[str, Shape | None] = {}  # with the shape that the file gives, if any
         for each in declarations:

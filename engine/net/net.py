@@ -12,7 +12,7 @@ from ...layers.core.layer import Layer
 from ...layers.data.source import Source
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
-from .builder import AUTOMATIC, assemble, check_types, warn_of_precision
+from .builder import AUTOMATIC, assemble, check_types
 from .graph import mark_backward
 from .layer_selection import select_layers
 from .splits import insert_splits
@@ -34,11 +34,8 @@ class Net:
         self.context = Context(run, share or Shard())
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
-        warn_of_precision(
-            source.message, lambda fact, x: log.warning("%s: %s", self.place.child(x), fact)
-        )
         declarations = select_layers(source, state)
-        check_types(declarations)
+        check_types(declarations, source.message)
         declarations = insert_splits(declarations)
         if not declarations:
             phase = pb.Phase.Name(state.phase)

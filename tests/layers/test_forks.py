@@ -202,7 +202,7 @@ def test_proposal_drops_small_regions_only_if_asked(folder):
 def test_precision_settings_only_draw_a_warning(caplog):
     text = "default_forward_type: FLOAT16 " + layer("ReLU", "forward_math: FLOAT16")
     assert_close(run_layers(text, X).tops["y"], X["x"].clip(0))
-    assert caplog.text.count("precision settings have no effect") == 2
+    assert caplog.text.count("ignoring default_forward_type, forward_math") == 1
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from cupresso.errors import CupressoError
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos import prototxt
+from cupresso.protos.dialects import FIELD_SPELLINGS, IGNORED_SETTINGS
 from cupresso.protos.place import SourceLocation
 from cupresso.protos.prototxt import parse_net, parse_solver, read_net, read_solver
 
@@ -184,6 +185,7 @@ def test_every_cut_or_gap_in_a_net_parses_or_is_refused_with_a_line():
 def test_corpus_parses_wherever_caffe_does_and_fails_on_the_same_line():
     entries, kinds = corpus_entries(), pb.DESCRIPTOR.message_types_by_name.values()
     fields = {name for kind in kinds for name in kind.fields_by_name}
+    fields |= {path.rpartition(".")[2] for path in (*IGNORED_SETTINGS, *FIELD_SPELLINGS)}
     assert len(entries) > 200
     for entry in entries:
         read = read_solver if entry["kind"] == "solver" else read_net

@@ -124,6 +124,18 @@ def test_one_error_lists_every_unknown_type_and_field():
     ) in str(error.value)
 
 
+def test_the_error_lists_the_unknown_types_of_the_other_phase_too():
+    with pytest.raises(caffe.CupressoError, match=r'type "Odd". Also unknown: Score\.'):
+        net_of(layer("Score", "include { phase: TEST }") + layer("Odd"))
+
+
+def test_a_net_inside_a_solver_may_have_registered_types():
+    caffe.register_layer("Total", Total)
+    net = input_layers({"x": (3,)}) + layer("Total", "total_param { a: 1 }")
+    Path("solver.prototxt").write_text(f'base_lr: 1 lr_policy: "fixed" net_param {{ {net} }}')
+    assert caffe.get_solver("solver.prototxt").net.layers[1].fields == {"total_param": {"a": 1}}
+
+
 def test_net_spec_puts_a_setting_in_caffes_block_where_a_fork_reuses_the_message():
     (_, relu) = layers.ReLU(layers.Input(), negative_slope=0.5).to_proto().layer
     assert relu.relu_param.negative_slope == 0.5
