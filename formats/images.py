@@ -58,17 +58,22 @@ def read_encoded(path: StrPath) -> bytes:
     return read_file(path, MAX_PROTO_BYTES - 64)  # It has to fit into a Datum.
 
 
-def decode_image(content: bytes, channels: Channels, name: str = "an encoded record") -> Pixels:
-    """Decode an image file's content. `name` is used in error messages."""
+def decode_image(
+    content: bytes, channels: Channels, name: str = "an encoded record", upright: bool = True
+) -> Pixels:
+    """Decode an image file's content. `name` is used in error messages.
+
+    With `upright` false, the EXIF orientation is ignored.
+    """
     from PIL import UnidentifiedImageError
 
     try:
         try:
-            return _decode(content, channels)
+            return _decode(content, channels, upright)
         except (OSError, ValueError, SyntaxError):
             if (mended := mend(content)) == content:
                 raise
-            return _decode(mended, channels)
+            return _decode(mended, channels, upright)
     except UnidentifiedImageError as error:
         fact = "is not a JPEG, PNG, BMP, TIFF or other known image" if content else "is empty"
         raise CupressoError(f"{name} {fact}.") from error
@@ -78,7 +83,7 @@ def decode_image(content: bytes, channels: Channels, name: str = "an encoded rec
         raise CupressoError(f"{name} cannot be decoded: {str(error).rstrip('.')}.") from error
 
 
-def _decode(content: bytes, channels: Channels) -> Pixels:
+def _decode(content: bytes, channels: Channels, upright: bool) -> Pixels:
     from PIL import Image
 
     with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
@@ -86,7 +91,20 @@ def _decode(content: bytes, channels: Channels) -> Pixels:
             image.draft("L", None)  # A JPEG's own luma, which has not been through RGB.
         image.load()
         pixels = _pixels(image, channels)
-        return pixels if channels is Channels.STORED else _upright(pixels, _orientation(image))
+        if channels is Channels.STORED or not upright:
+            return pixels
+        return _upright(pixels, _orientation(image))
+
+
+def is_turned(content: bytes) -> bool:
+    """Whether the file's EXIF says to turn or flip the image."""
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            return _orientation(image) in range(2, 9)
+    except OSError:  # The file can be decoded only once it has been mended.
+        return False
 
 
 def _orientation(image: Image.Image) -> object:
@@ -107,14 +125,23 @@ def _upright(pixels: Pixels, orientation: object) -> Pixels:
     return np.ascontiguousarray(pixels)
 
 
-def encode_image(pixels: Pixels, extension: str) -> bytes:
+def encode_image(pixels: Pixels, extension: str, **options: Any) -> bytes:
     """Encode a grey or BGR image as a file's content. `extension` is a key of ENCODINGS."""
     from PIL import Image
 
     bands = [Image.fromarray(plane) for plane in pixels[::-1]]
     content = io.BytesIO()
-    Image.merge("L" if len(bands) == 1 else "RGB", bands).save(content, **ENCODINGS[extension])
+    Image.merge("L" if len(bands) == 1 else "RGB", bands).save(
+        content, **ENCODINGS[extension] | options
+    )
     return content.getvalue()
+
+
+def saturate(values: NDArray[Any]) -> Pixels:
+    """Rounds to the nearest byte, as OpenCV does. `values` may be overwritten."""
+    if values.dtype.kind == "f":
+        np.rint(values, out=values)
+    return values.clip(0, 255, out=values).astype(np.uint8)
 
 
 def resize(

@@ -32,7 +32,7 @@ class BadRecord(CupressoError):
 def decode_datum(raw: bytes) -> tuple[Image, int]:
     """Return the image, which may be read-only, and its label."""
     (datum,) = _parse([raw])
-    return _image(datum, raw, Channels.STORED), datum.label
+    return image_of(datum, raw, Channels.STORED), datum.label
 
 
 def count_labels(raw: bytes) -> int:
@@ -75,7 +75,7 @@ def _decode_batch(
     datums = _parse(raws)
     labels = np.array([_labels(raw, label_count) for raw in raws], np.float32)
     each = decode_all if datums[0].encoded else map
-    images = list(each(lambda n: _image(datums[n], raws[n], channels), range(len(raws))))
+    images = list(each(lambda n: image_of(datums[n], raws[n], channels), range(len(raws))))
     alike = len({(image.shape, image.dtype) for image in images}) == 1
     return (np.stack(images) if alike else images), labels
 
@@ -101,7 +101,7 @@ def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] 
     (first,) = _parse(raws[:1])
     if first.encoded or not first.data:
         return None
-    image = _image(first, raws[0], Channels.STORED)
+    image = image_of(first, raws[0], Channels.STORED)
     bare = pb.Datum(
         channels=first.channels, height=first.height, width=first.width, data=first.data
     )
@@ -148,7 +148,8 @@ def _parse(raws: Sequence[bytes]) -> list[pb.Datum]:
         raise _not_a_datum() from error
 
 
-def _image(datum: pb.Datum, raw: bytes, channels: Channels) -> Image:
+def image_of(datum: pb.Datum, raw: bytes, channels: Channels) -> Image:
+    """`raw` is the serialised Datum, from which floats are read faster than from `datum`."""
     if datum.encoded:
         return decode_image(datum.data, channels)
     shape = (datum.channels, datum.height, datum.width)

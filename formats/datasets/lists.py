@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...errors import CupressoError
 from ...files import StrPath, read_file, unreadable
-from ..images import read_encoded
+from ..images import ENCODINGS, read_encoded
 from ..models.file_type import MAX_PROTO_BYTES
 from ..stamps import changed
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # Spreadsheets and NumPy write a whole number as 3.0.
 _LABEL = re.compile(r"([+-]?[0-9]{1,10})(?:\.0*)?")
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}")
+_IMAGE_ENDING = re.compile(rf"\.(?:{'|'.join(ENCODINGS)})(?=\s|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,17 @@ class ListedImage:
     line: int
 
 
-def read_text(path: StrPath, expected: str) -> str:
+@dataclass(frozen=True, slots=True)
+class ListedPair:
+    name: str
+    partner: str  # what follows the name on its line, such as an annotation file; may be empty
+    line: int
+
+
+ListedFile = ListedImage | ListedPair
+
+
+def read_text(path: StrPath, expected: str, may_be_empty: bool = False) -> str:
     """Read a list's text with Unix line ends, decoding it as the system decodes file names."""
     try:
         text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
@@ -41,7 +52,7 @@ def read_text(path: StrPath, expected: str) -> str:
             f"{path}: expected {expected}, but this is a binary or UTF-16 file. "
             "Give a text file, saved as UTF-8."
         )
-    if not text.strip():
+    if not text.strip() and not may_be_empty:
         raise CupressoError(f"{path}: expected {expected}, but the file is empty.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -49,7 +60,7 @@ def read_text(path: StrPath, expected: str) -> str:
 def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
     """Return (line number, path) pairs. As in Caffe, a line may hold several paths."""
     found = []
-    for line, text in _lines(path, expected):
+    for line, text in numbered_lines(path, expected):
         words = text.split()
         is_several = not os.path.exists(text) and os.path.exists(words[0])
         found += [(line, name) for name in (words if is_several else [text])]
@@ -58,7 +69,7 @@ def read_paths(path: StrPath, expected: str) -> list[tuple[int, str]]:
 
 def read_image_list(path: StrPath) -> list[ListedImage]:
     """Read lines that each hold a file name, which may contain spaces, and a label or several."""
-    lines = _lines(path, "a list of images and labels")
+    lines = numbered_lines(path, "a list of images and labels")
     if not any(text[-1].isdigit() and len(text.split()) > 1 for _, text in lines):
         log.warning("%s gives no label after a space, so every image has label 0.", path)
         return [ListedImage(text, 0, line) for line, text in lines]
@@ -70,7 +81,7 @@ def read_image_list(path: StrPath) -> list[ListedImage]:
                 f'"{text[:200]}". Pad short sequences with the blank label.'
             )
         name, *words = text.rsplit(maxsplit=count)
-        labels = tuple(label for label in map(_parse_label, words) if label is not None)
+        labels = tuple(label for label in map(whole_number, words) if label is not None)
         if len(labels) != count:
             raise CupressoError(
                 f"{path}:{line}: expected a file name, a space and a whole number as its label, "
@@ -93,8 +104,19 @@ def _count_labels(text: str) -> int:
     return 1
 
 
-def _parse_label(word: str) -> int | None:
-    match = _LABEL.fullmatch(word)
+def read_pairs(path: StrPath, expected: str) -> list[ListedPair]:
+    """Lines of a name and one more field. Both may hold spaces if the name is an image's."""
+    pairs = []
+    for line, text in numbered_lines(path, expected):
+        ending = _IMAGE_ENDING.search(text)
+        fields = (text[: ending.end()], text[ending.end() :]) if ending else text.rsplit(maxsplit=1)
+        pairs.append(ListedPair(fields[0], "".join(fields[1:]).strip(), line))
+    return pairs
+
+
+def whole_number(text: str) -> int | None:
+    """None unless the text is a 32-bit integer."""
+    match = _LABEL.fullmatch(text)
     return int(match[1]) if match and -(1 << 31) <= int(match[1]) < 1 << 31 else None
 
 
@@ -153,6 +175,9 @@ def fingerprint(*facts: object) -> bytes:
     return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
 
 
-def _lines(path: StrPath, expected: str) -> list[tuple[int, str]]:
-    lines = map(str.strip, read_text(path, expected).split("\n"))
+def numbered_lines(
+    path: StrPath, expected: str, may_be_empty: bool = False
+) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each after its number."""
+    lines = map(str.strip, read_text(path, expected, may_be_empty).split("\n"))
     return [(number, text) for number, text in enumerate(lines, start=1) if text]

@@ -1,6 +1,6 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,13 +35,13 @@ class Data(ImageStream):
 
     top_count = Count(1, 2)
     block = "data_param"
-    settings = (block, "transform_param")
+    settings: ClassVar[tuple[str, ...]] = (block, "transform_param")
 
     def open(self) -> None:
         param = self.spec.data_param
         if param.rand_skip:
             self.warn("rand_skip has no effect on a Data layer.", self.block, "rand_skip")
-        self._channels = self._forced_channels()
+        self.channels = self._forced_channels()
         with self.blaming_source():
             backend = param.backend if param.HasField("backend") else None
             self._database = open_database(self.source, backend)
@@ -54,10 +54,16 @@ class Data(ImageStream):
             start = self._index.keys([0])[0] if self._index else None
             records, _ = self._database.read(start, 1)
             self._label_count = count_labels(records[0])
-            images, _ = self._decode(records, partial(self._name_after, start))
-        self.shape_like(images[0], self._label_count)
+        self.shape_like_record(records[0], partial(self._name_after, start))
         self._resident: DeviceDataset | None = None
-        self._may_move_in = self.backend.has_device_memory and self._label_count == 1
+        self._may_move_in = (
+            self.backend.has_device_memory and self._label_count == 1 and not self.augments
+        )
+
+    def shape_like_record(self, record: bytes, name: Namer) -> None:
+        with self.blaming_source():
+            images, _ = self._decode([record], name)
+        self.shape_like(images[0], self._label_count)
 
     def load(self) -> None:
         if self._may_move_in:  # Not before, since a net may be built and never run.
@@ -73,7 +79,7 @@ class Data(ImageStream):
         if self._index is None:
             with self.blaming_source():
                 records, key = self._database.read(position.key, self.batch_size)
-            return self._batch(records, position, partial(self._name_after, position.key)), key
+            return self.make_batch(records, position, partial(self._name_after, position.key)), key
         total, share = len(self._index), self.context.share
         numbers = self.record_numbers(position.records, total, self.spec.data_param.shuffle)
         # A run that goes by keys may resume from here.
@@ -88,7 +94,9 @@ class Data(ImageStream):
             ), key
         with self.blaming_source():
             records = self._index.values(numbers)
-        return self._batch(records, position, partial(self._name_among, self._index, numbers)), key
+        return self.make_batch(
+            records, position, partial(self._name_among, self._index, numbers)
+        ), key
 
     def stage(self, batch: Labelled) -> None:
         if self._resident:
@@ -109,14 +117,14 @@ class Data(ImageStream):
         numbers = self.record_numbers(taken, len(index), self.spec.data_param.shuffle)
         return self._name_among(index, numbers, number)
 
-    def _batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
+    def make_batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
         with self.blaming_source():
             images, labels = self._decode(records, name)
         return self.cut(images, position, name), labels
 
     def _decode(self, records: list[bytes], name: Namer) -> tuple[Images, NDArray[np.float32]]:
         try:
-            return decode_batch(records, self._channels, self._label_count)
+            return decode_batch(records, self.channels, self._label_count)
         except BadRecord as error:
             raise CupressoError(f"{name(error.number)}: {error}") from error
 

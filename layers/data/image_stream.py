@@ -1,7 +1,7 @@
 """What Data and ImageData share: labelled images that go through transform_param."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +29,14 @@ def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
 
 class ImageStream(Stream[Labelled]):
     own_draws = 0  # from Caffe's generator, beyond those of every such layer
+    augments: ClassVar[bool] = False  # whether it applies the SSD fork's part of transform_param
 
     def shape_like(self, first: NDArray[Any], label_count: int = 1) -> None:
         """Makes `inputs` for a batch of images like the first."""
         warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
+        for name in given_fields(self.spec.transform_param):
+            if name.endswith("_param") and not self.augments:
+                raise self.error(f"only AnnotatedData applies {name}.", "transform_param", name)
         self.first_shape = first.shape
         self.transform = Transform(self)
         cut = self.transform.cut([first], 0).repeated(self.batch_size)

@@ -67,14 +67,17 @@ class Transform:
         self._mean = transform_mean(layer)
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
         self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
-        self._moves_pixels = bool(param.crop_size or param.mirror or param.pad)
+        self._crop = (param.crop_size or param.crop_h, param.crop_size or param.crop_w)
+        if any(self._crop) and not all(self._crop):
+            raise layer.error("give both crop_h and crop_w, or neither.", _BLOCK)
+        self._moves_pixels = bool(any(self._crop) or param.mirror or param.pad)
         self._moves_mean = param.HasField("mean_file") and self._moves_pixels
         # With no mean, the host's zeros stay zeros.
         self._masks_padding = bool(param.pad) and self._mean is not None
 
     @property
     def is_random(self) -> bool:
-        return self._param.mirror or bool(self._layer.is_training and self._param.crop_size)
+        return self._param.mirror or (self._layer.is_training and any(self._crop))
 
     def cut(self, images: Images, number: int) -> CroppedBatch:
         """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
@@ -91,7 +94,7 @@ class Transform:
 
         sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
         shape = self._output_shape(shapes[0])
-        corners, steps = self._choose(sizes, shape, number)
+        corners, steps = self.choose(sizes, shape, number)
         return CroppedBatch(
             _cut_at(images, sizes, corners, steps, shape), _origins(sizes, corners, steps, shape)
         )
@@ -99,7 +102,7 @@ class Transform:
     def origins(self, whole: Shape, count: int, number: int) -> NDArray[np.int32]:
         """As `cut` would choose them for `count` images of the shape `whole`."""
         sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
-        return _origins(sizes, *self._choose(sizes, shape, number), shape)
+        return _origins(sizes, *self.choose(sizes, shape, number), shape)
 
     def places(self, whole: Shape, origins: Tensor) -> Expr:
         """Where in its image's plane each pixel of the batch comes from."""
@@ -107,7 +110,7 @@ class Transform:
         first, step, *_ = _columns(origins)
         return first + positions_along(shape, 2) * whole[2] + positions_along(shape, 3) * step
 
-    def _choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
+    def choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
         """The corner of each crop, and its step along x."""
         param, layer = self._param, self._layer
         room = sizes + 2 * param.pad - shape[1:]
@@ -168,7 +171,10 @@ class Transform:
             size = f"{padded[1]} by {padded[2]}{' with its padding' if param.pad else ''}"
             message = f"crop_size is {param.crop_size}, but an image is only {size}."
             raise layer.error(message, _BLOCK, "crop_size")
-        return (channels, param.crop_size, param.crop_size) if param.crop_size else padded
+        if self._crop[0] > padded[1] or self._crop[1] > padded[2]:
+            crop = f"crop_h and crop_w are {param.crop_h} and {param.crop_w}"
+            raise layer.error(f"{crop}, but an image is only {padded[1]} by {padded[2]}.", _BLOCK)
+        return (channels, *self._crop) if any(self._crop) else padded
 
 
 def _columns(origins: Tensor) -> list[Tensor]:

@@ -70,6 +70,7 @@ def write_sources():
     """Writes the files of one layer of each type that reads any, and returns those layers."""
     datum = pb.Datum(channels=1, height=4, width=4, data=bytes(16))
     write_database("db", [(b"0", datum.SerializeToString())], LMDB)
+    write_database("annotated", [(b"0", pb.AnnotatedDatum(datum=datum).SerializeToString())], LMDB)
     with h5py.File("rows.h5", "w") as file:
         file["a"], file["b"] = normal(2, 3), normal(2)
     Path("tables.txt").write_text("rows.h5\n")
@@ -81,6 +82,7 @@ def write_sources():
     crop = "transform_param { crop_size: 3 pad: 1 mean_value: 1 }"
     settings = {
         "Data": f'data_param {{ source: "db" batch_size: 2 }} {crop}',
+        "AnnotatedData": f'data_param {{ source: "annotated" batch_size: 2 }} {crop}',
         "ImageData": f'image_data_param {{ source: "list.txt" batch_size: 2 }} {crop}',
         "DenseImageData": f"dense_image_data_param {{ {pairs} }}",
         "ImageLabelmapData": f"image_data_param {{ {pairs} }}",

@@ -16,6 +16,12 @@ def save_bgr(path, pixels, **options):
     Image.fromarray(np.moveaxis(pixels[::-1], 0, 2)).save(path, **options)
 
 
+def with_opencv(function, pixels, *arguments, **options):
+    """Calls a function that takes and gives (H, W, C) on `pixels` of shape (C, H, W)."""
+    result = function(np.ascontiguousarray(np.moveaxis(pixels, 0, 2)), *arguments, **options)
+    return np.moveaxis(np.atleast_3d(result), 2, 0)
+
+
 def write_list(count, shape=(3, 6, 8)):
     """list.txt and its PNG files, in which image n has label n. Returns the pixels."""
     images = noise(count, *shape)

@@ -1,0 +1,57 @@
+"""The SSD fork's label maps, and the lists of class names that they are made from."""
+
+import re
+
+from ...errors import CupressoError
+from ...files import StrPath
+from ...protos import caffe_pb2 as pb
+from ...protos.prototxt import read_message
+from .lists import numbered_lines, whole_number
+
+
+def read_labels(path: StrPath, refuse_repeats: bool) -> dict[str, int]:
+    """Each class's label by its name. Of two items with one name, the later counts."""
+    parsed = read_message(path, pb.LabelMap())
+    labels: dict[str, int] = {}
+    for number, item in enumerate(parsed.message.item):
+        place = parsed.place.child("item", number)
+        if not item.HasField("name") or not item.HasField("label") or item.label < 0:
+            raise CupressoError(f"{place}: an item needs a name, and a label of 0 or more.")
+        if refuse_repeats and item.name in labels:
+            raise CupressoError(f'{place}: an earlier item has the name "{item.name}" too.')
+        labels[item.name] = item.label
+    if not labels:
+        raise CupressoError(f"{path}: the label map has no items.")
+    return labels
+
+
+def read_class_list(path: StrPath, delimiters: str, include_background: bool) -> pb.LabelMap:
+    """Lines of a name, then perhaps a label, then perhaps a name to display."""
+    label_map = pb.LabelMap()
+    if include_background:
+        label_map.item.add(name="none_of_the_above", label=0, display_name="background")
+    # A space stands for any run of blanks.
+    separator = "|".join(r"\s+" if mark == " " else re.escape(mark) for mark in delimiters)
+    first_count = None
+    for line, text in numbered_lines(path, "a list of classes"):
+        place = f"{path}:{line}"
+        if any("\ud800" <= letter <= "\udfff" for letter in text):
+            raise CupressoError(f"{place}: this line is not UTF-8. Save the file as UTF-8.")
+        fields = [x.strip() for x in re.split(separator, text, maxsplit=2)] if separator else [text]
+        first_count = first_count or len(fields)
+        label = whole_number(fields[1]) if len(fields) > 1 else len(label_map.item)
+        if len(fields) != first_count or not all(fields) or label is None or label < 0:
+            raise CupressoError(
+                f"{place}: every line needs the same fields: a name, then perhaps a label of 0 or "
+                f'more, then perhaps a name to display. Found "{text[:200]}". '
+                "If names hold spaces, give another --delimiter."
+            )
+        if len(fields) == 1 and re.search(r"[,;\t]\s*[0-9]+\s*(?:[,;\t]|$)", text):
+            raise CupressoError(
+                f'{place}: "{text[:200]}" looks like several fields. Give their --delimiter.'
+            )
+        if include_background and label == 0:
+            raise CupressoError(f"{place}: --include_background has taken the label 0.")
+        display_name = fields[2] if len(fields) == 3 else fields[0]
+        label_map.item.add(name=fields[0], label=label, display_name=display_name)
+    return label_map

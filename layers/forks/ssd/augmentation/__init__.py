@@ -1,0 +1,1 @@
+"""What AnnotatedData does to an image and its objects."""
