@@ -2,8 +2,13 @@
 
 
 class CupressoError(RuntimeError):
-    """Its text names the place, the fact and the remedy, and is shown without a traceback."""
+    """Its message gives the place, the fact and the remedy, and is shown with no traceback."""
 
 
 class Diverged(CupressoError):
     """Training has led to NaN or infinity."""
+
+
+def about_layer(location: object, name: str, message: str) -> str:
+    """Return `message` with the prefix `net.prototxt:41: layer "conv2": `."""
+    return f'{location}: layer "{name}": {message}'

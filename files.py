@@ -9,7 +9,7 @@ StrPath = str | os.PathLike[str]
 
 
 def read_file(path: StrPath, limit: int) -> bytes:
-    """All of a file that holds at most `limit` bytes."""
+    """Return the content of a file that holds at most `limit` bytes."""
     try:
         size = os.stat(path).st_size
     except (OSError, ValueError) as error:
@@ -23,7 +23,7 @@ def read_file(path: StrPath, limit: int) -> bytes:
 
 
 def read_head(path: StrPath, count: int) -> bytes:
-    """The first `count` bytes of a file, or fewer if it ends."""
+    """Return the first `count` bytes of a file, or fewer if it is shorter."""
     try:
         with open(path, "rb") as file:
             return file.read(count)
@@ -32,7 +32,7 @@ def read_head(path: StrPath, count: int) -> bytes:
 
 
 def unreadable(path: StrPath, error: Exception) -> CupressoError:
-    """The error to raise when opening `path` has failed."""
+    """Return the error to raise when opening `path` has failed."""
     if not os.fspath(path):
         return CupressoError("Expected a file name, but it is empty.")
     if os.path.isdir(path):
@@ -44,7 +44,7 @@ def unreadable(path: StrPath, error: Exception) -> CupressoError:
 
 
 def missing_path_hint(path: StrPath) -> str:
-    """A sentence, after a space, on the likely reason that nothing is at `path`; or nothing."""
+    """Return a space and a sentence on why `path` is probably missing, or an empty string."""
     if "\\" in os.fspath(path) and os.sep != "\\":
         return " Write paths with forward slashes."
     if not Path(path).is_absolute():

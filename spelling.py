@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean "x"?' for the closest choice, or nothing if none is close."""
+    """Return ' Did you mean "x"?' for the closest choice, or "" if none is close."""
     stem = _stem(word)
     by_stem = {_stem(choice): choice for choice in choices}
     close = difflib.get_close_matches(stem, by_stem, n=1, cutoff=0.75)

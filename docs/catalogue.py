@@ -66,7 +66,8 @@ def catalogue() -> str:
 
 def _entry(name: str, kind: type[Layer]) -> list[str]:
     ports = f"Bottoms: {_count(kind.bottom_count)}. Tops: {_count(kind.top_count)}."
-    ports += " The first top has a `loss_weight` of 1." * kind.is_loss
+    if kind.is_loss:
+        ports += " The first top has a `loss_weight` of 1."
     blocks: Any = pb.LayerParameter.DESCRIPTOR.fields_by_name
     tables = [_options(f"In `{x}`", blocks[x].message_type.fields) for x in kind.settings]
     return [f"## {name}", _description(kind), ports, *tables]
@@ -96,7 +97,7 @@ def _fillers() -> list[str]:
 
 
 def _description(kind: type[Layer]) -> str:
-    """Its own docstring, with whatever Markdown would take for markup kept as text."""
+    """Return the layer's docstring, with Markdown's special characters escaped."""
     if not kind.__doc__:
         raise ValueError(f"{kind.__name__} needs a docstring, which is its catalogue entry")
     text = inspect.cleandoc(kind.__doc__)

@@ -1,14 +1,14 @@
-"""Word a fault in a prototxt: its line, its layer, what is wrong and what would be right."""
+"""Explains a syntax error in a prototxt: its line, its layer, the mistake and the remedy."""
 
 from google.protobuf import text_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from ..errors import CupressoError
+from ..errors import CupressoError, about_layer
 from ..spelling import did_you_mean
 from . import caffe_pb2 as pb
 from .outline import Entry, line_at, outline
 
-# Enough text past a fault to find the name of its layer, without scanning all of a huge file.
+# How far to scan past an error for its layer's name, which avoids scanning all of a huge file.
 _LOOK_AHEAD = 1 << 16
 
 _OLD_TYPES = frozenset(pb.V1LayerParameter.LayerType.keys())
@@ -25,7 +25,17 @@ _EXPECTED = {
 }
 
 
-class Fault:
+def likely_schema(root: Entry) -> type[pb.NetParameter | pb.SolverParameter] | None:
+    """Return the message type to which most top-level fields belong, or None for a tie."""
+    names = {entry.name for entry in root.children}
+    of_net = len(names.intersection(pb.NetParameter.DESCRIPTOR.fields_by_name))
+    of_solver = len(names.intersection(pb.SolverParameter.DESCRIPTOR.fields_by_name))
+    if of_net == of_solver:
+        return None
+    return pb.NetParameter if of_net > of_solver else pb.SolverParameter
+
+
+class Diagnosis:
     """A position in a text at which something is wrong."""
 
     def __init__(self, name: str, text: str, offset: int) -> None:
@@ -37,7 +47,11 @@ class Fault:
 
     def error(self, fact: str, offset: int | None = None) -> CupressoError:
         line = line_at(self._text, self._offset if offset is None else offset)
-        return CupressoError(f"{self._name}:{line}: {self._layer()}{fact}")
+        location = f"{self._name}:{line}"
+        name = self._layer_name()
+        if name is None:
+            return CupressoError(f"{location}: {fact}")
+        return CupressoError(about_layer(location, name, fact))
 
     def explain(self, refusal: text_format.ParseError, schema: Descriptor) -> CupressoError:
         """Restate the parser's refusal in terms of the user's file."""
@@ -63,25 +77,22 @@ class Fault:
     def _character(self) -> str:
         return self._text[self._offset : self._offset + 1]
 
-    def _layer(self) -> str:
+    def _layer_name(self) -> str | None:
         for entry in self._trail:
             if entry.name in ("layer", "layers") and (name := entry.find("name")) and name.value:
-                unquoted = name.value.strip("\"'")
-                return f'layer "{shown(unquoted)}": '
-        return ""
+                return shown(name.value.strip("\"'"))
+        return None
 
     def _mix_up(self, schema: Descriptor) -> str | None:
-        names = {entry.name for entry in self._root.children}
-        of_net = len(names & set(pb.NetParameter.DESCRIPTOR.fields_by_name))
-        of_solver = len(names & set(pb.SolverParameter.DESCRIPTOR.fields_by_name))
-        if schema is pb.SolverParameter.DESCRIPTOR and of_net > of_solver:
+        found = likely_schema(self._root)
+        if schema is pb.SolverParameter.DESCRIPTOR and found is pb.NetParameter:
             return 'expected a solver, but this is a net. A solver names its net: net: "<file>".'
-        if schema is pb.NetParameter.DESCRIPTOR and of_solver > of_net == 0:
+        if schema is pb.NetParameter.DESCRIPTOR and found is pb.SolverParameter:
             return 'expected a net, but this is a solver. Give the file that its "net" field names.'
         return None
 
     def _mixed_syntax(self) -> str | None:
-        """The fault, if it is a field of `layer` in an old `layers` block, or the reverse."""
+        """Explain a field of `layer` in an old `layers` block, or the reverse, if that is it."""
         if len(self._trail) < 2:
             return None
         block, entry = self._trail[-2:]

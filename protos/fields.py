@@ -6,5 +6,5 @@ from google.protobuf.message import Message
 
 
 def given_fields(message: Message) -> dict[str, Any]:
-    """By name, in the order of their numbers. A repeated field counts if it has an entry."""
+    """Return the set fields by name, in field order. An empty repeated field is not set."""
     return {field.name: value for field, value in message.ListFields()}

@@ -49,7 +49,7 @@ def set_aside_foreign_fields(text: str, is_foreign: Callable[[str], bool]) -> st
 
 
 def fields_of(spec: pb.LayerParameter) -> dict[str, Any]:
-    """All but the fields that every layer has. One that is given several times is a list."""
+    """Return the layer's own settings as a dict, in which repeated fields are lists."""
     settings = pb.LayerParameter()
     settings.CopyFrom(spec)
     for field in _COMMON:
@@ -101,7 +101,7 @@ def _as_dictionary(block: Entry) -> dict[str, Any]:
 
 
 def _scalar(token: str) -> Any:
-    """An enum's value is its name."""
+    """Convert a token to a Python value. An enum's value stays its name."""
     if token.lower() in ("true", "false"):
         return token.lower() == "true"
     if token.startswith(("'", '"')):

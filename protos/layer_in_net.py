@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from ..errors import CupressoError
+from ..errors import CupressoError, about_layer
 from . import caffe_pb2 as pb
 from .place import SourceLocation
 
@@ -39,4 +39,4 @@ class LayerInNet:
         )
 
     def _about(self, fact: str) -> str:
-        return f'{self.place}: layer "{self.spec.name}": {fact}'
+        return about_layer(self.place, self.spec.name, fact)

@@ -22,7 +22,7 @@ def check_limits(text: str, name: str) -> None:
     if len(text) > MAX_BYTES:
         raise CupressoError(f"{name}: the text is larger than the limit of {MAX_BYTES >> 20} MiB.")
     depth = layers = start = 0
-    while start < len(text):  # in whole lines, and only as far as the first fault
+    while start < len(text):  # Check whole lines in chunks, and stop at the first excess.
         stop = text.find("\n", start + _CHUNK) + 1 or len(text)
         syntax, start = text[start:stop], stop
         if any(mark in syntax for mark in "#\"'"):

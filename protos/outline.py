@@ -33,13 +33,13 @@ class Entry:
         return matches[index] if 0 <= index < len(matches) else None
 
     def spans(self, text_length: int) -> Iterator[tuple["Entry", int]]:
-        """Each field of this block, and the offset at which the next one or the bracket stands."""
+        """Return each field of this block, with the offset of the next field or the bracket."""
         last = text_length if self.end is None else self.end - 1
         stops = [*(child.start for child in self.children[1:]), last]
         return zip(self.children, stops, strict=False)
 
     def trail(self, offset: int) -> list["Entry"]:
-        """The entries that enclose `offset`, outermost first and without this one."""
+        """Return the entries below this one that enclose `offset`, outermost first."""
         for child in reversed(self.children):
             if child.start <= offset:
                 closed = child.end is not None and child.end <= offset
@@ -60,7 +60,7 @@ class _Block:
         return self.entry.children[-1]
 
     def take_value(self, start: int) -> Entry | None:
-        """The entry that a value at `start` belongs to, if a value is due."""
+        """Return the entry that a value at `start` belongs to, if a value is expected."""
         if self.waiting is None and self.list_name is not None:
             return self.add(self.list_name, start)
         entry, self.waiting = self.waiting, None
@@ -68,7 +68,7 @@ class _Block:
 
 
 def outline(text: str) -> Entry:
-    """The tree of the fields in `text`, under a nameless root."""
+    """Return the tree of the fields in `text`, under a nameless root."""
     stack = [_Block(Entry("", 0, block=True))]
     for match in _TOKEN.finditer(text):
         token, block = match[0], stack[-1]

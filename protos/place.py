@@ -6,10 +6,10 @@ from functools import cached_property
 from .outline import Entry, line_at, outline
 
 Steps = tuple[tuple[str, int], ...]
-"""The way to a field: the name and the index of each block around it, and then its own."""
+"""The path to a field: the name and index of each enclosing block, and then its own."""
 
 Moves = dict[Steps, Steps]
-"""From where fields are in a message to where they were. What is inside one has moved with it."""
+"""Maps a field's current path to its path before an upgrade. Nested fields move with it."""
 
 
 class _Document:
@@ -35,7 +35,7 @@ class _Document:
 class SourceLocation:
     """A field of a document. It prints as `lenet.prototxt:41`.
 
-    Most places are never printed, so one holds only the way to its field until then.
+    Most locations are never printed, so the line number is looked up only on demand.
     """
 
     _document: _Document
@@ -47,15 +47,15 @@ class SourceLocation:
 
     @staticmethod
     def unknown(name: str) -> "SourceLocation":
-        """For a message built in memory: this place and all below it print as `name`."""
+        """Return a location for a message built in memory. It and its children print as `name`."""
         return SourceLocation.of_text(name, "")
 
     def child(self, field: str, index: int = 0) -> "SourceLocation":
-        """The index-th occurrence of `field`. If there is none, it prints as this place does."""
+        """Locate the index-th occurrence of `field`. If there is none, it prints as its parent."""
         return SourceLocation(self._document, (*self._steps, (field, index)))
 
     def record_moves(self, moves: Moves) -> None:
-        """Fields below this one were rearranged. All places now follow them back to the text."""
+        """Record that fields below this one have moved, so that their lines can still be found."""
         here = self._steps
         self._document.history.append({here + now: here + then for now, then in moves.items()})
 

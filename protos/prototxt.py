@@ -1,6 +1,6 @@
 """Read nets and solvers from protobuf's text format, as Caffe's C++ parser does.
 
-Old files come back in today's form.
+Old files are upgraded to the current syntax.
 """
 
 import os
@@ -19,7 +19,7 @@ from ..errors import CupressoError
 from ..files import StrPath, read_file
 from . import caffe_pb2 as pb
 from .checkout import adopted_checkout
-from .diagnosis import Fault
+from .diagnosis import Diagnosis, likely_schema
 from .foreign import refuse_old_types, set_aside_foreign_fields, user_classes
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
@@ -114,11 +114,9 @@ def read_message(path: StrPath, message: MessageT) -> Parsed[MessageT]:
 
 
 def is_solver(path: StrPath) -> bool:
-    """Whether more of the file's fields are a solver's than a net's."""
-    names = {entry.name for entry in outline(_normalised(_read_text(path), str(path))).children}
-    kinds = pb.SolverParameter, pb.NetParameter
-    of_solver, of_net = (len(names.intersection(x.DESCRIPTOR.fields_by_name)) for x in kinds)
-    return of_solver > of_net
+    """Return whether more of the file's fields are a solver's than a net's."""
+    root = outline(_normalised(_read_text(path), str(path)))
+    return likely_schema(root) is pb.SolverParameter
 
 
 def decode_text(content: bytes) -> str:
@@ -127,7 +125,7 @@ def decode_text(content: bytes) -> str:
 
 
 def _beside(prototxt: StrPath, name: str) -> str:
-    """Absolute, so that it means the same if the message is written out somewhere else."""
+    """Resolve `name` against the prototxt's folder, and return an absolute path."""
     path = os.path.join(os.path.dirname(os.path.realpath(prototxt)), name)
     if _NOT_UTF8.search(path):
         raise CupressoError(f"{prototxt}: paths_from_file needs a folder whose name is UTF-8.")
@@ -176,8 +174,8 @@ def _parse(text: str, name: str, message: MessageT) -> Parsed[MessageT]:
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as refusal:
-        fault = Fault(name, text, _offset(text, refusal))
-        raise fault.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
+        diagnosis = Diagnosis(name, text, _offset(text, refusal))
+        raise diagnosis.explain(refusal, cast(Descriptor, message.DESCRIPTOR)) from None
     place = SourceLocation.of_text(name, text)
     if missing := cast(Any, message).FindInitializationErrors():  # The stubs lack this method.
         raise _incomplete(missing[0], place)
@@ -192,12 +190,12 @@ def _translate(match: re.Match[str], name: str) -> str:
     if not literal:
         return match[0]
     before = match.string[max(0, match.start() - 64) : match.start()]
-    if fact := _string_fault(literal, is_path=bool(_PATH_FIELD.search(before))):
-        raise Fault(name, match.string, match.start()).error(fact)
+    if fact := _string_problem(literal, is_path=bool(_PATH_FIELD.search(before))):
+        raise Diagnosis(name, match.string, match.start()).error(fact)
     return _ESCAPE.sub(lambda escape: "?" if escape[0] == r"\?" else escape[0], literal)
 
 
-def _string_fault(literal: str, is_path: bool) -> str | None:
+def _string_problem(literal: str, is_path: bool) -> str | None:
     if _NOT_UTF8.search(literal):
         return "a string is not UTF-8. Save the file as UTF-8."
     if "\\" not in literal:
@@ -218,7 +216,7 @@ def _offset(text: str, refusal: text_format.ParseError) -> int:
 
 
 def _incomplete(path: str, place: SourceLocation) -> CupressoError:
-    """The error for a required field, which protobuf names like `layer[3].clip_param.min`."""
+    """Return the error for a missing required field, such as `layer[3].clip_param.min`."""
     *steps, (field, _) = re.findall(r"(\w+)(?:\[(\d+)\])?", path)
     for step, index in steps:
         place = place.child(step, int(index or 0))

@@ -95,7 +95,7 @@ def translate_fields(text: str, name: str, schema: Descriptor, own_types: Contai
 def _edits(
     block: Entry, block_name: str, schema: Descriptor, text: str, own_types: Container[str]
 ) -> Iterator[tuple[Entry, int, str]]:
-    """Each entry to change, where the text to replace stops, and the new name if it stays."""
+    """Yield each entry to change, the end of the text to replace, and its new name or ""."""
     for entry, stop in block.spans(len(text)):
         if layer_type(entry) in own_types:
             continue

@@ -24,7 +24,7 @@ _OWN_ACTIONS = {
     "adopt": "make an unbuilt checkout of Caffe, or of a fork, run on Cupresso",
     "search": "find and train a net for time series",
     "predict": "classify images, detect objects or label time series",
-    "check": "show a net's or a solver's shapes, costs and traps",
+    "check": "show a net's or a solver's shapes, costs and likely mistakes",
     "draw": "draw a net as SVG",
     "report": "draw the curves of training logs as HTML",
     "export": "convert a trained net to ONNX",

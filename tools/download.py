@@ -112,7 +112,7 @@ def _run(argv: list[str]) -> None:
 
 
 def _fetch_from(source: str, data_set: DataSet, folder: Path, missing: list[str]) -> None:
-    """Take what `source` has, and strike it from `missing`."""
+    """Fetch the files that `source` has, and remove them from `missing`."""
     wanted = [*missing, *(name for name in data_set.notes if not (folder / name).exists())]
     for location, expected in _locations(source, data_set):
         if not (missing if expected is None else expected in wanted):
@@ -139,7 +139,7 @@ def _fetch_from(source: str, data_set: DataSet, folder: Path, missing: list[str]
 
 
 def _save(path: Path, content: bytes) -> None:
-    """A cut copy is completed. Any other file stays: Fashion-MNIST's have the names of MNIST's."""
+    """Write a file, replacing only a truncated copy. Fashion-MNIST uses MNIST's file names."""
     refuse_foreign_file(
         path, "a part of this data set", lambda _: content.startswith(path.read_bytes())
     )
@@ -147,7 +147,7 @@ def _save(path: Path, content: bytes) -> None:
 
 
 def _locations(source: str, data_set: DataSet) -> Iterator[tuple[str, str | None]]:
-    """Where to look, and which file would be there; None stands for an archive of them all."""
+    """Yield each location to try, with the file expected there, or None for an archive."""
     if source.endswith((".tar.gz", ".tgz", ".tar")):
         yield source, None
         return

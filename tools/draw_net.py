@@ -15,7 +15,7 @@ from .flags import refuse_overwriting
 
 _PHASES = {"TRAIN": pb.TRAIN, "TEST": pb.TEST, "ALL": None}
 _HEAD_BYTES = 512
-# Of SVG and PostScript, JPEG, PNG, and PDF.
+# The marks that Graphviz leaves in SVG and PostScript, JPEG, PNG, and PDF.
 _MARKS = (b"graphviz", b"gd-jpeg", b"\x00\x06bKGD", b"\n%\xb5\xed\xae\xfb\n")
 
 
@@ -47,5 +47,5 @@ def _draw(argv: list[str]) -> None:
 
 
 def _origin(head: bytes) -> tuple[bytes, list[bytes]]:
-    """A picture's format, and the marks that Graphviz's writers leave in that format."""
+    """Return a picture's format, and the marks of Graphviz's writers that it holds."""
     return head[:4], [mark for mark in _MARKS if mark in head]

@@ -106,6 +106,6 @@ def _extract(executor: Executor, targets: list[tuple[str, str]], batches: int, k
 
 
 def _samples(blob: Image) -> Image:
-    """With the four axes of a batch of Datums. Any beyond those are folded into the width."""
+    """Reshape a blob to the four axes of a batch of Datums. Extra axes join the width."""
     count, channels, height = (*blob.shape, 1, 1, 1)[:3]
     return blob.reshape(count, channels, height, prod(blob.shape[3:]))

@@ -36,7 +36,7 @@ _COMMON: dict[str, type] = {
 
 
 def flag(default: ValueT, help: str) -> ValueT:
-    """A field of a flags dataclass. Its type is str, int or bool, perhaps with `| None`."""
+    """Declare a field of a flags dataclass. Its type is str, int or bool, or one `| None`."""
     return dataclasses.field(default=default, metadata={"help": help})
 
 
@@ -59,7 +59,7 @@ class _LogFlags:
 def parse_flags(
     flags_class: type[FlagsT], argv: Sequence[str], usage: str
 ) -> tuple[FlagsT, list[str]]:
-    """The flags and the positional arguments. Acts on --help, --version and glog's flags."""
+    """Return the flags and positional arguments. Act on --help, --version and glog's flags."""
     own = {name: _plain(hint) for name, hint in typing.get_type_hints(flags_class).items()}
     types = _COMMON | own
     values: dict[str, Any] = {}
@@ -82,7 +82,7 @@ def parse_flags(
 
 
 def describe_flags(flags_class: type[Any], usage: str) -> str:
-    """The text of --help."""
+    """Return the text of --help."""
     lines = [usage.strip(), "", "Flags:"]
     own = sorted(dataclasses.fields(flags_class), key=lambda field: bool(field.kw_only))
     for field in (*own, *dataclasses.fields(_LogFlags)):
@@ -92,7 +92,7 @@ def describe_flags(flags_class: type[Any], usage: str) -> str:
 
 
 def sizes_in(text: str, name: str) -> tuple[int, ...]:
-    """Of a flag such as --shape=1,3,224,224."""
+    """Parse the value of a flag such as --shape=1,3,224,224."""
     words = re.split(r"\s*[,x]\s*", text.strip())
     if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
         raise CupressoError(f'--{name} takes sizes above 0, as in 3,224,224, got "{text}".')
@@ -107,13 +107,13 @@ def refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
 
 
 def _plain(hint: Any) -> type:
-    """int for `int | None`."""
+    """Strip `| None` from a type hint."""
     kind: type = next(arg for arg in typing.get_args(hint) or [hint] if arg is not type(None))
     return kind
 
 
 def _split(argument: str, rest: Iterator[str], types: dict[str, type]) -> tuple[str, str]:
-    """A flag's name and the text of its value, which may be the next of `rest`."""
+    """Return a flag's name and the text of its value, which may be the next of `rest`."""
     spelling, equals, text = argument.partition("=")
     name = spelling.removeprefix("-").removeprefix("-").replace("-", "_")
     if name not in types:

@@ -23,7 +23,7 @@ class _NoFlags:
 def run_upgrade(
     tool: str, product: str, upgraded: Callable[[str], bytes], is_text: bool = True
 ) -> int:
-    """`upgraded` gives the new content of the file that it is named. `product` is for the log."""
+    """Run an upgrade tool. `upgraded` returns a file's new content. `product` is for the log."""
     usage = f"Usage: {tool} OLD_FILE NEW_FILE"
 
     def upgrade(argv: list[str]) -> None:
@@ -34,7 +34,7 @@ def run_upgrade(
         refuse_overwriting(paths[1], paths[:1])
 
         def is_own(path: StrPath) -> bool:
-            """No person writes text just as protobuf does, but any snapshot has protobuf's form."""
+            """Accept text in exactly protobuf's layout, or a binary file equal to the new one."""
             expected = upgraded(str(path)) if is_text else content
             return Path(path).read_bytes() == expected
 

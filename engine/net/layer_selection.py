@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...errors import CupressoError
+from ...errors import CupressoError, about_layer
 from ...protos import caffe_pb2 as pb
 from ...protos.place import SourceLocation
 from ...protos.prototxt import Parsed
@@ -18,7 +18,7 @@ class Declaration:
 
     def error(self, message: str, field: str = "", index: int = 0) -> CupressoError:
         place = self.place.child(field, index) if field else self.place
-        return CupressoError(f'{place}: layer "{self.spec.name}": {message}')
+        return CupressoError(about_layer(place, self.spec.name, message))
 
 
 def select_layers(net: Parsed[pb.NetParameter], state: pb.NetState) -> list[Declaration]:

@@ -15,7 +15,7 @@ XAVIER = {"type": "xavier"}
 
 
 def load():
-    """Images (5000, 1, 28, 28) between 0 and 1, and their labels, already shuffled."""
+    """Return shuffled images of shape (5000, 1, 28, 28) between 0 and 1, and their labels."""
 
     def read(name, header):
         path = Path(__file__).resolve().parents[2] / "data" / "mnist" / f"sample-{name}-ubyte.gz"
@@ -26,14 +26,14 @@ def load():
 
 
 def memory_net():
-    """The start of a net that takes its batches from `set_input_arrays`."""
+    """Start a net that takes its batches from `set_input_arrays`."""
     n = caffe.NetSpec()
     n.data, n.label = L.MemoryData(batch_size=BATCH, channels=1, height=28, width=28, ntop=2)
     return n
 
 
 def add_features(n):
-    """From `data` to `pool2`, which for one digit is 32 maps of 4 by 4."""
+    """Add the layers from `data` to `pool2`, which holds 32 maps of 4 by 4 for each digit."""
     n.conv1 = L.Convolution(n.data, num_output=16, kernel_size=5, weight_filler=XAVIER)
     n.pool1 = L.Pooling(n.conv1, pool=P.Pooling.MAX, kernel_size=2, stride=2)
     n.conv2 = L.Convolution(n.pool1, num_output=32, kernel_size=5, weight_filler=XAVIER)
@@ -59,7 +59,7 @@ def make_solver(n, folder):
 
 
 def accuracy(net, scores, images, labels):
-    """The share of `images` for which the blob `scores` is highest at the label."""
+    """Return the fraction of `images` for which the blob `scores` is highest at the label."""
     net.set_input_arrays(images, labels)
     guesses = [net.forward([scores])[scores].argmax(1) for _ in range(len(images) // BATCH)]
     return np.mean(np.concatenate(guesses) == labels)

@@ -41,7 +41,7 @@ class OneWideLayer:
 
 
 def read(part):
-    """A list of series, since their lengths differ, and their labels."""
+    """Return a list of series, since their lengths differ, and their labels."""
     text = (DATA / f"PickupGestureWiimoteZ_{part}.ts").read_text()
     pairs = [line.split(":") for line in text.split("@data")[1].split()]
     return [np.array(values.split(","), float) for values, _ in pairs], [y for _, y in pairs]

@@ -1,4 +1,4 @@
-"""A net as a graph: each layer through its converter."""
+"""Converts a net to an ONNX graph, layer by layer."""
 
 from ...engine.net.graph import Value
 from ...engine.net.net import Net
@@ -18,7 +18,7 @@ from .graph import CONVERTERS, Graph, Inconvertible, LayerContext, Operation
 
 
 def convert(net: Net) -> tuple[Graph, dict[Value, str]]:
-    """Also returns each value's name. Inputs and outputs keep those of their blobs."""
+    """Return the graph and each value's name. Inputs and outputs keep their blobs' names."""
     graph, names, refused = Graph(), dict[Value, str](), []
     for node in net.nodes:
         layer = node.layer
@@ -52,4 +52,4 @@ def can_convert(kind: str) -> bool:
 
 
 def refusal(place: object, layers: list[str]) -> CupressoError:
-    return CupressoError(f"{place}: ONNX cannot hold these layers: {', '.join(layers)}.")
+    return CupressoError(f"{place}: these layers cannot be exported to ONNX: {', '.join(layers)}.")

@@ -14,9 +14,9 @@ _FAR = 2.0**22  # from any real box, yet near enough for float32 to count in one
 
 
 @converts("PriorBox")
-def _prior_box(g: Graph, site: LayerContext) -> str:
-    priors = site.layer.priors
-    grid, image = (g.real(g.add("Gather", g.sizes(x), [3, 2])) for x in site.bottoms)
+def _prior_box(g: Graph, ctx: LayerContext) -> str:
+    priors = ctx.layer.priors
+    grid, image = (g.real(g.add("Gather", g.sizes(x), [3, 2])) for x in ctx.bottoms)
 
     def unless_given(given: Sequence[float], otherwise: str) -> str:
         return g.add(
@@ -26,7 +26,7 @@ def _prior_box(g: Graph, site: LayerContext) -> str:
     extent = unless_given(priors.image, image)
     step = unless_given(priors.step, g.add("Div", extent, grid))
     cells = g.add(
-        "Add", g.reshape(_cells(g, site.x), [-1, 1, 1, 2]), np.array(priors.offsets, float)
+        "Add", g.reshape(_cells(g, ctx.x), [-1, 1, 1, 2]), np.array(priors.offsets, float)
     )
     centres = g.add("Add", g.add("Mul", cells, step), np.array(priors.shifts, float)[:, None])
     halves = np.array(priors.sizes)[:, None] / 2
@@ -38,20 +38,20 @@ def _prior_box(g: Graph, site: LayerContext) -> str:
 
 
 @converts("DetectionOutput")
-def _detection_output(g: Graph, site: LayerContext) -> str:
-    """Each class of each image is suppressed on its own, as one entry of ONNX's batch."""
-    param, nms = site.spec.detection_output_param, site.spec.detection_output_param.nms_param
+def _detection_output(g: Graph, ctx: LayerContext) -> str:
+    """Each class of each image is one entry in the batch of ONNX's NonMaxSuppression."""
+    param, nms = ctx.spec.detection_output_param, ctx.spec.detection_output_param.nms_param
     if nms.eta < 1:
         raise Inconvertible("an eta below 1")
     if param.use_polygon:
         raise Inconvertible("use_polygon")
     classes, edge = param.num_classes, int(not param.normalized_bbox)
-    boxes = _decoded(g, site)  # (images, 1 or classes, priors, 4)
-    scores = g.add("Transpose", g.reshape(site.bottoms[1], [0, -1, classes]), perm=[0, 2, 1])
+    boxes = _decoded(g, ctx)  # (images, 1 or classes, priors, 4)
+    scores = g.add("Transpose", g.reshape(ctx.bottoms[1], [0, -1, classes]), perm=[0, 2, 1])
     is_object = np.arange(classes)[:, None] != param.background_label_id
     scores = g.add("Where", g.add("Cast", is_object, to=BOOL), scores, -inf)
-    scores, places = _best(g, scores, nms.top_k if nms.HasField("top_k") else -1, axis=2)
-    spread = g.add("Expand", g.add("Unsqueeze", places, [3]), [1, 1, 1, 4])
+    scores, indices = _best(g, scores, nms.top_k if nms.HasField("top_k") else -1, axis=2)
+    spread = g.add("Expand", g.add("Unsqueeze", indices, [3]), [1, 1, 1, 4])
     boxes = g.add("GatherElements", g.add("Expand", boxes, [1, classes, 1, 1]), spread, axis=2)
 
     count = g.sizes(scores, 2)
@@ -62,13 +62,13 @@ def _detection_output(g: Graph, site: LayerContext) -> str:
     chosen = g.add("Add", g.add("Mul", entries, count), g.add("Gather", found, 2, axis=1))
     blank = g.filled(g.add("ReduceProd", g.sizes(scores)), -inf)
     left = g.add("ScatterElements", blank, chosen, g.add("Gather", g.reshape(scores, [-1]), chosen))
-    best, places = _best(g, g.reshape(left, g.sizes(scores, 0, 1), [-1]), param.keep_top_k, axis=1)
+    best, indices = _best(g, g.reshape(left, g.sizes(scores, 0, 1), [-1]), param.keep_top_k, axis=1)
     images = g.add("Expand", g.add("Unsqueeze", _range(g, scores, 0), [1]), g.sizes(best))
     columns = [
-        g.add("Unsqueeze", x, [2]) for x in (images, g.real(g.add("Div", places, count)), best)
+        g.add("Unsqueeze", x, [2]) for x in (images, g.real(g.add("Div", indices, count)), best)
     ]
     boxes = g.add(
-        "GatherND", g.reshape(boxes, [0, -1, 4]), g.add("Unsqueeze", places, [2]), batch_dims=1
+        "GatherND", g.reshape(boxes, [0, -1, 4]), g.add("Unsqueeze", indices, [2]), batch_dims=1
     )
     rows = g.reshape(g.join(*columns, boxes, axis=2), [-1, 7])
     rows = g.add("Compress", rows, g.add("Greater", g.reshape(best, [-1]), -inf), axis=0)
@@ -76,14 +76,14 @@ def _detection_output(g: Graph, site: LayerContext) -> str:
 
 
 @converts("Proposal")
-def _proposal(g: Graph, site: LayerContext) -> Sequence[str]:
-    param, anchors = site.spec.proposal_param, site.layer.anchors
-    scores, offsets = (g.add("Transpose", x, perm=[0, 2, 3, 1]) for x in site.bottoms[:2])
+def _proposal(g: Graph, ctx: LayerContext) -> Sequence[str]:
+    param, anchors = ctx.spec.proposal_param, ctx.layer.anchors
+    scores, offsets = (g.add("Transpose", x, perm=[0, 2, 3, 1]) for x in ctx.bottoms[:2])
     scores, facts = (
         g.reshape(g.cut(scores, 3, len(anchors)), [-1]),
-        g.reshape(site.bottoms[2], [-1]),
+        g.reshape(ctx.bottoms[2], [-1]),
     )
-    shifts = g.add("Tile", g.reshape(_cells(g, site.x), [-1, 1, 2]), [1, 1, 2])
+    shifts = g.add("Tile", g.reshape(_cells(g, ctx.x), [-1, 1, 2]), [1, 1, 2])
     priors = g.reshape(g.add("Add", g.affine(shifts, param.feat_stride, 0), anchors), [-1, 4])
     boxes = _from_centres(g, priors, g.reshape(offsets, [-1, 4]), edge=1)
     limits = g.affine(g.add("Gather", facts, [1, 0, 1, 0]), 1, -1)
@@ -92,20 +92,20 @@ def _proposal(g: Graph, site: LayerContext) -> Sequence[str]:
         sides = g.add("ReduceMin", _sides(g, boxes, 1), axes=[1], keepdims=0)
         least = g.affine(g.cut(g.join(facts, [1.0]), 0, 2, 3), param.min_size, 0)
         scores = g.add("Where", g.add("Less", sides, least), -inf, scores)
-    scores, places = _best(g, scores, param.pre_nms_topn or -1, axis=0)
-    boxes = g.add("Gather", boxes, places)
+    scores, indices = _best(g, scores, param.pre_nms_topn or -1, axis=0)
+    boxes = g.add("Gather", boxes, indices)
     flat = g.reshape(boxes, [1, -1, 4]), g.reshape(scores, [1, 1, -1])
     found = _suppress(g, *flat, 1, (param.post_nms_topn, param.nms_thresh, _LOWEST))
     boxes, scores = (g.add("Gather", x, g.add("Gather", found, 2, axis=1)) for x in (boxes, scores))
     return [g.add("Pad", boxes, [0, 1, 0, 0]), g.add("Unsqueeze", scores, [1])][
-        : len(site.top_shapes)
+        : len(ctx.top_shapes)
     ]
 
 
-def padded_regions(g: Graph, site: LayerContext) -> str:
-    """Returns the second bottom as (R, 5), widened by the `pad_ratio` of roi_pooling_param."""
-    regions = g.reshape(site.bottoms[1], [-1, 5])
-    if not (ratio := site.spec.roi_pooling_param.pad_ratio):
+def padded_regions(g: Graph, ctx: LayerContext) -> str:
+    """Return the second bottom as (R, 5), widened by the `pad_ratio` of roi_pooling_param."""
+    regions = g.reshape(ctx.bottoms[1], [-1, 5])
+    if not (ratio := ctx.spec.roi_pooling_param.pad_ratio):
         return regions
     sizes = g.affine(g.add("Sub", g.cut(regions, 1, 3), g.cut(regions, 1, 1, 3)), 1, 1)
     outwards = ratio * np.array([[0.0, -1, 0, 1, 0], [0, 0, -1, 0, 1]])
@@ -113,13 +113,13 @@ def padded_regions(g: Graph, site: LayerContext) -> str:
 
 
 @converts("ROIPooling")
-def _roi_pooling(g: Graph, site: LayerContext) -> str:
+def _roi_pooling(g: Graph, ctx: LayerContext) -> str:
     """OpenCV has no MaxRoiPool. So a bin takes the largest of a few windows that cover it, from a
     table of the maxima of all windows whose sides are in `_WINDOWS`."""
-    regions, table = padded_regions(g, site), site.x
-    scaled = g.affine(g.cut(regions, 1, 1), site.spec.roi_pooling_param.spatial_scale, 0)
-    corners, places = _rounded(g, scaled), g.reshape(g.cut(regions, 1, 0, 1), [-1, 1, 1, 1, 1])
-    places, is_empty = g.to_int(places), []
+    regions, table = padded_regions(g, ctx), ctx.x
+    scaled = g.affine(g.cut(regions, 1, 1), ctx.spec.roi_pooling_param.spatial_scale, 0)
+    corners, indices = _rounded(g, scaled), g.reshape(g.cut(regions, 1, 0, 1), [-1, 1, 1, 1, 1])
+    indices, is_empty = g.to_int(indices), []
     for axis in (2, 3):
         kernels = [(side, 1) if axis == 2 else (1, side) for side in _WINDOWS[1:]]
         maxima = [
@@ -127,21 +127,21 @@ def _roi_pooling(g: Graph, site: LayerContext) -> str:
             for h, w in kernels
         ]
         table = g.join(table, *maxima, axis=axis)
-        starts, lengths = _bin_extents(g, site, corners, axis)
-        windows = _covering_windows(g, starts, lengths, g.real(g.sizes(site.x, axis, axis + 1)))
+        starts, lengths = _bin_extents(g, ctx, corners, axis)
+        windows = _covering_windows(g, starts, lengths, g.real(g.sizes(ctx.x, axis, axis + 1)))
         # The axes are (regions, rows of bins, columns of bins, windows down, windows across).
         others = [2, 4] if axis == 2 else [1, 3]
-        places = g.add("Mul", places, g.sizes(table, axis, axis + 1))
-        places = g.add("Add", places, g.add("Unsqueeze", windows, others))
+        indices = g.add("Mul", indices, g.sizes(table, axis, axis + 1))
+        indices = g.add("Add", indices, g.add("Unsqueeze", windows, others))
         is_empty.append(g.add("Unsqueeze", g.add("Less", lengths, 1.0), others[:1]))
     rows = g.reshape(g.add("Transpose", table, perm=[0, 2, 3, 1]), [-1], g.sizes(table, 1, 2))
-    y = g.add("ReduceMax", g.add("Gather", rows, places), axes=[3, 4], keepdims=0)
+    y = g.add("ReduceMax", g.add("Gather", rows, indices), axes=[3, 4], keepdims=0)
     return g.add("Transpose", g.add("Where", g.add("Or", *is_empty), 0.0, y), perm=[0, 3, 1, 2])
 
 
-def _bin_extents(g: Graph, site: LayerContext, corners: str, axis: int) -> tuple[str, str]:
+def _bin_extents(g: Graph, ctx: LayerContext, corners: str, axis: int) -> tuple[str, str]:
     """Return where each bin starts on an axis of the map, and its length: (regions, bins, 1)."""
-    count, side = site.layer.grid[axis - 2], g.real(g.sizes(site.x, axis, axis + 1))
+    count, side = ctx.layer.grid[axis - 2], g.real(g.sizes(ctx.x, axis, axis + 1))
     first, last = (
         g.add("Unsqueeze", g.cut(corners, 1, place, place + 1), [2])
         for place in (3 - axis, 5 - axis)
@@ -177,9 +177,9 @@ def _rounded(g: Graph, x: str) -> str:
 
 
 @converts("PSROIPooling")
-def _psroi_pooling(g: Graph, site: LayerContext) -> str:
-    """A bin's mean is a product with a row of weights on each axis, and one for its image."""
-    param, regions = site.spec.psroi_pooling_param, g.reshape(site.bottoms[1], [-1, 1, 5])
+def _psroi_pooling(g: Graph, ctx: LayerContext) -> str:
+    """Compute each bin's mean as an Einsum with a weight vector for each axis and the image."""
+    param, regions = ctx.spec.psroi_pooling_param, g.reshape(ctx.bottoms[1], [-1, 1, 5])
     side, corners = param.group_size, g.cut(regions, 2, 1)
     corners = g.add("Add", _rounded(g, corners), [0.0, 0, 1, 1])
     corners = g.affine(corners, param.spatial_scale, 0)
@@ -191,7 +191,7 @@ def _psroi_pooling(g: Graph, site: LayerContext) -> str:
     weights = []
     for place, axis in ((0, 3), (1, 2)):
         pixels, (start, stop) = (
-            _range(g, site.x, axis),
+            _range(g, ctx.x, axis),
             (g.cut(x, 2, place, place + 1) for x in (starts, stops)),
         )
         inside = g.real(
@@ -201,17 +201,17 @@ def _psroi_pooling(g: Graph, site: LayerContext) -> str:
     images = g.add(
         "Equal",
         g.to_int(g.reshape(g.cut(regions, 2, 0, 1), [-1, 1])),
-        g.to_int(_range(g, site.x, 0)),
+        g.to_int(_range(g, ctx.x, 0)),
     )
-    maps = g.reshape(site.x, [0, -1, side, side], g.sizes(site.x, 2))
+    maps = g.reshape(ctx.x, [0, -1, side, side], g.sizes(ctx.x, 2))
     return g.add("Einsum", maps, *weights, g.real(images), equation="ndijhw,rjw,rih,rn->rdij")
 
 
-def _decoded(g: Graph, site: LayerContext) -> str:
-    param, codes = site.spec.detection_output_param, pb.PriorBoxParameter
-    edge, both = int(not param.normalized_bbox), g.cut(site.bottoms[2], 0, 0, 1)
+def _decoded(g: Graph, ctx: LayerContext) -> str:
+    param, codes = ctx.spec.detection_output_param, pb.PriorBoxParameter
+    edge, both = int(not param.normalized_bbox), g.cut(ctx.bottoms[2], 0, 0, 1)
     priors, variances = (g.reshape(g.cut(both, 1, n, n + 1), [-1, 4]) for n in (0, 1))
-    moves = g.reshape(site.x, [0, -1, 1 if param.share_location else param.num_classes, 4])
+    moves = g.reshape(ctx.x, [0, -1, 1 if param.share_location else param.num_classes, 4])
     moves = g.add("Transpose", moves, perm=[0, 2, 1, 3])
     moves = moves if param.variance_encoded_in_target else g.add("Mul", moves, variances)
     if param.code_type == codes.CORNER_SIZE:
@@ -220,7 +220,7 @@ def _decoded(g: Graph, site: LayerContext) -> str:
     boxes = _from_centres(g, priors, moves, edge) if is_centred else g.add("Add", priors, moves)
     if not param.clip:
         return boxes
-    sides = g.real(g.add("Gather", g.sizes(site.bottoms[-1]), [3, 2, 3, 2])) if edge else 2.0
+    sides = g.real(g.add("Gather", g.sizes(ctx.bottoms[-1]), [3, 2, 3, 2])) if edge else 2.0
     return g.add("Max", g.add("Min", boxes, g.add("Sub", sides, 1.0)), 0.0)
 
 
@@ -265,7 +265,7 @@ def _range(g: Graph, x: str, axis: int) -> str:
 
 
 def _cells(g: Graph, x: str) -> str:
-    """(height, width, 2): the x and the y of each pixel."""
+    """Return the x and y coordinates of each pixel, as (height, width, 2)."""
     shape = g.join(g.sizes(x, 2), [1])
     across, down = g.reshape(_range(g, x, 3), [-1, 1]), g.reshape(_range(g, x, 2), [-1, 1, 1])
     return g.join(g.add("Expand", across, shape), g.add("Expand", down, shape), axis=2)

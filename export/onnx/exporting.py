@@ -1,4 +1,4 @@
-"""Converts a net, tries it in ONNX Runtime beside our own, and learns which axes can be free."""
+"""Exports a net, checks it in ONNX Runtime against ours, and finds its dynamic axes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _DISCONTINUOUS = (
 class Exported:
     content: bytes
     inputs: Ports
-    error: float  # the largest
+    error: float  # the largest relative error
 
 
 class _Mismatch(CupressoError):
@@ -51,7 +51,8 @@ def export(net: Net) -> Exported:
     ports: dict[str, list[int | str | None]] = {value.name: list(value.shape) for value in inputs}
     for axes, growth in trial.dynamic_axes(graph.fixes_size):
         grown = {
-            x: tuple(n + growth * ((x, a) in axes) for a, n in enumerate(x.shape)) for x in inputs
+            x: tuple(n + growth if (x, a) in axes else n for a, n in enumerate(x.shape))
+            for x in inputs
         }
         try:
             errors.append(trial.compare(grown))
@@ -70,13 +71,13 @@ def export(net: Net) -> Exported:
 class _Trial:
     def __init__(self, net: Net, names: Mapping[Value, str]) -> None:
         self.net, self.names, self.inference = net, names, Inference(net)
-        self._choosing = [
+        self._discontinuous = [
             node
             for node in net.nodes
             if node.layer.spec.type in _DISCONTINUOUS
             or (node.layer.spec.type == "Pooling" and node.tops[1:])
         ]
-        touched = [value for node in self._choosing for value in node.bottoms + node.tops]
+        touched = [value for node in self._discontinuous for value in node.bottoms + node.tops]
         self.seen = list(dict.fromkeys([*net.outputs, *touched]))
         # What each input is to the layers that read it, such as ("ROIPooling", 1).
         self._roles: dict[Value, set[tuple[str, int]]] = {}
@@ -98,7 +99,7 @@ class _Trial:
     def dynamic_axes(
         self, is_size_fixed: bool
     ) -> Iterator[tuple[dict[tuple[Value, int], str], int]]:
-        """Axes of the inputs that might vary together, with their names, and how much to try."""
+        """Yield input axes that may vary together, with their names, and a growth to test."""
         inputs = [value for value in self.inference.inputs if value.shape]
         regions = [value for value in inputs if self._holds_regions(value)]
         others = [value for value in inputs if value not in regions]
@@ -118,7 +119,7 @@ class _Trial:
             yield {(x, a): name for x in alike for a, name in ((2, "height"), (3, "width"))}, 32
 
     def compare(self, shapes: Mapping[Value, Shape]) -> float:
-        """Returns the largest error. Raises if the net cannot run, or ONNX Runtime differs."""
+        """Return the largest error. Raise if the net cannot run, or if ONNX Runtime differs."""
         given = {value: self._noise(value, shape) for value, shape in shapes.items()}
         self.inference.run(given, tuple(self.net.outputs))
         try:
@@ -130,7 +131,7 @@ class _Trial:
             ) from error
         theirs = {value: found[names.index(self.names[value])] for value in self.seen}
         errors = [0.0]
-        for node in self._choosing:
+        for node in self._discontinuous:
             errors += self._errors(given, node.bottoms, theirs, None)
             errors += self._errors({x: theirs[x] for x in node.bottoms}, node.tops, theirs, node)
             given |= {top: theirs[top] for top in node.tops}
@@ -150,8 +151,9 @@ class _Trial:
             errors.append(_error(theirs[value], ours))
             if not errors[-1] <= TOLERANCE:
                 raise _Mismatch(
-                    f'{self.net.place}: ONNX Runtime gives another "{value.name}": its shape is '
-                    f"{theirs[value].shape} for {ours.shape}, its relative error {errors[-1]:.2g}."
+                    f'{self.net.place}: the output "{value.name}" differs in ONNX Runtime: its '
+                    f"shape is {theirs[value].shape} and ours {ours.shape}, and the relative "
+                    f"error is {errors[-1]:.2g}."
                 )
         return errors
 
@@ -163,7 +165,7 @@ class _Trial:
         return bool(self._roles.get(value, set()) & {("LSTM", 1), ("Lstm", 1), ("RNN", 1)})
 
     def _noise(self, value: Value, shape: Shape) -> Array:
-        """Between 0 and 1, which is a valid index too, unless it has to be about an image."""
+        """Return a test input: noise in [0, 1), or valid boxes or image sizes where needed."""
         noise = np.random.default_rng(0).random(shape, np.float32)
         if self._holds_regions(value):
             return np.sort(noise.reshape(-1, 5) * 200).reshape(shape) * (
@@ -172,7 +174,7 @@ class _Trial:
         if ("Proposal", 2) in self._roles.get(value, ()):
             return np.resize(np.array([200, 200, 1], np.float32), shape)
         if ("DetectionOutput", 2) in self._roles.get(value, ()):
-            specs = [node.layer.spec.detection_output_param for node in self._choosing]
+            specs = [node.layer.spec.detection_output_param for node in self._discontinuous]
             side = 1 if all(spec.normalized_bbox for spec in specs) else 200
             noise[:, 0] = np.sort(noise[:, 0].reshape(-1, 4) * side).reshape(noise[:, 0].shape)
         if self._marks_sequences(value):

@@ -7,13 +7,13 @@ from .graph import END, Graph, Inconvertible, LayerContext, converts
 
 
 @converts("Mish")
-def _mish(g: Graph, site: LayerContext) -> str:
-    return g.add("Mul", site.x, g.add("Tanh", g.add("Softplus", site.x)))
+def _mish(g: Graph, ctx: LayerContext) -> str:
+    return g.add("Mul", ctx.x, g.add("Tanh", g.add("Softplus", ctx.x)))
 
 
 @converts("Flip")
-def _flip(g: Graph, site: LayerContext) -> str:
-    param, y = site.spec.flip_param, site.x
+def _flip(g: Graph, ctx: LayerContext) -> str:
+    param, y = ctx.spec.flip_param, ctx.x
     for axis, is_flipped in ((2, param.flip_height), (3, param.flip_width)):
         if is_flipped:
             y = g.add("Slice", y, [-1], [-END], [axis], [-1])
@@ -21,26 +21,26 @@ def _flip(g: Graph, site: LayerContext) -> str:
 
 
 @converts("ChannelNormalize")
-def _channel_normalize(g: Graph, site: LayerContext) -> list[str]:
-    x, is_l2 = g.widened(site.x, 0, site.rank, 4 - site.rank), site.layer.is_l2
+def _channel_normalize(g: Graph, ctx: LayerContext) -> list[str]:
+    x, is_l2 = g.widened(ctx.x, 0, ctx.rank, 4 - ctx.rank), ctx.layer.is_l2
     total = g.add("ReduceSumSquare" if is_l2 else "ReduceL1", x, axes=[1])
-    total = g.affine(total, 1, site.layer.eps)
+    total = g.affine(total, 1, ctx.layer.eps)
     norm = g.add("Sqrt", total) if is_l2 else total
-    return [g.add("Div", x, norm), norm][: len(site.top_shapes)]
+    return [g.add("Div", x, norm), norm][: len(ctx.top_shapes)]
 
 
 @converts("LabelSpecificAdd")
-def _label_specific_add(g: Graph, site: LayerContext) -> list[str]:
-    if site.layer.is_training:
+def _label_specific_add(g: Graph, ctx: LayerContext) -> list[str]:
+    if ctx.layer.is_training:
         raise Inconvertible("phase: TRAIN adds a margin")
-    return [site.x, g.filled([1], 0)][: len(site.top_shapes)]
+    return [ctx.x, g.filled([1], 0)][: len(ctx.top_shapes)]
 
 
 @converts("ROIAlign")
-def _roi_align(g: Graph, site: LayerContext) -> str:
-    param, regions = site.spec.roi_align_param, g.reshape(site.bottoms[1], [-1, 5])
+def _roi_align(g: Graph, ctx: LayerContext) -> str:
+    param, regions = ctx.spec.roi_align_param, g.reshape(ctx.bottoms[1], [-1, 5])
     corners = g.affine(g.cut(regions, 1, 1), param.spatial_scale, 0)
-    y = _sampled(g, site, corners, max(param.sampling_ratio, 0), param.aligned)
+    y = _sampled(g, ctx, corners, max(param.sampling_ratio, 0), param.aligned)
     if param.sampling_ratio > 0 or not param.aligned:
         return y
     # A region with no area gets no samples, and so gives 0. OpenCV would take one.
@@ -50,20 +50,20 @@ def _roi_align(g: Graph, site: LayerContext) -> str:
 
 
 @converts("ROIGridAlign")
-def _roi_grid_align(g: Graph, site: LayerContext) -> str:
+def _roi_grid_align(g: Graph, ctx: LayerContext) -> str:
     """The corners of the bins are the centres of those of a region that is one bin larger."""
-    param = site.spec.roi_pooling_param
-    corners = g.affine(g.cut(padded_regions(g, site), 1, 1), param.spatial_scale, 0)
+    param = ctx.spec.roi_pooling_param
+    corners = g.affine(g.cut(padded_regions(g, ctx), 1, 1), param.spatial_scale, 0)
     starts, stops = g.cut(corners, 1, 0, 2), g.cut(corners, 1, 2)
     bins = g.add("Div", g.add("Sub", stops, starts), [float(param.pooled_w), param.pooled_h])
     half = g.affine(bins, 0.5, 0)
     larger = g.join(g.add("Sub", starts, half), g.add("Add", stops, half), axis=1)
-    y = _sampled(g, site, larger, 1, is_aligned=True)
+    y = _sampled(g, ctx, larger, 1, is_aligned=True)
     # ONNX reads up to half a pixel beyond the map's edge, where this layer gives 0.
     for place, axis in ((0, 3), (1, 2)):
         start, step = (g.cut(x, 1, place, place + 1) for x in (starts, bins))
-        points = g.add("Add", start, g.add("Mul", step, np.arange(site.layer.grid[axis - 2] * 1.0)))
-        side = g.real(g.sizes(site.x, axis, axis + 1))
+        points = g.add("Add", start, g.add("Mul", step, np.arange(ctx.layer.grid[axis - 2] * 1.0)))
+        side = g.real(g.sizes(ctx.x, axis, axis + 1))
         inside = g.add(
             "And", g.add("GreaterOrEqual", points, 0.0), g.add("LessOrEqual", points, side)
         )
@@ -72,15 +72,15 @@ def _roi_grid_align(g: Graph, site: LayerContext) -> str:
     return y
 
 
-def _sampled(g: Graph, site: LayerContext, corners: str, samples: int, is_aligned: bool) -> str:
-    images = g.to_int(g.reshape(g.cut(g.reshape(site.bottoms[1], [-1, 5]), 1, 0, 1), [-1]))
+def _sampled(g: Graph, ctx: LayerContext, corners: str, samples: int, is_aligned: bool) -> str:
+    images = g.to_int(g.reshape(g.cut(g.reshape(ctx.bottoms[1], [-1, 5]), 1, 0, 1), [-1]))
     return g.add(
         "RoiAlign",
-        site.x,
+        ctx.x,
         corners,
         images,
-        output_height=site.layer.grid[0],
-        output_width=site.layer.grid[1],
+        output_height=ctx.layer.grid[0],
+        output_width=ctx.layer.grid[1],
         sampling_ratio=samples,
         coordinate_transformation_mode="half_pixel" if is_aligned else "output_half_pixel",
     )

@@ -16,7 +16,7 @@ END = 2**31 - 1  # of any axis, in a slice. OpenCV holds sizes in 32 bits.
 
 
 class Inconvertible(Exception):
-    """Its text says which setting of a layer ONNX cannot express."""
+    """Its message says which setting of a layer ONNX cannot express."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Operation:
 
 @dataclass
 class Graph:
-    """An operand is a value's name, or else a constant: int64 if it is whole, else float32."""
+    """An ONNX graph. An operand is a value's name, or a constant that becomes int64 or float32."""
 
-    label: str = ""  # which starts the names of new values
+    label: str = ""  # the prefix of new values' names
     operations: list[Operation] = field(default_factory=list)
     constants: dict[str, NDArray[Any]] = field(default_factory=dict)
-    inputs: list[str] = field(default_factory=list)  # of a body
+    inputs: list[str] = field(default_factory=list)  # used only by a subgraph
     outputs: list[str] = field(default_factory=list)
     fixes_size: bool = False  # whether a converter has built in the height and the width
     numbers: Iterator[int] = field(default_factory=count)
@@ -72,7 +72,7 @@ class Graph:
         return self.add("Slice", x, [start], [stop], [axis])
 
     def reshape(self, x: str, *parts: Any) -> str:
-        """To the shape that `parts` make together. A 0 keeps the size at its place."""
+        """Reshape `x` to the concatenation of `parts`. A 0 keeps that axis's size."""
         is_known = not any(isinstance(part, str) for part in parts)
         shape = (
             np.array([n for part in parts for n in part], np.int64)
@@ -82,7 +82,7 @@ class Graph:
         return self.add("Reshape", x, shape)
 
     def widened(self, x: Any, before: int, rank: int, after: int) -> str:
-        """`x` of `rank` axes, with so many of size 1 around them."""
+        """Add `before` and `after` axes of size 1 around the `rank` axes of `x`."""
         axes = [*range(before), *range(before + rank, before + rank + after)]
         return self.add("Unsqueeze", x, axes) if axes else self.value(x)
 
@@ -102,7 +102,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class LayerContext:
-    """A layer in its place. The shapes are those that the net was built with."""
+    """What a converter knows of its layer. The shapes are those that the net was built with."""
 
     layer: Any
     bottoms: Sequence[str]

@@ -1,4 +1,4 @@
-"""A graph as an ONNX model, and ONNX Runtime's session for it."""
+"""Serialises a graph as an ONNX model, and opens it in ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +11,12 @@ from ...extras import import_optional
 from .graph import FLOAT, Graph
 
 OPSET = 17
-Ports = Mapping[str, Sequence[int | str | None]]  # sizes, or names for those that are free
+Ports = Mapping[str, Sequence[int | str | None]]  # sizes, or names for the dynamic axes
 
 
 def import_onnx() -> tuple[Any, Any]:
-    return import_optional("onnx", "onnx", "Export"), import_optional(
-        "onnxruntime", "onnx", "Export"
-    )
+    onnx = import_optional("onnx", "onnx", "Export")
+    return onnx, import_optional("onnxruntime", "onnx", "Export")
 
 
 def serialised(graph: Graph, name: str, inputs: Ports, outputs: Ports) -> bytes:

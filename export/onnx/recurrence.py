@@ -9,17 +9,21 @@ from .graph import Graph, LayerContext, converts
 
 
 @converts("LSTM", "RNN")
-def _recurrent(g: Graph, site: LayerContext) -> Sequence[str]:
+def _recurrent(g: Graph, ctx: LayerContext) -> Sequence[str]:
     """Without `expose_hidden`, each run starts from a state of zeros."""
-    param, count = site.spec.recurrent_param, len(site.layer.state_names)
-    x, cont, *rest = site.bottoms
-    initial = [g.add("Squeeze", rest.pop(), [0]) for _ in range(count * param.expose_hidden)][::-1]
-    zeros = [] if initial else [g.filled(g.join(g.sizes(x, 1, 2), [param.num_output]), 0)] * count
-    weights, bias, *others = site.weights
-    given = g.add("Add", g.add("MatMul", g.reshape(x, [0, 0, -1]), weights.T), bias)
+    param, count = ctx.spec.recurrent_param, len(ctx.layer.state_names)
+    x, cont, *rest = ctx.bottoms
+    if param.expose_hidden:
+        initial = [g.add("Squeeze", rest.pop(), [0]) for _ in range(count)][::-1]
+    else:
+        initial = [g.filled(g.join(g.sizes(x, 1, 2), [param.num_output]), 0)] * count
+    weights, bias, *others = ctx.weights
+    input_projection = g.add("Add", g.add("MatMul", g.reshape(x, [0, 0, -1]), weights.T), bias)
     if rest:
-        given = g.add("Add", given, g.add("MatMul", g.add("Flatten", rest[0]), others.pop(0).T))
-    *final, y = scan(g, given, cont, [*initial, *zeros], others[0])
+        input_projection = g.add(
+            "Add", input_projection, g.add("MatMul", g.add("Flatten", rest[0]), others.pop(0).T)
+        )
+    *final, y = scan(g, input_projection, cont, initial, others[0])
     if others[1:]:
         y = g.add("Tanh", g.add("Add", g.add("MatMul", y, others[1].T), others[2]))
     return [y, *(g.add("Unsqueeze", each, [0]) for each in final if param.expose_hidden)]
@@ -41,13 +45,13 @@ def scan(
 
 
 @converts("LSTMUnit")
-def _lstm_unit(g: Graph, site: LayerContext) -> Sequence[str]:
-    c, gates, cont = site.bottoms
+def _lstm_unit(g: Graph, ctx: LayerContext) -> Sequence[str]:
+    c, gates, cont = ctx.bottoms
     return _cell(g, c, gates, g.add("Unsqueeze", cont, [2]))
 
 
 def _cell(g: Graph, c: str, gates: str, cont: str) -> list[str]:
-    """The new c and h."""
+    """Return an LSTM cell's new c and h."""
     *opened, candidate = g.add_many(4, "Split", gates, axis=-1)
     i, f, o = (g.add("Sigmoid", gate) for gate in opened)
     kept = g.add("Mul", g.add("Mul", f, cont), c)

@@ -12,34 +12,34 @@ from .recurrence import scan
 
 
 @converts("ContinuationIndicator")
-def _continuation_indicator(g: Graph, site: LayerContext) -> str:
-    steps, streams = site.top_shapes[0]
+def _continuation_indicator(g: Graph, ctx: LayerContext) -> str:
+    steps, streams = ctx.top_shapes[0]
     return g.add("Expand", (np.arange(steps) > 0).astype(np.float32)[:, None], [steps, streams])
 
 
 @converts("Reverse")
-def _reverse(g: Graph, site: LayerContext) -> str:
-    return g.add("Slice", site.x, [-1], [-END], [site.spec.reverse_param.axis], [-1])
+def _reverse(g: Graph, ctx: LayerContext) -> str:
+    return g.add("Slice", ctx.x, [-1], [-END], [ctx.spec.reverse_param.axis], [-1])
 
 
 @converts("ReverseTime")
-def _reverse_time(g: Graph, site: LayerContext) -> str:
-    lengths = g.to_int(g.reshape(site.bottoms[1], [-1]))
+def _reverse_time(g: Graph, ctx: LayerContext) -> str:
+    lengths = g.to_int(g.reshape(ctx.bottoms[1], [-1]))
     # ONNX Runtime clears a sequence of length 0 here, so the remaining steps are chosen below.
-    y = g.add("ReverseSequence", site.x, lengths, time_axis=0, batch_axis=1)
-    is_inside = g.widened(g.add("Less", _step_numbers(g, site.x), lengths), 0, 2, site.rank - 2)
-    remaining = site.x if site.spec.reverse_time_param.copy_remaining else 0.0
+    y = g.add("ReverseSequence", ctx.x, lengths, time_axis=0, batch_axis=1)
+    is_inside = g.widened(g.add("Less", _step_numbers(g, ctx.x), lengths), 0, 2, ctx.rank - 2)
+    remaining = ctx.x if ctx.spec.reverse_time_param.copy_remaining else 0.0
     return g.add("Where", is_inside, y, remaining)
 
 
 @converts("Lstm")
-def _lstm(g: Graph, site: LayerContext) -> str:
+def _lstm(g: Graph, ctx: LayerContext) -> str:
     """Each run starts from a state of zeros."""
-    param, (input_weights, hidden_weights, bias) = site.spec.lstm_param, site.weights
-    steps_and_streams = [-1, param.batch_size or 1] if site.layer.is_flat else [0, 0]
-    x = g.reshape(site.x, steps_and_streams, [input_weights.shape[1]])
-    if site.bottoms[1:]:
-        flags = g.add("Cast", g.reshape(site.bottoms[1], g.sizes(x, 0, 2)), to=BOOL)
+    param, (input_weights, hidden_weights, bias) = ctx.spec.lstm_param, ctx.weights
+    steps_and_streams = [-1, param.batch_size or 1] if ctx.layer.is_flat else [0, 0]
+    x = g.reshape(ctx.x, steps_and_streams, [input_weights.shape[1]])
+    if ctx.bottoms[1:]:
+        flags = g.add("Cast", g.reshape(ctx.bottoms[1], g.sizes(x, 0, 2)), to=BOOL)
         given = g.add("Add", g.add("MatMul", x, input_weights.T), bias)
         zeros = g.filled(g.join(g.sizes(x, 1, 2), [param.num_output]), 0)
         *_, y = scan(g, given, g.real(flags), [zeros, zeros], hidden_weights)
@@ -47,7 +47,7 @@ def _lstm(g: Graph, site: LayerContext) -> str:
         biases = np.hstack([_onnx_gates(bias), np.zeros_like(bias)[None]])
         weights = _onnx_gates(input_weights), _onnx_gates(hidden_weights), biases
         y = g.add("Squeeze", g.add("LSTM", x, *weights, hidden_size=param.num_output), [1])
-    return g.reshape(y, [-1, param.num_output]) if site.layer.is_flat else y
+    return g.reshape(y, [-1, param.num_output]) if ctx.layer.is_flat else y
 
 
 def _onnx_gates(weights: NDArray[Any]) -> NDArray[Any]:
@@ -57,12 +57,12 @@ def _onnx_gates(weights: NDArray[Any]) -> NDArray[Any]:
 
 
 @converts("DenseBlock")
-def _dense_block(g: Graph, site: LayerContext) -> str:
-    if site.layer.is_training:
+def _dense_block(g: Graph, ctx: LayerContext) -> str:
+    if ctx.layer.is_training:
         raise Inconvertible("the batch's statistics")
-    values, features = dict(zip(site.layer.blobs, site.weights, strict=True)), site.x
-    divisor = site.weights[-1].item() or 1
-    for units in site.layer.transitions:
+    values, features = dict(zip(ctx.layer.blobs, ctx.weights, strict=True)), ctx.x
+    divisor = ctx.weights[-1].item() or 1
+    for units in ctx.layer.transitions:
         y = features
         for unit in units:
             scale, bias, mean, variance = (values[blob].ravel() for blob in unit[1:])
@@ -75,15 +75,15 @@ def _dense_block(g: Graph, site: LayerContext) -> str:
 
 
 @converts("CTCGreedyDecoder")
-def _greedy_decoder(g: Graph, site: LayerContext) -> Sequence[str]:
-    has_indicators = site.layer.has_indicators
-    if site.bottoms[1 + has_indicators :]:
+def _greedy_decoder(g: Graph, ctx: LayerContext) -> Sequence[str]:
+    has_indicators = ctx.layer.has_indicators
+    if ctx.bottoms[1 + has_indicators :]:
         raise Inconvertible("its comparison with labels")
-    scores = g.reshape(site.x, [0, 0, -1])
+    scores = g.reshape(ctx.x, [0, 0, -1])
     best = g.add("ArgMax", scores, axis=2, keepdims=0)
-    is_inside = _before_next_sequence(g, site.bottoms[1]) if has_indicators else None
-    is_dropped = g.add("Equal", best, site.layer.blank(site.shapes[0][2]))
-    if site.spec.ctc_decoder_param.ctc_merge_repeated:
+    is_inside = _before_next_sequence(g, ctx.bottoms[1]) if has_indicators else None
+    is_dropped = g.add("Equal", best, ctx.layer.blank(ctx.shapes[0][2]))
+    if ctx.spec.ctc_decoder_param.ctc_merge_repeated:
         previous = g.add("Pad", g.cut(best, 0, 0, -1), [1, 0, 0, 0], -1)
         is_dropped = g.add("Or", is_dropped, g.add("Equal", best, previous))
     if is_inside:
@@ -95,7 +95,7 @@ def _greedy_decoder(g: Graph, site: LayerContext) -> Sequence[str]:
     if not is_inside:
         return [g.widened(g.add("Transpose", packed), 0, 2, 2)]
     tops = [g.widened(packed, 0, 2, 2)]
-    if site.top_shapes[1:]:
+    if ctx.top_shapes[1:]:
         peaks = g.add("GatherElements", scores, g.widened(best, 0, 2, 1), axis=2)
         counted = g.add("Where", is_inside, g.reshape(peaks, [0, 0]), 0.0)
         tops.append(g.reshape(g.add("Neg", g.add("ReduceSum", counted, [0])), [-1, 1, 1, 1]))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
-from ...protos import skim_pb2 as skim
+from ...protos import partial_messages_pb2 as partial_pb
 from ...protos.fields import given_fields
 from ..decoders import decode_all
 from ..images import Channels, decode_image
@@ -38,14 +38,14 @@ def decode_datum(raw: bytes) -> tuple[Image, int]:
 def count_labels(raw: bytes) -> int:
     """Count a record's labels. caffe_ocr stores several, and none means the one label 0."""
     try:
-        return max(len(skim.DatumLabels.FromString(raw).label), 1)
+        return max(len(partial_pb.DatumLabels.FromString(raw).label), 1)
     except DecodeError:
         return 1  # Decoding the record will say what is wrong with it.
 
 
 def encode_labels(labels: Sequence[int]) -> bytes:
     """Return the bytes that give a record several labels, if appended to one that has none."""
-    return skim.DatumLabels(label=labels).SerializeToString()
+    return partial_pb.DatumLabels(label=labels).SerializeToString()
 
 
 def decode_batch(
@@ -82,7 +82,7 @@ def _decode_batch(
 
 def _labels(raw: bytes, count: int) -> int | list[int]:
     try:
-        labels = list(skim.DatumLabels.FromString(raw).label) or [0]
+        labels = list(partial_pb.DatumLabels.FromString(raw).label) or [0]
     except DecodeError as error:
         raise _not_a_datum() from error
     if len(labels) != count:
@@ -165,7 +165,7 @@ def image_of(datum: pb.Datum, raw: bytes, channels: Channels) -> Image:
 
 
 def _floats(raw: bytes) -> NDArray[np.float32]:
-    floats = skim.DatumFloats.FromString(raw)
+    floats = partial_pb.DatumFloats.FromString(raw)
     floats.DiscardUnknownFields()
     packed = floats.SerializeToString()
     return np.frombuffer(packed[len(packed) - 4 * len(floats.float_data) :], "<f4")

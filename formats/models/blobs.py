@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ...errors import CupressoError
 from ...files import StrPath, read_file
 from ...protos import caffe_pb2 as pb
-from ...protos import skim_pb2 as skim
+from ...protos import partial_messages_pb2 as partial_pb
 from ..atomic import write_file
 from . import wire
 from .file_type import MAX_PROTO_BYTES, damaged, is_hdf5, wrong_kind
@@ -79,7 +79,7 @@ def decode_blob(content: memoryview) -> StoredBlob:
     sizes = [size for size in shape if size]
     if len(shape) > MAX_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MAX_COUNT:
         raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
-    rest = skim.BlobArrays.FromString(proto.SerializeToString())
+    rest = partial_pb.BlobArrays.FromString(proto.SerializeToString())
     packed = {name: _joined([*runs[name], memoryview(getattr(rest, name))]) for name in _ARRAYS}
     for name in _RAW_ARRAYS:  # Of several values of such a field, the last one counts.
         is_parsed = getattr(proto, name) or not runs[name]

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from ...errors import CupressoError
 from ...files import StrPath
 from ...protos import caffe_pb2 as pb
-from ...protos import skim_pb2 as skim
+from ...protos import partial_messages_pb2 as partial_pb
 from . import hdf5 as h5
 from . import wire
 from .blobs import StoredBlob, check_proto_size, decode_blob, encode_blob, from_proto
@@ -52,7 +52,7 @@ def _read_binary(path: StrPath) -> StoredState:
     content = wire.read_message(path)
     state, views = wire.parse_around(pb.SolverState, content, "history")
     if not state.HasField("iter"):
-        net = skim.Net.FromString(bytes(content))
+        net = partial_pb.Net.FromString(bytes(content))
         if net.layer or net.layers:
             raise wrong_kind(path, _STATE, _IS_WEIGHTS)
     # current_step comes last in the file. Only states from Caffe's earliest releases lack it.

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from ...errors import CupressoError
+from ...errors import CupressoError, about_layer
 from ...files import StrPath
 from ...protos import caffe_pb2 as pb
-from ...protos import skim_pb2 as skim
+from ...protos import partial_messages_pb2 as partial_pb
 from . import hdf5 as h5
 from . import wire
 from .blobs import StoredBlob, check_proto_size, decode_blob, encode_blob
@@ -98,14 +98,16 @@ def _is_solver_state(content: memoryview) -> bool:
 
 
 def _decode_net(path: StrPath, content: memoryview) -> list[StoredLayer]:
-    net, views = wire.parse_around(skim.Net, content, "layer", "layers")
-    layers = [_decode_layer(path, skim.Layer, x) for x in views["layer"] + _serialised(net.layer)]
+    net, views = wire.parse_around(partial_pb.Net, content, "layer", "layers")
+    layers = [
+        _decode_layer(path, partial_pb.Layer, x) for x in views["layer"] + _serialised(net.layer)
+    ]
     for old in views["layers"] + _serialised(net.layers):
-        v1, inner = wire.parse_around(skim.V1Layer, old, "layer", "blobs")
+        v1, inner = wire.parse_around(partial_pb.V1Layer, old, "layer", "blobs")
         if v0 := inner["layer"] + _serialised([v1.layer] if v1.HasField("layer") else []):
-            layers.append(_decode_layer(path, skim.V0Layer, v0[-1]))
+            layers.append(_decode_layer(path, partial_pb.V0Layer, v0[-1]))
         else:
-            layers.append(_decode_layer(path, skim.V1Layer, old))
+            layers.append(_decode_layer(path, partial_pb.V1Layer, old))
     return layers
 
 
@@ -114,7 +116,9 @@ def _serialised(messages: Iterable[Message]) -> list[memoryview]:
 
 
 def _decode_layer(
-    path: StrPath, kind: type[skim.Layer | skim.V1Layer | skim.V0Layer], content: memoryview
+    path: StrPath,
+    kind: type[partial_pb.Layer | partial_pb.V1Layer | partial_pb.V0Layer],
+    content: memoryview,
 ) -> StoredLayer:
     layer, views = wire.parse_around(kind, content, "blobs")
     name = layer.name.decode(errors="backslashreplace")
@@ -122,7 +126,7 @@ def _decode_layer(
         blobs = [decode_blob(blob) for blob in views["blobs"]]
         blobs += [decode_blob(memoryview(blob)) for blob in layer.blobs]
     except CupressoError as error:
-        raise CupressoError(f'{path}: layer "{name}": {error}') from error
+        raise CupressoError(about_layer(path, name, str(error))) from error
     return StoredLayer(name, dict(enumerate(blobs)))
 
 

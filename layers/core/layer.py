@@ -11,7 +11,7 @@ from ...backends.ir.expr import Expr, Shape
 from ...backends.ir.program import Program
 from ...backends.ir.random import RandomKey
 from ...backends.ir.tensor import Tensor
-from ...errors import CupressoError
+from ...errors import CupressoError, about_layer
 from ...formats.models.blobs import StoredBlob
 from ...protos import caffe_pb2 as pb
 from ...protos.place import SourceLocation
@@ -236,7 +236,7 @@ class Layer:
         place = self.place
         for name in fields:
             place = place.child(name)
-        return f'{place}: layer "{self.name}": {message}'
+        return about_layer(place, self.name, message)
 
     def error(self, message: str, *fields: str) -> CupressoError:
         return CupressoError(self.about(message, *fields))

@@ -1,12 +1,12 @@
 """Bring old nets and solvers into today's form, so that nothing else has to know the old ones.
 
-Each step changes the message in place and tells the SourceLocation where the fields have gone.
+Each step changes the message in place, and records the moved fields in the SourceLocation.
 """
 
 import logging
 from collections.abc import Iterator
 
-from ...errors import CupressoError
+from ...errors import CupressoError, about_layer
 from .. import caffe_pb2 as pb
 from ..place import SourceLocation
 from .inputs import upgrade_inputs
@@ -50,7 +50,7 @@ def upgrade_solver(solver: pb.SolverParameter, place: SourceLocation) -> None:
 def inline_nets(
     solver: pb.SolverParameter, place: SourceLocation
 ) -> Iterator[tuple[pb.NetParameter, SourceLocation]]:
-    """The nets that are written out in the solver's own file."""
+    """Yield the nets that are written out in the solver's own file."""
     for field in ("net_param", "train_net_param"):
         if solver.HasField(field):
             yield getattr(solver, field), place.child(field)
@@ -59,15 +59,13 @@ def inline_nets(
 
 
 def _freeze_batch_statistics(net: pb.NetParameter, place: SourceLocation) -> None:
-    """BatchNorm once needed three `param` blocks to keep the solver off its statistics."""
+    """Freeze the three `param` blocks that BatchNorm once needed to protect its statistics."""
     for index, layer in enumerate(net.layer):
         if layer.type != "BatchNorm" or len(layer.param) != 3:
             continue
         if any(param.HasField("lr_mult") and param.lr_mult for param in layer.param):
-            log.warning(
-                '%s: layer "%s": lr_mult has no effect, since the statistics are not learnt.',
-                place.child("layer", index).child("param"),
-                layer.name,
-            )
+            where = place.child("layer", index).child("param")
+            fact = "lr_mult has no effect, since the statistics are not learnt."
+            log.warning("%s", about_layer(where, layer.name, fact))
         for param in layer.param:
             param.lr_mult = param.decay_mult = 0

@@ -32,7 +32,7 @@ def _shapes(net: pb.NetParameter, place: SourceLocation) -> list[pb.BlobShape]:
     given = len(getattr(net, field))
     rule = f"each input takes {each} of {field}, and there are {given} for {count} input(s)"
     if given < each * count:
-        hint = " For another number of axes, use input_shape { dim: ... }." * (each == 4)
+        hint = " For another number of axes, use input_shape { dim: ... }." if each == 4 else ""
         raise CupressoError(f"{place.child(field)}: {rule}.{hint}")
     if given > each * count:
         log.warning("%s: %s. The rest have no effect.", place.child(field, each * count), rule)

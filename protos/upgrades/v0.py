@@ -1,11 +1,11 @@
-"""The first syntax: one flat set of fields for all types, and padding as a layer. It becomes V1."""
+"""Upgrades V0, which has one flat set of fields and padding as a layer, to V1."""
 
 import logging
 from typing import Any
 
 from google.protobuf.message import Message
 
-from ...errors import CupressoError
+from ...errors import CupressoError, about_layer
 from ...spelling import did_you_mean
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
@@ -74,7 +74,7 @@ def upgrade_v0(net: pb.NetParameter, place: SourceLocation) -> None:
 
 
 def _fold_padding(net: pb.NetParameter, place: SourceLocation) -> None:
-    """Each reader of a padding layer takes over its `pad` and its bottom."""
+    """Remove the padding layers, and give their `pad` and bottom to the layers that read them."""
     paddings: dict[str, int] = {}  # by top
     moves: Moves = {}
     kept = 0
@@ -141,4 +141,4 @@ def _assign(message: Message, field: str, value: Any) -> None:
 
 
 def _about(layer: pb.V1LayerParameter, place: SourceLocation, fact: str) -> str:
-    return f'{place}: layer "{layer.layer.name or layer.name}": {fact}'
+    return about_layer(place, layer.layer.name or layer.name, fact)

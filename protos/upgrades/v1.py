@@ -1,4 +1,4 @@
-"""The second syntax: `layers` blocks, with types as enum values and multipliers as lists."""
+"""Upgrades V1, which has `layers` blocks, enum types and lists of multipliers."""
 
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
@@ -68,7 +68,7 @@ def _convert(old: pb.V1LayerParameter, new: pb.LayerParameter) -> Moves:
 
 
 def _move_transformations(layer: pb.LayerParameter) -> Moves:
-    """Before transform_param, each kind of data layer had these settings among its own."""
+    """Move a data layer's old transformation settings into its transform_param."""
     moves: Moves = {}
     if block := _DATA_SETTINGS.get(layer.type):
         settings, transform = getattr(layer, block), ("transform_param", 0)

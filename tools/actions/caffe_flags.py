@@ -47,7 +47,7 @@ class CaffeFlags(ReadingFlags):
         return str(value)
 
     def apply_state(self, state: pb.NetState) -> pb.NetState:
-        """Adds --level and --stage to `state`, and returns it."""
+        """Add --level and --stage to `state`, and return it."""
         state.MergeFrom(pb.NetState(level=self.level, stage=filter(None, self.stage.split(","))))
         return state
 
@@ -63,14 +63,14 @@ class CaffeFlags(ReadingFlags):
 
     def gpus(self) -> list[int]:
         if self.gpu == "all":
-            return list(range(device_count() or 1))  # with none, GPU 0 says why
+            return list(range(device_count() or 1))  # With no GPU, opening GPU 0 explains why.
         numbers = [number.strip() for number in self.gpu.split(",") if self.gpu]
         if not all(number.isdecimal() for number in numbers):
             raise CupressoError(f'--gpu is "{self.gpu}", but takes numbers such as 0, or "all".')
         return list(map(int, numbers))
 
     def backend(self, turn: int = 0) -> Backend:
-        """The CPU, unless --gpu is given; then the GPU whose turn it is."""
+        """Return the CPU back end, or with --gpu that of the GPU at index `turn`, cyclically."""
         if not (gpus := self.gpus()):
             return open_backend()
         with self.asking_for_gpu():

@@ -1,4 +1,4 @@
-"""`caffe check`"""
+"""`caffe check`: prints a net's shapes and costs, and lints it."""
 
 from dataclasses import dataclass, replace
 
@@ -22,8 +22,8 @@ from ..reading_flags import ReadingFlags
 _USAGE = """
 caffe check FILE
 
-Prints each layer's shapes and costs for a net or a solver, and warns of traps. It needs no data or
-weights, and imports no Python layer.
+Prints each layer's shapes and costs for a net or a solver, and warns of likely mistakes. It needs
+no data or weights, and imports no Python layer.
 """
 
 
@@ -41,7 +41,7 @@ class NetFlags(ReadingFlags):
         return sizes_in(self.shape, "shape") if self.shape else None
 
     def summarize(self, path: str) -> tuple[str, NetSummary]:
-        """Of a net, or of a solver's training net. Also returns the phase."""
+        """Return the phase and the summary of a net, or of a solver's training net."""
         if self.phase.upper() not in ("", "TRAIN", "TEST"):
             raise CupressoError(f'--phase is "{self.phase}", but takes TRAIN or TEST.')
         with quiet():
@@ -90,9 +90,9 @@ def _check_solver(path: str, flags: NetFlags) -> None:
         train = summarize(*train_source(solver), flags.sample)
         tests = [summarize(*source, flags.sample) for source in test_sources(solver)]
     nets = [test.net for test in tests if test.net and all(x.node for x in test.layers)]
-    for net in nets if train.net else ():
-        assert train.net
-        share_weights(net, train.net)
+    if train.net:
+        for net in nets:
+            share_weights(net, train.net)
     if solver.message.HasField("watch") and len(nets) == len(tests):
         EarlyStopping(solver, nets)
     warn_of_solver(solver, train.layers)

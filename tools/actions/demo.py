@@ -41,7 +41,7 @@ def run(flags: CaffeFlags) -> None:
 
 
 def _train(flags: CaffeFlags) -> Solver:
-    """Closes the databases afterwards, since Windows cannot remove a file that is open."""
+    """Train, and then close the databases, since Windows cannot remove an open file."""
     solver = train.run(flags)
     for net in (solver.net, *solver.test_nets):
         for layer in net.layers:

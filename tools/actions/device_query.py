@@ -1,4 +1,4 @@
-"""`caffe device_query`"""
+"""`caffe device_query`: describes a GPU."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""`caffe draw`"""
+"""`caffe draw`: draws a net as SVG."""
 
 import logging
 from dataclasses import dataclass

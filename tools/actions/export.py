@@ -1,4 +1,4 @@
-"""`caffe export`"""
+"""`caffe export`: converts a trained net to ONNX."""
 
 import json
 import logging
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> None:
 
 
 def _of_saved_model(flags: _Flags) -> tuple[_Flags, dict[str, str]]:
-    """The flags with the folder's net and weights, and its labels and columns as JSON."""
+    """Return flags for the folder's net and weights, and its labels and columns as JSON."""
     from ...search.candidate.ownership import NET, WEIGHTS
     from ...search.candidate.storage import read_model
 

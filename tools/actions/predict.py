@@ -1,4 +1,4 @@
-"""`caffe predict`"""
+"""`caffe predict`: classifies images, detects objects or labels time series."""
 
 import os
 

@@ -12,13 +12,13 @@ from ..reading_flags import ReadingFlags
 class PredictFlags(ReadingFlags):
     model: str = flag("", "A deploy net's prototxt, or the folder that `caffe search` wrote.")
     weights: str = flag("", "The net's weights.")
-    mean: str = flag("", "To subtract: a number, one for each channel, or a mean file.")
-    scale: str = flag("1", "To multiply by after that, such as 0.017 or 1/255.")
+    mean: str = flag("", "The mean to subtract: a number, one for each channel, or a mean file.")
+    scale: str = flag("1", "The factor to apply after the mean, such as 0.017 or 1/255.")
     rgb: bool = flag(False, "Give the channels as RGB, and not as Caffe's BGR.")
     size: str = flag("", "Height,width to resize to, in place of the net's.")
     labels: str = flag("", "A file with each class's name on a line, from class 0 on.")
     top: int = flag(5, "How many classes to print.")
-    threshold: str = flag("0.5", "The least score of a detection that is printed.")
+    threshold: str = flag("0.5", "The lowest score of a detection that is printed.")
     blob: str = flag("", "The output to read, if not the last.")
     json: bool = flag(False, "Print a JSON object on a line for each image or series.")
     label_column: str = flag(
@@ -28,6 +28,6 @@ class PredictFlags(ReadingFlags):
 
 
 def show(text: object) -> None:
-    """On one line, and in any locale."""
+    """Print text on one line, escaping what the locale cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(str(text)).encode(encoding, "backslashreplace").decode(encoding))

@@ -61,14 +61,19 @@ def predict(flags: PredictFlags, paths: Sequence[str]) -> None:
             if detects
             else _classes(y, output, flags.top)
         )
-        for each in found if labels else ():
-            if each["class"] >= len(labels):
-                raise CupressoError(f"{flags.labels}: there is no line for class {each['class']}.")
-            each["label"] = labels[each["class"]].strip()
+        if labels:
+            _add_labels(found, labels, flags.labels)
         if flags.json:
             print(json.dumps({"image": path, "detections" if detects else "classes": found}))
         else:
             _print(path, found)
+
+
+def _add_labels(found: Found, labels: Sequence[str], path: str) -> None:
+    for each in found:
+        if each["class"] >= len(labels):
+            raise CupressoError(f"{path}: there is no line for class {each['class']}.")
+        each["label"] = labels[each["class"]].strip()
 
 
 def _print(path: str, found: Found) -> None:
@@ -79,7 +84,7 @@ def _print(path: str, found: Found) -> None:
 
 
 def _image_input(deployment: Deployment, flags: PredictFlags) -> tuple[str, Shape]:
-    """Its name, and (channels, height, width)."""
+    """Return the input's name and its (channels, height, width)."""
     name, declared = next(iter(deployment.inputs.items()), ("", ()))
     shape = (1, 3) if declared is None else declared
     shape = (*shape[1:2], *sizes_in(flags.size, "size")) if flags.size else shape[1:]
@@ -92,7 +97,7 @@ def _image_input(deployment: Deployment, flags: PredictFlags) -> tuple[str, Shap
 
 
 def _output(net: Net, name: str) -> tuple[Value, bool]:
-    """Also returns whether it holds detections."""
+    """Return the output to read, and whether it holds detections."""
     tops = {
         top.name: (top, node.layer.spec.type == "DetectionOutput")
         for node in net.nodes
@@ -114,7 +119,7 @@ def _classes(scores: Array, output: Value, most: int) -> Found:
 
 
 def _detections(rows: Array, least: float, size: Shape) -> Found:
-    """Best first, in the image's own pixels."""
+    """Return the detections, best first, with boxes in the image's own pixels."""
     rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= least)]
     return [
         {
@@ -127,7 +132,7 @@ def _detections(rows: Array, least: float, size: Shape) -> Found:
 
 
 def _mean(given: str, shape: Shape) -> Array:
-    """A mean image of another size counts by its mean colour."""
+    """Parse --mean. A mean image of another size is reduced to its mean colour."""
     if given.endswith(".npy"):
         try:
             mean = np.load(given).astype(np.float32)

@@ -34,7 +34,7 @@ _OPEN_MPI_SETTINGS = {
 
 
 def relaunch(count: int) -> NoReturn:
-    """Replaces this process with `count` of its kind."""
+    """Replace this process with `count` MPI ranks that run the same command."""
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if not find_spec("mpi4py") or not (launcher := shutil.which("mpiexec", path=folders)):
         raise CupressoError(f"Training on {count} GPUs needs MPI. {INSTALL_HINT}")
@@ -51,8 +51,8 @@ def relaunch(count: int) -> NoReturn:
 
 
 @contextmanager
-def joined_team() -> Iterator[ProcessGroup]:
-    """Rank 0 alone logs, but any rank reports its own error, and that ends them all."""
+def joined_process_group() -> Iterator[ProcessGroup]:
+    """Yield the process group. Only rank 0 logs, but any rank's error is shown and ends all."""
     if launched_ranks() == 1:
         if (tasks := slurm_tasks()) > 1:
             log.warning(

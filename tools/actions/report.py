@@ -1,4 +1,4 @@
-"""`caffe report`"""
+"""`caffe report`: draws the curves of training logs as HTML."""
 
 import logging
 from dataclasses import dataclass

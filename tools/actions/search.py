@@ -1,4 +1,4 @@
-"""`caffe search`"""
+"""`caffe search`: finds and trains a net for time series."""
 
 import logging
 import os
@@ -56,9 +56,9 @@ class _Flags:
         None, f"Seconds for it all; {DEFAULT_BUDGET} unless --trials is given."
     )
     trials: int | None = flag(None, "How many candidates. With no --budget, a run repeats exactly.")
-    seed: int = flag(0, "Of the split, the candidates and their training; 0 by default.")
+    seed: int = flag(0, "Seeds the split, the candidates and their training; 0 by default.")
     sampler: str = flag("tpe", "tpe, which also prunes, or random.")
-    ensemble: int = flag(5, "At most so many are trained on all the data. 0 only searches.")
+    ensemble: int = flag(5, "The most candidates to train on all the data. 0 only searches.")
     families: str = flag(",".join(FAMILIES), "The kinds of net to try.")
     task: str = flag("", "classification or regression, if the labels leave a doubt.")
     label_column: str = flag("", "In a table: the name of the labels' column, first or last.")
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
         raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --train={stray[0]}')
     if not flags.output or bool(flags.train) == bool(flags.results):
         raise CupressoError("Give --train, the labelled series, and --output, a folder.")
-    import_plotly("search")  # A missing extra shows before the search, not after it.
+    import_plotly("search")  # Report a missing extra before the search starts.
     if flags.results:
         write_report(flags.results, report := make_folder(flags.output) / "report.html")
         log.info("Wrote %s", report)
@@ -136,7 +136,7 @@ def _search(flags: _Flags) -> None:
 
 
 def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
-    """A search replaces only what an earlier search of the same data has written."""
+    """Refuse to replace anything but the output of an earlier search of the same data."""
     folder = Path(flags.output)
     for name in (*MODEL_FILES, *TRAINING_FILES, "results.json", "report.html"):
         refuse_overwriting(str(folder / name), [flags.train, flags.test, storage])
@@ -156,7 +156,7 @@ def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
 
 
 def _read(flags: _Flags) -> tuple[Examples, Examples | None, LabelEncoder, SeriesFile]:
-    """The test file is read now only so that a mistake in it costs no search."""
+    """Read both files now, so that a mistake in the test file does not waste a search."""
     first = read_series(flags.train, TableHints(flags.label_column))
     files = [(flags.train, first)]
     if flags.test:
@@ -181,7 +181,7 @@ def _read(flags: _Flags) -> tuple[Examples, Examples | None, LabelEncoder, Serie
     )
     layout = series.layout
     task = f"{encoder.outputs} classes" if encoder.labels else "regression"
-    steps = f"{'up to ' * layout.is_masked}{layout.steps}"
+    steps = f"up to {layout.steps}" if layout.is_masked else layout.steps
     log.info(
         "%d series of %s steps and %d channel(s); %s", len(series), steps, layout.channels, task
     )

@@ -1,4 +1,4 @@
-"""`caffe test`"""
+"""`caffe test`: scores a net."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""`caffe train`"""
+"""`caffe train`: trains or fine-tunes a net."""
 
 import logging
 import signal
@@ -17,7 +17,7 @@ from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import read_solver
 from ..flags import refuse_overwriting
 from .caffe_flags import CaffeFlags
-from .ranks import joined_team, relaunch
+from .ranks import joined_process_group, relaunch
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def run(flags: CaffeFlags) -> Solver:
             cupy_for(max(gpus))
         read_solver(flags.require("solver", "the solver to train with"))
         relaunch(len(gpus))
-    with joined_team() as process_group:
+    with joined_process_group() as process_group:
         return _train(flags, process_group)
 
 

@@ -32,7 +32,7 @@ def normalise_contrast(images: Rows) -> Rows:
 
 
 def fit_zca(images: Rows) -> tuple[Rows, Rows]:
-    """The mean to subtract, and the symmetric matrix to multiply by."""
+    """Return the mean to subtract, and the symmetric matrix to multiply by."""
     mean = images.mean(axis=0, dtype=np.float64)
     blocks = (images[start : start + BLOCK] - mean for start in range(0, len(images), BLOCK))
     values, vectors = np.linalg.eigh(sum(block.T @ block for block in blocks) / len(images))
@@ -41,7 +41,7 @@ def fit_zca(images: Rows) -> tuple[Rows, Rows]:
 
 
 def read(path: Path) -> tuple[Rows, list[int], tuple[int, ...]]:
-    """The normalised images, their labels and the shape of one."""
+    """Return the normalised images, their labels and the shape of one image."""
     with lmdb.open(str(path), readonly=True, lock=False) as database, database.begin() as records:
         datums = [caffe_pb2.Datum.FromString(value) for _, value in records.cursor()]
     images = np.array([caffe.io.datum_to_array(datum) for datum in datums], np.float32)

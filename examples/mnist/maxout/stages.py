@@ -75,7 +75,7 @@ class Run:
         self.record.write_text(json.dumps(rows, indent=2))
 
     def forget(self, stage: str) -> None:
-        """Drops a stage's result, and those that were derived from it."""
+        """Drop a stage's result, and those that were derived from it."""
         self.results.pop(stage, None)
         for later in (later for later, earlier in STARTS_FROM.items() if earlier == stage):
             self.forget(later)
@@ -93,7 +93,7 @@ class Run:
         return solver
 
     def solve(self, stage: str, solver: caffe_pb2.SolverParameter, keep_best: bool) -> Path:
-        """Runs `caffe train`, shows and saves its log, and returns the weights."""
+        """Run `caffe train`, show and save its log, and return the weights."""
         solver.random_seed, solver.snapshot_prefix = self.seed, str(self.file(stage, ""))
         path, log = self.file(stage, "_solver.prototxt"), self.file(stage, ".log")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,7 @@ class Run:
         return Path(re.findall(r"Snapshotting to binary proto file (.*)", text)[-1])
 
     def score(self, weights: Path, stage: str, phase: int) -> dict[str, float]:
-        """The mean of each output over the digits of `stage`. In TRAIN, dropout is on."""
+        """Return the mean of each output over the digits of `stage`. In TRAIN, dropout is on."""
         _, count, stages = SCORED[stage]
         caffe.set_random_seed(self.seed)
         net = caffe.Net(self.first.net, phase, weights=str(weights), stages=stages)
@@ -157,7 +157,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    device = ["--cpu"] * arguments.cpu + [f"--gpu={arguments.gpu}"] * (arguments.gpu is not None)
+    device = ["--cpu"] if arguments.cpu else []
+    if arguments.gpu is not None:
+        device.append(f"--gpu={arguments.gpu}")
     run = Run(arguments.net, arguments.seed, arguments.output.resolve(), device)
     os.chdir(ROOT)  # The nets name their databases from there.
     caffe.init_log(1)

@@ -214,7 +214,7 @@ def test_a_wrong_converter_is_caught_and_nothing_is_written(monkeypatch, caplog)
     earlier = Path("model.onnx").read_bytes()
     monkeypatch.setitem(CONVERTERS, "TanH", CONVERTERS["AbsVal"].__globals__["_softmax"])
     assert export(*save_model(layer("TanH"), X)) == 1
-    assert 'ONNX Runtime gives another "y"' in caplog.text
+    assert 'the output "y" differs in ONNX Runtime' in caplog.text
     assert Path("model.onnx").read_bytes() == earlier
 
 

@@ -151,7 +151,7 @@ def test_without_mpi4py_the_ranks_do_not_each_train_alone(monkeypatch, caplog):
 
 def test_the_tasks_of_an_srun_without_mpi_say_that_they_train_alone(monkeypatch, caplog):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with ranks.joined_team() as process_group:
+    with ranks.joined_process_group() as process_group:
         assert process_group.size == 1
     assert "4 tasks without MPI" in caplog.text
 

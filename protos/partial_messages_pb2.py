@@ -1,0 +1,21 @@
+"""Generated from partial_messages.proto by `make proto`. Do not edit."""
+
+import base64 as _base64
+
+from google.protobuf import descriptor_pool as _descriptor_pool
+from google.protobuf.internal import builder as _builder
+
+_SCHEMA = """
+ChZwYXJ0aWFsX21lc3NhZ2VzLnByb3RvEhBwYXJ0aWFsX21lc3NhZ2VzImcKA05ldBIxCgZsYXllcnMYAiADKAsyGS5wYXJ0aWFs
+X21lc3NhZ2VzLlYxTGF5ZXJSBmxheWVycxItCgVsYXllchhkIAMoCzIXLnBhcnRpYWxfbWVzc2FnZXMuTGF5ZXJSBWxheWVyIjEK
+BUxheWVyEhIKBG5hbWUYASABKAxSBG5hbWUSFAoFYmxvYnMYByADKAxSBWJsb2JzImQKB1YxTGF5ZXISLwoFbGF5ZXIYASABKAsy
+GS5wYXJ0aWFsX21lc3NhZ2VzLlYwTGF5ZXJSBWxheWVyEhIKBG5hbWUYBCABKAxSBG5hbWUSFAoFYmxvYnMYBiADKAxSBWJsb2Jz
+IjMKB1YwTGF5ZXISEgoEbmFtZRgBIAEoDFIEbmFtZRIUCgVibG9icxgyIAMoDFIFYmxvYnMidgoKQmxvYkFycmF5cxISCgRkYXRh
+GAUgASgMUgRkYXRhEhIKBGRpZmYYBiABKAxSBGRpZmYSHwoLZG91YmxlX2RhdGEYCCABKAxSCmRvdWJsZURhdGESHwoLZG91Ymxl
+X2RpZmYYCSABKAxSCmRvdWJsZURpZmYiMAoLRGF0dW1GbG9hdHMSIQoKZmxvYXRfZGF0YRgGIAMoAkICEAFSCWZsb2F0RGF0YSIj
+CgtEYXR1bUxhYmVscxIUCgVsYWJlbBgFIAMoBVIFbGFiZWw=
+"""
+
+DESCRIPTOR = _descriptor_pool.DescriptorPool().AddSerializedFile(_base64.b64decode(_SCHEMA))
+_builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
