@@ -6,7 +6,7 @@ The tables are applied once, when a net is read. Nothing that comes later knows 
 from collections.abc import Callable
 
 from .layer_in_net import LayerInNet
-from .meanings import edge_detection, segmentation
+from .meanings import converted, edge_detection, segmentation
 from .meanings.faces_and_regions import settle_normalize, settle_roi_align
 from .meanings.ocr import settle_lstm, settle_transpose, settle_warp_ctc_loss
 from .meanings.prior_box import settle_prior_box
@@ -14,6 +14,7 @@ from .meanings.prior_box import settle_prior_box
 DIALECTS: dict[str, dict[str, str]] = {
     "caffe": {},
     "amsoftmax": {"src/caffe/layers/normalize_layer.cpp": r"normalize_type"},
+    "darknet": {"src/caffe/layers/pooling_layer.cpp": r"kernel_h_ - stride_h_\) % 2"},
     "cascade-rcnn": {"src/caffe/layers/roi_align_layer.cpp": r"pooled_height_ *\+ *1"},
     "ssd": {"src/caffe/layers/prior_box_layer.cpp": r"int min_size_ = min_sizes_"},
     "fcn": {"src/caffe/layers/crop_layer.cpp": "DiagonalAffineMap"},
@@ -38,6 +39,7 @@ TYPE_SPELLINGS: dict[str, str] = {}
 """A fork's name for a layer type, and ours."""
 
 FIELD_SPELLINGS: dict[str, str] = {
+    "convolution_param.hole": "dilation",
     "upsample_param.height_scale": "scale_h",
     "upsample_param.width_scale": "scale_w",
 }
@@ -46,6 +48,9 @@ FIELD_SPELLINGS: dict[str, str] = {
 IGNORED_SETTINGS: tuple[str, ...] = (
     "engine",
     "cudnn_math_override",
+    "richness",
+    "mem_param",
+    "layer.quantization_param",
     "convolution_param.conv_algos_override",
     "convolution_param.cudnn_convolution_algo_seeker",
     "denseblock_param.gpuIdx",
@@ -88,9 +93,12 @@ MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "ImageSegData": segmentation.settle_label_range,
     "SigmoidCrossEntropyLoss": edge_detection.settle_sigmoid_loss,
     "SoftmaxWithLoss": segmentation.settle_class_weighting,
-    "Upsample": segmentation.settle_unpooling,
     "Lstm": settle_lstm,
     "Transpose": settle_transpose,
     "WarpCTCLoss": settle_warp_ctc_loss,
+    "Upsample": converted.settle_upsample,
+    "DetectionOutput": converted.settle_refined_detections,
+    "Pooling": converted.settle_darknet_pooling,
+    "PriorBoxClustered": converted.settle_clustered_priors,
 }
 """For a type that forks disagree on, the function that rewrites a layer to say what it means."""

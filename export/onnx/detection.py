@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...protos import caffe_pb2 as pb
 from .graph import BOOL, END, Graph, Inconvertible, LayerContext, converts
@@ -37,7 +39,7 @@ def _prior_box(g: Graph, ctx: LayerContext) -> str:
     return g.reshape(g.join(boxes, variances), [1, 2, -1])
 
 
-@converts("DetectionOutput")
+@converts("DetectionOutput", "RefineDetectionOutput")
 def _detection_output(g: Graph, ctx: LayerContext) -> str:
     """Each class of each image is one entry in the batch of ONNX's NonMaxSuppression."""
     param, nms = ctx.spec.detection_output_param, ctx.spec.detection_output_param.nms_param
@@ -48,6 +50,10 @@ def _detection_output(g: Graph, ctx: LayerContext) -> str:
     classes, edge = param.num_classes, int(not param.normalized_bbox)
     boxes = _decoded(g, ctx)  # (images, 1 or classes, priors, 4)
     scores = g.add("Transpose", g.reshape(ctx.bottoms[1], [0, -1, classes]), perm=[0, 2, 1])
+    if len(ctx.bottoms) == 5:
+        objectness = g.reshape(g.cut(g.reshape(ctx.bottoms[3], [0, -1, 2]), 2, 1), [0, 1, -1])
+        is_background = g.add("Less", objectness, param.objectness_score)
+        scores = g.add("Where", is_background, np.eye(classes, 1), scores)
     is_object = np.arange(classes)[:, None] != param.background_label_id
     scores = g.add("Where", g.add("Cast", is_object, to=BOOL), scores, -inf)
     scores, indices = _best(g, scores, nms.top_k if nms.HasField("top_k") else -1, axis=2)
@@ -73,6 +79,44 @@ def _detection_output(g: Graph, ctx: LayerContext) -> str:
     rows = g.reshape(g.join(*columns, boxes, axis=2), [-1, 7])
     rows = g.add("Compress", rows, g.add("Greater", g.reshape(best, [-1]), -inf), axis=0)
     return g.add("Unsqueeze", rows, [0, 1])
+
+
+@converts("YoloDetectionOutput", "Yolov3DetectionOutput")
+def _yolo_output(g: Graph, ctx: LayerContext) -> str:
+    param = ctx.layer.param
+    pairs = zip(ctx.bottoms, ctx.layer.anchors, strict=True)
+    rows = g.join(*(_yolo_candidates(g, ctx, x, anchors) for x, anchors in pairs), axis=1)
+    scores, indices = _best(g, g.add("Gather", rows, 1, axis=2), -1, axis=1)
+    rows = g.add("GatherND", rows, g.add("Unsqueeze", indices, [2]), batch_dims=1)
+    limits = END, param.nms_threshold, param.confidence_threshold
+    found = _suppress(g, g.cut(rows, 2, 2), g.add("Unsqueeze", scores, [1]), 0, limits)
+    rows = g.add("GatherND", rows, g.add("Gather", found, [0, 2], axis=1))
+    return g.add("Unsqueeze", g.join(g.real(g.cut(found, 1, 0, 1)), rows, axis=1), [0, 1])
+
+
+def _yolo_candidates(g: Graph, ctx: LayerContext, x: str, anchors: NDArray[Any]) -> str:
+    """(images, boxes, 6): the likeliest class of each box of one map, its score and its corners."""
+    count, each = ctx.layer.box_values, ctx.shapes[0][1] // len(anchors)
+    values = g.reshape(g.add("Transpose", x, perm=[0, 2, 3, 1]), [0, -1, len(anchors), each])
+    box, logits = g.cut(values, 3, 0, count), g.cut(values, 3, count + 1)
+    if ctx.spec.type == "YoloDetectionOutput":
+        classes = g.add("Softmax", logits, axis=3)
+    else:
+        classes = g.add("Sigmoid", logits)
+    objectness = g.add("Sigmoid", g.cut(values, 3, count, count + 1))
+    scores = g.add("Mul", objectness, g.add("ReduceMax", classes, axes=[3]))
+    if count == 8:
+        doubts = g.add("Sigmoid", g.add("Gather", box, [1, 3, 5, 7], axis=3))
+        scores = g.add("Mul", scores, g.affine(g.add("ReduceMean", doubts, axes=[3]), -1, 1))
+        box = g.add("Gather", box, [0, 2, 4, 6], axis=3)
+    centres = g.add(
+        "Add", g.reshape(_cells(g, x), [-1, 1, 2]), g.add("Sigmoid", g.cut(box, 3, 0, 2))
+    )
+    halves = g.add("Mul", g.add("Exp", g.cut(box, 3, 2)), anchors / 2)
+    corners = g.join(g.add("Sub", centres, halves), g.add("Add", centres, halves), axis=3)
+    corners = g.add("Div", corners, g.real(g.add("Gather", g.sizes(x), [3, 2, 3, 2])))
+    labels = g.affine(g.real(g.add("ArgMax", logits, axis=3)), 1, 1)
+    return g.reshape(g.join(labels, scores, corners, axis=3), [0, -1, 6])
 
 
 @converts("Proposal")
@@ -211,13 +255,14 @@ def _decoded(g: Graph, ctx: LayerContext) -> str:
     param, codes = ctx.spec.detection_output_param, pb.PriorBoxParameter
     edge, both = int(not param.normalized_bbox), g.cut(ctx.bottoms[2], 0, 0, 1)
     priors, variances = (g.reshape(g.cut(both, 1, n, n + 1), [-1, 4]) for n in (0, 1))
-    moves = g.reshape(ctx.x, [0, -1, 1 if param.share_location else param.num_classes, 4])
-    moves = g.add("Transpose", moves, perm=[0, 2, 1, 3])
-    moves = moves if param.variance_encoded_in_target else g.add("Mul", moves, variances)
-    if param.code_type == codes.CORNER_SIZE:
-        moves = g.add("Mul", moves, g.add("Tile", _sides(g, priors, edge), [1, 2]))
-    is_centred = param.code_type == codes.CENTER_SIZE
-    boxes = _from_centres(g, priors, moves, edge) if is_centred else g.add("Add", priors, moves)
+    boxes, is_centred = priors, param.code_type == codes.CENTER_SIZE
+    for offsets in (*ctx.bottoms[4:], ctx.x):  # RefineDet's first stage moves the priors.
+        moves = g.reshape(offsets, [0, -1, 1 if param.share_location else param.num_classes, 4])
+        moves = g.add("Transpose", moves, perm=[0, 2, 1, 3])
+        moves = moves if param.variance_encoded_in_target else g.add("Mul", moves, variances)
+        if param.code_type == codes.CORNER_SIZE:
+            moves = g.add("Mul", moves, g.join(*[_sides(g, boxes, edge)] * 2, axis=-1))
+        boxes = _from_centres(g, boxes, moves, edge) if is_centred else g.add("Add", boxes, moves)
     if not param.clip:
         return boxes
     sides = g.real(g.add("Gather", g.sizes(ctx.bottoms[-1]), [3, 2, 3, 2])) if edge else 2.0

@@ -74,7 +74,7 @@ class _Trial:
         self._discontinuous = [
             node
             for node in net.nodes
-            if node.layer.spec.type in _DISCONTINUOUS
+            if node.layer.spec.type.endswith(_DISCONTINUOUS)
             or (node.layer.spec.type == "Pooling" and node.tops[1:])
         ]
         touched = [value for node in self._discontinuous for value in node.bottoms + node.tops]
@@ -146,7 +146,7 @@ class _Trial:
     ) -> list[float]:
         errors = []
         for value, ours in zip(wanted, self.inference.run(given, tuple(wanted)), strict=True):
-            if node and node.layer.spec.type == "DetectionOutput":
+            if node and node.layer.spec.type.endswith("DetectionOutput"):
                 ours = ours[:, :, ours[0, 0, :, 1] >= 0]
             errors.append(_error(theirs[value], ours))
             if not errors[-1] <= TOLERANCE:
@@ -173,7 +173,7 @@ class _Trial:
             ).reshape(shape)
         if ("Proposal", 2) in self._roles.get(value, ()):
             return np.resize(np.array([200, 200, 1], np.float32), shape)
-        if ("DetectionOutput", 2) in self._roles.get(value, ()):
+        if self._roles.get(value, set()) & {("DetectionOutput", 2), ("RefineDetectionOutput", 2)}:
             specs = [node.layer.spec.detection_output_param for node in self._discontinuous]
             side = 1 if all(spec.normalized_bbox for spec in specs) else 200
             noise[:, 0] = np.sort(noise[:, 0].reshape(-1, 4) * side).reshape(noise[:, 0].shape)

@@ -11,6 +11,27 @@ def _mish(g: Graph, ctx: LayerContext) -> str:
     return g.add("Mul", ctx.x, g.add("Tanh", g.add("Softplus", ctx.x)))
 
 
+@converts("DarknetPooling")
+def _darknet_pooling(g: Graph, ctx: LayerContext) -> str:
+    return g.add("MaxPool", ctx.x, kernel_shape=[2, 2], pads=[0, 0, 1, 1])
+
+
+@converts("UpsampleTo")
+def _upsample_to(g: Graph, ctx: LayerContext) -> str:
+    param = ctx.spec.upsample_param
+    if ctx.bottoms[1:]:
+        sides = g.sizes(ctx.bottoms[1], 2)
+    elif param.height and param.width:
+        sides = g.value([param.height, param.width])
+    else:
+        sides = g.add("Mul", g.sizes(ctx.x, 2), [param.scale_h, param.scale_w])
+    if param.mode == param.BILINEAR:
+        settings = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    else:
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return g.add("Resize", ctx.x, "", "", g.join(g.sizes(ctx.x, 0, 2), sides), **settings)
+
+
 @converts("Flip")
 def _flip(g: Graph, ctx: LayerContext) -> str:
     param, y = ctx.spec.flip_param, ctx.x

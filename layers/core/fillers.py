@@ -95,7 +95,7 @@ def _xavier(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Arr
 
 
 def _msra(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
-    return generator.normal(0, sqrt(2 / _fan(spec, shape)), shape)
+    return generator.normal(0, sqrt(2 / _fan(spec, shape) / (1 + spec.alpha**2)), shape)
 
 
 def _orthogonal(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
@@ -124,7 +124,7 @@ KINDS = {
     "gaussian": _Kind(_gaussian, ("mean", "std")),
     "positive_unitball": _Kind(_positive_unitball),
     "xavier": _Kind(_xavier, ("variance_norm",)),
-    "msra": _Kind(_msra, ("variance_norm",)),
+    "msra": _Kind(_msra, ("variance_norm", "alpha")),
     "orthogonal": _Kind(_orthogonal),
     "bilinear": _Kind(_bilinear),
 }

@@ -9,6 +9,7 @@ from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 from ..core.host import Blobs, HostLayer
 from ..core.layer import Count, Layer
+from ..core.python_blob import LiveBlob
 from ..core.registry import register
 from .boxes import Array, best_first, decode, non_max_suppression
 from .result_files import ResultFiles
@@ -37,6 +38,15 @@ def count_priors(
             f"offsets of shape {offsets} and scores of shape {scores}."
         )
     return count
+
+
+def write_detections(top: LiveBlob, rows: Array, images: int) -> None:
+    """With no detection at all, each image gets one row of -1 after its number."""
+    if not len(rows):
+        rows = np.full((images, rows.shape[1]), -1)
+        rows[:, 0] = range(images)
+    top.reshape(1, 1, *rows.shape)
+    top.data[...] = rows
 
 
 @register("DetectionOutput")
@@ -90,11 +100,7 @@ class DetectionOutput(HostLayer):
         rows = self.detect([bottom.data for bottom in bottoms])
         if self._results:
             self._results.add(rows, bottoms[0].shape[0])
-        if not len(rows):
-            rows = np.full((bottoms[0].shape[0], self._columns), -1)
-            rows[:, 0] = range(len(rows))
-        tops[0].reshape(1, 1, *rows.shape)
-        tops[0].data[...] = rows
+        write_detections(tops[0], rows, bottoms[0].shape[0])
 
     def detect(self, bottoms: Sequence[Array]) -> Array:
         """Return a row for each detection."""
@@ -105,10 +111,17 @@ class DetectionOutput(HostLayer):
         limits = np.tile(np.subtract(bottoms[-1].shape[:-3:-1], 1), 2)
         found = [np.empty((0, self._columns), np.float32)]
         for image in range(images):
-            rows = self._in_image(offsets[image], scores[image], priors, limits)
+            chosen = self._scores_and_priors(bottoms, image, scores[image], priors)
+            rows = self._in_image(offsets[image], *chosen, limits)
             rows[:, 0] = image
             found.append(rows[best_first(rows[:, 2], -inf, param.keep_top_k)])
         return np.concatenate(found)
+
+    def _scores_and_priors(
+        self, bottoms: Sequence[Array], image: int, scores: Array, priors: Array
+    ) -> tuple[Array, Array]:
+        """Return those of one image. A subclass may refine them from further bottoms."""
+        return scores, priors
 
     def _in_image(self, offsets: Array, scores: Array, priors: Array, limits: Array) -> Array:
         param, nms = self._param, self._param.nms_param

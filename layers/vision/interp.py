@@ -37,7 +37,7 @@ class Interp(Layer):
         inside = x[window]
         sizes = bottoms[1].shape[2:] if bottoms[1:] else self._sizes(inside.shape[2:])
         self.checked_shape((*x.shape[:2], *sizes))
-        blends = [_blend(ops, *pair) for pair in zip(inside.shape[2:], sizes, strict=True)]
+        blends = [self._blend(ops, *pair) for pair in zip(inside.shape[2:], sizes, strict=True)]
         return Forward([_resized(ops, inside, blends)], window)
 
     def backward(self, ops: Program, context: BackwardContext[tuple[slice, ...]]) -> Gradients:
@@ -45,7 +45,7 @@ class Interp(Layer):
         window = context.saved
         pairs = zip(dx[window].shape[2:], dy.shape[2:], strict=True)
         ops.assign(
-            dx[window], _resized(ops, dy, [_blend(ops, *pair).transpose() for pair in pairs])
+            dx[window], _resized(ops, dy, [self._blend(ops, *pair).transpose() for pair in pairs])
         )
         return [dx]
 
@@ -58,11 +58,10 @@ class Interp(Layer):
             raise self.error("set height and width, or a factor above 0.", _BLOCK)
         return tuple((n - 1) // param.shrink_factor * param.zoom_factor + 1 for n in sizes)
 
-
-def _blend(ops: Program, old: int, new: int) -> Tensor:
-    """(old, new): how much of each old pixel goes into each new one."""
-    source, target = (to_real(positions_along((old, new), axis)) for axis in (0, 1))
-    return ops.map(maximum(1 - abs(target * (old - 1) / max(new - 1, 1) - source), 0))
+    def _blend(self, ops: Program, old: int, new: int) -> Tensor:
+        """(old, new): how much of each old pixel goes into each new one."""
+        source, target = (to_real(positions_along((old, new), axis)) for axis in (0, 1))
+        return ops.map(maximum(1 - abs(target * (old - 1) / max(new - 1, 1) - source), 0))
 
 
 def _resized(ops: Program, x: Tensor, blends: Sequence[Tensor]) -> Tensor:

@@ -43,6 +43,9 @@ def upgrade_v1(net: pb.NetParameter, place: SourceLocation) -> None:
         within = {(): (), **_convert(old, new), **_move_transformations(new)}
         for now, before in within.items():
             moves[("layer", index), *now] = (("layers", index), *before)
+    # In this syntax, only the fork of the first fully convolutional nets has a Crop.
+    if any(old.type == old.CROP and old.bottom for old in net.layers):
+        net.dialect.append("fcn")
     net.ClearField("layers")
     place.record_moves(moves)
 

@@ -157,8 +157,39 @@ def _text_recognition():
     ]
 
 
+_SIZES = "biases: [1, 2, 2.5, 1.5, 4, 3, 0.5, 1] num_box: 2 num_classes: 3"
+_YOLO3 = f"{_SIZES} mask: [2, 3, 1, 0] anchors_scale: [2, 1] confidence_threshold: 0.15"
+SSD_SETTINGS = f"num_classes: 3 code_type: CENTER_SIZE keep_top_k: 50 {_NMS}"
+REFINED = _detection("").inputs | {"objectness": uniform(2, 600), "moves": normal(2, 1200, seed=1)}
+YOLO_CASES = [
+    _beyond_opencv(
+        kind,
+        f"{block}_detection_output_param {{ {settings} }}",
+        {"x": normal(2, channels, 3, 4), "finer": normal(2, channels, 6, 8)},
+        differentiable=False,
+    )
+    for kind, block, settings, channels in [
+        ("YoloDetectionOutput", "yolo", f"confidence_threshold: 0.15 {_SIZES}", 16),
+        ("Yolov3DetectionOutput", "yolov3", _YOLO3, 16),
+        ("Yolov3DetectionOutput", "yolov3", f"gaussian_box: true {_YOLO3}", 24),
+    ]
+]
+_CONVERTED = [
+    *YOLO_CASES,
+    _beyond_opencv("DarknetPooling", "", X),
+    _beyond_opencv("UpsampleTo", "upsample_param { height: 7 width: 9 mode: NEAREST }", X),
+    _beyond_opencv("UpsampleTo", "upsample_param { mode: BILINEAR scale_h: 2 scale_w: 3 }", X),
+    _beyond_opencv(
+        "RefineDetectionOutput",
+        f"detection_output_param {{ objectness_score: 0.4 {SSD_SETTINGS} }}",
+        REFINED,
+        differentiable=False,
+    ),
+]
+
 CASES = [
     *_text_recognition(),
+    *_CONVERTED,
     *_FACES_AND_REGIONS,
     _prior_box(f"min_size: 9 max_size: 20 aspect_ratio: [2, 3, 0.5, 1] clip: false {_VARIANCES}"),
     _prior_box("min_size: [8, 40] aspect_ratio: 2 flip: false step: 11 offset: 0.2 variance: 0.3"),

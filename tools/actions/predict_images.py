@@ -99,7 +99,7 @@ def _image_input(deployment: Deployment, flags: PredictFlags) -> tuple[str, Shap
 def _output(net: Net, name: str) -> tuple[Value, bool]:
     """Return the output to read, and whether it holds detections."""
     tops = {
-        top.name: (top, node.layer.spec.type == "DetectionOutput")
+        top.name: (top, node.layer.spec.type.endswith("DetectionOutput"))
         for node in net.nodes
         for top in node.tops
     }
