@@ -45,7 +45,7 @@ def _adopt(root: Path) -> None:
     found = compare(root)
     _print_list("Layer types that Cupresso lacks", found.layer_types)
     _print_list("Fields and values that it lacks", found.fields)
-    _print_list("Defaults that differ", found.defaults)
+    _print_list("Defaults that differ, unless the dialect sets them", found.defaults)
     _print_list("Programs that it lacks", found.tools)
     if not found.layer_types and not found.fields:
         print("Cupresso has all of the checkout's layer types and fields.")

@@ -114,7 +114,8 @@ def test_it_lists_what_we_lack(root, capsys):
     assert " ".join(capsys.readouterr().out.split()).endswith(
         "Layer types that Cupresso lacks: WarpField Fields and values that it lacks: "
         "pooling_param.pool: MEDIAN, layer.warp_field_param, solver.motto "
-        "Defaults that differ: pooling_param.stride (2 there, 1 here) "
+        "Defaults that differ, unless the dialect sets them: "
+        "pooling_param.stride (2 there, 1 here) "
         "Programs that it lacks: warp_images"
     )
 
