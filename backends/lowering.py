@@ -38,7 +38,7 @@ class Lowering:
 
     def __init__(self, program: Program, backend: Backend, options: PlanOptions) -> None:
         self.backend, self.kept, self.sizes = backend, program.kept, program.sizes
-        ops = program.ops
+        ops = program.operations
         if not options.split:
             ops = [op for op in ops if isinstance(op, Pause) or not isinstance(op, Mark)]
         ops = optimise(ops, program.kept, program.observed, backend.fuses)

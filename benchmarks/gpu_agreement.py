@@ -24,7 +24,8 @@ def compare(note: Note, path: str, steps: int, tf32: bool) -> None:
     for _ in range(steps):
         for solver in (gpu, twin):
             card.write(
-                solver.optimiser.arena.weights, cpu.run.backend.read(cpu.optimiser.arena.weights)
+                solver.optimiser.arena.weights,
+                cpu.session.backend.read(cpu.optimiser.arena.weights),
             )
         expected, actual, again = map(_step, (cpu, gpu, twin))
         losses.append({"cpu": cpu.window.mean(), "gpu": gpu.window.mean()})
@@ -55,7 +56,7 @@ def _solver(path: str, backend: Backend) -> Solver:
 def _step(solver: Solver) -> dict[str, NDArray[np.float32]]:
     solver.step()
     return {
-        f"{layer.name} {index}": solver.run.backend.read(blob.diff)
+        f"{layer.name} {index}": solver.session.backend.read(blob.diff)
         for layer in solver.net.layers
         for index, blob in enumerate(layer.blobs)
     }

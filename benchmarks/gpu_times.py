@@ -44,7 +44,7 @@ def measure(note: Note, path: str, steps: int, rounds: int, tf32: bool) -> None:
 
     stopwatch = Stopwatch(backend.synchronize, steps, rounds)
     times = {"whole step": stopwatch.milliseconds(solver.step)}
-    solver.run.faults.check()
+    solver.session.error_flag.check()
     note(milliseconds=times)
     (compiled,) = solver.executor.latest
     times["without data loading"] = stopwatch.milliseconds(compiled.plan.run)

@@ -100,22 +100,22 @@ class ScriptExecutor(Executor):
             for top in node.tops:
                 blob = self.blobs[top.name]
                 if not node.is_fed and top.origin is top:
-                    self._writes[blob.data_mirror].append((node.number, top))
+                    self._writes[blob.data_memory].append((node.number, top))
                 if top.gets_gradient and top.reader is not None:
-                    self._writes[blob.diff_mirror].append((top.reader, top))
+                    self._writes[blob.diff_memory].append((top.reader, top))
                 elif node.runs_backward or top.loss_weight:
                     self._free_diffs[top.name] = top
         fed = [top for node in net.nodes if node.is_fed for top in node.tops]
         self._inputs = frozenset(fed)
         # As in Caffe, an in-place layer on an input leaves its result there for the next pass.
-        writes = (self._writes[self.blobs[top.name].data_mirror] for top in fed)
+        writes = (self._writes[self.blobs[top.name].data_memory] for top in fed)
         self._always_kept = frozenset(each[-1][1] for each in writes if each)
         self._constants = {
             name: OverwrittenConstant(self.blobs[name])
             for layer in net.layers
             if isinstance(layer, DummyData)
             for name in layer.constant_tops
-            if self._writes[self.blobs[name].data_mirror]
+            if self._writes[self.blobs[name].data_memory]
         }
 
     def forward(self, layers: range) -> None:
@@ -128,7 +128,7 @@ class ScriptExecutor(Executor):
                 constants = weights - habits.changing if habits.changing else weights
             key = layers, habits.backward, habits.cuts, constants
             self._run(key, self._forward_request, is_step=False)
-            self.net.context.run.faults.check()
+            self.net.context.session.error_flag.check()
 
     def backward(self, layers: range) -> None:
         """Parameters' diffs add up from call to call."""
@@ -173,7 +173,7 @@ class ScriptExecutor(Executor):
     def look(self, name: str, is_diff: bool) -> Array:
         """Return a blob's data or diff as a live array, after recomputing it if need be."""
         blob = self.blobs[name]
-        memory = blob.diff_mirror if is_diff else blob.data_mirror
+        memory = blob.diff_memory if is_diff else blob.data_memory
         with self._lock:
             past = None
             if writes := self._writes[memory]:
@@ -191,8 +191,8 @@ class ScriptExecutor(Executor):
     def recompute_all(self) -> None:
         """Call this before the layers get other parameters, which no earlier pass has read."""
         for blob in self.blobs.values():
-            self._refresh(blob.data_mirror, is_diff=False)
-            self._refresh(blob.diff_mirror, is_diff=True)
+            self._refresh(blob.data_memory, is_diff=False)
+            self._refresh(blob.diff_memory, is_diff=True)
 
     def watch(self) -> None:
         """Remember passes again. If the last was not remembered, it is now, as well as may be."""
@@ -269,11 +269,11 @@ class ScriptExecutor(Executor):
             self._refresh_all([value], is_diff)
         for value in self._seen_diffs:
             blob = self.blobs[value.name]
-            self._seen_diffs[value] = blob.diff_mirror.copy(blob.plain_shape)
+            self._seen_diffs[value] = blob.diff_memory.copy(blob.plain_shape)
 
     def _note_written_diffs(self) -> None:
         for value, seen in list(self._seen_diffs.items()):
-            memory = self.blobs[value.name].diff_mirror
+            memory = self.blobs[value.name].diff_memory
             shape = self.blobs[value.name].plain_shape
             is_same = np.array_equal(memory.copy(seen.shape), seen, equal_nan=True)
             if not is_same or (shape != seen.shape and not value.loss_weight):
@@ -323,7 +323,7 @@ class ScriptExecutor(Executor):
         for top in node.tops:
             if top.name in self._constants:
                 self._constants[top.name].restore()
-            self.blobs[top.name].data_mirror.send(self.net.backend, compiled.data[top])
+            self.blobs[top.name].data_memory.send(self.net.backend, compiled.data[top])
         super()._generate(node, compiled)
 
     def _forget(self, nodes: Sequence[Node], is_step: bool) -> None:
@@ -446,11 +446,11 @@ class ScriptExecutor(Executor):
             blob, tensor = self.blobs[value.name], self.storage(value, compiled.shapes[value])
             if blob.plain_shape != tensor.shape:
                 continue
-            latest = self._latest(blob.data_mirror, is_diff=False)
+            latest = self._latest(blob.data_memory, is_diff=False)
             if latest is None or latest[1] is origin:
-                self._refresh(blob.data_mirror, is_diff=False)
+                self._refresh(blob.data_memory, is_diff=False)
                 tensor.buffer.reserve(tensor.size)
-                blob.data_mirror.send(backend, tensor)
+                blob.data_memory.send(backend, tensor)
             if is_own or past.has_changed([tensor.buffer], backend):
                 edited.add(origin)
         return frozenset(edited)
@@ -467,7 +467,7 @@ class ScriptExecutor(Executor):
     def _refresh_all(self, values: Iterable[Value], is_diff: bool) -> None:
         for value in values:
             blob = self.blobs[value.name]
-            self._refresh(blob.diff_mirror if is_diff else blob.data_mirror, is_diff)
+            self._refresh(blob.diff_memory if is_diff else blob.data_memory, is_diff)
 
     def _refresh(self, memory: SyncedMemory, is_diff: bool) -> PastPass | None:
         """Recompute `memory` if the pass that wrote it last has not kept it. Return that pass."""
@@ -495,7 +495,7 @@ class ScriptExecutor(Executor):
 
     def _not_kept(self, past: PastPass, is_diff: bool) -> list[Value]:
         blobs = self.blobs.values()
-        memories = dict.fromkeys(x.diff_mirror if is_diff else x.data_mirror for x in blobs)
+        memories = dict.fromkeys(x.diff_memory if is_diff else x.data_memory for x in blobs)
         found = filter(None, (self._latest(memory, is_diff) for memory in memories))
         return [value for writer, value in found if writer is past and value not in past.kept]
 

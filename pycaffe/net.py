@@ -331,7 +331,7 @@ class Net:
     def _enter(self, *numbers: int) -> None:
         if not all(0 <= number < len(self._layer_names) for number in numbers):
             raise CupressoError(f"The net has {len(self._layer_names)} layers, not {numbers}.")
-        self._executor.net.context.run.move_to(current_backend())
+        self._executor.net.context.session.move_to(current_backend())
 
     def __number(self, layer: str | None, default: int) -> int:
         if layer is not None and layer not in self._layer_names:

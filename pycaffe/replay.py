@@ -54,7 +54,7 @@ class Dependencies:
 
     @staticmethod
     def of(recorder: Recorder, kept: Sequence[Tensor]) -> Dependencies:
-        ops = recorder.ops.ops
+        ops = recorder.ops.operations
         forward = _persistent_reads(ops, list(recorder.tensors.values()))
         backward = _persistent_reads(ops, tensors(list(recorder.gradients.values())))
         written = {(x.buffer, x.bounds[0]) for op in ops for x in op.persistent_writes}
@@ -102,15 +102,17 @@ class Replayer:
                 _reread(recorder, node, edits)
         executor.store(recorder, stage.stored, (), is_diff=False)
         outputs = {executor.storage(value, ()).buffer for value in stage.stored}
-        ops.ops[:] = _isolated(ops.ops, partial(stand_in, 0), outputs)
+        ops.operations[:] = _isolated(ops.operations, partial(stand_in, 0), outputs)
 
-        start = len(ops.ops)
+        start = len(ops.operations)
         executor.record_backward(stage, recorder)
         found = Dependencies.of(recorder, [executor.storage(x, t.shape) for x, t in edits.items()])
         if stage.replays_backward:
             assert stage.backward
             outputs = {executor.storage(x, (), is_diff=True).buffer for x in stage.backward.stored}
-            ops.ops[start:] = _isolated(ops.ops[start:], partial(stand_in, 1), outputs)
+            ops.operations[start:] = _isolated(
+                ops.operations[start:], partial(stand_in, 1), outputs
+            )
         executor.record_ending(stage, ops)
         top_shapes = tuple(originals[value].shape for value in stage.tops)
         return Notes(shapes, top_shapes, replace(found, stand_ins=used))

@@ -47,7 +47,7 @@ def set_random_seed(seed: int) -> None:
     seed = int(seed)  # NumPy's 32-bit integers would overflow below.
     _shared.seed = seed % 2**32
     for net in list(_nets):
-        net.context.run.reseed(seed)
+        net.context.session.reseed(seed)
         net.backend.write(net.context.passes, 0)
 
 

@@ -138,7 +138,7 @@ class Solver:
         net.share_with(self.net)
 
     def _entered(self) -> engine.Solver:
-        self._solver.run.move_to(current_backend())
+        self._solver.session.move_to(current_backend())
         self._trainer.follow_settings()
         return self._solver
 

@@ -95,7 +95,7 @@ def _extract(executor: Executor, targets: list[tuple[str, str]], batches: int, k
         bar = stack.enter_context(progress_bar(batches))
         for _ in range(batches):
             executor.run(request)
-            executor.net.context.run.faults.check()
+            executor.net.context.session.error_flag.check()
             for index, value in enumerate(values):
                 for sample in _samples(executor.read(value)):
                     puts[index](b"%010d" % counts[index], encode_datum(sample, None))

@@ -30,13 +30,13 @@ class Program:
     """A list of operations. Recording one touches no memory and compiles nothing."""
 
     def __init__(self, sizes: SizeTrace | None = None) -> None:
-        self.ops: list[ops.Op] = []
+        self.operations: list[ops.Op] = []
         self.kept: set[Buffer] = set()
         self.observed: set[Buffer] = set()
         self.sizes = sizes  # the trace of its symbolic sizes, if it has any
 
     def __str__(self) -> str:
-        return format_ops(self.ops)
+        return format_ops(self.operations)
 
     def keep(self, value: Expr) -> Tensor:
         """A tensor that the caller can read after a run. What nothing needs is never computed."""
@@ -50,10 +50,10 @@ class Program:
         self.assign(target, value)
 
     def mark(self, label: str) -> None:
-        self.ops.append(ops.Mark(label))
+        self.operations.append(ops.Mark(label))
 
     def pause(self) -> None:
-        self.ops.append(ops.Pause("pause"))
+        self.operations.append(ops.Pause("pause"))
 
     @contextmanager
     def loop(self, steps: int, backwards: bool = False) -> Iterator[StepIndexer]:
@@ -66,10 +66,12 @@ class Program:
                 return Tensor.dense(rows.shape[1:], rows.buffer.dtype)
             return frames.setdefault(rows, LoopSlice.over(rows[::-1] if backwards else rows)).row
 
-        start = len(self.ops)
+        start = len(self.operations)
         yield at
-        body = tuple(self.ops[start:])
-        self.ops[start:] = [Loop(steps, body, tuple(frames.values()))] if steps and body else []
+        body = tuple(self.operations[start:])
+        self.operations[start:] = (
+            [Loop(steps, body, tuple(frames.values()))] if steps and body else []
+        )
 
     def map(self, value: Expr) -> Tensor:
         """`value` as a tensor. Truth values become 0 and 1."""
@@ -216,7 +218,7 @@ class Program:
     ) -> tuple[Tensor, ...]:
         """Calls `function` with NumPy arrays at each run. It returns one array for each shape."""
         targets = tuple(Tensor.dense(shape) for shape in shapes)
-        self.ops.append(ops.Host(targets, tuple(map(self.map, inputs)), function))
+        self.operations.append(ops.Host(targets, tuple(map(self.map, inputs)), function))
         return targets
 
     def channels_last(self, value: Expr) -> Tensor:
@@ -231,16 +233,16 @@ class Program:
         dtype = DType.INT if reduction is Reduction.ARGMAX else DType.REAL
         target = Tensor.dense(shape, dtype, _inherited_order(value))
         if prod(value.shape):
-            self.ops.append(ops.Reduce(target, reduction, to_real(value), reduced))
+            self.operations.append(ops.Reduce(target, reduction, to_real(value), reduced))
         else:
             self.assign(target, float("-inf") if reduction is Reduction.MAX else 0)
         return target
 
     def _record(self, op: ops.Op) -> None:
         if all(tensor.size for tensor in op.reads + op.writes):
-            self.ops.append(op)
+            self.operations.append(op)
         else:  # a sum of nothing
-            self.ops += [ops.Map((t,), (Constant(0.0),)) for t in op.writes if t.size]
+            self.operations += [ops.Map((t,), (Constant(0.0),)) for t in op.writes if t.size]
 
 
 def _dtype(value: Expr) -> DType:

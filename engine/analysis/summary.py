@@ -118,4 +118,4 @@ def _costs(each: Declaration, node: Node) -> LayerSummary:
     in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
     parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
     top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
-    return LayerSummary(each, node, parameters, sum(map(flops, ops.ops)), top_bytes)
+    return LayerSummary(each, node, parameters, sum(map(flops, ops.operations)), top_bytes)

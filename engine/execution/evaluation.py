@@ -25,7 +25,7 @@ class Scores:
 
     def add(self, executor: Executor) -> list[Output]:
         """Add the executor's latest pass, and return those of its outputs that are averaged."""
-        executor.net.context.run.faults.check()
+        executor.net.context.session.error_flag.check()
         outputs = executor.outputs()
         self._sums = self._sums or [o._replace(values=np.zeros(o.values.size)) for o in outputs]
         for total, output in zip(self._sums, outputs, strict=True):

@@ -58,13 +58,13 @@ class Compiled:
         self.top_shapes = [(blobs[x.name], self.shapes[x]) for x in stage.tops]
         values = *stage.inputs, *stage.stored, *stage.observed
         self.data = {x: executor.storage(x, self.shapes[x]) for x in values}
-        self.inputs = [(blobs[x.name].data_mirror, self.data[x]) for x in stage.inputs]
+        self.inputs = [(blobs[x.name].data_memory, self.data[x]) for x in stage.inputs]
         results = sorted((*stage.stored, *stage.observed), key=lambda x: x.writer)
-        self.results = [(blobs[x.name].data_mirror, self.data[x]) for x in results]
+        self.results = [(blobs[x.name].data_memory, self.data[x]) for x in results]
 
         def diffs(values: Iterable[Value]) -> Transfer:
             pairs = ((x, executor.storage(x, self.shapes[x], is_diff=True)) for x in values)
-            return [(blobs[x.name].diff_mirror, tensor) for x, tensor in pairs]
+            return [(blobs[x.name].diff_memory, tensor) for x, tensor in pairs]
 
         self.loss_weights = diffs(stage.weighted_by_diff)
         self.given = diffs(backward.given if backward else ())
@@ -101,7 +101,7 @@ class Executor:
                 for top, blob in zip(node.tops, node.layer.inputs, strict=True):
                     self._buffers[top, False] = blob.data.buffer
                     if blob.data.buffer.memory is not None:
-                        self.blobs[top.name].data_mirror.written(net.backend, blob.data)
+                        self.blobs[top.name].data_memory.written(net.backend, blob.data)
         self._forget_plans()
         self.follow_net()
 
@@ -154,7 +154,7 @@ class Executor:
         blob.set_shape(self.net.layers[value.writer].checked_shape(array.shape))
         tensor.buffer.reserve(tensor.size)
         self.net.backend.write(tensor, array)
-        blob.data_mirror.written(self.net.backend, tensor)
+        blob.data_memory.written(self.net.backend, tensor)
 
     def read(self, value: Value) -> NDArray[Any]:
         """Return a copy of a value that the latest pass has kept."""
@@ -163,7 +163,7 @@ class Executor:
                 array = self.net.backend.read(compiled.data[value.origin])
                 return array.reshape(compiled.shapes[value])
         blob = self.blobs[value.name]
-        return blob.data_mirror.copy(blob.plain_shape)
+        return blob.data_memory.copy(blob.plain_shape)
 
     def loss(self) -> float:
         """Return the loss of the layers that the latest forward pass ran."""
@@ -183,7 +183,7 @@ class Executor:
         """The diff of a top with a loss weight holds that weight, until someone writes to it."""
         if self._weighted.get(top) != shape:
             self._weighted[top] = shape
-            self.blobs[top.name].diff_mirror.array(shape)[...] = top.loss_weight
+            self.blobs[top.name].diff_memory.array(shape)[...] = top.loss_weight
 
     def _stage_forward(self, stage: Stage) -> Compiled | HostStage:
         if isinstance(stage, HostStage):
@@ -225,7 +225,7 @@ class Executor:
             blob.reshape(compiled.shapes[top])
         node.layer.load()
         for top in node.tops:
-            self.blobs[top.name].data_mirror.written(self.net.backend, compiled.data[top])
+            self.blobs[top.name].data_memory.written(self.net.backend, compiled.data[top])
 
     def _make_room(self, compiled: Compiled) -> None:
         """Size the storage and the layers' states, which only grow, for this plan."""

@@ -34,7 +34,7 @@ class Inference:
         for value, array in given.items():
             self.executor.feed(value, array)
         self.executor.run(self._request(wanted, tuple(given)))
-        self.net.context.run.faults.check()
+        self.net.context.session.error_flag.check()
         return [given[x] if x in given else self.executor.read(x) for x in wanted]
 
     def _request(self, wanted: tuple[Value, ...], given: tuple[Value, ...]) -> Request:

@@ -68,7 +68,7 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
         for top in tops:
             if layer.shares_bottom and top.name not in overwritten:
                 top.shares = bottoms[0].origin
-                context.blobs[top.name].data_mirror = context.blobs[bottoms[0].name].data_mirror
+                context.blobs[top.name].data_memory = context.blobs[bottoms[0].name].data_memory
         is_fed = isinstance(layer, Source) and layer.takes_input
         nodes.append(Node(len(nodes), layer, bottoms, tops, is_fed))
     return nodes

@@ -27,11 +27,11 @@ class Net:
         self,
         source: Parsed[pb.NetParameter],
         state: pb.NetState,
-        run: Session,
-        share: Shard | None = None,
+        session: Session,
+        shard: Shard | None = None,
     ) -> None:
         self.name, self.place = source.message.name, source.place
-        self.context = Context(run, share or Shard())
+        self.context = Context(session, shard or Shard())
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         declarations = select_layers(source, state)
@@ -56,7 +56,7 @@ class Net:
 
     @property
     def backend(self) -> Backend:
-        return self.context.run.backend
+        return self.context.session.backend
 
     @property
     def host_parameters(self) -> list[Blob]:

@@ -33,11 +33,11 @@ class GradientGuard:
 
     def record(self, ops: Program, iteration: Expr) -> None:
         """Find the last row at fault. It is nearest to the loss, where a backward pass starts."""
-        gradients, faults = self._arena.gradients, self._net.context.run.faults
+        gradients, error_flag = self._arena.gradients, self._net.context.session.error_flag
         rows = positions(gradients.shape[:1])[:, None]
         row = ops.max(where(is_finite(gradients), -1, rows))
-        ops.assign(self._row, where(faults.is_clear, row, self._row))
-        faults.watch(ops, row >= 0, iteration, self._complaint)
+        ops.assign(self._row, where(error_flag.is_clear, row, self._row))
+        error_flag.watch(ops, row >= 0, iteration, self._complaint)
 
     @staticmethod
     def _blame_layer(reference: "weakref.ref[GradientGuard]", message: str) -> Diverged:

@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 
 
 class LossWindow:
-    def __init__(self, run: Session, size: int) -> None:
-        self._run = run
-        run.backend.check_room(4 * size, "average_loss")
+    def __init__(self, session: Session, size: int) -> None:
+        self._session = session
+        session.backend.check_room(4 * size, "average_loss")
         self._ring = Tensor.dense((size,), persistent=True)
         self._place = Tensor.dense((2,), DType.INT, persistent=True)  # slot, iteration
         self._count = 0
@@ -25,7 +25,7 @@ class LossWindow:
         self._has_warned = False
 
     def begin(self, iteration: int) -> None:
-        self._run.backend.write(self._place, (self._count % self._ring.size, iteration))
+        self._session.backend.write(self._place, (self._count % self._ring.size, iteration))
         self._count += 1
 
     def take_back(self) -> None:
@@ -42,7 +42,7 @@ class LossWindow:
 
     def warn_if_not_finite(self) -> None:
         """Warn once of a loss of NaN or infinity. Only such a gradient stops the training."""
-        if not self._has_warned and (found := int(self._run.backend.read(self._not_finite))):
+        if not self._has_warned and (found := int(self._session.backend.read(self._not_finite))):
             self._has_warned = True
             log.warning(
                 "The loss was NaN or infinite at iteration %d. Training goes on for as long as "
@@ -52,13 +52,13 @@ class LossWindow:
 
     def losses(self) -> list[float]:
         """Oldest first."""
-        ring = np.roll(self._run.backend.read(self._ring), -self._count)
+        ring = np.roll(self._session.backend.read(self._ring), -self._count)
         return list(map(float, ring[max(0, ring.size - self._count) :]))
 
     def restore(self, losses: Sequence[float]) -> None:
         recent = losses[max(0, len(losses) - self._ring.size) :]
         self._count = len(recent)
-        self._run.backend.write(self._ring[: self._count], recent)
+        self._session.backend.write(self._ring[: self._count], recent)
 
     def mean(self) -> float:
         return float(np.mean(self.losses()))

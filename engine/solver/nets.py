@@ -21,13 +21,13 @@ NetSource = tuple[Parsed[pb.NetParameter], pb.NetState]
 
 
 def build_train_net(
-    solver: Parsed[pb.SolverParameter], run: Session, share: Shard | None = None
+    solver: Parsed[pb.SolverParameter], session: Session, shard: Shard | None = None
 ) -> Net:
-    return Net(*train_source(solver), run, share)
+    return Net(*train_source(solver), session, shard)
 
 
-def build_test_nets(solver: Parsed[pb.SolverParameter], run: Session) -> list[Net]:
-    return [Net(*source, run) for source in test_sources(solver)]
+def build_test_nets(solver: Parsed[pb.SolverParameter], session: Session) -> list[Net]:
+    return [Net(*source, session) for source in test_sources(solver)]
 
 
 def train_source(solver: Parsed[pb.SolverParameter]) -> NetSource:

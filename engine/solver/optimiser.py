@@ -47,7 +47,7 @@ class Optimiser:
             if self._spec.weight_decay:
                 raise CupressoError(message)
             log.warning("%s", message)
-        self._run, self._net = net.context.run, net
+        self._session, self._net = net.context.session, net
         self.iter_size = self._spec.iter_size
         self.schedule = Schedule(solver)
         self.rule = rule_class(solver)(solver)
@@ -71,20 +71,25 @@ class Optimiser:
         self.rate = self.schedule.rate(iteration)
         momentum = self.schedule.momentum(iteration)
         corrected = self.rate * self.rule.correction(iteration, momentum)
-        self._run.backend.write(self._scheduled, (corrected, self.rate, momentum, iteration))
+        self._session.backend.write(self._scheduled, (corrected, self.rate, momentum, iteration))
 
     def plan_key(self) -> Hashable:
         """What `record` depends on, of all that Python can change."""
         if self._rebindings != Blob.rebindings:
             self._rebindings, self._strays = Blob.rebindings, self.arena.external_parameters()
-        return self._run.backend, self.schedule.ramps_momentum, _settings(self._spec), *self._strays
+        return (
+            self._session.backend,
+            self.schedule.ramps_momentum,
+            _settings(self._spec),
+            *self._strays,
+        )
 
     def all_reduce_gradients(self) -> None:
         """Sums them over the ranks. The update then takes the mean."""
         if self.process_group.any_failed(False):
             raise RankFailed("Another rank has failed.")
         self.sums += 1
-        self.process_group.all_reduce(self._run.backend, self.arena.gradients)
+        self.process_group.all_reduce(self._session.backend, self.arena.gradients)
 
     def record_clearing(self, ops: Program) -> None:
         ops.assign(self.arena.gradients, 0)
@@ -123,7 +128,9 @@ class Optimiser:
             ops.assign(self._norm, sqrt(ops.sum(gradient * gradient)))
             clipping = ops.map(where(self._norm > limit, limit / self._norm, 1))
         corrected_rate, rate, momentum = (self._scheduled[index] for index in range(3))
-        return _Controls(corrected_rate, rate, momentum, clipping, self._run.faults.is_clear)
+        return _Controls(
+            corrected_rate, rate, momentum, clipping, self._session.error_flag.is_clear
+        )
 
     def _record_update(self, ops: Program, controls: _Controls) -> None:
         spec, arena, gradient = self._spec, self.arena, self._gradient
@@ -167,7 +174,7 @@ class Optimiser:
 
     def _log_clipping(self) -> None:
         limit = self._spec.clip_gradients
-        if limit >= 0 and (norm := float(self._run.backend.read(self._norm))) > limit:
+        if limit >= 0 and (norm := float(self._session.backend.read(self._norm))) > limit:
             log.info(
                 "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g",
                 norm,

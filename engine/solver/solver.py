@@ -54,9 +54,11 @@ class Solver:
         seed = process_group.broadcast(
             spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32)
         )
-        self.run = Session(backend, seed, process_group.rank)
-        self.net = build_train_net(source, self.run, Shard(process_group.rank, process_group.size))
-        self.test_nets = build_test_nets(source, self.run)
+        self.session = Session(backend, seed, process_group.rank)
+        self.net = build_train_net(
+            source, self.session, Shard(process_group.rank, process_group.size)
+        )
+        self.test_nets = build_test_nets(source, self.session)
         for net in self.test_nets:
             share_weights(net, self.net)
         self.optimiser = Optimiser(source, self.net, process_group)
@@ -65,7 +67,7 @@ class Solver:
         self._is_stopping = False  # as all ranks have agreed
         self.metrics: Metrics | None = None
         self.scores: list[Scores] = []  # of the latest test, for each test net
-        self.window = LossWindow(self.run, spec.average_loss)
+        self.window = LossWindow(self.session, spec.average_loss)
         self.watch = EarlyStopping(source, self.test_nets) if spec.HasField("watch") else None
         self._state = SolverState(self._nets, self.optimiser, self.window, self.watch)
         self._snapshots = SnapshotWriter(source, path)
@@ -126,7 +128,7 @@ class Solver:
 
     def check(self) -> None:
         """Raise or log what the kernels have found since the last call. This waits for a GPU."""
-        self.run.faults.check()
+        self.session.error_flag.check()
         self.window.warn_if_not_finite()
 
     def prepare_snapshots(self) -> None:
@@ -186,7 +188,7 @@ class Solver:
         if self._is_due(spec.display):
             self._display()
         elif self._is_due(_FAULT_INTERVAL) and not (
-            spec.display and self.run.backend.has_device_memory
+            spec.display and self.session.backend.has_device_memory
         ):
             self.check()
         self.optimiser.log_update(self.iteration, self._is_due(spec.display))
@@ -290,7 +292,7 @@ class Solver:
     def _take_over_best(self, watch: EarlyStopping) -> None:
         """The pair on disk may be later, and better, than the state that the run resumes from."""
         resume = self._snapshots.read_best()
-        is_same_run = resume is not None and resume.seed == self.run.seed
+        is_same_run = resume is not None and resume.seed == self.session.seed
         self._best_on_disk = watch.restore(resume.own) if resume and is_same_run else None
         self._snapshots.own_best(self._best_on_disk is not None)
         if watch.best and watch.beats(watch.best, self._best_on_disk):

@@ -42,7 +42,7 @@ class SolverState:
         own = self.nets[0].progress().SerializeToString()
         return pb.ResumeState(
             solver_type=self.optimiser.rule.name,
-            seed=self.nets[0].context.run.seed,
+            seed=self.nets[0].context.session.seed,
             losses=self.window.losses(),
             nets=[net.progress() for net in self.nets],
             other_ranks=map(
@@ -96,7 +96,7 @@ class SolverState:
         if state.resume is None:
             log.warning("%s holds no place in the data, so reading starts from the top.", path)
             return state.iteration
-        net.context.run.reseed(state.resume.seed)
+        net.context.session.reseed(state.resume.seed)
         self.window.restore(state.resume.losses)
         for each, progress in zip(self.nets, state.resume.nets, strict=False):
             each.seek(progress)

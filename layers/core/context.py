@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...backends.backend import Backend
 from ...backends.ir.tensor import DType, Tensor
-from .error_flag import Faults
+from .error_flag import ErrorFlag
 from .fillers import Generator
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ class Session:
 
     def __init__(self, backend: Backend, seed: int | None = None, rank: int = 0) -> None:
         self.backend, self._rank = backend, rank
-        self.faults = Faults(backend)
+        self.error_flag = ErrorFlag(backend)
         self.seed_tensor = Tensor.dense((), DType.INT, persistent=True)
         self.reseed(secrets.randbits(32) if seed is None else seed)
         self.generator = Generator(self.seed)  # for fillers
-        self._streams = 0
+        self._rng_streams = 0
 
     def reseed(self, seed: int) -> None:
         self.seed = seed % 2**32
@@ -34,12 +34,12 @@ class Session:
 
     def move_to(self, backend: Backend) -> None:
         """Memory follows when it is next used."""
-        self.backend = self.faults.backend = backend
+        self.backend = self.error_flag.backend = backend
 
-    def new_stream(self) -> int:
+    def new_rng_stream(self) -> int:
         """A number that tells one use of random numbers from all others in the run."""
-        self._streams += 1
-        return self._streams
+        self._rng_streams += 1
+        return self._rng_streams
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Shard:
 class Context:
     """One for each net. `passes` counts its forward passes, and so keys its random numbers."""
 
-    run: Session
-    share: Shard = field(default_factory=Shard)
+    session: Session
+    shard: Shard = field(default_factory=Shard)
     passes: Tensor = field(default_factory=lambda: Tensor.dense((), DType.INT, persistent=True))
     blobs: dict[str, NamedBlob] = field(default_factory=dict)  # by the names of the tops
     warnings: set[str] = field(default_factory=set)  # those given so far

@@ -20,7 +20,7 @@ class DeferredError:
     error: Callable[[str], CupressoError] = CupressoError
 
 
-class Faults:
+class ErrorFlag:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._complaints: dict[DeferredError, int] = {}

@@ -13,5 +13,5 @@ def read_indices(layer: Layer, ops: Program, given: Tensor, count: int, limit: s
     complaint = DeferredError(
         layer.about("index "), f" is out of range for {limit}. Indices run from 0 to {count - 1}."
     )
-    layer.context.run.faults.watch(ops, (index < 0) | (index >= count), given, complaint)
+    layer.context.session.error_flag.watch(ops, (index < 0) | (index >= count), given, complaint)
     return index

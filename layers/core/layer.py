@@ -119,7 +119,7 @@ class Layer:
         self.context = context
         self.blobs: list[Blob] = []
         self.state: list[Blob] = []  # what one pass leaves for the next; a resume restores it
-        self.stream = context.run.new_stream()
+        self.rng_stream = context.session.new_rng_stream()
 
     def setup(self, shapes: Sequence[Shape]) -> None:
         """Checks the settings and adds the parameters, given the first shapes of the bottoms."""
@@ -176,12 +176,12 @@ class Layer:
         """Gives first values to the parameters that have none."""
         for blob in self.blobs:
             if blob.filler and not blob.owner.is_filled:
-                values = blob.filler.values(blob.shape, self.context.run.generator)
+                values = blob.filler.values(blob.shape, self.context.session.generator)
                 self.backend.write(blob.data, values)
                 blob.owner.is_filled = True
             elif blob.filler and blob.owner is not blob and self.is_training:
                 # Caffe fills a parameter before it shares it, which moves the generator on.
-                blob.filler.values(blob.shape, self.context.run.generator)
+                blob.filler.values(blob.shape, self.context.session.generator)
 
     @property
     def name(self) -> str:
@@ -189,7 +189,7 @@ class Layer:
 
     @property
     def backend(self) -> Backend:
-        return self.context.run.backend
+        return self.context.session.backend
 
     @property
     def is_in_place(self) -> bool:
@@ -202,7 +202,7 @@ class Layer:
     @property
     def random_key(self) -> RandomKey:
         """For numbers that are new at each forward pass, and the same after a resume."""
-        return RandomKey(self.context.run.seed_tensor, self.stream, self.context.passes)
+        return RandomKey(self.context.session.seed_tensor, self.rng_stream, self.context.passes)
 
     def add_blob(self, shape: Shape, filler: pb.FillerParameter | None = None) -> Blob:
         self.blobs.append(Blob(self.checked_shape(shape), self.filler(filler, shape)))

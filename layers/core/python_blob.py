@@ -81,7 +81,7 @@ class NamedBlob(LiveBlob):
     """All that goes by one name in a net: a top, and what in-place layers make of it."""
 
     def __init__(self) -> None:
-        self.data_mirror, self.diff_mirror = SyncedMemory(), SyncedMemory()
+        self.data_memory, self.diff_memory = SyncedMemory(), SyncedMemory()
         self._shape: Shape = (0,)
 
     @property
@@ -89,7 +89,7 @@ class NamedBlob(LiveBlob):
         return self._shape
 
     def _array(self, is_diff: bool) -> Array:
-        return (self.diff_mirror if is_diff else self.data_mirror).array(self._shape)
+        return (self.diff_memory if is_diff else self.data_memory).array(self._shape)
 
     def set_shape(self, shape: Shape) -> None:
         self._shape = shape

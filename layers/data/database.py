@@ -47,7 +47,7 @@ class Data(ImageStream):
             self._database = open_database(self.source, backend)
         self.fingerprint = self._database.fingerprint
         choice = param.shuffle, param.first_record, param.num_records
-        self._index = self._index_range() if any(choice) or self.context.share.count > 1 else None
+        self._index = self._index_range() if any(choice) or self.context.shard.count > 1 else None
         if self._index and any(choice):
             self.fingerprint = fingerprint([self.fingerprint, *choice], len(self._index))
         with self.blaming_source():
@@ -80,10 +80,10 @@ class Data(ImageStream):
             with self.blaming_source():
                 records, key = self._database.read(position.key, self.batch_size)
             return self.make_batch(records, position, partial(self._name_after, position.key)), key
-        total, share = len(self._index), self.context.share
+        total, shard = len(self._index), self.context.shard
         numbers = self.record_numbers(position.records, total, self.spec.data_param.shuffle)
         # A run that goes by keys may resume from here.
-        following = position.records + (share.count - share.rank) * self.batch_size
+        following = position.records + (shard.count - shard.rank) * self.batch_size
         with self.blaming_source():
             (key,) = self._index.keys([following % total])
         if self._resident:

@@ -53,7 +53,11 @@ class DummyData(Source):
         drawn = [(b, b.filler) for b in self.inputs if b.filler and not b.filler.is_constant]
         if drawn:
             generator = Generator(
-                [self.context.run.seed, self.stream, self.context.share.number(self._batches)]
+                [
+                    self.context.session.seed,
+                    self.rng_stream,
+                    self.context.shard.number(self._batches),
+                ]
             )
             for blob, filler in drawn:
                 self.backend.write(blob.data, filler.values(blob.shape, generator))

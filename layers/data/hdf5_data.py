@@ -111,7 +111,7 @@ class HDF5Data(Stream[Arrays]):
         return len(chosen)
 
     def _load_with(self, position: int) -> _Load:
-        load, seed = self._load, self.context.run.seed
+        load, seed = self._load, self.context.session.seed
         if load and load.seed == seed and 0 <= position - load.first < len(load.order):
             return load
         epoch, row = divmod(position, int(self._rows.sum()))

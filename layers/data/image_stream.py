@@ -59,7 +59,7 @@ class ImageStream(Stream[Labelled]):
     def fill(self) -> None:
         # Caffe seeds its reader from the generator that then fills the weights.
         draws = self.own_draws + (3 if self.transform.is_random else 1)
-        self.context.run.generator.bytes(4 * draws)
+        self.context.session.generator.bytes(4 * draws)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         pixels, labels, origins = bottoms

@@ -51,8 +51,8 @@ class Stream(Source, Generic[BatchT]):
     def name_past_record(self, later_batches: int, number: int) -> str:
         """Name a record of the batch that was loaded before the last `later_batches`."""
         self._reader.wait()
-        share = self.context.share
-        batches_back = (later_batches + 1) * share.count - share.rank
+        shard = self.context.shard
+        batches_back = (later_batches + 1) * shard.count - shard.rank
         taken = self._reader.position.records - batches_back * self.batch_size
         if taken < 0:  # Python has filled the blobs itself.
             return f"item {number} of the batch"
@@ -93,7 +93,9 @@ class Stream(Source, Generic[BatchT]):
 
     def generator(self, *occasion: int) -> np.random.Generator:
         """Numbers that depend on the run's seed, this layer and the occasion, and on no history."""
-        seeds = np.random.SeedSequence([self.context.run.seed, self.stream], spawn_key=occasion)
+        seeds = np.random.SeedSequence(
+            [self.context.session.seed, self.rng_stream], spawn_key=occasion
+        )
         return np.random.default_rng(seeds)
 
     def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
@@ -117,7 +119,7 @@ class Stream(Source, Generic[BatchT]):
             raise self.error(f"{place}{error}", self.block, "source") from error
 
     def _order(self, epoch: int, total: int) -> NDArray[np.uint32]:
-        occasion = self.context.run.seed, epoch  # A resume brings its own seed.
+        occasion = self.context.session.seed, epoch  # A resume brings its own seed.
         if (order := self._orders.get(occasion)) is None:
             order = np.arange(total, dtype=np.uint32)
             self.generator(epoch).shuffle(order)
@@ -125,8 +127,8 @@ class Stream(Source, Generic[BatchT]):
         return order
 
     def _read_on(self, position: Position) -> tuple[BatchT, Position]:
-        share, (batches, records, key) = self.context.share, astuple(position)
+        shard, (batches, records, key) = self.context.shard, astuple(position)
         batch, key = self.read(
-            Position(share.number(batches), records + share.rank * self.batch_size, key)
+            Position(shard.number(batches), records + shard.rank * self.batch_size, key)
         )
-        return batch, Position(batches + 1, records + share.count * self.batch_size, key)
+        return batch, Position(batches + 1, records + shard.count * self.batch_size, key)

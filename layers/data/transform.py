@@ -114,7 +114,7 @@ class Transform:
         """The corner of each crop, and its step along x."""
         param, layer = self._param, self._layer
         room = sizes + 2 * param.pad - shape[1:]
-        generator = np.random.default_rng([layer.context.run.seed, layer.stream, number])
+        generator = np.random.default_rng([layer.context.session.seed, layer.rng_stream, number])
         corners = (generator.integers(room + 1) if layer.is_training else room // 2) - param.pad
         # Caffe mirrors at random in TEST too.
         return corners, 1 - 2 * generator.integers(2 if param.mirror else 1, size=len(sizes))

@@ -62,7 +62,7 @@ class WindowData(Stream[tuple[Floats, Floats]]):
     def fill(self) -> None:
         # Caffe seeds its sampler and its reader from the generator that then fills the weights.
         is_random = self.is_training or self.spec.transform_param.mirror
-        self.context.run.generator.bytes(4 * (4 if is_random else 2))
+        self.context.session.generator.bytes(4 * (4 if is_random else 2))
 
     def read(self, position: Position) -> tuple[tuple[Floats, Floats], None]:
         generator = self.generator(position.batches)

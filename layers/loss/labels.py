@@ -51,7 +51,7 @@ def read_labels(
         f" is out of range for {classes} classes. Labels run from 0 to {classes - 1}; "
         "raise num_output, or set ignore_label to skip one.",
     )
-    layer.context.run.faults.watch(
+    layer.context.session.error_flag.watch(
         ops, counted & ((index < 0) | (index >= classes)), values, complaint
     )
     return Labels(index, counted, scores.shape, axis)

@@ -82,7 +82,7 @@ class Upsample(Layer):
             " lies outside its pooling window. Set upsample_h and upsample_w to the size of the "
             "Pooling layer's bottom.",
         )
-        self.context.run.faults.watch(ops, ~(is_in_window & is_in_top), places, complaint)
+        self.context.session.error_flag.watch(ops, ~(is_in_window & is_in_top), places, complaint)
         window = Window(size, x.shape[2:], tile, tile, (0, 0), (1, 1))
         return ops.pool_gradient(x, window, ops.map(to_int(places)))
 

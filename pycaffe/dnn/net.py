@@ -124,7 +124,7 @@ class Net:
         with self._lock:
             has_changed, self._uses_gpu = uses_gpu != self._uses_gpu, uses_gpu
             if self._inference and has_changed:
-                self._inference.net.context.run.move_to(self._open_backend())
+                self._inference.net.context.session.move_to(self._open_backend())
 
     def _open_backend(self) -> Backend:
         with quiet():

@@ -65,7 +65,7 @@ class Training:
         feed(self._solver.executor, batch.series, batch.targets)
         self._is_measured = False
         self._solver.step()
-        self._solver.run.faults.check()
+        self._solver.session.error_flag.check()
         _finite(
             np.array(self._solver.executor.loss(), np.float32)
         )  # A solver alone would train on.
@@ -85,7 +85,7 @@ class Training:
         )
 
     def _stored(self, blob: Blob) -> StoredBlob:
-        backend, span = self._solver.run.backend, blob.data.span
+        backend, span = self._solver.session.backend, blob.data.span
         flat = backend.download(backend.memory(blob.data.buffer)[span.start : span.stop])
         return StoredBlob(_finite(strided(flat, blob.data, span.start)))
 

@@ -69,7 +69,7 @@ def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, requ
 
     def weights():
         pairs = zip(blobs, theirs.model.parameters(), strict=True)
-        return [(ours.run.backend.read(a.data), b.detach().numpy().copy()) for a, b in pairs]
+        return [(ours.session.backend.read(a.data), b.detach().numpy().copy()) for a, b in pairs]
 
     before = weights()
     ours.step()

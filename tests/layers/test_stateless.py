@@ -184,5 +184,5 @@ def test_a_data_layer_takes_its_batch_from_its_bottoms_alone(folder):
         bottoms = [Tensor.dense((5, *x.shape[1:]), x.buffer.dtype) for x in source.input_tensors]
         tops = source.record(ops, bottoms).tops
         assert [top.shape[0] for top in tops] == [5, 5]
-        read = {tensor.buffer for op in ops.ops for tensor in op.reads}
+        read = {tensor.buffer for op in ops.operations for tensor in op.reads}
         assert read.isdisjoint(tensor.buffer for tensor in source.input_tensors)

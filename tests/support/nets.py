@@ -55,8 +55,8 @@ def input_layers(shapes):
 
 def build_net(text, backend="reference", phase="TRAIN", seed=0, **state):
     """A net with no weights yet. Messages call its file net.prototxt."""
-    run = Session(backend_named(backend), seed)
-    return Net(parse_net(text, "net.prototxt"), pb.NetState(phase=phase, **state), run)
+    session = Session(backend_named(backend), seed)
+    return Net(parse_net(text, "net.prototxt"), pb.NetState(phase=phase, **state), session)
 
 
 def record_forward(net, ops):
@@ -139,7 +139,7 @@ class LayerHarness:
         for source in net.sources:
             source.load()
         self._plan.run()
-        net.context.run.faults.check()
+        net.context.session.error_flag.check()
         return Result(
             float(backend.read(self._loss)),
             {name: backend.read(tensor) for name, tensor in self._tops.items()},

@@ -39,7 +39,7 @@ def run(flags: CaffeFlags) -> None:
     log.info("Performing Forward")
     executor.run(request)
     log.info("Initial loss: %g", executor.loss())
-    net.context.run.faults.check()
+    net.context.session.error_flag.check()
     log.info("Performing Backward")
 
     log.info("*** Benchmark begins ***")
@@ -89,7 +89,7 @@ def _floors(executor: Executor) -> dict[str, float]:
     log.info("Measured peaks: %.4g GFLOP/s and %.4g GB/s.", peaks.flops / 1e9, peaks.bytes / 1e9)
     for compiled in executor.latest:
         program = executor.program(compiled)
-        for op in fuse(prune(program.ops, program.kept), program.kept):
+        for op in fuse(prune(program.operations, program.kept), program.kept):
             label = op.label if isinstance(op, Mark) else label
             floors[label] += 1000 * max(flops(op) / peaks.flops, traffic(op, backend) / peaks.bytes)
     return floors

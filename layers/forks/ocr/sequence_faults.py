@@ -29,9 +29,9 @@ class SequenceFaults:
         is_wrong = ops.map(wrong)
         sequence = ops.argmax(ops.max(is_wrong, 0), 1)
         notes = (self._culprit[0], context.passes), (self._culprit[1], sequence[0, 0])
-        is_clear = context.run.faults.is_clear
+        is_clear = context.session.error_flag.is_clear
         ops.assign_all([(slot, where(is_clear, new, slot)) for slot, new in notes])
-        context.run.faults.watch(
+        context.session.error_flag.watch(
             ops,
             gather(is_wrong, sequence, 1) > 0,
             gather(ops.map(value), sequence, 1),

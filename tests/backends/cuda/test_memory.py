@@ -29,7 +29,7 @@ def tuned(backend, rows):
     """The product of a matrix of 1 KiB a row with a small one, before and after tuning."""
     ops = Program()
     ops.matmul(Tensor.dense((rows, 256)), Tensor.dense((256, 2)))
-    (product,) = backend.lower(ops.ops[0])
+    (product,) = backend.lower(ops.operations[0])
     return product, tuning.with_best_tile(product, backend)
 
 

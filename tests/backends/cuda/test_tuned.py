@@ -89,7 +89,7 @@ def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monk
     def product(rows):
         ops = Program()
         ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 3)))
-        return backend.lower(ops.ops[0])[0]
+        return backend.lower(ops.operations[0])[0]
 
     fastest = launches(replace(product(9), tile=TILES[winner]))[0].source
     machine.milliseconds = lambda run: 1 if run.source == fastest else 2

@@ -18,7 +18,7 @@ WINDOW = Window((4, 4), (4, 4), (3, 3), (1, 1), (1, 1), (1, 1))
 
 
 def fused(ops):
-    return fuse(prune(ops.ops, ops.kept), ops.kept)
+    return fuse(prune(ops.operations, ops.kept), ops.kept)
 
 
 def assert_fusion_changes_nothing(build, arrays=SQUARES):

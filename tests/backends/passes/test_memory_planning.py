@@ -9,7 +9,7 @@ from cupresso.backends.passes.memory_planning import ALIGNMENT, place
 
 
 def placed(ops):
-    return place(ops.ops, ops.kept, lambda buffer: 4 * buffer.size)
+    return place(ops.operations, ops.kept, lambda buffer: 4 * buffer.size)
 
 
 def test_a_chain_needs_two_buffers_and_none_for_what_persists():

@@ -61,7 +61,7 @@ class Runner:
         for top, array in zip(tops, arrays, strict=True):
             self.executor.feed(top, array)
         self.executor.run(self.request)
-        self.net.context.run.faults.check()
+        self.net.context.session.error_flag.check()
         diffs = [self.net.backend.read(blob.diff) for blob in self.net.parameters]
         return [*map(self.executor.read, self.net.outputs), *diffs]
 

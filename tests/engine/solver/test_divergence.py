@@ -21,7 +21,7 @@ def source(*names):
 
 def feed(solver, *values):
     for blob, value in zip(solver.net.sources[0].inputs, values, strict=True):
-        solver.run.backend.write(blob.data, value)
+        solver.session.backend.write(blob.data, value)
 
 
 def summed(name, bottom):
@@ -40,7 +40,7 @@ def test_one_bad_gradient_blocks_the_whole_update_and_its_layer_is_named(
     solver.step()
 
     def state():
-        history = map(solver.run.backend.read, solver.optimiser.arena.history)
+        history = map(solver.session.backend.read, solver.optimiser.arena.history)
         return weights_of(solver.net) | dict(enumerate(history))
 
     sound, inputs = state(), np.ones((2, 2, 300))

@@ -44,7 +44,7 @@ def net_with(name, param):
 def after_a_step(net, backend):
     solver = build_solver(net, backend)
     solver.step()
-    return weights_of(solver.net), solver.run.backend.read(solver.optimiser.arena.history[0])
+    return weights_of(solver.net), solver.session.backend.read(solver.optimiser.arena.history[0])
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])

@@ -170,8 +170,8 @@ def restored(solver, path):
     """All that decides how the run goes on."""
     solver.restore(str(path))
     arrays = [*weights_of(solver.net).values()]
-    arrays += map(solver.run.backend.read, solver.optimiser.arena.history)
-    counters = solver.iteration, solver.optimiser.schedule.current_step, solver.run.seed
+    arrays += map(solver.session.backend.read, solver.optimiser.arena.history)
+    counters = solver.iteration, solver.optimiser.schedule.current_step, solver.session.seed
     return counters, solver.net.progress(), [array.tobytes() for array in arrays]
 
 

@@ -118,7 +118,9 @@ def test_common_exponents_do_not_call_pow(kind, settings):
         Program(),
     )
     record_backward(record_forward(net, ops))
-    used = {step.function for op in ops.ops if isinstance(op, Map) for step in op.formula.steps}
+    used = {
+        step.function for op in ops.operations if isinstance(op, Map) for step in op.formula.steps
+    }
     assert "multiply" in used
     assert "power" not in used
 

@@ -142,7 +142,7 @@ def test_ranks_take_in_turn_the_batches_of_a_single_process():
     for rank in range(2):
         net = build_net(text)
         (source,) = net.layers
-        source.context = replace(source.context, share=Shard(rank, 2))
+        source.context = replace(source.context, shard=Shard(rank, 2))
         source.setup([])
         np.testing.assert_equal(batches(net, 3), alone[rank::2])
 

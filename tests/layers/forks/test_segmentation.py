@@ -155,7 +155,7 @@ def test_unpooling_puts_values_where_the_maxima_were_with_no_host_step(kernel, b
     assert_close(result.gradients["other"], gradient)
     harness.net.layers[-2].record(ops := Program(), [Tensor.dense(pooled)] * 2)
     assert harness.net.layers[-2].spec.type == "Upsample"
-    assert not any(isinstance(op, Host) for op in ops.ops)
+    assert not any(isinstance(op, Host) for op in ops.operations)
 
 
 def test_unpooling_to_another_width_than_was_pooled_is_an_error():

@@ -175,7 +175,9 @@ def test_at_test_time_batch_norm_scale_and_relu_go_into_the_convolution():
     text += "".join(layer(kind, "", "y", "y", kind) for kind in ("BatchNorm", "Scale", "ReLU"))
     net, ops = build_net(text, phase="TEST"), Program()
     y = ops.keep(record_forward(net, ops).tensors[net.outputs[0]])
-    steps = fuse(prune([op for op in ops.ops if not isinstance(op, Mark)], ops.kept), ops.kept)
+    steps = fuse(
+        prune([op for op in ops.operations if not isinstance(op, Mark)], ops.kept), ops.kept
+    )
     assert [type(op) for op in steps if y in op.writes] == [Convolve]
 
 
