@@ -28,6 +28,7 @@ class AnnotatedData(Data):
     Tops: images (N, C, H, W) and, if there is a second, labels (1, 1, boxes, 8). A row holds the
     image's number in the batch, the class, the object's number in its class, the left, top, right
     and bottom from 0 to 1, and whether it is difficult. A batch with no box has one row of -1.
+    On a GPU, more such rows pad the boxes to a power of two.
     Records written for classification give labels (N, 1, 1, 1).
     """
 
@@ -56,8 +57,14 @@ class AnnotatedData(Data):
         return cut, _label_rows(tables)
 
     def stage(self, batch: Labelled) -> None:
-        self.inputs[1].reshape(batch[1].shape)
-        super().stage(batch)
+        cut, labels = batch
+        if self._has_boxes and self.backend.has_device_memory:
+            # A GPU needs a plan for each shape, so the number of rows takes only a few values.
+            count = labels.shape[2]
+            missing = (1 << (max(count, 4 * self.batch_size) - 1).bit_length()) - count
+            labels = np.pad(labels, [(0, 0), (0, 0), (0, missing), (0, 0)], constant_values=-1)
+        self.inputs[1].reshape(labels.shape)
+        super().stage((cut, labels))
 
     def _augmented(
         self, records: list[bytes], position: Position, name: Namer

@@ -38,7 +38,10 @@ def check_shape(layer: Layer, shape: Shape) -> None:
 def check_labels(layer: Layer, truth: GroundTruth, classes: float, background: int) -> None:
     is_class = (truth.labels >= 0) & (truth.labels < classes)
     for row in np.flatnonzero(~is_class | (truth.labels == background))[:1]:
-        box = f"a box in image {truth.images[row]:g} of the batch has label {truth.labels[row]:g}"
+        image = f"image {truth.images[row]:g} of the batch"
+        if name_record := layer.context.record_namers.get(layer.spec.bottom[-1]):
+            image = name_record(0, int(truth.images[row]))
+        box = f"{image} has a box with label {truth.labels[row]:g}"
         if is_class[row]:
             raise layer.error(f"{box}, which is the background_label_id. Give it another label.")
         raise layer.error(

@@ -80,7 +80,10 @@ def test_mining_does_not_hide_a_score_that_is_not_a_number():
 @pytest.mark.parametrize(
     ("label", "message"),
     [
-        (CLASSES, "image 2 of the batch has label 4, which is out of range for 4 classes"),
+        (
+            CLASSES,
+            "image 2 of the batch has a box with label 4, which is out of range for 4 classes",
+        ),
         (-2, "label -2, which is out of range"),
         (np.nan, "label nan, which is out of range"),
         (0, "label 0, which is the background_label_id"),
