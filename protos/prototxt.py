@@ -5,7 +5,7 @@ Old files are upgraded to the current syntax.
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from . import caffe_pb2 as pb
 from .checkout import adopted_checkout
 from .diagnosis import Diagnosis, likely_schema
 from .foreign import refuse_old_types, set_aside_foreign_fields, user_classes
+from .leniency import skip_unknown_fields
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import SourceLocation
@@ -84,15 +85,17 @@ def parse_net(
     known_types: Collection[str] | None = None,
     own_types: Collection[str] = (),
     checkout: Path | None = None,
+    warn: Callable[[str], None] | None = None,
 ) -> Parsed[pb.NetParameter]:
     """Layers of `own_types`, and of those in `user_classes`, stay as they were written.
 
     They may have any fields, which go to `unknown_fields`. With `known_types`, so may the layers
-    of all other types. `checkout` is the adopted one in which the file lies.
+    of all other types. `checkout` is the adopted one in which the file lies. With `warn`, any
+    other unknown field goes there too, and draws a warning and not an error.
     """
     own = {*own_types, *user_classes}
     known = None if known_types is None else {*known_types, *translated_types(), *own}
-    net = _parse_any_fork(text, name, pb.NetParameter(), known, own)
+    net = _parse_any_fork(text, name, pb.NetParameter(), known, own, warn)
     upgrade_net(net.message, net.place)
     translate_layers(net.message, net.place, own, checkout)
     return net
@@ -151,7 +154,12 @@ def _normalised(text: str, name: str) -> str:
 
 
 def _parse_any_fork(
-    text: str, name: str, message: MessageT, known: Collection[str] | None, own: Collection[str]
+    text: str,
+    name: str,
+    message: MessageT,
+    known: Collection[str] | None,
+    own: Collection[str],
+    warn: Callable[[str], None] | None = None,
 ) -> Parsed[MessageT]:
     """Reads forks' spellings, and sets aside the fields of layers that are not built in."""
     schema = cast(Descriptor, message.DESCRIPTOR)
@@ -161,6 +169,8 @@ def _parse_any_fork(
     text = set_aside_foreign_fields(
         text, lambda kind: kind in own or (known is not None and kind not in known)
     )
+    if warn:
+        text = skip_unknown_fields(text, name, schema, warn)
     try:
         return _parse(text, name, type(message)())
     except CupressoError as error:

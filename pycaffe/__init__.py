@@ -9,6 +9,13 @@ from . import _caffe, classifier, detector, dnn, io, net_spec, proto, pycaffe
 from ._caffe import __version__ as __version__
 from .classifier import Classifier
 from .detector import Detector
+from .dnn import ClassificationModel as dnn_ClassificationModel
+from .dnn import DetectionModel as dnn_DetectionModel
+from .dnn import KeypointsModel as dnn_KeypointsModel
+from .dnn import Layer as dnn_Layer
+from .dnn import Model as dnn_Model
+from .dnn import Net as dnn_Net
+from .dnn import SegmentationModel as dnn_SegmentationModel
 from .dnn import dnn_registerLayer, dnn_unregisterLayer
 from .layer import Layer, register_layer
 from .net import Net
@@ -67,6 +74,13 @@ __all__ = [
     "classifier",
     "detector",
     "dnn",
+    "dnn_ClassificationModel",
+    "dnn_DetectionModel",
+    "dnn_KeypointsModel",
+    "dnn_Layer",
+    "dnn_Model",
+    "dnn_Net",
+    "dnn_SegmentationModel",
     "dnn_registerLayer",
     "dnn_unregisterLayer",
     "get_solver",

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from ...backends.ir.program import Program
@@ -30,8 +30,11 @@ log = logging.getLogger(__name__)
 AUTOMATIC = "(automatic)"
 """The name of a loss's top when the prototxt gives it none."""
 
+Classes = Mapping[str, type[Layer]]
+"""Layer classes by type, which one net uses in place of the registry's."""
 
-def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node]:
+
+def assemble(declarations: Sequence[Declaration], context: Context, classes: Classes) -> list[Node]:
     """Compiles nothing, and allocates only what the prototxt gives inline."""
     ops, shared = Program(), SharedParameters()
     latest: dict[str, tuple[Value, Tensor]] = {}
@@ -40,7 +43,8 @@ def assemble(declarations: Sequence[Declaration], context: Context) -> list[Node
     for declaration in declarations:
         spec = declaration.spec
         log.info("Creating Layer %s", spec.name)
-        layer = layer_class(spec.type)(spec, declaration.place, context)
+        kind = classes.get(spec.type) or layer_class(spec.type)
+        layer = kind(spec, declaration.place, context)
         _check_declaration(layer)
         _log_connections(layer)
         bottoms = [latest[name][0] for name in spec.bottom]
@@ -101,9 +105,11 @@ def layer_class(kind: str) -> type[Layer]:
     return Registered if kind in user_classes else layer_types()[kind]
 
 
-def check_types(declarations: Sequence[Declaration], net: pb.NetParameter) -> None:
+def check_types(
+    declarations: Sequence[Declaration], net: pb.NetParameter, more_types: Iterable[str] = ()
+) -> None:
     """If a type of these layers is unknown, the error lists those of the net's other phases too."""
-    known = {*layer_types(), *user_classes}
+    known = {*layer_types(), *user_classes, *more_types}
     unknown = [layer for layer in declarations if layer.spec.type not in known]
     if not unknown:
         return

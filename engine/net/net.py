@@ -12,7 +12,7 @@ from ...layers.core.layer import Layer
 from ...layers.data.source import Source
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
-from .builder import AUTOMATIC, assemble, check_types
+from .builder import AUTOMATIC, Classes, assemble, check_types
 from .graph import mark_backward
 from .layer_selection import select_layers
 from .splits import insert_splits
@@ -29,18 +29,19 @@ class Net:
         state: pb.NetState,
         session: Session,
         shard: Shard | None = None,
+        classes: Classes | None = None,
     ) -> None:
         self.name, self.place = source.message.name, source.place
         self.context = Context(session, shard or Shard())
         if source.message.debug_info:
             log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
         declarations = select_layers(source, state)
-        check_types(declarations, source.message)
+        check_types(declarations, source.message, classes or {})
         declarations = insert_splits(declarations)
         if not declarations:
             phase = pb.Phase.Name(state.phase)
             raise CupressoError(f"{self.place}: the net has no layers in phase {phase}.")
-        self.nodes = assemble(declarations, self.context)
+        self.nodes = assemble(declarations, self.context, classes or {})
         mark_backward(self.nodes, source.message.force_backward)
         self.layers: list[Layer] = [node.layer for node in self.nodes]
         self.sources = [layer for layer in self.layers if isinstance(layer, Source)]

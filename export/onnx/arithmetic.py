@@ -6,6 +6,7 @@ from math import log
 
 import numpy as np
 
+from ...layers.forks.opencv.broadcasts import BroadcastingScale
 from .graph import BOOL, Graph, Inconvertible, LayerContext, converts
 
 _PLAIN = {"AbsVal": "Abs", "BNLL": "Softplus", "Sigmoid": "Sigmoid", "TanH": "Tanh"}
@@ -25,7 +26,7 @@ def _relu(g: Graph, ctx: LayerContext) -> str:
     return g.add("Clip", ctx.x, 0.0, 6.0) if is_capped else g.add("Relu", ctx.x)
 
 
-@converts("PReLU")
+@converts("PReLU", "ChannelsPReLU")
 def _prelu(g: Graph, ctx: LayerContext) -> str:
     return g.add("PRelu", ctx.x, ctx.weights[0].reshape(-1, *[1] * (ctx.rank - 2)))
 
@@ -79,7 +80,7 @@ def _dropout(g: Graph, ctx: LayerContext) -> str:
     return g.affine(ctx.x, ctx.layer.factor, 0)
 
 
-@converts("Softmax")
+@converts("Softmax", "SoftMax")
 def _softmax(g: Graph, ctx: LayerContext) -> str:
     return g.add("Softmax", ctx.x, axis=ctx.spec.softmax_param.axis)
 
@@ -101,6 +102,11 @@ def _scale(g: Graph, ctx: LayerContext) -> str:
         *zip(ctx.bottoms[1:], ctx.shapes[1:], strict=True),
         *((w, w.shape) for w in ctx.weights),
     ]
+    if isinstance(ctx.layer, BroadcastingScale) and ctx.bottoms[1:]:
+        fitted = ctx.layer.operand_shape(*ctx.shapes)
+        if fitted != ctx.shapes[1]:
+            sizes = g.sizes(ctx.x, axis, axis + len(fitted)) if fitted else []
+            operands[0] = g.reshape(ctx.bottoms[1], sizes), fitted
     kinds = ("Mul", "Add") if is_scale else ("Add",)
     for kind, (operand, shape) in zip(kinds, operands, strict=False):
         ones = ctx.rank - axis - len(shape) if shape else 0

@@ -8,6 +8,7 @@ from . import (  # noqa: F401 (they register)
     arithmetic,
     detection,
     faces_and_regions,
+    opencv,
     recurrence,
     segmentation,
     shaping,

@@ -23,7 +23,7 @@ MAX_COUNT = (1 << 31) - 1
 _MEAN = "a mean file (.binaryproto)"
 _ARRAYS = ("data", "diff", "double_data", "double_diff")
 _RAW_ARRAYS = ("raw_data", "raw_diff")
-_RAW_TYPES = {
+_RAW_TYPES: dict[int, np.dtype[Any]] = {
     pb.BlobProto.DOUBLE: np.dtype("<f8"),
     pb.BlobProto.FLOAT: np.dtype("<f4"),
     pb.BlobProto.FLOAT16: np.dtype("<f2"),

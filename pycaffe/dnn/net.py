@@ -2,211 +2,369 @@
 
 import os
 import threading
-import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from math import prod
+from numbers import Integral
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.backends.backend import Backend
-from cupresso.engine.execution.devices import open_backend
-from cupresso.engine.execution.inference import Inference
-from cupresso.engine.log import quiet
-from cupresso.engine.net.deploy import Deployment
-from cupresso.engine.net.graph import Node, Value
+from cupresso.backends.cuda import device_count
+from cupresso.backends.ir.expr import Shape
+from cupresso.backends.reference import ReferenceBackend
 from cupresso.errors import CupressoError
-from cupresso.formats.models.weights import StoredLayer, parse_weights, read_weights
-from cupresso.layers.core.registry import layer_types
-from cupresso.protos.prototxt import decode_text, parse_net, read_net
+from cupresso.formats.atomic import write_file
 from cupresso.spelling import did_you_mean
 
-from .constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
-from .custom import custom_types, hand_over
+from . import costs
+from .arguments import Array, blob_from, integers, number, scalar, text
+from .constants import (
+    DNN_BACKEND_CUDA,
+    DNN_BACKEND_DEFAULT,
+    DNN_BACKEND_OPENCV,
+    DNN_TARGET_CPU,
+    DNN_TARGET_CUDA,
+    DNN_TARGET_CUDA_FP16,
+)
+from .description import Description, Pin
+from .graph import Graph, as_matrices
 from .images import shifted_and_scaled
+from .layer import Layer
+from .opencv import methods_raise_opencv_errors
+from .profile import LayerTimes
+from .runner import Pass, Runner
+from .weights import Weights
 
-Array = NDArray[np.float32]
-Given = str | os.PathLike[str] | bytes | bytearray | memoryview | NDArray[np.uint8]
+Shapes = tuple[NDArray[np.int32], ...]
+_INPUT_TYPE = "__NetInputLayer__"
+_BYTES_PER_VALUE = 4
 
 
+class _OwnInputs(threading.local):
+    def __init__(self) -> None:
+        self.arrays: Mapping[str, Array] = {}
+
+
+@methods_raise_opencv_errors
 class Net:
-    """Layers go by their names, and count from 1. The net is built at its first `forward`."""
+    """Layers go by their names, or by numbers from 1. The net is built at its first `forward`.
 
-    def __init__(
-        self, deployment: Deployment, weights: tuple[list[StoredLayer], str] | None
-    ) -> None:
-        self._deployment, self._weights = deployment, weights
-        self._names, seen = list[str](), Counter[str]()
-        for spec in deployment.layers:
-            self._names.append(f"{spec.name}_{seen[spec.name]}" if seen[spec.name] else spec.name)
-            seen[spec.name] += 1
-        self._given: dict[str, Array] = {}
-        self._inference: Inference | None = None
-        self._requests: dict[
-            tuple[str, ...], tuple[tuple[Value, ...], list[Node], list[Value]]
-        ] = {}
-        self._uses_gpu, self._nanoseconds = False, 0
-        self._lock = threading.Lock()
+    A thread's `forward` uses the inputs that this thread has set. For any other input, it uses
+    the latest that any thread has set.
+    """
+
+    def __init__(self, runner: Runner | None = None) -> None:
+        self._runner = runner or Runner(Description("", "an empty net", ()), Weights([], [], ""))
+        # From the names that a script uses to those in the prototxt.
+        self._inputs = {name: name for name in self._description.input_names}
+        self._latest_inputs: Mapping[str, Array] = {}
+        self._own_inputs = _OwnInputs()
+        self._registered_outputs: dict[str, int] = {}
+        self._preferable_target = DNN_TARGET_CPU
+        self._lock = threading.RLock()
 
     def setInput(
         self,
         blob: ArrayLike,
-        name: str = "",
-        scalefactor: float = 1.0,
+        name: str | None = "",
+        scalefactor: float | None = 1.0,
         mean: ArrayLike | None = None,
     ) -> None:
         """Copies it. With no name, it is for the first input."""
-        inputs = self._deployment.inputs
-        name = name or next(iter(inputs), "")
-        if name not in inputs:
-            raise CupressoError(
-                f'There is no input "{name}". The net has {", ".join(inputs) or "none"}.'
-            )
-        self._given[name] = shifted_and_scaled(
-            np.array(blob, np.float32, order="C"), mean, scalefactor
-        )
-
-    @overload
-    def forward(self, outputName: str | None = None) -> Array: ...  # type: ignore[overload-overlap]
-
-    @overload
-    def forward(self, outputName: Sequence[str]) -> tuple[Array, ...]: ...
-
-    def forward(self, outputName: Any = None, *, outBlobNames: Any = None) -> Any:
-        """The first top of the last layer, or of each that is named. Blobs' names work too."""
-        given = outBlobNames if outputName is None else outputName
-        is_single = given is None or isinstance(given, str)
-        names = (given or self._names[-1],) if is_single else tuple(given)
+        name = self._input_named(text(name, "the input's name") or next(iter(self._inputs), ""))
+        scale, means = number(scalefactor, "scalefactor", 1), scalar(mean, "mean", 0)
+        array = shifted_and_scaled(blob_from(blob, "the blob"), means, scale)
+        self._own_inputs.arrays = {**self._own_inputs.arrays, name: array}
         with self._lock:
-            start, inference = time.perf_counter_ns(), self._inference or self._build()
-            if names not in self._requests:
-                nodes, wanted = zip(*(self._find(inference, name) for name in names), strict=True)
-                self._requests[names] = wanted, list(nodes), inference.needs(wanted)
-            wanted, writers, needed = self._requests[names]
-            arrays = inference.run({value: self._input(value.name) for value in needed}, wanted)
-            results = tuple(map(self._padded, writers, arrays))
-            self._nanoseconds = time.perf_counter_ns() - start
-        return results[0] if is_single else results
+            self._latest_inputs = {**self._latest_inputs, name: array}
+
+    def setInputsNames(self, inputBlobNames: Sequence[str]) -> None:
+        """Rename the inputs, in their order. Any that are left over keep their names."""
+        names = _names(inputBlobNames)
+        renamed = [*names, *list(self._inputs)[len(names) :]]
+        if len(names) > len(self._inputs) or len(set(renamed)) < len(renamed):
+            raise CupressoError(f"Give different names for at most {len(self._inputs)} input(s).")
+        self._inputs = dict(zip(renamed, self._inputs.values(), strict=True))
+
+    def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
+        """Replace the shape that the prototxt gives an input. `setInput` may still give another."""
+        self._runner.shapes[self._input_named(inputName)] = integers(shape, "the shape")
+
+    @overload
+    def forward(self, outputName: str | None = None) -> Array: ...
+
+    @overload
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Array, ...]: ...
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the net. The last layer is the default, and the names of blobs work too.
+
+        `forward(name)` returns a layer's first output, and `forward(names)` that of each layer.
+        `forward(outputBlobs, name)` returns all outputs of one layer.
+        """
+        given = _forward_arguments(args, kwargs)
+        if given.get("outBlobNames") is not None:
+            return self._run([self._pin(name) for name in _names(given["outBlobNames"])])
+        if self.empty():
+            raise CupressoError("The net has no layers.")
+        name = text(given.get("outputName"), "the layer's name")
+        name = name or self._description.entries[-1].name
+        if "outputBlobs" in given:
+            return self.forwardAndRetrieve([name])[0]
+        return self._run([self._pin(name)])[0]
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """Return all outputs of each of these layers."""
+        layers = [self._pin(name).layer for name in _names(outBlobNames)]
+        pins = [[Pin(x, n) for n in range(self._description.outputs(x))] for x in layers]
+        arrays = iter(self._run([pin for each in pins for pin in each]))
+        return tuple(tuple(next(arrays) for _ in each) for each in pins)
+
+    def registerOutput(self, outputName: str, layerId: int, outputPort: int) -> int:
+        """Name an output of a layer. From then on, only such outputs count as unconnected."""
+        pin, taken = Pin(self._number(layerId), outputPort), self.getLayerId(outputName)
+        self._check_output(pin)
+        if taken >= 0 and pin != Pin(taken, 0):
+            raise CupressoError(f'There is a layer "{outputName}" already.')
+        found = taken if taken >= 0 else self._description.add_output(outputName, pin)
+        self._registered_outputs[outputName] = found
+        return found
 
     def getLayerNames(self) -> tuple[str, ...]:
-        return tuple(self._names)
+        return tuple(entry.name for entry in self._description.entries[1:])
 
     def getLayerId(self, layer: str) -> int:
-        return self._names.index(layer) + 1 if layer in self._names else -1
+        description = self._description
+        return description.numbers.get(layer, description.own_names.get(layer, -1))
+
+    def getLayer(self, layerId: Any = None, *, layerName: str | None = None) -> Layer:
+        found = self._number(layerId if layerName is None else layerName)
+        return Layer(self, found, self._description.entries[found])
+
+    def getLayerTypes(self) -> tuple[str, ...]:
+        return tuple(sorted({entry.type or _INPUT_TYPE for entry in self._description.entries}))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return sum((entry.type or _INPUT_TYPE) == layerType for entry in self._description.entries)
 
     def getUnconnectedOutLayers(self) -> NDArray[np.int32]:
-        """The numbers of the layers that no other reads from."""
-        writers: dict[str, int] = {}
-        unread = set(range(1, len(self._names) + 1))
-        for number, spec in enumerate(self._deployment.layers, 1):
-            unread -= {writers.get(bottom, 0) for bottom in spec.bottom}
-            writers |= dict.fromkeys(spec.top, number)
-            unread -= {number} if not spec.top else set()
-        return np.array(sorted(unread), np.int32)
+        """Return the numbers of the layers that no other reads from."""
+        registered = [found for _, found in sorted(self._registered_outputs.items())]
+        return np.array(registered or self._description.unconnected(), np.int32)
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return tuple(self._names[number - 1] for number in self.getUnconnectedOutLayers())
+        entries = self._description.entries
+        return tuple(entries[found].name for found in self.getUnconnectedOutLayers())
 
-    def getPerfProfile(self) -> tuple[int, NDArray[np.float64]]:
-        """The last pass in nanoseconds, which are OpenCV's ticks on Linux. Layers have no times."""
-        return self._nanoseconds, np.zeros((len(self._names), 1))
+    def getParam(self, layer: Any = None, numParam: int = 0, *, layerName: Any = None) -> Array:
+        found = self._number(layer if layerName is None else layerName)
+        blobs = self._blobs(found)
+        return blobs[self._parameter_index(found, numParam, len(blobs))]
+
+    def setParam(
+        self, layer: Any = None, numParam: int = 0, blob: Any = None, *, layerName: Any = None
+    ) -> None:
+        found = self._number(layer if layerName is None else layerName)
+        with self._lock:
+            blobs = self._blobs(found)
+            blobs[self._parameter_index(found, numParam, len(blobs))] = blob
+            self._set_blobs(found, blobs)
+
+    def getLayersShapes(
+        self, netInputShapes: Any = None, *, netInputShape: Any = None
+    ) -> tuple[NDArray[np.int32], tuple[Shapes, ...], tuple[Shapes, ...]]:
+        """Return the layers' numbers, and the shapes of the inputs and of the outputs of each."""
+        graph, layers = self._shaped(None, netInputShapes, netInputShape)
+        inputs, outputs = (
+            tuple(tuple(np.array(x, np.int32) for x in shapes_of(graph, n)) for n in layers)
+            for shapes_of in (costs.input_shapes, costs.output_shapes)
+        )
+        return np.array(layers, np.int32), inputs, outputs
+
+    def getFLOPS(
+        self, layerId: Any = None, netInputShapes: Any = None, *, netInputShape: Any = None
+    ) -> int:
+        """Return OpenCV's estimate for the net or, if a number comes first, for that layer."""
+        graph, layers = self._shaped(layerId, netInputShapes, netInputShape)
+        return sum(costs.flops(graph, layer) for layer in layers)
+
+    def getMemoryConsumption(
+        self, layerId: Any = None, netInputShapes: Any = None, *, netInputShape: Any = None
+    ) -> tuple[int, int]:
+        """Return the bytes of the weights and of the outputs, if every output were stored."""
+        graph, layers = self._shaped(layerId, netInputShapes, netInputShape)
+        positions = (self._description.entries[layer].position for layer in layers)
+        weights = [x for n in positions if n is not None for x in self._runner.weights.shapes(n)]
+        outputs = [shape for layer in layers for shape in costs.output_shapes(graph, layer)]
+        return (
+            _BYTES_PER_VALUE * sum(map(prod, weights)),
+            _BYTES_PER_VALUE * sum(map(prod, outputs)),
+        )
+
+    def getPerfProfile(self) -> tuple[int, LayerTimes]:
+        """Return the last pass in nanoseconds, which are OpenCV's ticks, and each layer's part."""
+        done = self._runner.latest
+        return done.nanoseconds if done else 0, LayerTimes(partial(self._layer_times, done))
+
+    def dump(self) -> str:
+        """Return the layers and their connections in Graphviz's language."""
+        return self._description.dot()
+
+    def dumpToFile(self, path: str | os.PathLike[str]) -> None:
+        write_file(path, self.dump().encode())
 
     def empty(self) -> bool:
-        return not self._names
+        return len(self._description.entries) == 1
 
     def setPreferableBackend(self, backendId: int) -> None:
         """Has no effect."""
 
     def setPreferableTarget(self, targetId: int) -> None:
         """A CUDA target takes GPU 0, or warns and takes the CPU. Any other takes the CPU."""
-        uses_gpu = targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16)
         with self._lock:
-            has_changed, self._uses_gpu = uses_gpu != self._uses_gpu, uses_gpu
-            if self._inference and has_changed:
-                self._inference.net.context.session.move_to(self._open_backend())
+            self._preferable_target = targetId
+            self._runner.use_gpu(targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16))
 
-    def _open_backend(self) -> Backend:
-        with quiet():
-            return open_backend(0 if self._uses_gpu else None, asked_by="The preferable target")
+    def enableFusion(self, fusion: bool) -> None:
+        """Has no effect. The output of any layer can be asked for, fused or not."""
 
-    def _build(self) -> Inference:
-        if not self._given and self._deployment.inputs:
-            raise CupressoError("The net has no input yet. Call setInput first.")
-        backend = self._open_backend()
-        shapes = {name: array.shape for name, array in self._given.items()}
-        self._inference = Inference(self._deployment.build(shapes, self._weights, backend))
-        self._weights = None
-        return self._inference
+    def enableWinograd(self, useWinograd: bool) -> None:
+        """Has no effect. The back end chooses each convolution's algorithm."""
 
-    def _input(self, name: str) -> Array:
-        if name not in self._given:
-            raise CupressoError(f'The input "{name}" is not set. Call setInput(blob, "{name}").')
-        return self._given[name]
+    @property
+    def _description(self) -> Description:
+        return self._runner.description
 
-    def _find(self, inference: Inference, name: str) -> tuple[Node, Value]:
-        nodes, specs = iter(inference.net.nodes), self._deployment.layers
-        own = [
-            next(x for x in nodes if (x.layer.name, x.layer.spec.type) == (s.name, s.type))
-            for s in specs
-        ]
-        found = {top.name: (node, top) for node in inference.net.nodes for top in node.tops}
-        for layer, node in zip(self._names, own, strict=True):
-            found |= {f"{layer}.{n}": (node, top) for n, top in enumerate(node.tops)}
-            if node.tops:
-                found[layer] = node, node.tops[0]
-        if name not in found:
-            raise CupressoError(f'There is no layer or blob "{name}".{did_you_mean(name, found)}')
-        return found[name]
+    def _given(self) -> dict[str, Array]:
+        return {**self._latest_inputs, **self._own_inputs.arrays}
 
-    def _padded(self, writer: Node, array: Array) -> Array:
-        """OpenCV's outputs have sizes that do not depend on the data."""
-        kind = writer.layer.spec.type
-        if kind == "DetectionOutput":
-            rows = array[0, 0]
-            images = len(next(iter(self._given.values()), rows))
-            most = writer.layer.spec.detection_output_param.keep_top_k * images
-            padded = np.zeros((1, 1, max(most, len(rows)), rows.shape[1]), np.float32)
-            padded[0, 0, : len(rows)] = np.where(rows[:, 1:2] < 0, 0, rows)
-            return padded
-        if kind == "Proposal":
-            return np.pad(
-                array, ((0, writer.layer.spec.proposal_param.post_nms_topn - len(array)), (0, 0))
-            )
-        return array
+    def _run(self, pins: Sequence[Pin]) -> tuple[Array, ...]:
+        with self._lock:
+            return tuple(self._runner.run(self._given(), tuple(pins)))
+
+    def _layer_times(self, done: Pass | None) -> NDArray[np.float64]:
+        with self._lock:
+            return self._runner.layer_times(done) if done else np.zeros(len(self.getLayerNames()))
+
+    def _input_named(self, name: str) -> str:
+        if name not in self._inputs:
+            names = ", ".join(self._inputs) or "none"
+            raise CupressoError(f'There is no input "{name}". The net has {names}.')
+        return self._inputs[name]
+
+    def _pin(self, name: str) -> Pin:
+        """Find the name of a layer, of a blob, or of a layer's output such as "slice.1"."""
+        numbers, aliases = self._description.numbers, self._description.aliases
+        if name in numbers:
+            return Pin(numbers[name], 0)
+        if (blob := self._inputs.get(name, name)) in aliases:
+            return aliases[blob]
+        layer, _, output = name.rpartition(".")
+        if layer in numbers and output.isdecimal():
+            return self._check_output(Pin(numbers[layer], int(output)))
+        hint = did_you_mean(name, [*numbers, *aliases])
+        raise CupressoError(f'There is no layer or blob "{name}".{hint}')
+
+    def _check_output(self, pin: Pin) -> Pin:
+        entry, count = self._description.entries[pin.layer], self._description.outputs(pin.layer)
+        if pin.output not in range(count):
+            raise CupressoError(f'The layer "{entry.name}" has no output {pin.output}.')
+        return pin
+
+    def _number(self, layer: Any) -> int:
+        if type(layer).__name__ == "DictValue":
+            layer = layer.getStringValue() if layer.isString() else layer.getIntValue()
+        if isinstance(layer, str):
+            if (found := self.getLayerId(layer)) < 0:
+                hint = did_you_mean(layer, self._description.numbers)
+                raise CupressoError(f'There is no layer "{layer}".{hint}')
+            return found
+        last = len(self._description.entries) - 1
+        if not isinstance(layer, Integral) or not 0 <= int(layer) <= last:
+            raise CupressoError(f"Expected a layer's name or a number up to {last}, got {layer}.")
+        return int(layer)
+
+    def _parameter_index(self, layer: int, index: int | None, count: int) -> int:
+        if (index or 0) not in range(count):
+            name = self._description.entries[layer].name
+            raise CupressoError(f'The layer "{name}" has {count} blob(s), so no blob {index}.')
+        return index or 0
+
+    def _shaped(self, layer: Any, *shapes: Any) -> tuple[Graph, Sequence[int]]:
+        """Set up a net for the input shapes among these arguments, and choose one layer or all."""
+        given: Any = next((each for each in shapes if each is not None), None)
+        if given is None and not isinstance(layer, Integral):
+            layer, given = None, layer
+        is_nested = isinstance(given, Sequence | np.ndarray) and any(map(np.ndim, given))
+        found = [integers(each, "an input's shape") for each in (given if is_nested else [given])]
+        if len(found) > len(self._inputs):
+            raise CupressoError(f"The net has {len(self._inputs)} input(s), not {len(found)}.")
+        named: dict[str, Shape] = {
+            name: shape for name, shape in zip(self._inputs.values(), found, strict=False) if shape
+        }
+        with self._lock:
+            graph = self._runner.graph(named, ReferenceBackend())
+        everything = range(len(self._description.entries))
+        return graph, everything if layer is None else [self._number(layer)]
+
+    def _blobs(self, number: int) -> list[Array]:
+        position = self._description.entries[number].position
+        with self._lock:
+            return [] if position is None else as_matrices(self._runner.weights.arrays(position))
+
+    def _set_blobs(self, number: int, blobs: Any) -> None:
+        entry = self._description.entries[number]
+        if not isinstance(blobs, list | tuple):
+            raise CupressoError(f"Expected a list of arrays, but got {type(blobs).__name__}.")
+        arrays = [blob_from(blob, f'a blob of the layer "{entry.name}"') for blob in blobs]
+        if entry.position is None:
+            raise CupressoError(f'The layer "{entry.name}" takes no weights.')
+        with self._lock:
+            self._runner.set_weights(entry.position, arrays)
+
+    def _input_names(self) -> list[str]:
+        return list(self._inputs)
+
+    def _input_shape(self) -> Shape:
+        """Return the declared shape of the first input, or () if it has none."""
+        return self._runner.shapes.get(next(iter(self._inputs.values()), ""), ())
+
+    def _target(self) -> int:
+        return self._preferable_target
 
 
-def readNetFromCaffe(
-    prototxt: Given | None = None,
-    caffeModel: Given | None = None,
-    *,
-    bufferProto: Given | None = None,
-    bufferModel: Given | None = None,
-) -> Net:
-    """Each is a path, or a buffer that holds the file."""
-    net = bufferProto if prototxt is None else prototxt
-    model = bufferModel if caffeModel is None else caffeModel
-    types = layer_types(), custom_types()
-    if isinstance(net, str | os.PathLike):
-        source = read_net(net, *types)
-    elif net is None:
-        raise CupressoError("Give the prototxt, as a path or a buffer.")
+def getAvailableTargets(be: int) -> NDArray[np.int32] | tuple[()]:
+    """Return the targets that a Caffe net can use with this back end."""
+    if be in (DNN_BACKEND_DEFAULT, DNN_BACKEND_OPENCV):
+        return np.array([DNN_TARGET_CPU], np.int32)
+    if be == DNN_BACKEND_CUDA and device_count():
+        return np.array([DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16], np.int32)
+    return ()
+
+
+def _forward_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the arguments of whichever of OpenCV's three signatures they fit."""
+    first = args[0] if args else None
+    if isinstance(first, str) or (first is None and len(args) < 2):
+        names: tuple[str, ...] = ("outputName",)
+    elif first is None or (
+        isinstance(first, list | tuple) and all(isinstance(x, np.ndarray) for x in first)
+    ):
+        names = "outputBlobs", "outputName"
     else:
-        source = parse_net(decode_text(bytes(net)), "the prototxt buffer", *types)
-    weights = None
-    if isinstance(model, str | os.PathLike):
-        weights = (read_weights(model), os.fspath(model)) if model else None
-    elif model is not None and len(model):
-        weights = parse_weights(bytes(model), "the model buffer"), "the model buffer"
-    hand_over(source.message, {layer.name: layer for layer in weights[0]} if weights else {})
-    return Net(Deployment(source), weights)
+        names = "outBlobNames", "outputBlobs"
+    given = dict(zip(names, args, strict=False), **kwargs)
+    if len(args) > len(names) or given.keys() - {"outputName", "outputBlobs", "outBlobNames"}:
+        raise TypeError("forward takes outputName or outBlobNames, and outputBlobs.")
+    if isinstance(given.get("outputName"), list | tuple):
+        given["outBlobNames"] = given["outputName"]
+    return given
 
 
-def readNet(
-    model: str | os.PathLike[str], config: str | os.PathLike[str] = "", framework: str = ""
-) -> Net:
-    """A prototxt and its weights, in either order."""
-    if framework.lower() not in ("", "caffe"):
-        raise CupressoError(f"This reads Caffe's models alone, not those of {framework}.")
-    paths = sorted((model, config), key=lambda path: not path or ".caffemodel" in os.fspath(path))
-    return readNetFromCaffe(*paths)
+def _names(given: Any) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise CupressoError(f"Expected a list of names, but got {given!r:.80}.")
+    return names

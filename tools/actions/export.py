@@ -49,6 +49,7 @@ def main(argv: list[str]) -> None:
     refuse_foreign_file(flags.output, "a model by caffe export", is_export)
     onnx, _ = import_onnx()
     deployment = Deployment(read_net(flags.model, layer_types()))
+    deployment.check_types()
     # Before the net is built, since that would import the modules of its Python layers.
     if lacking := [f'"{x.name}" ({x.type})' for x in deployment.layers if not can_convert(x.type)]:
         raise refusal(flags.model, lacking)

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -17,8 +18,9 @@ from cupresso.tools.caffe import main
 
 from support.commands import run_main
 from support.forks import CASES, Case, save_model, uniform
-from support.nets import assert_close, layer, normal
+from support.nets import assert_close, input_layers, layer, normal
 from support.opencv import run_script
+from support.opencv_cases import ACTIVATIONS, CONVERTIBLE
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
 
@@ -125,7 +127,8 @@ def test_random_nets_convert(folder, caplog):
             used.update(spec.type for spec in layers)
     assert [line for line in refused if "ONNX cannot hold" not in line] == []
     assert len(refused) < 10
-    assert set(CONVERTERS) - used == set()
+    used.update(case.kind for case in ACTIVATIONS + CONVERTIBLE)
+    assert set(CONVERTERS) - used == {"ChannelsPReLU"}  # which is PReLU's converter
 
 
 CONVOLUTION = layer(
@@ -150,6 +153,28 @@ def test_the_axes_that_the_net_leaves_free_are_free(head, axes, other):
     files = save_model(CONVOLUTION + POOLING + head, X)
     assert export(*files) == 0
     assert assert_agrees(files, {"x": normal(*other)}).get_inputs()[0].shape == axes
+
+
+def export_text(text, inputs):
+    """For a net with no weights that pycaffe may refuse. Returns the path of its prototxt."""
+    shapes = {name: np.shape(array) for name, array in inputs.items()}
+    Path("net.prototxt").write_text(input_layers(shapes) + text)
+    assert export("net.prototxt", "") == 0
+    return "net.prototxt"
+
+
+SILENCED = Case("ReLU", "", X)
+SILENCED.text += layer("Silence", "", "y", "", "hush")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*ACTIVATIONS, *CONVERTIBLE, SILENCED], ids=lambda x: x.name)
+def test_what_only_opencv_reads_converts(case):
+    theirs = cv2.dnn.readNetFromCaffe(export_text(case.text, case.inputs))
+    given = {name: np.float32(array) for name, array in case.inputs.items()}
+    for name, array in given.items():
+        theirs.setInput(array, name)
+    assert_close(exported_session().run(None, given)[0], theirs.forward(), 1e-4)
 
 
 PADDED_POOLINGS = [
@@ -183,10 +208,15 @@ def test_opencv_5_agrees_with_onnx_runtime():
     detector = next(case for case in CASES if case.kind == "DetectionOutput")
     nothing = detector.inputs | {"scores": 0 * detector.inputs["scores"]}
     nets.append((detector.text, detector.inputs, nothing))
+    weightless = {case.text: case.inputs for case in ACTIVATIONS + CONVERTIBLE}
+    nets += [(text, inputs, inputs) for text, inputs in weightless.items()]
     jobs, expected = {}, {}
     for number, (text, declared, given) in enumerate(nets):
         if can_convert(kind := text.split('"')[3]):
-            assert export(*save_model(text, declared)) == 0
+            if text in weightless:
+                export_text(text, declared)
+            else:
+                assert export(*save_model(text, declared)) == 0
             given = {name: np.asarray(x, np.float32) for name, x in given.items()}
             session, path = exported_session(), f"{number}-{kind}.onnx"
             jobs[path] = given, [each.name for each in session.get_outputs()]

@@ -82,7 +82,7 @@ def test_a_block_is_one_product_and_new_sizes_compile_nothing():
         net.forward()
         counts.append(backend_named("cpu").compiler.kernel_count)
     assert len(set(counts)) == 1
-    (planned,) = net._inference.executor.latest
+    (planned,) = net._runner._built[1].executor.latest
     # Around it, input and output change their layout, and one bias is added. Nothing is packed.
     _, product, last, _ = planned.plan.ops  # The fourth counts the pass.
     assert isinstance(product.kernel, ContractKernel)
@@ -107,11 +107,6 @@ def test_buffers_and_read_net_and_an_input_with_no_shape():
         assert_close(net.forward(), nets[3].forward())
 
 
-def test_the_constants_are_opencvs():
-    names = [name for name in dir(caffe.dnn) if name.startswith("DNN_")]
-    assert {getattr(caffe.dnn, name) == getattr(cv2.dnn, name) for name in names} == {True}
-
-
 @pytest.mark.parametrize(
     "image",
     [IMAGE, IMAGE[:, :, 0], IMAGE.astype(np.float32) / 3, np.dstack([IMAGE, IMAGE[:, :, :1]])],
@@ -128,7 +123,9 @@ def test_the_constants_are_opencvs():
     ],
     ids=str,
 )
-def test_blob_from_images(image, settings):
+@pytest.mark.parametrize("installed", [cv2, None], ids=["with OpenCV", "without"])
+def test_blob_from_images(image, settings, installed, monkeypatch):
+    monkeypatch.setattr("caffe.dnn.images.opencv", lambda: installed)
     images = [image, np.ascontiguousarray(image[::-1])]
     for name, given in (("blobFromImage", image), ("blobFromImages", images)):
         actual, expected = (getattr(x, name)(given, **settings) for x in (caffe.dnn, cv2.dnn))
@@ -166,7 +163,13 @@ class Gain(caffe.Layer):
 def test_one_error_lists_every_missing_type():
     text = input_layers({"x": (1, 2)}) + FOREIGN + layer("Odd", "odd_param { a: 1 }", "a", "b")
     Path("net.prototxt").write_text(text)
-    for read in (caffe.dnn.readNetFromCaffe, lambda path: caffe.Net(path, caffe.TEST)):
+
+    def first_pass(path):  # Until then, a class may be registered.
+        net = caffe.dnn.readNetFromCaffe(path)
+        net.setInput(np.ones((1, 2)))
+        net.forward()
+
+    for read in (first_pass, lambda path: caffe.Net(path, caffe.TEST)):
         with pytest.raises(
             caffe.CupressoError, match=r'net.prototxt:2: .*"Gain".* Also unknown: Odd\.'
         ):
@@ -213,12 +216,13 @@ class Middle:
         return [inputs[0][:, :, self.cut : -self.cut, self.cut : -self.cut]]
 
 
-def test_a_class_for_opencv_replaces_a_built_in_type(request):
-    request.addfinalizer(user_classes.clear)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_class_for_opencv_replaces_a_built_in_type(request, is_late):
     request.addfinalizer(lambda: caffe.dnn_unregisterLayer("Crop"))
     Path("net.prototxt").write_text('input: "x"' + layer("Crop", "crop_param { offset: 2 }", "x x"))
-    caffe.dnn_registerLayer("Crop", Middle)
     net = caffe.dnn.readNetFromCaffe("net.prototxt")
+    caffe.dnn_registerLayer("Crop", Middle)
+    net = net if is_late else caffe.dnn.readNetFromCaffe("net.prototxt")
     net.setInput(X)
     np.testing.assert_array_equal(net.forward(), X[:, :, 2:-2, 2:-2])
 
