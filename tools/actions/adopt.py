@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import CupressoError
 from ...protos.checkout import dialects_of
-from ..adoption.build_files import add_build_files, remove_build_files
+from ..adoption.build_files import add_build_files, remove_build_files, require_checkout
 from ..adoption.comparison import compare
 from ..flags import flag, parse_flags
 
@@ -32,17 +32,18 @@ def main(argv: list[str]) -> None:
     if not flags.undo:
         _adopt(root)
     elif count := remove_build_files(root):
-        print(f"Removed {count} files from {root}.")
+        print(f"Removed {count} files from {root.resolve()}.")
     else:
         raise CupressoError(f"{root} has not been adopted, so there is nothing to undo.")
 
 
 def _adopt(root: Path) -> None:
+    require_checkout(root)
+    found = compare(root)
     programs = add_build_files(root)
-    print(f"Adopted {root}. To reverse it: caffe adopt --undo {root}")
+    print(f"Adopted {root.resolve()}. The flag --undo reverses that.")
     _print_list("Programs under build/", dict.fromkeys(path.stem for path in programs))
     _print_list("Dialect", sorted(dialects_of(root.resolve())))
-    found = compare(root)
     _print_list("Layer types that Cupresso lacks", found.layer_types)
     _print_list("Fields and values that it lacks", found.fields)
     _print_list("Defaults that differ, unless the dialect sets them", found.defaults)

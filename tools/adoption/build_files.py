@@ -55,9 +55,21 @@ def program_sources(root: Path) -> list[Path]:
     return [path for path in sources if b'"Deprecated. Use caffe' not in path.read_bytes()]
 
 
+def require_checkout(root: Path) -> None:
+    if not root.is_dir():
+        raise CupressoError(f"{root}: no such folder.")
+    if (root / SCHEMA).is_file():
+        return
+    hint = ""
+    if inner := sorted(root.glob(f"*/{SCHEMA.as_posix()}")):
+        hint = f" Did you mean {inner[0].parents[len(SCHEMA.parts) - 1]}?"
+    elif (root / ".gitmodules").exists() or not any(root.iterdir()):
+        hint = " If Caffe is a submodule, run git submodule update --init first."
+    raise CupressoError(f"{root} is not a checkout of Caffe: it has no {SCHEMA}.{hint}")
+
+
 def add_build_files(root: Path) -> list[Path]:
     """Returns the programs. It writes nothing if the checkout is built, or a file is in the way."""
-    _require_checkout(root)
     built = [
         path for paths in _BUILT for path in sorted(root.glob(paths)) if _is_build_product(path)
     ]
@@ -114,19 +126,6 @@ def _programs(root: Path) -> list[Path]:
 def _is_build_product(path: Path) -> bool:
     """The objects and notes that a failed `make` leaves behind are no build."""
     return path.is_file() and path.suffix not in (".o", ".d", ".txt") and not is_added(path)
-
-
-def _require_checkout(root: Path) -> None:
-    if not root.is_dir():
-        raise CupressoError(f"{root}: no such folder.")
-    if (root / SCHEMA).is_file():
-        return
-    hint = ""
-    if inner := sorted(root.glob(f"*/{SCHEMA.as_posix()}")):
-        hint = f" Did you mean {inner[0].parents[len(SCHEMA.parts) - 1]}?"
-    elif (root / ".gitmodules").exists() or not any(root.iterdir()):
-        hint = " If Caffe is a submodule, run git submodule update --init first."
-    raise CupressoError(f"{root} is not a checkout of Caffe: it has no {SCHEMA}.{hint}")
 
 
 def _require_free(path: Path, root: Path) -> None:

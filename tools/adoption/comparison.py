@@ -7,6 +7,7 @@ from pathlib import Path
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from ...errors import CupressoError
 from ...files import read_file
 from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
@@ -35,6 +36,8 @@ def compare(root: Path) -> Differences:
     found.layer_types = sorted(_registered_types(root) - {*layer_types(), *translated_types()})
     found.tools = [path.stem for path in program_sources(root) if not tool_main(path.stem)]
     theirs = parse_schema(decode_text(read_file(root / SCHEMA, MAX_BYTES)))
+    if "NetParameter" not in theirs.messages:
+        raise CupressoError(f"{root / SCHEMA} is not Caffe's schema: it has no NetParameter.")
     comparison = _SchemaComparison(theirs, found)
     for message in (pb.NetParameter, pb.SolverParameter):
         ours = message.DESCRIPTOR

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...protos.outline import STRING
 
-_COMMENT_OR_STRING = re.compile(rf"({STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_COMMENT_OR_STRING = re.compile(rf"({STRING})|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _STATEMENT = re.compile(rf"((?:{STRING}|[^;{{}}])*+)([;{{}}]|\Z)")
 _FIELD = re.compile(r"(?:optional|required|repeated)?\s*([\w.]++)\s+(\w++)\s*=\s*\d")
 _DEFAULT = re.compile(rf"\bdefault\s*=\s*({STRING}|[^\s,\]]+)")

@@ -127,6 +127,7 @@ def test_it_lists_what_we_lack(root, capsys):
         ("python/caffe/_caffe.so", "has been built"),
         ("build/tools/compute_image_mean", "is in the way"),
         ("build", "is in the way"),
+        ("src/caffe/proto/caffe.proto", "is not Caffe's schema"),
     ],
 )
 def test_a_real_build_and_the_users_files_are_left_alone(root, path, fact, capsys):
