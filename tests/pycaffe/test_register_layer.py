@@ -106,7 +106,7 @@ def test_a_class_replaces_batch_norm_in_inference_and_is_not_exported_as_one(cap
     net.setInput(np.float32([[1, 2, 4]]))
     assert net.forward().item() == 7
     assert run_main(main, "export", "--model=net.prototxt", "--output=net.onnx") == 1
-    assert "ONNX cannot hold" in capsys.readouterr().err
+    assert '"layer" (BatchNorm)' in capsys.readouterr().err
 
 
 def test_one_error_lists_every_unknown_type_and_field():
