@@ -4838,12 +4838,15 @@ class InterpParameter(_message.Message):
     SHRINK_FACTOR_FIELD_NUMBER: _builtins.int
     PAD_BEG_FIELD_NUMBER: _builtins.int
     PAD_END_FIELD_NUMBER: _builtins.int
+    USE_BLOB_SIZE_FIELD_NUMBER: _builtins.int
     height: _builtins.int
     width: _builtins.int
     zoom_factor: _builtins.int
     shrink_factor: _builtins.int
     pad_beg: _builtins.int
     pad_end: _builtins.int
+    use_blob_size: _builtins.bool
+    """Says that there is a second bottom."""
     def __init__(
         self,
         *,
@@ -4853,10 +4856,11 @@ class InterpParameter(_message.Message):
         shrink_factor: _builtins.int | None = ...,
         pad_beg: _builtins.int | None = ...,
         pad_end: _builtins.int | None = ...,
+        use_blob_size: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "use_blob_size", b"use_blob_size", "width", b"width", "zoom_factor", b"zoom_factor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "use_blob_size", b"use_blob_size", "width", b"width", "zoom_factor", b"zoom_factor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

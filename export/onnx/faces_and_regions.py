@@ -50,6 +50,12 @@ def _channel_normalize(g: Graph, ctx: LayerContext) -> list[str]:
     return [g.add("Div", x, norm), norm][: len(ctx.top_shapes)]
 
 
+@converts("ChannelScale")
+def _channel_scale(g: Graph, ctx: LayerContext) -> str:
+    factors = g.reshape(ctx.bottoms[1], g.sizes(ctx.x, 0, 1), [1], g.sizes(ctx.x, 2))
+    return g.add("Mul", ctx.x, factors)
+
+
 @converts("LabelSpecificAdd")
 def _label_specific_add(g: Graph, ctx: LayerContext) -> list[str]:
     if ctx.layer.is_training:

@@ -22,6 +22,8 @@ class Interp(Layer):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[tuple[slice, ...]]:
         x, param = bottoms[0], self.spec.interp_param
+        if param.HasField("use_blob_size") and param.use_blob_size != (len(bottoms) == 2):
+            raise self.error("use_blob_size must be true with two bottoms, and only then.", _BLOCK)
         if any(bottom.rank != 4 for bottom in bottoms):
             raise self.error(f"it takes images, not {[bottom.shape for bottom in bottoms]}.")
         if (

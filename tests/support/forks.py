@@ -98,6 +98,7 @@ _FACES_AND_REGIONS = [
         "y z",
         differentiable=False,
     ),
+    _beyond_opencv("ChannelScale", "", {"x": normal(2, 3), "norms": normal(2, 1, 1, 1)}),
     _beyond_opencv("Flip", "flip_param { flip_height: true }", X),
     _beyond_opencv("ChannelNormalize", "normalize_param { bp_norm: true }", X, "y z"),
     _beyond_opencv(

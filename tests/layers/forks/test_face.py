@@ -166,6 +166,12 @@ def test_a_normalize_with_no_settings_follows_the_dialect():
     assert_close(result.tops["y"], unit_rows(x))
 
 
+def test_channel_scale_undoes_the_normalisation():
+    x = normal(2, 3, 4, 5)
+    text = layer("Normalize", "", "x", "unit norms", "n") + layer("ChannelScale", "", "unit norms")
+    assert_close(run_layers(text, {"x": x}).tops["y"], x)
+
+
 def test_fix_gradient_leaves_out_the_division_by_the_norm():
     x = normal(2, 3)
     plain, fixed = (

@@ -40,6 +40,14 @@ def test_clustered_priors_are_not_clipped_by_default():
     assert_close(result.tops["y"][0, 0], [-0.25, 0.3, 1.25, 0.7])
 
 
+def test_use_blob_size_goes_with_a_second_bottom():
+    settings = "interp_param { use_blob_size: true }"
+    inputs = {"x": normal(1, 1, 2, 2), "model": normal(1, 3, 5, 4)}
+    assert run_layers(layer("Interp", settings, "x model"), inputs).tops["y"].shape == (1, 1, 5, 4)
+    with pytest.raises(caffe.CupressoError, match="use_blob_size must be true with two bottoms"):
+        run_layers(layer("Interp", settings), inputs)
+
+
 def test_the_msra_filler_allows_for_the_slope_of_the_rectifier():
     filler = Filler(pb.FillerParameter(type="msra", alpha=0.75))
     assert filler.values((1000, 50), Generator(0)).std() == pytest.approx(0.2 / 1.25, rel=0.02)
