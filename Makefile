@@ -21,8 +21,8 @@ UPGRADERS := upgrade_net_proto_binary upgrade_net_proto_text upgrade_solver_prot
 TOOLS += $(addprefix build/tools/,$(UPGRADERS) $(UPGRADERS:=.bin) draw_net parse_log)
 SCRIPTS := python/draw_net.py tools/extra/parse_log.py
 TOOLS += $(foreach name,convert_imageset extract_features,build/tools/$(name) build/tools/$(name).bin)
-SSD_TOOLS := convert_annoset create_label_map get_image_size
-TOOLS += $(addprefix build/tools/,$(SSD_TOOLS) $(SSD_TOOLS:=.bin))
+FORK_TOOLS := compute_volume_mean_from_list convert_annoset create_label_map get_image_size
+TOOLS += $(addprefix build/tools/,$(FORK_TOOLS) $(FORK_TOOLS:=.bin))
 CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10/convert_cifar_data.bin
 
 # Opens a shell command: makes a folder $scratch in which the packages go by their names.

@@ -887,6 +887,7 @@ class LayerParameter(_message.Message):
     FORWARD_MATH_FIELD_NUMBER: _builtins.int
     BACKWARD_MATH_FIELD_NUMBER: _builtins.int
     ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
+    VIDEO_DATA_PARAM_FIELD_NUMBER: _builtins.int
     MULTIBOX_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_EVALUATE_PARAM_FIELD_NUMBER: _builtins.int
     BN_PARAM_FIELD_NUMBER: _builtins.int
@@ -1093,6 +1094,8 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def annotated_data_param(self) -> Global___AnnotatedDataParameter: ...
     @_builtins.property
+    def video_data_param(self) -> Global___VideoDataParameter: ...
+    @_builtins.property
     def multibox_loss_param(self) -> Global___MultiBoxLossParameter: ...
     @_builtins.property
     def detection_evaluate_param(self) -> Global___DetectionEvaluateParameter: ...
@@ -1212,6 +1215,7 @@ class LayerParameter(_message.Message):
         forward_math: Global___Precision.ValueType | None = ...,
         backward_math: Global___Precision.ValueType | None = ...,
         annotated_data_param: Global___AnnotatedDataParameter | None = ...,
+        video_data_param: Global___VideoDataParameter | None = ...,
         multibox_loss_param: Global___MultiBoxLossParameter | None = ...,
         detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
         bn_param: Global___BNParameter | None = ...,
@@ -1223,9 +1227,9 @@ class LayerParameter(_message.Message):
         label_range_param: Global___LabelRangeParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "box_annotator_ohem_param", b"box_annotator_ohem_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1255,6 +1259,12 @@ class TransformationParameter(_message.Message):
     SCALE_FACTORS_FIELD_NUMBER: _builtins.int
     CROP_WIDTH_FIELD_NUMBER: _builtins.int
     CROP_HEIGHT_FIELD_NUMBER: _builtins.int
+    MULTI_SCALE_FIELD_NUMBER: _builtins.int
+    SCALE_RATIOS_FIELD_NUMBER: _builtins.int
+    MAX_DISTORT_FIELD_NUMBER: _builtins.int
+    FIX_CROP_FIELD_NUMBER: _builtins.int
+    MORE_FIX_CROP_FIELD_NUMBER: _builtins.int
+    IS_FLOW_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
@@ -1267,6 +1277,18 @@ class TransformationParameter(_message.Message):
     crop_w: _builtins.int
     crop_width: _builtins.int
     crop_height: _builtins.int
+    multi_scale: _builtins.bool
+    """For TSNVideoData.
+    Crops of random size, then resized.
+    """
+    max_distort: _builtins.int
+    """How far apart in that list the sides may be."""
+    fix_crop: _builtins.bool
+    """Crops only at the corners and the centre."""
+    more_fix_crop: _builtins.bool
+    """And at eight places between those."""
+    is_flow: _builtins.bool
+    """A mirror also reverses the flow along x."""
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -1284,6 +1306,10 @@ class TransformationParameter(_message.Message):
     @_builtins.property
     def scale_factors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For ImageSegData."""
+
+    @_builtins.property
+    def scale_ratios(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Of the shorter side. 1, 0.875, 0.75 and 0.66 if unset."""
 
     def __init__(
         self,
@@ -1306,10 +1332,16 @@ class TransformationParameter(_message.Message):
         scale_factors: _abc.Iterable[_builtins.float] | None = ...,
         crop_width: _builtins.int | None = ...,
         crop_height: _builtins.int | None = ...,
+        multi_scale: _builtins.bool | None = ...,
+        scale_ratios: _abc.Iterable[_builtins.float] | None = ...,
+        max_distort: _builtins.int | None = ...,
+        fix_crop: _builtins.bool | None = ...,
+        more_fix_crop: _builtins.bool | None = ...,
+        is_flow: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "fix_crop", b"fix_crop", "force_color", b"force_color", "force_gray", b"force_gray", "is_flow", b"is_flow", "max_distort", b"max_distort", "mean_file", b"mean_file", "mirror", b"mirror", "more_fix_crop", b"more_fix_crop", "multi_scale", b"multi_scale", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale", "scale_factors", b"scale_factors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", b"crop_h", "crop_height", b"crop_height", "crop_size", b"crop_size", "crop_w", b"crop_w", "crop_width", b"crop_width", "distort_param", b"distort_param", "emit_constraint", b"emit_constraint", "expand_param", b"expand_param", "fix_crop", b"fix_crop", "force_color", b"force_color", "force_gray", b"force_gray", "is_flow", b"is_flow", "max_distort", b"max_distort", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "more_fix_crop", b"more_fix_crop", "multi_scale", b"multi_scale", "noise_param", b"noise_param", "pad", b"pad", "resize_param", b"resize_param", "scale", b"scale", "scale_factors", b"scale_factors", "scale_ratios", b"scale_ratios"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1620,6 +1652,12 @@ class ConvolutionParameter(_message.Message):
     AXIS_FIELD_NUMBER: _builtins.int
     FORCE_ND_IM2COL_FIELD_NUMBER: _builtins.int
     PAD_END_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    TEMPORAL_PAD_FIELD_NUMBER: _builtins.int
+    KERNEL_SHAPE_FIELD_NUMBER: _builtins.int
+    STRIDE_SHAPE_FIELD_NUMBER: _builtins.int
+    PAD_SHAPE_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
     pad_h: _builtins.int
@@ -1632,6 +1670,10 @@ class ConvolutionParameter(_message.Message):
     engine: Global___ConvolutionParameter.Engine.ValueType
     axis: _builtins.int
     force_nd_im2col: _builtins.bool
+    kernel_depth: _builtins.int
+    """For video. C3D gives the sizes along time, and video-caffe gives those of all axes."""
+    temporal_stride: _builtins.int
+    temporal_pad: _builtins.int
     @_builtins.property
     def pad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1648,6 +1690,12 @@ class ConvolutionParameter(_message.Message):
     def pad_end(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """After the input; pad then applies before it only."""
 
+    @_builtins.property
+    def kernel_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def stride_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def pad_shape(self) -> Global___BlobShape: ...
     def __init__(
         self,
         *,
@@ -1670,10 +1718,16 @@ class ConvolutionParameter(_message.Message):
         axis: _builtins.int | None = ...,
         force_nd_im2col: _builtins.bool | None = ...,
         pad_end: _abc.Iterable[_builtins.int] | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+        temporal_pad: _builtins.int | None = ...,
+        kernel_shape: Global___BlobShape | None = ...,
+        stride_shape: Global___BlobShape | None = ...,
+        pad_shape: Global___BlobShape | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_h", b"kernel_h", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad_h", b"pad_h", "pad_w", b"pad_w", "stride_h", b"stride_h", "stride_w", b"stride_w", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_depth", b"kernel_depth", "kernel_h", b"kernel_h", "kernel_shape", b"kernel_shape", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad_h", b"pad_h", "pad_shape", b"pad_shape", "pad_w", b"pad_w", "stride_h", b"stride_h", "stride_shape", b"stride_shape", "stride_w", b"stride_w", "temporal_pad", b"temporal_pad", "temporal_stride", b"temporal_stride", "weight_filler", b"weight_filler"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "dilation", b"dilation", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad", b"pad", "pad_end", b"pad_end", "pad_h", b"pad_h", "pad_w", b"pad_w", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "dilation", b"dilation", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_depth", b"kernel_depth", "kernel_h", b"kernel_h", "kernel_shape", b"kernel_shape", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad", b"pad", "pad_end", b"pad_end", "pad_h", b"pad_h", "pad_shape", b"pad_shape", "pad_w", b"pad_w", "stride", b"stride", "stride_h", b"stride_h", "stride_shape", b"stride_shape", "stride_w", b"stride_w", "temporal_pad", b"temporal_pad", "temporal_stride", b"temporal_stride", "weight_filler", b"weight_filler"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2120,6 +2174,12 @@ class ImageDataParameter(_message.Message):
     LABEL_TYPE_FIELD_NUMBER: _builtins.int
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
     SOFT_EDGES_FIELD_NUMBER: _builtins.int
+    NEW_LENGTH_FIELD_NUMBER: _builtins.int
+    USE_IMAGE_FIELD_NUMBER: _builtins.int
+    SAMPLING_RATE_FIELD_NUMBER: _builtins.int
+    USE_TEMPORAL_JITTER_FIELD_NUMBER: _builtins.int
+    SHOW_DATA_FIELD_NUMBER: _builtins.int
+    MEAN_VALUE_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -2138,6 +2198,13 @@ class ImageDataParameter(_message.Message):
     """For ImageSegData."""
     soft_edges: _builtins.bool
     """For ImageLabelmapData."""
+    new_length: _builtins.int
+    """C3D 1.0 keeps VideoData's settings here."""
+    use_image: _builtins.bool
+    sampling_rate: _builtins.int
+    use_temporal_jitter: _builtins.bool
+    show_data: _builtins.bool
+    mean_value: _builtins.float
     def __init__(
         self,
         *,
@@ -2156,10 +2223,16 @@ class ImageDataParameter(_message.Message):
         label_type: Global___ImageDataParameter.LabelType.ValueType | None = ...,
         ignore_label: _builtins.int | None = ...,
         soft_edges: _builtins.bool | None = ...,
+        new_length: _builtins.int | None = ...,
+        use_image: _builtins.bool | None = ...,
+        sampling_rate: _builtins.int | None = ...,
+        use_temporal_jitter: _builtins.bool | None = ...,
+        show_data: _builtins.bool | None = ...,
+        mean_value: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "new_height", b"new_height", "new_length", b"new_length", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "sampling_rate", b"sampling_rate", "scale", b"scale", "show_data", b"show_data", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source", "use_image", b"use_image", "use_temporal_jitter", b"use_temporal_jitter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "ignore_label", b"ignore_label", "is_color", b"is_color", "label_type", b"label_type", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "new_height", b"new_height", "new_length", b"new_length", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "sampling_rate", b"sampling_rate", "scale", b"scale", "show_data", b"show_data", "shuffle", b"shuffle", "soft_edges", b"soft_edges", "source", b"source", "use_image", b"use_image", "use_temporal_jitter", b"use_temporal_jitter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2485,6 +2558,12 @@ class PoolingParameter(_message.Message):
     GLOBAL_POOLING_FIELD_NUMBER: _builtins.int
     ROUND_MODE_FIELD_NUMBER: _builtins.int
     CEIL_MODE_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    TEMPORAL_PAD_FIELD_NUMBER: _builtins.int
+    KERNEL_SHAPE_FIELD_NUMBER: _builtins.int
+    STRIDE_SHAPE_FIELD_NUMBER: _builtins.int
+    PAD_SHAPE_FIELD_NUMBER: _builtins.int
     pool: Global___PoolingParameter.PoolMethod.ValueType
     pad: _builtins.int
     pad_h: _builtins.int
@@ -2500,6 +2579,16 @@ class PoolingParameter(_message.Message):
     round_mode: Global___PoolingParameter.RoundMode.ValueType
     ceil_mode: _builtins.bool
     """Another spelling of round_mode."""
+    kernel_depth: _builtins.int
+    """For video. C3D gives the sizes along time, and video-caffe gives those of all axes."""
+    temporal_stride: _builtins.int
+    temporal_pad: _builtins.int
+    @_builtins.property
+    def kernel_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def stride_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def pad_shape(self) -> Global___BlobShape: ...
     def __init__(
         self,
         *,
@@ -2517,10 +2606,16 @@ class PoolingParameter(_message.Message):
         global_pooling: _builtins.bool | None = ...,
         round_mode: Global___PoolingParameter.RoundMode.ValueType | None = ...,
         ceil_mode: _builtins.bool | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+        temporal_pad: _builtins.int | None = ...,
+        kernel_shape: Global___BlobShape | None = ...,
+        stride_shape: Global___BlobShape | None = ...,
+        pad_shape: Global___BlobShape | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_depth", b"kernel_depth", "kernel_h", b"kernel_h", "kernel_shape", b"kernel_shape", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_shape", b"pad_shape", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_shape", b"stride_shape", "stride_w", b"stride_w", "temporal_pad", b"temporal_pad", "temporal_stride", b"temporal_stride"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_depth", b"kernel_depth", "kernel_h", b"kernel_h", "kernel_shape", b"kernel_shape", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_shape", b"pad_shape", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_shape", b"stride_shape", "stride_w", b"stride_w", "temporal_pad", b"temporal_pad", "temporal_stride", b"temporal_stride"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3144,6 +3239,10 @@ class V1LayerParameter(_message.Message):
         TANH: V1LayerParameter._LayerType.ValueType  # 23
         WINDOW_DATA: V1LayerParameter._LayerType.ValueType  # 24
         THRESHOLD: V1LayerParameter._LayerType.ValueType  # 31
+        CONVOLUTION3D: V1LayerParameter._LayerType.ValueType  # 10250
+        POOLING3D: V1LayerParameter._LayerType.ValueType  # 10251
+        DECONVOLUTION3D: V1LayerParameter._LayerType.ValueType  # 10252
+        VIDEO_DATA: V1LayerParameter._LayerType.ValueType  # 10253
         CROP: V1LayerParameter._LayerType.ValueType  # 10700
         INTERP: V1LayerParameter._LayerType.ValueType  # 10701
 
@@ -3188,6 +3287,10 @@ class V1LayerParameter(_message.Message):
     TANH: V1LayerParameter.LayerType.ValueType  # 23
     WINDOW_DATA: V1LayerParameter.LayerType.ValueType  # 24
     THRESHOLD: V1LayerParameter.LayerType.ValueType  # 31
+    CONVOLUTION3D: V1LayerParameter.LayerType.ValueType  # 10250
+    POOLING3D: V1LayerParameter.LayerType.ValueType  # 10251
+    DECONVOLUTION3D: V1LayerParameter.LayerType.ValueType  # 10252
+    VIDEO_DATA: V1LayerParameter.LayerType.ValueType  # 10253
     CROP: V1LayerParameter.LayerType.ValueType  # 10700
     INTERP: V1LayerParameter.LayerType.ValueType  # 10701
 
@@ -5218,6 +5321,93 @@ class SmoothL1LossParameter(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SmoothL1LossParameter: _TypeAlias = SmoothL1LossParameter  # noqa: Y015
+
+@_typing.final
+class VideoDataParameter(_message.Message):
+    """Batches from a list of folders of video frames."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Modality:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[VideoDataParameter._Modality.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        RGB: VideoDataParameter._Modality.ValueType  # 0
+        FLOW: VideoDataParameter._Modality.ValueType  # 1
+
+    class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper): ...
+    RGB: VideoDataParameter.Modality.ValueType  # 0
+    FLOW: VideoDataParameter.Modality.ValueType  # 1
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    ROOT_FOLDER_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    RAND_SKIP_FIELD_NUMBER: _builtins.int
+    SHUFFLE_FIELD_NUMBER: _builtins.int
+    NEW_LENGTH_FIELD_NUMBER: _builtins.int
+    NEW_HEIGHT_FIELD_NUMBER: _builtins.int
+    NEW_WIDTH_FIELD_NUMBER: _builtins.int
+    IS_COLOR_FIELD_NUMBER: _builtins.int
+    USE_IMAGE_FIELD_NUMBER: _builtins.int
+    SAMPLING_RATE_FIELD_NUMBER: _builtins.int
+    USE_TEMPORAL_JITTER_FIELD_NUMBER: _builtins.int
+    SHOW_DATA_FIELD_NUMBER: _builtins.int
+    NUM_SEGMENTS_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
+    NAME_PATTERN_FIELD_NUMBER: _builtins.int
+    GRAYSCALE_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    root_folder: _builtins.str
+    batch_size: _builtins.int
+    rand_skip: _builtins.int
+    shuffle: _builtins.bool
+    new_length: _builtins.int
+    """The frames of a clip, or of a segment."""
+    new_height: _builtins.int
+    new_width: _builtins.int
+    is_color: _builtins.bool
+    use_image: _builtins.bool
+    """C3D's."""
+    sampling_rate: _builtins.int
+    """The step from frame to frame."""
+    use_temporal_jitter: _builtins.bool
+    show_data: _builtins.bool
+    """No window is opened."""
+    num_segments: _builtins.int
+    """TSN's."""
+    modality: Global___VideoDataParameter.Modality.ValueType
+    name_pattern: _builtins.str
+    grayscale: _builtins.bool
+    def __init__(
+        self,
+        *,
+        source: _builtins.str | None = ...,
+        root_folder: _builtins.str | None = ...,
+        batch_size: _builtins.int | None = ...,
+        rand_skip: _builtins.int | None = ...,
+        shuffle: _builtins.bool | None = ...,
+        new_length: _builtins.int | None = ...,
+        new_height: _builtins.int | None = ...,
+        new_width: _builtins.int | None = ...,
+        is_color: _builtins.bool | None = ...,
+        use_image: _builtins.bool | None = ...,
+        sampling_rate: _builtins.int | None = ...,
+        use_temporal_jitter: _builtins.bool | None = ...,
+        show_data: _builtins.bool | None = ...,
+        num_segments: _builtins.int | None = ...,
+        modality: Global___VideoDataParameter.Modality.ValueType | None = ...,
+        name_pattern: _builtins.str | None = ...,
+        grayscale: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "grayscale", b"grayscale", "is_color", b"is_color", "modality", b"modality", "name_pattern", b"name_pattern", "new_height", b"new_height", "new_length", b"new_length", "new_width", b"new_width", "num_segments", b"num_segments", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "sampling_rate", b"sampling_rate", "show_data", b"show_data", "shuffle", b"shuffle", "source", b"source", "use_image", b"use_image", "use_temporal_jitter", b"use_temporal_jitter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "grayscale", b"grayscale", "is_color", b"is_color", "modality", b"modality", "name_pattern", b"name_pattern", "new_height", b"new_height", "new_length", b"new_length", "new_width", b"new_width", "num_segments", b"num_segments", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "sampling_rate", b"sampling_rate", "show_data", b"show_data", "shuffle", b"shuffle", "source", b"source", "use_image", b"use_image", "use_temporal_jitter", b"use_temporal_jitter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VideoDataParameter: _TypeAlias = VideoDataParameter  # noqa: Y015
 
 @_typing.final
 class NormalizedBBox(_message.Message):

@@ -6,7 +6,7 @@ The tables are applied once, when a net is read. Nothing that comes later knows 
 from collections.abc import Callable
 
 from .layer_in_net import LayerInNet
-from .meanings import converted, edge_detection, segmentation
+from .meanings import converted, edge_detection, segmentation, video
 from .meanings.faces_and_regions import settle_normalize, settle_roi_align
 from .meanings.ocr import settle_lstm, settle_transpose, settle_warp_ctc_loss
 from .meanings.prior_box import settle_prior_box
@@ -28,6 +28,7 @@ DIALECTS: dict[str, dict[str, str]] = {
         "src/caffe/layers/sigmoid_cross_entropy_loss_layer.cpp": "count_pos",
     },
     "segnet": {"src/caffe/layers/bn_layer.cpp": "bn_mode"},
+    "tsn": {"src/caffe/layers/video_data_layer.cpp": "num_segments"},
     "caffe-lstm": {"src/caffe/layers/lstm_layer.cpp": r"N_ = this->layer_param_\.lstm_param"},
     "caffe_ocr": {"src/caffe/layers/warp_ctc_loss_layer.cpp": r"blank_index_ == 0"},
     "ctpn": {"src/caffe/layers/lstm_layer.cpp": r"N_ = bottom\[0\]->shape\(1\);[^}]*lstm_param"},
@@ -35,10 +36,15 @@ DIALECTS: dict[str, dict[str, str]] = {
 """For each dialect, the files of a checkout that show it, and a regular expression that each
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
 
-TYPE_SPELLINGS: dict[str, str] = {}
+TYPE_SPELLINGS: dict[str, str] = {
+    "NdConvolution": "Convolution",
+    "NdPooling": "Pooling",
+}
 """A fork's name for a layer type, and ours."""
 
 FIELD_SPELLINGS: dict[str, str] = {
+    "layer.convolution3d_param": "convolution_param",
+    "layer.pooling3d_param": "pooling_param",
     "convolution_param.hole": "dilation",
     "upsample_param.height_scale": "scale_h",
     "upsample_param.width_scale": "scale_w",
@@ -76,9 +82,15 @@ IGNORED_SETTINGS: tuple[str, ...] = (
     "data_param.parser_threads",
     "data_param.threads",
     "image_data_param.threads",
+    "convolution_param.filter_group",
+    "device_id",
+    "group_id",
+    "richness",
+    "mem_param",
 )
 """Fields that only choose a kernel, a precision or a device, as "block.field" or, for any block,
-"field". They are dropped with one warning a file, except for Caffe's own values of `engine`."""
+"field". They are dropped with one warning a file, except for Caffe's own values of `engine`
+and a single `device_id`."""
 
 MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "Normalize": settle_normalize,
@@ -93,6 +105,10 @@ MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "ImageSegData": segmentation.settle_label_range,
     "SigmoidCrossEntropyLoss": edge_detection.settle_sigmoid_loss,
     "SoftmaxWithLoss": segmentation.settle_class_weighting,
+    "Convolution3D": video.settle_3d,
+    "Deconvolution3D": video.settle_3d,
+    "Pooling3D": video.settle_3d,
+    "VideoData": video.settle_video_data,
     "Lstm": settle_lstm,
     "Transpose": settle_transpose,
     "WarpCTCLoss": settle_warp_ctc_loss,

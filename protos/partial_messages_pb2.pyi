@@ -194,3 +194,42 @@ class DatumLabels(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DatumLabels: _TypeAlias = DatumLabels  # noqa: Y015
+
+@_typing.final
+class VolumeBlob(_message.Message):
+    """The BlobProto of C3D 1.0, which has five axes and moves all later fields up by one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_FIELD_NUMBER: _builtins.int
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
+    num: _builtins.int
+    channels: _builtins.int
+    length: _builtins.int
+    height: _builtins.int
+    width: _builtins.int
+    data: _builtins.bytes
+    diff: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        num: _builtins.int | None = ...,
+        channels: _builtins.int | None = ...,
+        length: _builtins.int | None = ...,
+        height: _builtins.int | None = ...,
+        width: _builtins.int | None = ...,
+        data: _builtins.bytes | None = ...,
+        diff: _builtins.bytes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "diff", b"diff", "height", b"height", "length", b"length", "num", b"num", "width", b"width"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "diff", b"diff", "height", b"height", "length", b"length", "num", b"num", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VolumeBlob: _TypeAlias = VolumeBlob  # noqa: Y015

@@ -19,6 +19,7 @@ from .place import SourceLocation
 log = logging.getLogger(__name__)
 
 _CAFFES_ENGINES = ("DEFAULT", "CAFFE", "CUDNN", "0", "1", "2")
+_DEVICE_LIST = re.compile(r"device_id[\s:]*\[")
 
 _chosen: frozenset[str] = frozenset()
 _checkout: Path | None = None
@@ -101,7 +102,7 @@ def _edits(
             continue
         name = our_spelling(block_name, entry.name)
         field = schema.fields_by_name.get(name)
-        is_caffes = name == "engine" and field is not None and entry.value in _CAFFES_ENGINES
+        is_caffes = field is not None and _has_caffes_value(entry, block, text)
         if not is_caffes and is_ignored(block_name, entry.name):
             yield entry, stop, ""
             continue
@@ -111,6 +112,14 @@ def _edits(
         if field is not None and field.message_type is not None:
             inner_name = "layer" if name == "layers" else name
             yield from _edits(entry, inner_name, field.message_type, text, own_types)
+
+
+def _has_caffes_value(entry: Entry, block: Entry, text: str) -> bool:
+    """Return whether Caffe itself reads this setting, to which forks give further values."""
+    if entry.name == "device_id":  # TSN's solvers list a GPU for each process.
+        is_single = sum(other.name == entry.name for other in block.children) == 1
+        return is_single and not _DEVICE_LIST.match(text, entry.start)
+    return entry.name == "engine" and entry.value in _CAFFES_ENGINES
 
 
 def _checked(names: Iterable[str], place: str) -> frozenset[str]:

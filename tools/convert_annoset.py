@@ -10,14 +10,8 @@ from ..errors import CupressoError
 from ..formats.databases.annotated_datum import box_fault, encode_annotated
 from ..formats.datasets.annotations import READERS, Annotations, Labels, MarkedObject
 from ..formats.datasets.label_map import read_labels
-from ..formats.datasets.lists import (
-    ListedImage,
-    ListedPair,
-    read_image_list,
-    read_listed,
-    read_pairs,
-    whole_number,
-)
+from ..formats.datasets.lists import ListedImage, read_image_list, read_listed, whole_number
+from ..formats.datasets.pair_lists import ListedPair, read_loose_pairs
 from ..formats.images import Pixels, decode_image, is_turned, resize
 from ..protos import caffe_pb2 as pb
 from .entry import run_tool
@@ -54,13 +48,13 @@ def _run(argv: list[str]) -> None:
     if flags.resizes and max(flags.min_dim, flags.max_dim) > 0:
         logger.warning("--min_dim and --max_dim override --resize_height and --resize_width.")
     if flags.anno_type == "classification":
-        if any(_names_annotation(pair) for pair in read_pairs(list_path, "a list of images")):
+        if any(_names_annotation(pair) for pair in read_loose_pairs(list_path, "a list of images")):
             raise CupressoError(f"{list_path} names annotation files. Give --anno_type=detection.")
         labelled = ListConversion(root, list_path, flags, partial(_convert_labelled, root, flags))
         labelled.write(read_image_list(list_path), target)
     elif flags.anno_type == "detection":
         convert = partial(_convert_annotated, root, flags, _labels(flags))
-        pairs = read_pairs(list_path, "a list of images and annotation files")
+        pairs = read_loose_pairs(list_path, "a list of images and annotation files")
         ListConversion(root, list_path, flags, convert).write(pairs, target)
     else:
         raise CupressoError(
@@ -69,7 +63,7 @@ def _run(argv: list[str]) -> None:
 
 
 def _names_annotation(pair: ListedPair) -> bool:
-    return pair.partner.lower().rpartition(".")[2] in READERS
+    return pair.label.lower().rpartition(".")[2] in READERS
 
 
 def _labels(flags: _Flags) -> Labels:
@@ -89,11 +83,11 @@ def _convert_labelled(root: str, flags: _Flags, image: ListedImage) -> Converted
 
 
 def _convert_annotated(root: str, flags: _Flags, labels: Labels, pair: ListedPair) -> Converted:
-    if not pair.partner:
+    if not pair.label:
         raise CupressoError(f'expected an image, a space and its annotation file: "{pair.name}".')
-    path = root + pair.partner
+    path = root + pair.label
     # ILSVRC's list of test images has a 0 in place of each annotation file.
-    is_annotated = whole_number(pair.partner) != 0
+    is_annotated = whole_number(pair.label) != 0
     annotations = READERS[flags.label_type](path, labels) if is_annotated else Annotations([])
     datum, size = _datum(root, pair.name, flags, annotations.size)
     datum.label = -1

@@ -9,7 +9,8 @@ from pathlib import PurePath
 from ..errors import CupressoError
 from ..files import StrPath, read_head
 from ..formats.atomic import write_file
-from ..formats.datasets.lists import ListedPair, read_pairs, whole_number
+from ..formats.datasets.lists import whole_number
+from ..formats.datasets.pair_lists import ListedPair, read_loose_pairs
 from ..formats.decoders import decode_all
 from ..formats.images import Channels, read_image
 from ..formats.outputs import refuse_foreign_file
@@ -37,7 +38,7 @@ def _run(argv: list[str]) -> None:
     root, list_path, target = paths
     refuse_overwriting(target, [list_path, flags.name_id_file])
     refuse_foreign_file(target, "a list of image sizes", _lists_sizes)
-    images = read_pairs(list_path, "a list of images")
+    images = read_loose_pairs(list_path, "a list of images")
     logger.info("A total of %d images.", len(images))
     ids = _read_ids(flags.name_id_file) if flags.name_id_file else None
 
@@ -59,8 +60,8 @@ def _run(argv: list[str]) -> None:
 
 def _read_ids(path: str) -> dict[str, int]:
     ids: dict[str, int] = {}
-    for pair in read_pairs(path, "a list of image names and numbers"):
-        if (number := whole_number(pair.partner)) is None:
+    for pair in read_loose_pairs(path, "a list of image names and numbers"):
+        if (number := whole_number(pair.label)) is None:
             raise CupressoError(f"{path}:{pair.line}: expected a name, a space and a whole number.")
         if pair.name in ids:
             raise CupressoError(f'{path}:{pair.line}: an earlier line names "{pair.name}" too.')

@@ -12,7 +12,8 @@ from ..engine.log import progress_bar
 from ..errors import CupressoError
 from ..formats.databases.database import write_database
 from ..formats.databases.store import Record
-from ..formats.datasets.lists import ListedFile
+from ..formats.datasets.lists import ListedImage
+from ..formats.datasets.pair_lists import ListedPair
 from ..formats.decoders import decode_all
 from ..formats.images import ENCODINGS, Channels, Pixels, encode_image
 from ..protos import caffe_pb2 as pb
@@ -21,7 +22,7 @@ from .flags import flag
 
 logger = logging.getLogger(__name__)
 
-EntryT = TypeVar("EntryT", bound=ListedFile)
+EntryT = TypeVar("EntryT", bound=ListedImage | ListedPair)
 
 _IMAGES_AT_ONCE = 64
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...errors import CupressoError
 from ...files import StrPath, read_file, unreadable
-from ..images import ENCODINGS, read_encoded
+from ..images import read_encoded
 from ..models.file_type import MAX_PROTO_BYTES
 from ..stamps import changed
 
@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 # Spreadsheets and NumPy write a whole number as 3.0.
 _LABEL = re.compile(r"([+-]?[0-9]{1,10})(?:\.0*)?")
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}")
-_IMAGE_ENDING = re.compile(rf"\.(?:{'|'.join(ENCODINGS)})(?=\s|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +26,6 @@ class ListedImage:
     name: str
     label: int | tuple[int, ...]  # several, in the lists of caffe_ocr
     line: int
-
-
-@dataclass(frozen=True, slots=True)
-class ListedPair:
-    name: str
-    partner: str  # what follows the name on its line, such as an annotation file; may be empty
-    line: int
-
-
-ListedFile = ListedImage | ListedPair
 
 
 def read_text(path: StrPath, expected: str, may_be_empty: bool = False) -> str:
@@ -102,16 +91,6 @@ def _count_labels(text: str) -> int:
             if not _LABEL.fullmatch(word):
                 return count if count and _EXTENSION.fullmatch(os.path.splitext(word)[1]) else 1
     return 1
-
-
-def read_pairs(path: StrPath, expected: str) -> list[ListedPair]:
-    """Lines of a name and one more field. Both may hold spaces if the name is an image's."""
-    pairs = []
-    for line, text in numbered_lines(path, expected):
-        ending = _IMAGE_ENDING.search(text)
-        fields = (text[: ending.end()], text[ending.end() :]) if ending else text.rsplit(maxsplit=1)
-        pairs.append(ListedPair(fields[0], "".join(fields[1:]).strip(), line))
-    return pairs
 
 
 def whole_number(text: str) -> int | None:

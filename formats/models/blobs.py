@@ -1,6 +1,7 @@
 """Arrays as BlobProto messages, and the mean file, which is one such message."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,9 @@ MAX_COUNT = (1 << 31) - 1
 _MEAN = "a mean file (.binaryproto)"
 _ARRAYS = ("data", "diff", "double_data", "double_diff")
 _RAW_ARRAYS = ("raw_data", "raw_diff")
+# A blob of C3D 1.0 starts with five integers, its fields 1 to 5. Caffe's has at most four.
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_VOLUME = re.compile(b"".join(re.escape(bytes([n << 3])) + _VARINT for n in range(1, 6)))
 _RAW_TYPES: dict[int, np.dtype[Any]] = {
     pb.BlobProto.DOUBLE: np.dtype("<f8"),
     pb.BlobProto.FLOAT: np.dtype("<f4"),
@@ -58,7 +62,9 @@ class StoredBlob:
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Return whether Caffe would load this into a blob of `shape`."""
-        padding = (1,) * (4 - len(shape)) if self.legacy else ()
+        # Old versions pad every shape to four axes, and C3D pads to five.
+        is_padded = self.legacy or len(self.shape) == 5
+        padding = (1,) * (len(self.shape) - len(shape)) if is_padded else ()
         return self.shape == (*padding, *shape)
 
 
@@ -71,14 +77,14 @@ def decode_blob(content: memoryview) -> StoredBlob:
 
     The caller adds the file's name to the error for a malformed blob.
     """
+    if _VOLUME.match(content):
+        return _decode_volume(content)
     proto, runs = wire.parse_around(pb.BlobProto, content, *_ARRAYS, *_RAW_ARRAYS)
     legacy = any(proto.HasField(axis) for axis in ("num", "channels", "height", "width"))
     shape = (
         (proto.num, proto.channels, proto.height, proto.width) if legacy else tuple(proto.shape.dim)
     )
-    sizes = [size for size in shape if size]
-    if len(shape) > MAX_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MAX_COUNT:
-        raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
+    _check_shape(shape)
     rest = partial_pb.BlobArrays.FromString(proto.SerializeToString())
     packed = {name: _joined([*runs[name], memoryview(getattr(rest, name))]) for name in _ARRAYS}
     for name in _RAW_ARRAYS:  # Of several values of such a field, the last one counts.
@@ -94,6 +100,20 @@ def decode_blob(content: memoryview) -> StoredBlob:
 
     has_diff = packed["diff"] or packed["double_diff"] or packed["raw_diff"]
     return StoredBlob(array("data"), array("diff") if has_diff else None, legacy)
+
+
+def _decode_volume(content: memoryview) -> StoredBlob:
+    proto, runs = wire.parse_around(partial_pb.VolumeBlob, content, "data")
+    shape = proto.num, proto.channels, proto.length, proto.height, proto.width
+    _check_shape(shape)
+    values = _joined([*runs["data"], memoryview(proto.data)])
+    return StoredBlob(_array(values, np.dtype("<f4"), shape))
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    sizes = [size for size in shape if size]
+    if len(shape) > MAX_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MAX_COUNT:
+        raise CupressoError(f"a blob has the impossible shape {shape[: MAX_AXES + 1]}.")
 
 
 def raw_type(proto: pb.BlobProto, name: str) -> np.dtype[Any]:
@@ -147,15 +167,15 @@ def read_array(path: StrPath, kind: str) -> NDArray[np.float32]:
     if content.startswith(b"\x93NUMPY"):
         raise wrong_kind(path, kind, "it is a NumPy file")
     try:
-        return from_proto(pb.BlobProto.FromString(content)).data
+        return decode_blob(memoryview(content)).data
     except (DecodeError, CupressoError) as error:
         raise damaged(path, kind) from error
 
 
-def read_mean(path: StrPath) -> NDArray[np.float32]:
-    """Return the mean image, of shape (C, H, W)."""
+def read_mean(path: StrPath, may_be_clip: bool = False) -> NDArray[np.float32]:
+    """Return the mean image, of shape (C, H, W), or perhaps a mean clip, (C, frames, H, W)."""
     mean = read_array(path, _MEAN)
-    if mean.ndim == 4 and len(mean) == 1:
+    if mean.ndim in ((4, 5) if may_be_clip else (4,)) and len(mean) == 1:
         return mean.reshape(mean.shape[1:])
     if mean.ndim != 3:
         raise CupressoError(f"{path}: expected a mean of shape (1, C, H, W), got {mean.shape}.")
@@ -163,8 +183,8 @@ def read_mean(path: StrPath) -> NDArray[np.float32]:
 
 
 def write_mean(path: StrPath, array: NDArray[Any]) -> None:
-    """Save a mean image of shape (C, H, W)."""
-    blob = StoredBlob(array.astype(np.float32)[np.newaxis], legacy=True)
+    """Save a mean image of shape (C, H, W), or a mean clip of shape (C, frames, H, W)."""
+    blob = StoredBlob(array.astype(np.float32)[np.newaxis], legacy=array.ndim == 3)
     write_file(path, to_proto(blob).SerializeToString())
 
 

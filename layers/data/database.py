@@ -57,7 +57,7 @@ class Data(ImageStream):
         self.shape_like_record(records[0], partial(self._name_after, start))
         self._resident: DeviceDataset | None = None
         self._may_move_in = (
-            self.backend.has_device_memory and self._label_count == 1 and not self.augments
+            self.backend.has_device_memory and self._label_count == 1 and not self.extra_transforms
         )
 
     def shape_like_record(self, record: bytes, name: Namer) -> None:

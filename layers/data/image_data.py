@@ -29,9 +29,7 @@ class ImageData(ImageStream):
 
     def open(self) -> None:
         self._param = param = self.spec.image_data_param
-        if bool(param.new_height) != bool(param.new_width):
-            raise self.error("give both new_height and new_width, or neither.", self.block)
-        self.checked_shape((param.new_height, param.new_width))
+        self.size_setting(self.block, "new")
         for name in ("force_color", "force_gray"):
             if getattr(self.spec.transform_param, name):
                 message = f"{name} has no effect on ImageData. Set is_color in {self.block}."
@@ -45,18 +43,14 @@ class ImageData(ImageStream):
         self.shape_like(self._decode(self._images[0]), np.size(self._images[0].label))
 
     def read(self, position: Position) -> tuple[Labelled, None]:
-        chosen, name = self._chosen(position.records), partial(self.name_record, position.records)
+        chosen = self.listed_batch(self._images, position.records)
+        name = partial(self.name_record, position.records)
         cut = self.cut(decode_all(self._decode, chosen), position, name)
         return (cut, np.array([image.label for image in chosen], np.float32)), None
 
     def name_record(self, taken: int, number: int) -> str:
-        image = self._chosen(taken)[number]
+        image = self.listed_batch(self._images, taken)[number]
         return f"{self.source}:{image.line}: {image.name}"
-
-    def _chosen(self, taken: int) -> list[ListedImage]:
-        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
-        numbers = self.record_numbers(skip + taken, len(self._images), self._param.shuffle)
-        return [self._images[number] for number in numbers]
 
     def _decode(self, image: ListedImage) -> Pixels:
         param = self._param

@@ -6,17 +6,23 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.ir.expr import Expr
+from ...backends.ir.expr import Expr, Shape
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...protos.fields import given_fields
 from ..core.blob import Blob
 from .stream import Position, Stream
-from .transform import CroppedBatch, Images, Transform
+from .transform import CroppedBatch, Images, Transform, transform_mean
 
 Labelled = tuple[CroppedBatch, NDArray[np.float32]]
 Namer = Callable[[int], str]  # What an error calls the image with this number in a batch.
+
+# The settings of transform_param that only a fork's layer applies.
+FORK_TRANSFORMS = {
+    "AnnotatedData": ("resize_param", "noise_param", "distort_param", "expand_param"),
+    "TSNVideoData": ("multi_scale", "fix_crop", "is_flow"),
+}
 
 
 def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
@@ -29,20 +35,25 @@ def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
 
 class ImageStream(Stream[Labelled]):
     own_draws = 0  # from Caffe's generator, beyond those of every such layer
-    augments: ClassVar[bool] = False  # whether it applies the SSD fork's part of transform_param
+    extra_transforms: ClassVar[tuple[str, ...]] = ()  # the forks' settings that it applies
 
     def shape_like(self, first: NDArray[Any], label_count: int = 1) -> None:
         """Makes `inputs` for a batch of images like the first."""
         warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
-        for name in given_fields(self.spec.transform_param):
-            if name.endswith("_param") and not self.augments:
-                raise self.error(f"only AnnotatedData applies {name}.", "transform_param", name)
+        for kind, names in FORK_TRANSFORMS.items():
+            for name in given_fields(self.spec.transform_param):
+                if name in names and name not in self.extra_transforms:
+                    raise self.error(f"only {kind} applies {name}.", "transform_param", name)
         self.first_shape = first.shape
-        self.transform = Transform(self)
+        self.transform = Transform(self, self.mean_for(first.shape))
         cut = self.transform.cut([first], 0).repeated(self.batch_size)
         row = (label_count, 1, 1) if label_count > 1 else ()
         pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size, *row))
         self.inputs = [pixels, labels, self.transform.origins_blob]
+
+    def mean_for(self, shape: Shape) -> NDArray[np.float32] | None:
+        """Return the mean to subtract from images of this shape."""
+        return transform_mean(self)
 
     def cut(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
         """If the batch's shapes do not suit the transform, the error names the image to blame."""

@@ -20,7 +20,7 @@ from ..core.blob import Blob
 from ..core.layer import exactly
 from .image_stream import warn_of_old_transform
 from .stream import Position, Stream
-from .transform import CroppedBatch, Transform
+from .transform import CroppedBatch, Transform, transform_mean
 
 log = logging.getLogger(__name__)
 
@@ -93,20 +93,14 @@ class LabelMapStream(Stream[_Batch]):
         labels = decode_image(self._files.read(pair.label), Channels.GRAY, pair.label)
         if labels.shape[1:] != stored_size and not self._new_size:
             raise CupressoError(
-                f"{pair.image} has the size {stored_size}, but its label map {pair.label} has "
+                f"{pair.name} has the size {stored_size}, but its label map {pair.label} has "
                 f"{labels.shape[1:]}."
             )
         return labels
 
-    def check_both_or_neither(self, block: str, stem: str) -> None:
-        param, names = getattr(self.spec, block), (f"{stem}_height", f"{stem}_width")
-        height, width = self.checked_shape([getattr(param, name) for name in names])
-        if bool(height) != bool(width):
-            raise self.error(f"give both {names[0]} and {names[1]}, or neither.", block)
-
     def open(self) -> None:
         self._param = param = getattr(self.spec, self.block)
-        self.check_both_or_neither(self.block, "new")
+        self.size_setting(self.block, "new")
         self._new_size = _new_size(param)
         if self.spec.transform_param.pad:
             raise self.error("a label map cannot be padded.", "transform_param", "pad")
@@ -116,8 +110,8 @@ class LabelMapStream(Stream[_Batch]):
             self._pairs = self.read_list()
         log.info("A total of %d images.", len(self._pairs))
         self._files = ListedFiles(param.root_folder, self.source)
-        self.fingerprint = fingerprint([(pair.image, pair.label) for pair in self._pairs])
-        self._transform = Transform(self)
+        self.fingerprint = fingerprint([(pair.name, pair.label) for pair in self._pairs])
+        self._transform = Transform(self, transform_mean(self))
         first = self._batch(self._pairs[:1], 0)
         self.inputs = [
             self._transform.staging(first.images.repeated(self.batch_size), None),
@@ -127,11 +121,7 @@ class LabelMapStream(Stream[_Batch]):
         ]
 
     def read(self, position: Position) -> tuple[_Batch, None]:
-        skip = self._param.rand_skip and int(self.generator().integers(self._param.rand_skip))
-        numbers = self.record_numbers(
-            skip + position.records, len(self._pairs), self._param.shuffle
-        )
-        return self._batch([self._pairs[n] for n in numbers], position.batches), None
+        return self._batch(self.listed_batch(self._pairs, position.records), position.batches), None
 
     def stage(self, batch: _Batch) -> None:
         self.inputs[0] = self._transform.staging(batch.images, self.inputs[0])
@@ -161,7 +151,7 @@ class LabelMapStream(Stream[_Batch]):
     def _sample(self, pair: ListedPair, generator: np.random.Generator) -> Sample:
         with self.blaming_source(pair.line):
             channels = Channels.COLOR if self._param.is_color else Channels.GRAY
-            image = decode_image(self._files.read(pair.image), channels, pair.image)
+            image = decode_image(self._files.read(pair.name), channels, pair.name)
             stored_size, size = image.shape[1:], self._new_size or image.shape[1:]
             label_size = tuple(n // self.label_divisor(self.spec) for n in size)
             labels = self.read_labels(pair, stored_size, label_size)
@@ -185,12 +175,12 @@ class LabelMapStream(Stream[_Batch]):
         side = self.spec.transform_param.crop_size
         for pair, size in zip(pairs, sizes, strict=True):
             with self.blaming_source(pair.line):
-                fact = f"{pair.image} has the size {size}"
+                fact = f"{pair.name} has the size {size}"
                 if side > min(size):
                     raise CupressoError(f"{fact}, which is less than the crop_size of {side}.")
                 if not side and size != sizes[0]:
                     raise CupressoError(
-                        f"{fact}, but {pairs[0].image} in the same batch has {sizes[0]}. "
+                        f"{fact}, but {pairs[0].name} in the same batch has {sizes[0]}. "
                         "Set new_height and new_width, a crop, or batch_size: 1."
                     )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import ClassVar, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from .source import Source
 log = logging.getLogger(__name__)
 
 BatchT = TypeVar("BatchT")
+EntryT = TypeVar("EntryT")
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,20 @@ class Stream(Source, Generic[BatchT]):
             else:
                 numbers += range(total)[start : start + missing]
         return numbers
+
+    def listed_batch(self, entries: Sequence[EntryT], taken: int) -> list[EntryT]:
+        """Return the batch that follows `taken` entries of a list, by rand_skip and shuffle."""
+        param = getattr(self.spec, self.block)
+        skip = param.rand_skip and int(self.generator().integers(param.rand_skip))
+        return [entries[n] for n in self.record_numbers(skip + taken, len(entries), param.shuffle)]
+
+    def size_setting(self, block: str, stem: str) -> tuple[int, int]:
+        """Return a pair such as new_height and new_width, of which both or neither must be set."""
+        param, names = getattr(self.spec, block), (f"{stem}_height", f"{stem}_width")
+        height, width = self.checked_shape([getattr(param, name) for name in names])
+        if bool(height) != bool(width):
+            raise self.error(f"give both {names[0]} and {names[1]}, or neither.", block)
+        return height, width
 
     @contextlib.contextmanager
     def blaming_source(self, line: int | None = None) -> Iterator[None]:

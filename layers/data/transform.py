@@ -36,13 +36,18 @@ class CroppedBatch:
     pixels: NDArray[Any]
     origins: NDArray[np.int32]
 
+    @property
+    def are_mirrored(self) -> NDArray[np.bool_]:
+        """For each crop, if the transform mirrors at all."""
+        return self.origins[:, 1] < 0
+
     def repeated(self, count: int) -> "CroppedBatch":
         """A batch of one as a batch of `count`, without the memory."""
         pixels, origins = (np.broadcast_to(a, (count, *a.shape[1:])) for a in astuple(self))
         return CroppedBatch(pixels, origins)
 
 
-def transform_mean(layer: Layer) -> NDArray[np.float32] | None:
+def transform_mean(layer: Layer, may_be_clip: bool = False) -> NDArray[np.float32] | None:
     """A mean file as (C, H, W), or mean values as (1 or C, 1, 1)."""
     param = layer.spec.transform_param
     if not param.HasField("mean_file"):
@@ -51,20 +56,20 @@ def transform_mean(layer: Layer) -> NDArray[np.float32] | None:
     if param.mean_value:
         raise layer.error("give either mean_file or mean_value, not both.", _BLOCK)
     try:
-        return read_mean(param.mean_file)
+        return read_mean(param.mean_file, may_be_clip)
     except CupressoError as error:
         raise layer.error(str(error), _BLOCK, "mean_file") from error
 
 
 class Transform:
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, mean: NDArray[np.float32] | None) -> None:
         self._layer = layer
         self._param = param = layer.spec.transform_param
         is_for_segmentation = param.scale_factors or param.crop_height or param.crop_width
         if is_for_segmentation and layer.spec.type != "ImageSegData":
             message = "only ImageSegData takes scale_factors, crop_height and crop_width here."
             raise layer.error(message, _BLOCK)
-        self._mean = transform_mean(layer)
+        self._mean = mean
         self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
         self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
         self._crop = (param.crop_size or param.crop_h, param.crop_size or param.crop_w)
@@ -161,7 +166,7 @@ class Transform:
         if param.HasField("mean_file") and self._mean_blob.shape != shape:
             message = f"the mean has shape {self._mean_blob.shape}, but an image has {shape}."
             raise layer.error(f"{message} Compute it from these images.", _BLOCK, "mean_file")
-        if len(param.mean_value) not in (0, 1, channels):
+        if param.mean_value and self._mean_blob.shape[0] not in (1, channels):
             message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
             raise layer.error(message, _BLOCK, "mean_value")
         padded = (channels, height + 2 * param.pad, width + 2 * param.pad)

@@ -8,6 +8,8 @@ from ...protos.fields import given_fields
 from ..core.layer import Layer
 
 CONVOLUTION = "convolution_param"
+# These replace a setting along the first of three spatial axes.
+_ALONG_TIME = {"kernel_size": "kernel_depth", "stride": "temporal_stride", "pad": "temporal_pad"}
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,12 @@ class Sliding:
 def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None) -> Shape:
     """A size for each spatial axis, from one value, one for each axis, or `_h` and `_w`."""
     param = getattr(layer.spec, block)
-    given = given_fields(param)
     stem = name.removesuffix("_size")
+    given = given_fields(param)
+    if f"{stem}_shape" in given:
+        if name in given:
+            raise layer.error(f"give either {name} or {stem}_shape, not both.", block)
+        given = {**given, name: given[f"{stem}_shape"].dim}
     pair = f"{stem}_h", f"{stem}_w"
     halves = [half for half in pair if half in given]
     if len(halves) == 1 and block == "pooling_param" and name == "kernel_size" and name in given:
@@ -105,6 +111,13 @@ def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None
     if len(sizes) not in (1, rank):
         message = f"{name} is given {len(sizes)} times, but there are {rank} spatial axes."
         raise layer.error(message, block, name)
-    if not name.startswith("pad") and 0 in sizes:
-        raise layer.error(f"the {stem} must be at least 1 on each axis.", block, name)
+    least = 0 if name.startswith("pad") else 1
+    if (temporal := _ALONG_TIME.get(name, "")) in given:
+        if rank != 3:
+            raise layer.error(f"{temporal} needs 3 spatial axes, not {rank}.", block, temporal)
+        if given[temporal] < least:
+            raise layer.error(f"set {temporal} to {least} or more.", block, temporal)
+        sizes = [given[temporal], *(sizes * rank)[1:rank]]
+    if min(sizes, default=least) < least:
+        raise layer.error(f"the {stem} must be at least {least} on each axis.", block, name)
     return tuple(sizes * rank if len(sizes) == 1 else sizes)

@@ -77,6 +77,8 @@ def write_sources():
     Path("image.png").write_bytes(encode_image(noise(3, 8, 8), "png"))
     Path("list.txt").write_text("image.png 0\n")
     Path("windows.txt").write_text("# 0\nimage.png\n3 8 8\n2\n1 1.0 0 0 5 5\n0 0.0 1 1 6 6\n")
+    Path("image_0001.jpg").write_bytes(encode_image(noise(3, 8, 8), "jpg"))
+    Path("videos.txt").write_text(". 1 0\n")
     Path("pairs.txt").write_text("image.png image.png\n")
     pairs = 'source: "pairs.txt" batch_size: 2'
     crop = "transform_param { crop_size: 3 pad: 1 mean_value: 1 }"
@@ -87,6 +89,8 @@ def write_sources():
         "DenseImageData": f"dense_image_data_param {{ {pairs} }}",
         "ImageLabelmapData": f"image_data_param {{ {pairs} }}",
         "ImageSegData": f"image_data_param {{ {pairs} label_type: PIXEL }}",
+        "VideoData": 'video_data_param { source: "videos.txt" }',
+        "TSNVideoData": 'video_data_param { source: "videos.txt" modality: RGB }',
         "HDF5Data": 'hdf5_data_param { source: "tables.txt" batch_size: 2 }',
         "WindowData": 'window_data_param { source: "windows.txt" batch_size: 2 } '
         "transform_param { crop_size: 4 }",
@@ -109,6 +113,7 @@ def test_recording_changes_no_layer_of_any_type(folder, checked_types):
     for text in [
         layer("Clip", "clip_param { min: 0 max: 1 }"),
         layer("Swish"),
+        layer("Gather"),
         layer("PSPNetBN"),
         layer("SegAccuracy", "seg_accuracy_param { reset: false }", "x mask"),
         layer("Maxout", "maxout_param { pieces: 2 }"),

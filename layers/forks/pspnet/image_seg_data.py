@@ -46,7 +46,7 @@ class ImageSegData(LabelMapStream):
 
     def open(self) -> None:
         param = self.spec.transform_param
-        self.check_both_or_neither(_TRANSFORM, "crop")
+        self.size_setting(_TRANSFORM, "crop")
         self.checked_shape(self.crop_of(self.spec) or ())
         if param.crop_size and param.crop_height:
             raise self.error("give either crop_size or crop_height and crop_width.", _TRANSFORM)

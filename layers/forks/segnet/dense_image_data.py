@@ -29,7 +29,7 @@ class DenseImageData(LabelMapStream):
 
     def open(self) -> None:
         param, transform = self.spec.dense_image_data_param, self.spec.transform_param
-        self.check_both_or_neither(self.block, "crop")
+        self.size_setting(self.block, "crop")
         factor, field = param.label_divide_factor, "label_divide_factor"
         if factor != 1 and not 0 < factor <= min(param.new_height, param.new_width):
             message = f"{field} must lie between 1 and the smaller of new_height and new_width."

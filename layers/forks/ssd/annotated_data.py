@@ -13,7 +13,7 @@ from ....formats.databases.annotated_datum import (
 from ....formats.decoders import decode_all
 from ...core.registry import register
 from ...data.database import Data
-from ...data.image_stream import Labelled, Namer
+from ...data.image_stream import FORK_TRANSFORMS, Labelled, Namer
 from ...data.stream import Position
 from .augmentation.objects import mirrored, seen_through
 from .augmentation.pipeline import augment
@@ -33,7 +33,7 @@ class AnnotatedData(Data):
     """
 
     settings = (*Data.settings, "annotated_data_param")
-    augments = True
+    extra_transforms = FORK_TRANSFORMS["AnnotatedData"]
 
     def shape_like_record(self, record: bytes, name: Namer) -> None:
         check_settings(self)
