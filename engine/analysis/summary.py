@@ -26,7 +26,12 @@ from ..net.net import Net
 
 log = logging.getLogger(__name__)
 
-_USUAL_IMAGES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "": (3, 224, 224)}
+_USUAL_IMAGES = {
+    "mnist": (1, 28, 28),
+    "cifar": (3, 32, 32),
+    "camvid": (3, 360, 480),
+    "": (3, 224, 224),
+}
 
 
 @dataclass(frozen=True)
