@@ -35,24 +35,22 @@ class Backend(ABC):
     fuses = True
     joins_sums = False
     binds_sizes = False  # whether `lower` and `link` take symbolic sizes
-    has_device_memory = (
-        False  # whether it is far enough from the host to hold small data sets itself
-    )
+    has_device_memory = False  # whether small data sets are worth uploading to it once
 
     @abstractmethod
     def describe(self) -> str:
-        """The device, in a few words for the log."""
+        """Describe the device in a few words for the log."""
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
-        """`size` bytes of zeros, as uint8, aligned for any vector."""
+        """Return `size` bytes of zeros, as uint8, aligned for any vector."""
 
     @abstractmethod
     def prepare(self, ops: Sequence[Op]) -> Callable[[], None]:
-        """A function that runs lowered operations. Their buffers have memory by now."""
+        """Return a function that runs lowered operations, whose buffers already have memory."""
 
     def link(self, ops: Sequence[Op], binding: Binding) -> Callable[[], None]:
-        """As `prepare`. With symbolic sizes, `binding` alone says where the buffers lie."""
+        """Like `prepare`, but with symbolic sizes only `binding` says where the buffers lie."""
         return self.prepare(ops)
 
     def bound_memory(self, buffer: Buffer, binding: Binding) -> Any:
@@ -63,7 +61,7 @@ class Backend(ABC):
 
     @cached_property
     def capacity(self) -> float:
-        """The most bytes that it could ever allocate."""
+        """Return the most bytes that this back end could ever allocate."""
         return host_capacity()
 
     def check_room(self, size: int, what: str) -> None:
@@ -75,19 +73,19 @@ class Backend(ABC):
             )
 
     def lower(self, op: Op) -> Sequence[Op]:
-        """`op` as the operations that this back end has kernels for, with any new temporaries."""
+        """Rewrite `op` as operations that this back end has kernels for."""
         return [op]
 
     def tune(self, ops: Sequence[Op]) -> list[Op]:
-        """Lowered operations in a faster form that suits their shapes, and gives the same bits."""
+        """Return the lowered operations autotuned for their shapes. The results do not change."""
         return list(ops)
 
     def download(self, memory: Any) -> NDArray[Any]:
-        """The contents of `memory` once all work is done; not necessarily a copy."""
+        """Wait for all work, and return the contents of `memory`, not necessarily as a copy."""
         return np.asarray(memory)
 
     def upload(self, memory: Any, array: NDArray[Any]) -> None:
-        """Stores a flat array of the same size and dtype. The caller may then change `array`."""
+        """Store a flat array of the same size and dtype. The caller may then reuse `array`."""
         memory[...] = array
 
     def copy(self, target: Any, source: Any) -> None:
@@ -95,7 +93,7 @@ class Backend(ABC):
         target[...] = source
 
     def synchronize(self) -> None:  # noqa: B027 (most back ends finish before they return)
-        """Waits for all work that has been started."""
+        """Wait for all work that has been started."""
 
     def dtype(self, buffer: Buffer) -> np.dtype[Any]:
         if buffer.dtype is DType.REAL:
@@ -107,12 +105,12 @@ class Backend(ABC):
         return np.dtype(self.real)
 
     def size_of(self, buffer: Buffer) -> int:
-        """In bytes, at the sizes that are bound now."""
+        """Return the buffer's size in bytes, at the symbolic sizes that are bound now."""
         size: Any = buffer.size
         return int(size.value if type(size) is Size else size) * self.dtype(buffer).itemsize
 
     def memory(self, buffer: Buffer) -> Any:
-        """The flat array behind `buffer`. A persistent one gets it, or moves here, when asked."""
+        """Return the flat array behind `buffer`, allocating a persistent one or moving it here."""
         if buffer.guests:
             buffer.before_use()
         if buffer.home is not None and buffer.home is not self:
@@ -128,7 +126,7 @@ class Backend(ABC):
         return buffer.memory
 
     def read(self, tensor: Tensor, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """A row-major copy, in `out` if that is given."""
+        """Return a row-major copy of the tensor, in `out` if that is given."""
         out = np.empty(tensor.shape, self.dtype(tensor.buffer)) if out is None else out
         if span := tensor.span:
             flat = self.download(self.memory(tensor.buffer)[span.start : span.stop])
@@ -155,6 +153,6 @@ class Backend(ABC):
 
 
 def strided(flat: NDArray[Any], tensor: Tensor, start: int = 0) -> NDArray[Any]:
-    """`tensor` as a view of `flat`, which holds its buffer from element `start` on."""
+    """Return `tensor` as a view of `flat`, which holds its buffer from element `start` on."""
     strides = [stride * flat.itemsize for stride in tensor.strides]
     return as_strided(flat[tensor.offset - start :], tensor.shape, strides)

@@ -1,7 +1,7 @@
-"""Keeps what is slow to work out, such as compiled kernels, on disk for later processes.
+"""A disk cache of compiled kernels and autotuning results.
 
-An entry is code that will run. So one counts only if this user alone could have written it, and if
-its checksum, which covers its name too, is right.
+An entry is code that will run. So it is used only if no other user could have written it, and if
+its checksum, which also covers its name, is right.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def read_entry(name: str) -> bytes | None:
     if not is_private or digest != _digest(name, content):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # Those that have gone unused the longest are dropped first.
+        path.touch()  # The least recently used entries are evicted first.
     return content
 
 
@@ -64,7 +64,7 @@ def _digest(name: str, content: bytes) -> bytes:
 
 
 def _trim(folder: Path) -> None:
-    """Other processes may be doing the same."""
+    """Evict the oldest entries, tolerating other processes that do the same."""
     entries, total = [], 0
     for path in folder.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ def usable_cores() -> int:
 
 
 def _quota() -> int | None:
-    """A container sees all of its host's cores, but may have the time of only a few."""
+    """Return the container's CPU quota in cores, which may be far below the cores it sees."""
     try:
         allowed, period = map(int, _CPU_LIMIT.read_text().split())
     except (OSError, ValueError):  # no such file, or "max"

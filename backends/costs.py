@@ -1,4 +1,4 @@
-"""What operations must do, and how fast a device can do it at best."""
+"""The roofline model: the FLOPs and bytes of operations, and a device's peak rates."""
 
 import time
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from .ir.tensor import Buffer, Tensor
 from .lowering import PlanOptions
 from .plan import Plan, Workspace
 
-_FREE_STEPS = ("load", "constant", "position", "gather", "where")
+_FREE_INSTRUCTIONS = ("load", "constant", "position", "gather", "where")
 _LONG_ENOUGH = 0.01  # seconds
 _MAX_FLOATS = 1 << 26
 
 
 def flops(op: ops.Op) -> int:
-    """By the definition: a multiply-add is 2, and any other function or comparison 1."""
+    """Count FLOPs by the definition: 2 for a multiply-add, and 1 for any other function."""
     match op:
         case ops.Convolve():
             return 2 * op.target.size * prod(op.weights.shape[1:])
@@ -30,15 +30,17 @@ def flops(op: ops.Op) -> int:
         case ops.Pool():
             return op.target.size * op.window.taps
         case ops.Map() | ops.Reduce():
-            steps = sum(step.function not in _FREE_STEPS for step in op.formula.steps)
-            return prod(op.shape) * (steps + isinstance(op, ops.Reduce))
+            count = sum(each.function not in _FREE_INSTRUCTIONS for each in op.formula.instructions)
+            if isinstance(op, ops.Reduce):
+                count += 1
+            return prod(op.shape) * count
         case Loop():
             return op.steps * sum(map(flops, op.body))
     return 0
 
 
 def traffic(op: ops.Op, backend: Backend) -> int:
-    """Bytes, if each tensor is read or written once."""
+    """Return the bytes moved if each tensor is read or written once."""
     return sum(
         min(x.size, x.reach) * backend.dtype(x.buffer).itemsize
         for x in (*set(op.reads), *set(op.writes))
@@ -47,7 +49,7 @@ def traffic(op: ops.Op, backend: Backend) -> int:
 
 @dataclass(frozen=True)
 class Peaks:
-    """For each second."""
+    """A device's peak FLOP/s and bytes/s."""
 
     flops: float
     bytes: float
@@ -74,7 +76,7 @@ class Peaks:
 def _rate(
     backend: Backend, record: Callable[[Program, int], float], constants: set[Buffer]
 ) -> float:
-    """At the first size that takes a while, and so is past the caches and the cost of a launch."""
+    """Measure a rate at the first size that is slow enough to hide caches and launch costs."""
     size = 1 << 14
     while True:
         program, laps = Program(), []

@@ -79,7 +79,7 @@ class Lowering:
     def _lowered_loop(self, loop: Loop) -> list[Op]:
         """What a GEMM does to prepare weights that stay the same moves out of the loop."""
         changing = {tensor.buffer for op in loop.body for tensor in op.writes}
-        changing.update(frame.row.buffer for frame in loop.frames)
+        changing.update(loop_slice.row.buffer for loop_slice in loop.slices)
         before, body = list[Op](), list[Op]()
         for op in loop.body:
             if not isinstance(op, Matmul) or op.right.buffer in changing:

@@ -9,7 +9,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def host_capacity() -> float:
-    """In bytes. The system grants more than it has, and kills the process that comes to use it."""
+    """Return the limit in bytes. The system overcommits, and kills a process that exceeds it."""
     if os.name != "posix":  # Windows refuses instead.
         return inf
     import resource

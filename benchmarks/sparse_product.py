@@ -26,7 +26,7 @@ def measure(case: str, driver: Driver) -> Row:
 
 def dense_step(solver: str) -> Callable[[], Any]:
     """Return a training step whose plan was made without the sparse GEMM."""
-    with mock.patch.object(sparse_matmul, "beside", return_value=([], {})):
+    with mock.patch.object(sparse_matmul, "try_sparse", return_value=([], {})):
         step = cupresso_step(solver)
         step()
     return step

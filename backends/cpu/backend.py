@@ -1,4 +1,4 @@
-"""Turns primitives into launches of generated kernels, and lists of those into one native call."""
+"""The CPU back end. It lowers primitives to kernel launches, and runs them in one native call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -75,9 +75,9 @@ class CpuBackend(Backend):
         return lambda: pool.run(jobs.table, jobs.scratch)
 
     def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
-        if conv_depthwise.suits(op.weights, op.geometry):
+        if conv_depthwise.is_applicable(op.weights, op.geometry):
             return conv_depthwise
-        if not winograd.suits(batch, op.weights, op.geometry, self.machine):
+        if not winograd.is_applicable(batch, op.weights, op.geometry, self.machine):
             return conv_direct
-        is_wide = winograd_stages.suits(batch, op.weights, op.geometry, self.machine)
+        is_wide = winograd_stages.is_applicable(batch, op.weights, op.geometry, self.machine)
         return winograd_stages if is_wide else winograd

@@ -16,7 +16,7 @@ class Machine:
     features: str
     lanes: int  # floats in a vector
     registers: int  # vector registers
-    # It may decide how work is shared out, but no kernel's code and no bit of a result.
+    # This may decide how work is partitioned, but must not affect any kernel's code or result.
     threads: int = field(default=1, compare=False, repr=False)
 
     @property
@@ -24,7 +24,7 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     def lanes_for(self, count: int) -> int:
-        """The widest vector that fits in `count` elements, so that the last one can overlap."""
+        """Return the widest vector that fits in `count` elements, so the last one can overlap."""
         lanes = self.lanes
         while lanes > count:
             lanes //= 2
@@ -33,7 +33,7 @@ class Machine:
 
 @cache
 def host_machine(lanes: int | None = None) -> Machine:
-    """With `lanes`, the kernels and tiles of that width; LLVM splits vectors that are too wide."""
+    """Describe this processor. `lanes` overrides the width, and LLVM splits wider vectors."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     native = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
     # Only AVX-512 and NEON have 32 registers.
@@ -43,7 +43,7 @@ def host_machine(lanes: int | None = None) -> Machine:
 
 
 def default_threads() -> int:
-    """OMP_NUM_THREADS if set, as for Caffe's BLAS; else the cores that this process may use."""
+    """Return OMP_NUM_THREADS if it is set, as for Caffe's BLAS, or else the usable cores."""
     setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if setting.isdecimal() and int(setting) > 0:
         return int(setting)

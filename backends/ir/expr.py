@@ -135,7 +135,7 @@ def as_expr(operand: Operand) -> Expr:
 
 
 def broadcast_shapes(first: Shape, second: Shape) -> Shape:
-    """NumPy's function of this name takes no symbolic size."""
+    """Broadcast two shapes. Unlike NumPy's function of this name, it takes symbolic sizes."""
     if not second or first == second:
         return first
     rank = max(len(first), len(second))
@@ -150,7 +150,7 @@ def zeros(shape: Shape) -> Expr:
 
 
 def total(terms: Iterable[Expr]) -> Expr:
-    """The sum of the terms, in pairs, so that the expression stays shallow; 0 if there are none."""
+    """Sum the terms pairwise, which keeps the expression shallow. No terms give 0."""
     sums = list(terms) or [Constant(0.0)]
     while len(sums) > 1:
         sums = [sum(sums[n + 1 : n + 2], sums[n]) for n in range(0, len(sums), 2)]
@@ -168,7 +168,7 @@ def equal(left: Operand, right: Operand) -> Expr:
 
 
 def maximum(first: Operand, second: Operand) -> Expr:
-    """As C++ has it: a NaN comes through from `first` only."""
+    """Return the maximum as C++'s std::max does: only a NaN in `first` propagates."""
     return where(as_expr(first) < second, second, first)
 
 
@@ -210,7 +210,7 @@ def to_real(operand: Operand) -> Expr:
 
 
 def to_int(x: Expr) -> Expr:
-    """Rounds toward zero and saturates. NaN gives the lowest integer, which is no valid index."""
+    """Round toward zero and saturate. NaN gives the lowest integer, which is no valid index."""
     if x.kind is Kind.BOOL:
         return where(x, 1, 0)
     if x.kind is Kind.INT:

@@ -10,8 +10,8 @@ from .expr import Apply, Constant, Expr, Kind, Shape
 from .tensor import POSITIONS, Tensor
 
 
-class Step(NamedTuple):
-    """One value: `function` of the earlier steps `arguments`.
+class Instruction(NamedTuple):
+    """Computes one value: `function` of the earlier instructions numbered `arguments`.
 
     Beside the functions of expr.py there are these, which take `literal` as a number in a list:
       load      the element of operand `literal`
@@ -29,9 +29,9 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """`steps` and `outputs` define a kernel; `operands` and `constants` are its arguments."""
+    """`instructions` and `outputs` define a kernel; `operands` and `constants` are its arguments."""
 
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     operands: tuple[Tensor, ...]  # each broadcast to the shape that is iterated over
     constants: tuple[float, ...]
@@ -41,12 +41,12 @@ class Formula:
         builder = _Builder(result)
         outputs = tuple(map(builder.number, values))
         broadcast = tuple(tensor.broadcast_to(shape) for tensor in builder.operands)
-        return Formula(tuple(builder.steps), outputs, broadcast, tuple(builder.constants))
+        return Formula(tuple(builder.instructions), outputs, broadcast, tuple(builder.constants))
 
 
 class _Builder:
     def __init__(self, result: Tensor | None) -> None:
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self.operands: dict[Tensor, int] = {}
         self.constants: list[float] = []
         self._numbers: dict[Expr, int] = {}
@@ -55,32 +55,34 @@ class _Builder:
     def number(self, node: Expr) -> int:
         """Return the number of the step that computes `node`, adding it if it is new."""
         if (number := self._numbers.get(node)) is None:
-            self.steps.append(self._step(node))
-            number = self._numbers[node] = len(self.steps) - 1
+            self.instructions.append(self._instruction(node))
+            number = self._numbers[node] = len(self.instructions) - 1
         return number
 
     def _operand(self, tensor: Expr) -> int:
         assert isinstance(tensor, Tensor)
         return self.operands.setdefault(tensor, len(self.operands))
 
-    def _step(self, node: Expr) -> Step:
+    def _instruction(self, node: Expr) -> Instruction:
         if isinstance(node, Constant):
             self.constants.append(node.value)
-            return Step("constant", node.kind, literal=len(self.constants) - 1)
+            return Instruction("constant", node.kind, literal=len(self.constants) - 1)
         if isinstance(node, Tensor):
             if node == self._result:
-                return Step("result", node.kind)
+                return Instruction("result", node.kind)
             function = "position" if node.buffer is POSITIONS else "load"
-            return Step(function, node.kind, literal=self._operand(node))
+            return Instruction(function, node.kind, literal=self._operand(node))
         assert isinstance(node, Apply)
         if node.function == "gather":
             start, distance = node.arguments
-            return Step("gather", node.kind, (self.number(distance),), self._operand(start))
-        return Step(node.function, node.kind, tuple(map(self.number, node.arguments)), node.literal)
+            return Instruction("gather", node.kind, (self.number(distance),), self._operand(start))
+        return Instruction(
+            node.function, node.kind, tuple(map(self.number, node.arguments)), node.literal
+        )
 
 
 def nodes(values: Sequence[Expr]) -> Iterator[Expr]:
-    """Each distinct node, once."""
+    """Yield each distinct node once."""
     seen: set[Expr] = set()
     pending = list(reversed(values))
     while pending:
@@ -97,13 +99,13 @@ def tensors(values: Sequence[Expr]) -> list[Tensor]:
 
 
 def gathered(values: Sequence[Expr]) -> list[Tensor]:
-    """The tensors that are read at computed places, and so past what their views show."""
+    """Return the tensors that are read at computed indices, and so outside their views."""
     gathers = [n for n in nodes(values) if isinstance(n, Apply) and n.function == "gather"]
     return tensors([node.arguments[0] for node in gathers])
 
 
 def substitute(values: Sequence[Expr], change: Callable[[Tensor], Expr]) -> tuple[Expr, ...]:
-    """The expressions with `change` applied to each tensor. It must keep shapes and kinds."""
+    """Return the expressions with `change` applied to each tensor. It keeps shapes and kinds."""
     done: dict[Expr, Expr] = {}
     return tuple(_substituted(value, change, done) for value in values)
 

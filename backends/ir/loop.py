@@ -1,6 +1,6 @@
 """Operations that repeat on the successive rows of some tensors, as a recurrent layer's steps do.
 
-The body is recorded and lowered once, however many turns there are.
+The body is recorded and lowered once, however many steps there are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from .tensor import Buffer, Tensor
 
 @dataclass(frozen=True)
 class LoopSlice:
-    """At turn t, the memory of `row` is that of `rows[t]`."""
+    """A view that moves with the loop: at step t, `row` has the memory of `rows[t]`."""
 
     rows: Tensor
     row: Tensor
@@ -31,32 +31,32 @@ class LoopSlice:
 
 @dataclass(frozen=True, eq=False)
 class Loop(Op):
-    """Within one turn, a frame that is written overlaps no other."""
+    """Repeats `body` for each step. Within a step, a slice that is written overlaps no other."""
 
     steps: int
     body: tuple[Op, ...]
-    frames: tuple[LoopSlice, ...]
+    slices: tuple[LoopSlice, ...]
 
-    def each_turn(self) -> Iterator[None]:
-        """Moves the frames to each turn in order."""
+    def each_step(self) -> Iterator[None]:
+        """Move the slices to each step in order, and yield there."""
         for step in range(self.steps):
-            for frame in self.frames:
-                frame.move_to(step)
+            for loop_slice in self.slices:
+                loop_slice.move_to(step)
             yield
-        for frame in self.frames:  # or they would keep a workspace alive that has been let go
-            frame.row.buffer.memory = None
+        for loop_slice in self.slices:  # Do not keep a released workspace alive.
+            loop_slice.row.buffer.memory = None
 
     def _tensors(self, written: bool) -> list[Tensor]:
-        wholes = {frame.row.buffer: frame.rows for frame in self.frames}
+        wholes = {loop_slice.row.buffer: loop_slice.rows for loop_slice in self.slices}
         touched = [tensor for op in self.body for tensor in (op.writes if written else op.reads)]
         return [wholes.get(tensor.buffer, tensor) for tensor in touched]
 
 
 def unrolled(ops: Sequence[Op]) -> Iterator[Op]:
-    """Use each operation before taking the next, since the frames move on."""
+    """Yield the operations with loops unrolled. Use each at once, since the slices move on."""
     for op in ops:
         if isinstance(op, Loop):
-            for _ in op.each_turn():
+            for _ in op.each_step():
                 yield from op.body
         else:
             yield op

@@ -27,7 +27,7 @@ WRITTEN = {"written": True}
 class Op:
     @property
     def title(self) -> str:
-        """What a printed plan calls it."""
+        """Return the operation's name in a printed plan."""
         return type(self).__name__
 
     @cached_property
@@ -40,7 +40,7 @@ class Op:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        """Each buffer that it writes or reads, once."""
+        """Return each buffer that it writes or reads, once."""
         return tuple({tensor.buffer: None for tensor in self.writes + self.reads})
 
     @cached_property
@@ -140,7 +140,7 @@ class Epilogue:
 
 @dataclass(frozen=True, eq=False)
 class Fusable(Op):
-    """An operation that can apply an epilogue to `target` while the values are at hand."""
+    """An operation that can apply an epilogue to `target` before it stores the values."""
 
     target: Tensor | None = field(metadata=WRITTEN)
     epilogue: Epilogue | None = field(default=None, kw_only=True)
@@ -153,7 +153,7 @@ class Matmul(Fusable):
     target: Tensor = field(metadata=WRITTEN)
     left: Tensor
     right: Tensor
-    is_repeated: bool = False  # with the same right side
+    is_repeated: bool = False  # whether it runs many times with the same right side
 
 
 @dataclass(frozen=True, eq=False)

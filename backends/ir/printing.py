@@ -22,7 +22,7 @@ def format_ops(ops: Sequence[Op]) -> str:
 
 
 def format_lowered(ops: Iterable[tuple[Op, Sequence[Op]]]) -> str:
-    """Each fused operation, and under it the kernels that the back end launches for it."""
+    """Format each fused operation, followed by the kernels that the back end launches for it."""
     printer, lines = _Printer(), list[str]()
     for op, parts in ops:
         lines += printer.lines(op)

@@ -1,7 +1,7 @@
-"""What layers write against: each call records a primitive and returns its result as a new value.
+"""The interface for layers. Each call records a primitive and returns its result as a new value.
 
-Layout is settled here, as the operations arrive: channels-last around convolution and pooling,
-inherited through `map` and `reduce`, row-major elsewhere, with copies inserted between.
+Layout is chosen here, as the operations arrive: channels-last around convolution and pooling,
+inherited through `map` and `reduce`, and row-major elsewhere, with copies inserted between.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strid
 
 Axes = int | Sequence[int] | None
 StepIndexer = Callable[[Tensor], Tensor]
-"""Takes a tensor with a row for each turn of a loop, and gives the row of the current turn."""
+"""Takes a tensor with a row for each step of a loop, and returns the row of the current step."""
 
 
 class Program:
@@ -39,7 +39,7 @@ class Program:
         return format_ops(self.operations)
 
     def keep(self, value: Expr) -> Tensor:
-        """A tensor that the caller can read after a run. What nothing needs is never computed."""
+        """Return `value` as a tensor that can be read after a run. Unneeded values are pruned."""
         tensor = self.map(value)
         self.kept.add(tensor.buffer)
         return tensor
@@ -57,37 +57,37 @@ class Program:
 
     @contextmanager
     def loop(self, steps: int, backwards: bool = False) -> Iterator[StepIndexer]:
-        """What the block records is repeated. It is not fused, and holds no loop or host step."""
-        frames: dict[Tensor, LoopSlice] = {}
+        """Repeat what the block records. The body is not fused, and has no loop or host call."""
+        slices: dict[Tensor, LoopSlice] = {}
 
         def at(rows: Tensor) -> Tensor:
             _expect_shape(rows, (steps, *rows.shape[1:]))
             if steps == 0:
                 return Tensor.dense(rows.shape[1:], rows.buffer.dtype)
-            return frames.setdefault(rows, LoopSlice.over(rows[::-1] if backwards else rows)).row
+            return slices.setdefault(rows, LoopSlice.over(rows[::-1] if backwards else rows)).row
 
         start = len(self.operations)
         yield at
         body = tuple(self.operations[start:])
         self.operations[start:] = (
-            [Loop(steps, body, tuple(frames.values()))] if steps and body else []
+            [Loop(steps, body, tuple(slices.values()))] if steps and body else []
         )
 
     def map(self, value: Expr) -> Tensor:
-        """`value` as a tensor. Truth values become 0 and 1."""
+        """Return `value` as a tensor. Truth values become 0 and 1."""
         if isinstance(value, Tensor) and value.buffer is not POSITIONS:
             return value
         return self.copy(value, _inherited_order(value))
 
     def map_all(self, values: Sequence[Expr]) -> list[Tensor]:
-        """Values of one shape as tensors, in one pass, so that they compute shared parts once."""
+        """Store values of one shape in one pass, so that they compute shared parts once."""
         order = _inherited_order(values[0])
         targets = [Tensor.dense(value.shape, _dtype(value), order) for value in values]
         self.assign_all(list(zip(targets, values, strict=True)))
         return targets
 
     def copy(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
-        """`value` in a new dense tensor, with its axes in `order` (row-major if None)."""
+        """Copy `value` to a new dense tensor, with its axes in `order` (row-major if None)."""
         target = Tensor.dense(value.shape, _dtype(value), order)
         self.assign(target, value)
         return target
@@ -96,7 +96,7 @@ class Program:
         self.assign_all([(target, value)])
 
     def assign_all(self, assignments: Sequence[tuple[Tensor, Operand]]) -> None:
-        """Stores into views of one shape, in one pass. Every value sees the old contents."""
+        """Store into views of one shape, in one pass. Every value sees the old contents."""
         targets = tuple(target for target, _ in assignments)
         values = tuple(
             to_real(value) if target.kind is Kind.REAL else to_int(as_expr(value))
@@ -111,28 +111,28 @@ class Program:
         self._record(ops.Map(targets, values))
 
     def like(self, value: Expr, model: Tensor) -> Tensor:
-        """`value`, laid out as `model` is: for a gradient that has no operand to inherit from."""
+        """Copy `value` into the layout of `model`, as for a gradient that inherits none."""
         return self.copy(value, model.order)
 
     def empty(self, shape: Shape, models: Sequence[Tensor] = ()) -> Tensor:
-        """A new tensor to fill with `assign`, laid out as a map of `models` would be."""
+        """Return a new tensor to fill with `assign`, laid out as a map of `models` would be."""
         orders = filter(None, map(_inherited_order, models))
         return Tensor.dense(shape, order=next(orders, None))
 
     def dense(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
-        """`value` with its axes in `order`, copied only if it is not so already."""
+        """Return `value` as a dense tensor with its axes in `order`, copying only if needed."""
         if isinstance(value, Tensor) and value.buffer is not POSITIONS and value.is_dense(order):
             return value.view(value.shape, dense_strides(value.shape, order))
         return self.copy(value, order)
 
     def reshape(self, value: Expr, shape: Sequence[int]) -> Tensor:
-        """The elements in Caffe's order under a new shape: a view, where the layout allows."""
+        """Reshape in Caffe's element order. The result is a view where the layout allows it."""
         tensor = self.map(value)
         view = tensor.reshaped(shape)
         return self.copy(tensor).view(shape, dense_strides(shape)) if view is None else view
 
     def sum(self, value: Expr, axes: Axes = None) -> Tensor:
-        """Reduced axes stay, with size 1. With no `axes`, all are reduced and none stays."""
+        """Sum over `axes`, which stay with size 1. With no `axes`, return a scalar of rank 0."""
         return self._reduce(Reduction.SUM, value, axes)
 
     def max(self, value: Expr, axes: Axes = None) -> Tensor:
@@ -157,7 +157,7 @@ class Program:
         return y
 
     def deconvolve(self, y: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
-        """The transpose of `convolve`: from the shape of its output to that of its input."""
+        """Apply the transpose of `convolve`, from the shape of its output to that of its input."""
         _expect_shape(y, (y.shape[0], weights.shape[0], *geometry.window.output))
         x = _activation((y.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
         inputs = self.dense(weights), self.channels_last(y)
@@ -167,7 +167,7 @@ class Program:
     def convolve_gradients(
         self, x: Expr, weights: Tensor, dy: Expr, geometry: ConvGeometry
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` and of `weights`."""
+        """Return the gradients of `x` and of `weights`."""
         _expect_shape(x, (dy.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
         _expect_shape(dy, (x.shape[0], weights.shape[0], *geometry.window.output))
         dx, dw = _activation(x.shape), Tensor.dense(weights.shape)
@@ -176,7 +176,7 @@ class Program:
         return dx, dw
 
     def max_pool(self, x: Expr, window: Window) -> tuple[Tensor, Tensor]:
-        """The maxima, and where in its plane each one was found."""
+        """Return the maxima, and the index of each within its input plane."""
         _expect_shape(x, (*x.shape[:2], *window.input))
         shape = (*x.shape[:2], *window.output)
         y, argmax_indices = _activation(shape), _activation(shape, DType.INT)
@@ -190,21 +190,19 @@ class Program:
         return y
 
     def pool_gradient(self, dy: Expr, window: Window, argmax_indices: Tensor | None) -> Tensor:
-        """The gradient of `max_pool` if `argmax_indices` is given, else of `average_pool`."""
+        """Return the gradient of `max_pool`, or of `average_pool` if `argmax_indices` is None."""
         _expect_shape(dy, (*dy.shape[:2], *window.output))
         dx = _activation((*dy.shape[:2], *window.input))
         method = Pooling.AVERAGE
         if argmax_indices is not None:
             _expect_shape(argmax_indices, dy.shape)
-            method, argmax_indices = (
-                Pooling.MAX,
-                self.dense(argmax_indices, channels_last(argmax_indices.rank)),
-            )
+            method = Pooling.MAX
+            argmax_indices = self.dense(argmax_indices, channels_last(argmax_indices.rank))
         self._record(ops.PoolGradient(dx, method, self.channels_last(dy), argmax_indices, window))
         return dx
 
     def scatter_add(self, rows: Expr, index: Expr, count: int) -> Tensor:
-        """`count` rows, each the sum of those `rows` whose `index` names it."""
+        """Return `count` rows, where row r is the sum of those `rows` whose `index` is r."""
         _expect_shape(index, rows.shape[:1])
         target = Tensor.dense((count, rows.shape[1]))
         self._record(ops.ScatterAdd(target, self.dense(to_real(rows)), self.dense(to_int(index))))
@@ -216,13 +214,13 @@ class Program:
         inputs: Sequence[Expr],
         shapes: Sequence[Shape],
     ) -> tuple[Tensor, ...]:
-        """Calls `function` with NumPy arrays at each run. It returns one array for each shape."""
+        """Call `function` with NumPy arrays at each run. It returns one array for each shape."""
         targets = tuple(Tensor.dense(shape) for shape in shapes)
         self.operations.append(ops.Host(targets, tuple(map(self.map, inputs)), function))
         return targets
 
     def channels_last(self, value: Expr) -> Tensor:
-        """`value` as convolution and pooling take it. Reuse the result, and it is copied once."""
+        """Return `value` in the layout of convolution and pooling, copying it if needed."""
         return self.dense(to_real(value), channels_last(len(value.shape)))
 
     def _reduce(self, reduction: Reduction, value: Expr, axes: Axes) -> Tensor:
@@ -241,7 +239,7 @@ class Program:
     def _record(self, op: ops.Op) -> None:
         if all(tensor.size for tensor in op.reads + op.writes):
             self.operations.append(op)
-        else:  # a sum of nothing
+        else:  # A sum over an empty axis is zero.
             self.operations += [ops.Map((t,), (Constant(0.0),)) for t in op.writes if t.size]
 
 
@@ -254,7 +252,7 @@ def _activation(shape: Shape, dtype: DType = DType.REAL) -> Tensor:
 
 
 def _inherited_order(value: Expr) -> Shape | None:
-    """The order of the first full-size operand that is not row-major, since it had a reason."""
+    """Return the axis order of the first full-size operand that is not row-major."""
     for tensor in tensors([value]):
         if tensor.shape == value.shape and all(tensor.strides) and not tensor.is_dense():
             return tensor.order

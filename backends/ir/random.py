@@ -16,13 +16,13 @@ _KEY_PARITY = 0x1BD11BDA
 
 @dataclass(frozen=True)
 class RandomKey:
-    seed: Expr  # of the run
-    stream: int  # which use of randomness in the run; below 2**31
-    counter: Expr  # which pass
+    seed: Expr  # the session's seed
+    stream: int  # identifies one use of randomness in the session; below 2**31
+    counter: Expr  # the number of the pass
 
 
 def uniform(key: RandomKey, shape: Shape) -> Expr:
-    """Multiples of 2**-24 in [0, 1)."""
+    """Return uniform random multiples of 2**-24 in [0, 1)."""
     bits, _ = threefry((key.seed, key.stream), (positions(shape), key.counter))
     return to_real(bits >> 8) * 2.0**-24
 

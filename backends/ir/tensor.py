@@ -28,7 +28,7 @@ class DType(Enum):
 
 @dataclass(eq=False, repr=False)
 class Buffer:
-    """A run of elements.
+    """A flat array of elements.
 
     A persistent buffer starts as zeros and keeps its contents from one run of a plan to the next.
     Any other belongs to one program, and shares memory with those that are dead while it lives.
@@ -148,7 +148,7 @@ class Tensor(Expr):
         order: Sequence[int] | None = None,
         persistent: bool = False,
     ) -> Tensor:
-        """A view of all of a new buffer. `order` lists the axes from slowest to fastest."""
+        """Return a view of all of a new buffer. `order` lists the axes from slowest to fastest."""
         buffer = Buffer(prod(shape), dtype, persistent)
         return Tensor(buffer, tuple(shape), dense_strides(shape, order))
 
@@ -166,7 +166,7 @@ class Tensor(Expr):
 
     @property
     def order(self) -> Shape:
-        """The axes from slowest to fastest."""
+        """Return the axes from slowest to fastest."""
         return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
 
     @cached_property
@@ -175,30 +175,30 @@ class Tensor(Expr):
 
     @property
     def lowest(self) -> int:
-        """The offset of the element that comes first in memory."""
+        """Return the offset of the element that comes first in memory."""
         pairs = zip(self.shape, self.strides, strict=True)
         return self.offset + sum((size - 1) * stride for size, stride in pairs if stride < 0)
 
     @property
     def reach(self) -> int:
-        """How many elements of the buffer lie from this view's lowest to its highest."""
+        """Return the number of buffer elements from this view's lowest to its highest."""
         pairs = zip(self.shape, self.strides, strict=True)
         return 1 + sum((size - 1) * abs(stride) for size, stride in pairs) if self.size else 0
 
     @cached_property
     def span(self) -> range:
-        """The part of the buffer from the lowest element of this view to the highest."""
+        """Return the range of the buffer from this view's lowest element to its highest."""
         return range(self.lowest, self.lowest + self.reach) if self.size else range(0)
 
     @cached_property
     def bounds(self) -> Bounds:
-        """Its `span`, or the whole buffer if that depends on symbolic sizes."""
+        """Return `span` as bounds, or the whole buffer if that depends on symbolic sizes."""
         if Size in map(type, (self.offset, *self.shape, *self.strides)):
             return EVERYWHERE
         return self.span.start, self.span.stop
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        """Whether the elements follow each other with no gap, in `order` (row-major if None)."""
+        """Return whether the elements are contiguous in `order` (row-major if None)."""
         wanted = dense_strides(self.shape, order)
         return all(self.shape[a] == 1 or self.strides[a] == wanted[a] for a in range(self.rank))
 
@@ -206,12 +206,12 @@ class Tensor(Expr):
         return Tensor(self.buffer, tuple(shape), tuple(strides), self.offset + shift)
 
     def transpose(self, *axes: int) -> Tensor:
-        """The axes in the given order, or reversed."""
+        """Permute the axes into the given order, or reverse them."""
         axes = axes or tuple(reversed(range(self.rank)))
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def __getitem__(self, index: int | slice | tuple[int | slice | None, ...] | None) -> Tensor:
-        """NumPy's basic indexing, without the ellipsis."""
+        """Index as NumPy's basic indexing does, but without the ellipsis."""
         shape, strides, shift, axis = [], [], 0, 0
         for item in index if isinstance(index, tuple) else (index,):
             if item is None:
@@ -244,7 +244,7 @@ class Tensor(Expr):
         return self.view(shape, [0] * lead + kept)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor | None:
-        """The same elements in row-major order under a new shape; None if that needs a copy."""
+        """Return a view with a new shape in row-major order, or None if that needs a copy."""
         if prod(shape) != self.size:
             raise ValueError(f"cannot reshape {self.shape} to {tuple(shape)}")
         if self.is_dense() or self.size == 0:
@@ -267,7 +267,7 @@ class Tensor(Expr):
         return self.view(shape, strides[::-1])
 
     def as_rows(self) -> Tensor | None:
-        """The view (pixels, channels), with all axes but axis 1 as pixels; None if uneven."""
+        """View as (pixels, channels), merging all axes but axis 1, or return None if impossible."""
         pixels = self[:, 0].reshaped([self.size // self.shape[1]])
         if pixels is None:
             return None
@@ -310,22 +310,22 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 
 
 def channels_last(rank: int) -> Shape:
-    """The order of axes in memory around convolution and pooling."""
+    """Return the memory order of the axes that convolution and pooling use."""
     return (0, *range(2, rank), 1)
 
 
 def positions(shape: Shape) -> Tensor:
-    """Each element's index in row-major order, whatever the layout of what it meets."""
+    """Return a tensor that holds each element's row-major index, and needs no memory."""
     return Tensor(POSITIONS, shape, dense_strides(shape))
 
 
 def positions_along(shape: Shape, axis: int) -> Tensor:
-    """Each element's index on one axis."""
+    """Return a tensor that holds each element's index on one axis."""
     return Tensor(POSITIONS, shape, tuple(int(a == axis) for a in range(len(shape))))
 
 
 def gather(source: Tensor, index: Expr, axis: int) -> Expr:
-    """`source` at `index` on `axis`; its other axes broadcast against `index`.
+    """Read `source` at `index` on `axis`. Its other axes broadcast against `index`.
 
     The index is clamped, so that no value from a file can take a kernel outside its buffer.
     """

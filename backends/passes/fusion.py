@@ -59,7 +59,7 @@ def optimise(
 
 
 def prune(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
-    """Drops the operations, and the optional outputs, that nothing needs."""
+    """Drop the operations, and the optional outputs, that nothing needs."""
     return list(_pruned(ops, kept).values())
 
 
@@ -70,14 +70,14 @@ def needed_for(ops: Sequence[Op], results: Iterable[Tensor]) -> list[Op]:
 
 
 def fuse(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
-    """Merges maps into the map or reduction that reads them, then into what precedes them."""
+    """Inline maps into the map or reduction that reads them, and make epilogues of the rest."""
     return _attach_epilogues(list(_inline_maps(dict(enumerate(ops)), kept).values()), kept)
 
 
 def _pruned(
     ops: Sequence[Op], kept: Collection[Buffer], ignored: Collection[Buffer] = ()
 ) -> dict[int, Op]:
-    """The needed operations by their index. Persistent buffers are needed unless `ignored`."""
+    """Return the needed operations by index. Persistent buffers are needed unless `ignored`."""
     needed = set(kept)
 
     def wanted(tensor: Tensor | None) -> bool:
@@ -112,7 +112,7 @@ def _with_targets(op: Map, chosen: Sequence[bool]) -> Map:
 
 
 def join_sums(ops: Sequence[Op]) -> list[Op]:
-    """Moves sums up to an earlier one that passes over the same tensor, as in BatchNorm."""
+    """Merge each sum into an earlier one that reads the same tensor, as in BatchNorm."""
     uses, groups = _Uses(dict(enumerate(ops)), ()), dict[int, list[Reduce]]()
     result, latest = dict(enumerate(ops)), dict[Hashable, int]()
     for index, op in enumerate(ops):
@@ -161,12 +161,12 @@ class _Uses:
         return readers + [self.writers[tensor.buffer] for tensor in op.writes]
 
     def only_reader(self, tensor: Tensor) -> int | None:
-        """The one operation that needs `tensor`, if it is a whole temporary with one writer."""
+        """Return the only reader of `tensor`, if it is a whole temporary with one writer."""
         readers = self.all_readers(tensor)
         return readers[0] if len(readers) == 1 else None
 
     def all_readers(self, tensor: Tensor) -> list[int]:
-        """In order; or none, unless `tensor` is a whole temporary with one writer."""
+        """Return the readers in order, if `tensor` is a whole temporary with one writer."""
         buffer = tensor.buffer
         if buffer.persistent or buffer in self.kept or tensor.size != buffer.size:
             return []
@@ -187,7 +187,7 @@ def _any_within(ascending: Sequence[int], during: range) -> bool:
 def _inline_maps(
     ops: Mapping[int, Op], kept: Collection[Buffer], settled: Collection[Op] = ()
 ) -> dict[int, Op]:
-    """Nothing is merged into the operations that are `settled`."""
+    """Inline maps into their readers, except into the operations that are `settled`."""
     uses = _Uses(ops, kept)
     result = dict(ops)
     for index in ops:
@@ -211,7 +211,7 @@ def _inline_maps(
 
 
 def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
-    """Whether it only scales and shifts a tensor that is stored for other readers anyway."""
+    """Return whether the map only scales and shifts a tensor that is stored anyway."""
     functions = [node.function for node in nodes(producer.values) if isinstance(node, Apply)]
     if not 0 < len(functions) <= 4 or not set(functions) <= {"add", "subtract", "multiply"}:
         return False
@@ -224,7 +224,7 @@ def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
 
 
 def _inlined(producer: Map, consumer: Op) -> Op | None:
-    """`consumer`, computing for itself what `producer` stored, if it reads each element once."""
+    """Return `consumer` with `producer` inlined, or None unless it reads each element once."""
     if not isinstance(consumer, Map | Reduce) or consumer.shape != producer.shape:
         return None
     (target,), (value,) = producer.targets, producer.values
@@ -247,7 +247,7 @@ def _widened(value: Expr, target: Tensor) -> Expr:
 
 
 def _reads_in_place(values: Sequence[Expr], target: Tensor) -> bool:
-    """Whether each position of `values` reads that same position of `target` and no other."""
+    """Return whether each position of `values` reads only that same position of `target`."""
     if any(view.buffer is target.buffer for view in gathered(values)):
         return False
     return target.is_dense(target.order) and all(
@@ -289,7 +289,7 @@ def _attach_epilogues(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
 
 
 def _can_wait(producer: Op, cuts: Sequence[int], between: range, uses: _Uses) -> bool:
-    """Whether `producer` can move past `between`, and still be timed under its own mark."""
+    """Return whether `producer` can move past `between`, and stay under its own mark."""
     if len(producer.writes) > 1 or _any_within(cuts, between):
         return False
     return not uses.written(producer.reads, between)

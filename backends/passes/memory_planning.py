@@ -1,4 +1,4 @@
-"""Gives each temporary a place in one block of memory, reusing the places of dead ones."""
+"""Assigns each temporary an offset in one workspace, reusing the memory of dead ones."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Sequence

@@ -1,4 +1,4 @@
-"""Plain NumPy, with no fusion: the yardstick for the other back ends and for the passes."""
+"""Plain NumPy with no fusion, against which the other back ends and the passes are tested."""
 
 from .backend import ReferenceBackend
 

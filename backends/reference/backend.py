@@ -42,7 +42,7 @@ class ReferenceBackend(Backend):
         def run() -> None:
             with np.errstate(all="ignore"):
                 for op in unrolled(ops):
-                    # A pooling's winners come last, and may be unwanted.
+                    # A pooling's argmax indices come last, and may be unwanted.
                     for target, result in zip(op.writes, self._results(op), strict=False):
                         view(target)[...] = result
 

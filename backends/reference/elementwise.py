@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..backend import strided
 from ..ir.expr import Kind
-from ..ir.formula import Formula, Step
+from ..ir.formula import Formula, Instruction
 from ..ir.tensor import Tensor
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -40,30 +40,32 @@ def view(tensor: Tensor) -> NDArray[Any]:
 
 
 def evaluate(formula: Formula, real: type[np.floating[Any]]) -> list[NDArray[Any]]:
-    """A new array for each output, which broadcasts to the formula's shape."""
+    """Return a new array for each output, which broadcasts to the formula's shape."""
     dtypes = {Kind.REAL: real, Kind.INT: np.int32, Kind.BOOL: np.bool_}
     values: list[NDArray[Any]] = []
-    for step in formula.steps:
-        value = _step(step, [values[number] for number in step.arguments], formula)
-        values.append(np.asarray(value).astype(dtypes[step.kind]))
+    for instruction in formula.instructions:
+        value = _instruction(
+            instruction, [values[number] for number in instruction.arguments], formula
+        )
+        values.append(np.asarray(value).astype(dtypes[instruction.kind]))
     return [values[number] for number in formula.outputs]
 
 
-def _step(step: Step, arguments: list[NDArray[Any]], formula: Formula) -> Any:
-    match step.function:
+def _instruction(instruction: Instruction, arguments: list[NDArray[Any]], formula: Formula) -> Any:
+    match instruction.function:
         case "constant":
-            return formula.constants[step.literal]
+            return formula.constants[instruction.literal]
         case "load":
-            return view(formula.operands[step.literal])
+            return view(formula.operands[instruction.literal])
         case "position":
-            return _offsets(formula.operands[step.literal])
+            return _offsets(formula.operands[instruction.literal])
         case "gather":
-            start = formula.operands[step.literal]
+            start = formula.operands[instruction.literal]
             return start.buffer.memory[_offsets(start) + arguments[0]]
         case "shift_left":
-            return arguments[0].astype(np.uint32) << np.uint32(step.literal)
+            return arguments[0].astype(np.uint32) << np.uint32(instruction.literal)
         case "shift_right":
-            return arguments[0].astype(np.uint32) >> np.uint32(step.literal)
+            return arguments[0].astype(np.uint32) >> np.uint32(instruction.literal)
         case function:
             return _FUNCTIONS[function](*arguments)
 

@@ -15,7 +15,7 @@ Index = tuple[Any, ...]
 
 
 def _taps(window: Window) -> Iterator[tuple[Index, Index, Index]]:
-    """For each tap: its index in the kernel, the inputs that it meets, and their outputs."""
+    """Yield each tap's index in the kernel, the inputs that it reads, and their outputs."""
     for tap in np.ndindex(window.kernel):
         inputs, outputs = [], []
         for a in range(window.rank):

@@ -1,4 +1,4 @@
-"""What map and reduce share: a formula over a block of rows and columns, a vector at a time."""
+"""Evaluates a formula over a block of rows and columns, for the map and reduce kernels."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from ...ir.formula import Formula, Step
+from ...ir.formula import Formula, Instruction
 from ...ir.sizes import larger, smaller
 from ...ir.tensor import POSITIONS, DType, Tensor
 from .interleave import deinterleave, interleave
 from .kernel import Argument, Arguments, Kernel, Launch
 from .llvm_ir import Function, Index, Int, Pointer, Vector
-from .loop_nest import Axis, LoopNest, walking
+from .loop_nest import Axis, LoopNest, iterate_nest
 from .vector_math import constant_arguments, evaluate
 
-_TASK_WORK = 1 << 16  # steps times elements
+_TASK_WORK = 1 << 16  # instructions times elements
 _MAX_INTERLEAVED = 8
 _ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
 
@@ -34,26 +34,26 @@ class Access:
     name: str
     element: str | None  # None for positions, which have no memory
     spacing: Spacing
-    # Views that together fill a run of memory, in the order in which they take turns. They are
-    # read and written as one, which is far quicker than lane by lane.
+    # The views that are interleaved in one contiguous range of memory, in their order there. They
+    # are loaded and stored together, which is far faster than lane by lane.
     interleaved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class BlockKernel(Kernel):
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     accesses: tuple[Access, ...]  # the formula's operands, then the targets
 
     @contextmanager
     def blocks(self, code: Function, arguments: Arguments) -> Iterator[Block]:
         names = [access.name for access in self.accesses]
-        with walking(code, arguments, [*names, "row", "column"]) as offsets:
+        with iterate_nest(code, arguments, [*names, "row", "column"]) as offsets:
             yield Block(self, arguments, offsets)
 
 
 class Block:
-    """One unit of a BlockKernel's walk, as its code sees it."""
+    """Generates the code for one block of a BlockKernel's loop nest."""
 
     def __init__(self, kernel: BlockKernel, arguments: Arguments, offsets: dict[str, Int]) -> None:
         self._kernel, self._arguments, self._offsets = kernel, arguments, offsets
@@ -61,13 +61,13 @@ class Block:
         self.columns = (arguments["columns"] - offsets["column"]).at_most(arguments["column_block"])
 
     def spans(self, *widths: int) -> list[tuple[Index, Index, int]]:
-        """Start, stop and width of the loops over columns: ever narrower, down to single lanes."""
+        """Return (start, stop, width) for ever narrower loops over the columns, down to one lane."""
         stops = [self.columns // lanes * lanes for lanes in (*widths, 1)]
         return list(zip([0, *stops], stops, (*widths, 1), strict=False))
 
     def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
-        def read(step: Step, distance: Vector | None = None) -> Vector:
-            access = self._kernel.accesses[step.literal]
+        def read(instruction: Instruction, distance: Vector | None = None) -> Vector:
+            access = self._kernel.accesses[instruction.literal]
             offset, stride = self._offset(access, row, column), self._stride(access)
             if access.element is None:
                 steps = offset.code.iota(lanes) * offset.code.integer(stride).splat(lanes)
@@ -85,11 +85,11 @@ class Block:
                 vector = start.load(lanes) if stride else start.broadcast(lanes)
             return vector.convert("zext", "i32") if vector.element == "i8" else vector
 
-        values = evaluate(self._kernel.steps, self._arguments, lanes, read)
+        values = evaluate(self._kernel.instructions, self._arguments, lanes, read)
         return [values[number] for number in self._kernel.outputs]
 
     def prefetch(self, row: Int, column: Int, lanes: int) -> None:
-        """The next block of rows, in the order of memory while this one is read by columns."""
+        """Prefetch the next block of rows in memory order, while this one is read by columns."""
         read = column * self.rows + row * lanes
         for access in self._kernel.accesses[: -len(self._kernel.outputs)]:
             if access.spacing is Spacing.NEXT and access.element:
@@ -145,13 +145,13 @@ def accesses_of(tensors: Mapping[str, Tensor], columns: Axis) -> tuple[Access, .
             name,
             None if tensor.buffer is POSITIONS else _ELEMENTS[tensor.buffer.dtype],
             {0: Spacing.SAME, 1: Spacing.NEXT}.get(columns[name], Spacing.STRIDED),
-            _woven(name, tensors, columns[name]),
+            _interleaved_views(name, tensors, columns[name]),
         )
         for name, tensor in tensors.items()
     )
 
 
-def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, ...]:
+def _interleaved_views(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, ...]:
     own = tensors[name]
     if not 1 < count <= _MAX_INTERLEAVED or own.buffer is POSITIONS:
         return ()
@@ -170,7 +170,7 @@ def _woven(name: str, tensors: Mapping[str, Tensor], count: int) -> tuple[str, .
 
 @dataclass(frozen=True)
 class Tiling:
-    """`outer` counts through the blocks, and moves "row" and "column" to where each starts."""
+    """The blocks of a launch. `outer` loops over them, and sets the offsets "row" and "column"."""
 
     outer: Sequence[Axis]
     rows: Axis
@@ -180,8 +180,8 @@ class Tiling:
 
 
 def least_task(formula: Formula) -> int:
-    """The fewest elements that are worth handing to another thread."""
-    return _TASK_WORK // (len(formula.steps) + 2)
+    """Return the fewest elements that are worth handing to another thread."""
+    return _TASK_WORK // (len(formula.instructions) + 2)
 
 
 def launch_blocks(
@@ -189,9 +189,9 @@ def launch_blocks(
 ) -> Launch:
     rows, columns = tiling.rows, tiling.columns
     elements = smaller(rows.extent, tiling.row_block) * smaller(columns.extent, tiling.column_block)
-    walk = LoopNest(tiling.outer, larger(1, least_task(formula) // elements))
+    nest = LoopNest(tiling.outer, larger(1, least_task(formula) // elements))
     arguments: dict[str, Argument] = {
-        **walk.arguments([*tensors, "row", "column"]),
+        **nest.arguments([*tensors, "row", "column"]),
         **constant_arguments(formula.constants),
         "rows": rows.extent,
         "columns": columns.extent,
@@ -201,4 +201,4 @@ def launch_blocks(
     for name, tensor in tensors.items():
         arguments[name] = tensor.offset if tensor.buffer is POSITIONS else tensor
         arguments[f"{name}_row"], arguments[f"{name}_column"] = rows[name], columns[name]
-    return Launch(kernel, arguments, walk.tasks, [x for x in tensors if x.startswith("target")])
+    return Launch(kernel, arguments, nest.tasks, [x for x in tensors if x.startswith("target")])

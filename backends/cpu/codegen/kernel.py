@@ -17,11 +17,11 @@ from ...ir.tensor import Tensor
 from ..machine import Machine
 from .llvm_ir import Function, Int, Pointer, Vector
 
-TASKS = 16  # what a launch should have
+TASKS = 16  # the number of tasks to aim for in a launch
 
 
 class Kernel(ABC):
-    """A frozen dataclass of all that the code depends on: its repr is the key in the cache.
+    """A frozen dataclass of everything that the code depends on. Its repr is the cache key.
 
     Sizes and strides are arguments, so a new batch or image size compiles nothing.
     """
@@ -33,7 +33,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
-        """Prints the code of one task."""
+        """Generate the code of one task."""
 
 
 Table: TypeAlias = NDArray[Any] | tuple[int, ...] | partial[NDArray[Any]]
@@ -61,18 +61,18 @@ class Arguments:
         return self[name].as_pointer(element)
 
     def real(self, name: str, lanes: int) -> Vector:
-        """A float argument, in each lane."""
+        """Return a float argument, broadcast to each lane."""
         return self[name].splat(lanes).convert("bitcast", "float")
 
 
 @dataclass(frozen=True, eq=False)
 class Launch(Op):
-    """Tasks run in any order on any thread, so each sum must be cut by shapes alone."""
+    """A kernel and its arguments. Tasks run in any order, so sums are split by shape alone."""
 
     kernel: Kernel
     arguments: Mapping[str, Argument]
     tasks: int
-    results: Sequence[str]  # the names of the arguments that it writes, if they are given
+    results: Sequence[str]  # the names of the arguments that it writes, where present
     scratch: int = 0  # floats, private to the thread that runs a task
 
     @property
@@ -80,11 +80,9 @@ class Launch(Op):
         return type(self.kernel).__name__
 
     def _tensors(self, written: bool) -> list[Tensor]:
-        """A kernel may read what it writes, so all its tensors count as read."""
-        given = (
-            [self.arguments.get(x) for x in self.results] if written else self.arguments.values()
-        )
-        return [argument for argument in given if isinstance(argument, Tensor)]
+        """Return the tensors. All count as read, since a kernel may read what it writes."""
+        args = [self.arguments.get(x) for x in self.results] if written else self.arguments.values()
+        return [argument for argument in args if isinstance(argument, Tensor)]
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -92,5 +90,5 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def even_block(count: int, limit: int, multiple: int = 1) -> int:
-    """A size near `limit` that cuts `count` into nearly equal blocks."""
+    """Return a size near `limit` that cuts `count` into nearly equal blocks."""
     return round_up(divide_up(count, divide_up(count, larger(limit, 1))), multiple)

@@ -32,7 +32,7 @@ class Value:
         return self.name
 
     def like(self, instruction: str) -> Self:
-        """The result of an instruction that has this value's type."""
+        """Emit an instruction whose result has this value's type."""
         return replace(self, name=self.code.assign(instruction))
 
 
@@ -55,7 +55,7 @@ class Bit(Value):
 
 
 class Int(Value):
-    """A 64-bit size, index or stride. Division and remainder take no negative ones."""
+    """A 64-bit size, index or stride. Division and remainder need non-negative operands."""
 
     @property
     def type(self) -> str:
@@ -101,7 +101,7 @@ class Int(Value):
         return Pointer(self.code, self.code.assign(f"inttoptr {self.typed} to ptr"), element)
 
     def splat(self, lanes: int) -> Vector:
-        """The low 32 bits in each lane."""
+        """Broadcast the low 32 bits to each lane."""
         return _splat(self.code, self.code.assign(f"trunc {self.typed} to i32"), "i32", lanes)
 
     def _compare(self, relation: str, other: Index) -> Bit:
@@ -110,7 +110,7 @@ class Int(Value):
 
 @dataclass(frozen=True)
 class Vector(Value):
-    """Lanes of float, i32, i8 or i1. Nothing is reordered or contracted: see `multiply_add`."""
+    """A vector of float, i32, i8 or i1. Only `multiply_add` is contracted to an FMA."""
 
     element: str
     lanes: int
@@ -150,7 +150,7 @@ class Vector(Value):
         return self.like(f"{instruction} {self.typed}, {self.match(other)}")
 
     def match(self, other: Lanewise) -> Vector:
-        """`other` as a vector of this type."""
+        """Convert `other` to a vector of this type."""
         if isinstance(other, Vector):
             return other
         return self.code.constant(other, self.lanes, self.element)
@@ -159,7 +159,7 @@ class Vector(Value):
         return self.like(f"select {condition.typed}, {self.typed}, {self.match(otherwise).typed}")
 
     def multiply_add(self, factor: Lanewise, addend: Lanewise) -> Vector:
-        """self * factor + addend, in one instruction where the processor has one."""
+        """Return self * factor + addend, as one instruction if the processor has one."""
         return self.function("fmuladd", factor, addend)
 
     def function(self, name: str, *others: Lanewise) -> Vector:
@@ -170,7 +170,7 @@ class Vector(Value):
         return Vector(self.code, name, element, self.lanes)
 
     def pick(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
-        """The given lanes, where those of `other` follow this vector's."""
+        """Shuffle: select `lanes` from the concatenation of this vector and `other`."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         sources = f"{self.typed}, {self.type} {other or 'poison'}"
         name = self.code.assign(f"shufflevector {sources}, {mask}")
@@ -194,7 +194,7 @@ class Vector(Value):
 
 @dataclass(frozen=True)
 class Pointer(Value):
-    """Offsets count elements."""
+    """A typed address. Offsets count elements, not bytes."""
 
     element: str = "float"
 
@@ -208,7 +208,7 @@ class Pointer(Value):
         return self.like(f"getelementptr {self.element}, {self.typed}, i64 {offset}")
 
     def __getitem__(self, offset: Index) -> Int:
-        """An entry of a table of i64."""
+        """Load an entry of a table of i64."""
         return Int(self.code, self.code.assign(f"load i64, {(self + offset).typed}"))
 
     def __setitem__(self, offset: Index, value: Index | Pointer) -> None:
@@ -216,7 +216,7 @@ class Pointer(Value):
         self.code.emit(f"store {typed}, {(self + offset).typed}")
 
     def opaque(self) -> Pointer:
-        """The same address, at no cost, but LLVM can no longer tell how it was computed."""
+        """Return the same address behind an optimisation barrier, which costs nothing to run."""
         return self.like(f'call ptr asm "", "=r,0"({self.typed}) nounwind memory(none)')
 
     def load(self, lanes: int) -> Vector:
@@ -227,7 +227,7 @@ class Pointer(Value):
         self.code.emit(f"store {vector.typed}, {self.typed}, align 1")
 
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address will do, even one outside all memory."""
+        """Prefetch into the L2 cache. The address need not be valid."""
         self.code.module.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.code.emit(f"call void @llvm.prefetch.p0({self.typed}, i32 0, i32 2, i32 1)")
 
@@ -270,7 +270,7 @@ class Variable(Generic[V]):
 
 
 class Function:
-    """void name(ptr block, i64 task, ptr scratch): the one signature of all generated code."""
+    """A generated function. All have the signature void name(ptr block, i64 task, ptr scratch)."""
 
     def __init__(self, module: Module, name: str) -> None:
         self.module = module
@@ -318,7 +318,7 @@ class Function:
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
-        """Code that runs once, before all else, so that its values can be used anywhere."""
+        """Emit the block's code at the function's entry, so that its values are valid anywhere."""
         lines, self._lines = self._lines, self._entry
         yield
         self._lines = lines
@@ -339,7 +339,7 @@ class Function:
 
     @contextmanager
     def repeat(self) -> Iterator[Variable[Bit]]:
-        """Runs its body, and again for as long as the variable that it yields is left true."""
+        """Emit a do-while loop, which repeats while the yielded variable is true."""
         again, label = Variable(Bit(self, "true")), self._fresh("repeat")
         self.emit(f"br label %{label}\n{label}:")
         yield again

@@ -1,7 +1,7 @@
 """Outer loops whose number, sizes and strides are given at run time.
 
-A kernel works on one unit, such as a block of rows. The walk counts through the units of a task,
-and tells the kernel the offset of each operand there.
+A kernel works on one unit at a time, such as a block of rows. The loop nest iterates over the units
+of a task, and gives the kernel each operand's offset for the current one.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .llvm_ir import Function, Int, Variable
 
 @dataclass(frozen=True)
 class Axis:
-    """A loop, and how far one turn moves each named offset. Those not named stay."""
+    """A loop, and the stride by which an iteration moves each named offset. Others stay fixed."""
 
     extent: int
     strides: Mapping[str, int]
@@ -29,7 +29,7 @@ class Axis:
         return self.strides.get(name, 0)
 
     def blocks(self, size: int, /, **others: int) -> Axis:
-        """The loop over blocks of `size` turns, which also moves `others`."""
+        """Return the loop over blocks of `size` iterations, with the extra strides `others`."""
         strides = {name: stride * size for name, stride in self.strides.items()}
         return Axis(divide_up(self.extent, size), strides | others)
 
@@ -38,9 +38,9 @@ ONCE = Axis(1, {})
 
 
 def axes_of(tensors: Mapping[str, Tensor], order: Sequence[int]) -> list[Axis]:
-    """The given axes of tensors of one shape, merged where they are evenly spaced in all.
+    """Return the loops over tensors of one shape, merging axes that are contiguous in all.
 
-    Axes of size 1 go, except the first, so that a batch of one picks the same kernels as any other.
+    Axes of size 1 are dropped, except the first, so that a batch of one uses the same kernels.
     """
     shape = next(iter(tensors.values())).shape
     axes = [
@@ -64,7 +64,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
 
 @dataclass(frozen=True)
 class LoopNest:
-    """`axes`, slowest first, in tasks of `per_task` consecutive units."""
+    """Loops over `axes`, slowest first, split into tasks of `per_task` consecutive units."""
 
     axes: Sequence[Axis]
     per_task: int
@@ -81,7 +81,7 @@ class LoopNest:
         # Leaving out a loop whose extent is symbolic would add a guard.
         loops = [x for x in reversed(self.axes) if type(x.extent) is not int or x.extent > 1]
         table = tuple(x for axis in loops for x in (axis.extent, *(axis[n] for n in names)))
-        return {"walk": table, "loops": len(loops), "units": self.units, "per_task": self.per_task}
+        return {"nest": table, "loops": len(loops), "units": self.units, "per_task": self.per_task}
 
 
 @contextmanager
@@ -92,13 +92,15 @@ def task_range(code: Function, per_task: Int, count: Int) -> Iterator[Int]:
 
 
 @contextmanager
-def walking(code: Function, arguments: Arguments, names: Sequence[str]) -> Iterator[dict[str, Int]]:
+def iterate_nest(
+    code: Function, arguments: Arguments, names: Sequence[str]
+) -> Iterator[dict[str, Int]]:
     """Loop over this task's units, and yield the offsets by the names given to `LoopNest`."""
     with task_range(code, arguments["per_task"], arguments["units"]) as unit:
         rest = Variable(unit)
         offsets = {name: Variable(code.integer(0)) for name in names}
         with code.loop(0, arguments["loops"]) as number:
-            row = arguments.pointer("walk", "i64") + number * (len(names) + 1)
+            row = arguments.pointer("nest", "i64") + number * (len(names) + 1)
             index = rest.value % row[0]
             rest.value //= row[0]
             for column, offset in enumerate(offsets.values(), 1):

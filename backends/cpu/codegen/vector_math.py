@@ -1,14 +1,14 @@
-"""Prints a formula as vector instructions. The C library's exp and log take one lane at a time."""
+"""Emits a formula as vector instructions, with vectorised exp, log and tanh."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import factorial, inf, log, nan
 
 from ...ir.expr import Kind
-from ...ir.formula import Step
+from ...ir.formula import Instruction
 from .kernel import Argument, Arguments
 from .llvm_ir import Vector
 
-# Short enough that its product with any exponent is exact; the rest of ln 2 is added apart.
+# The high part has so few bits that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = log(2) - _LN2_HIGH
 # Adding this rounds a float to an integer, and leaves that integer in the low bits.
@@ -25,13 +25,13 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 
 def _clamp(x: Vector, lowest: float, highest: float) -> Vector:
-    """NaN stays."""
+    """Clamp `x`, letting NaN through."""
     x = x.match(lowest).where(x < lowest, x)
     return x.match(highest).where(x > highest, x)
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
-    """The integer n, and q near 0, for which e**x = 2**n * (1 + q)."""
+    """Return the integer n, and q near 0, for which e**x = 2**n * (1 + q)."""
     rounded = x.multiply_add(1 / log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
@@ -94,21 +94,26 @@ _SHIFTS = {"shift_left": "shl", "shift_right": "lshr"}
 
 
 def evaluate(
-    steps: Sequence[Step], arguments: Arguments, lanes: int, read: Callable[..., Vector]
+    instructions: Sequence[Instruction],
+    arguments: Arguments,
+    lanes: int,
+    read: Callable[..., Vector],
 ) -> list[Vector]:
-    """The value of each step. `read(step, *values)` gives those that come from operands."""
+    """Return each instruction's value. `read(instruction, *values)` loads from operands."""
     values: list[Vector] = []
-    for step in steps:
-        inputs = [values[number] for number in step.arguments]
-        if step.function == "constant":
-            bits = arguments[f"constant{step.literal}"].splat(lanes)
-            values.append(bits.convert("bitcast", "float") if step.kind is Kind.REAL else bits)
-        elif step.function in _SHIFTS:
-            values.append(inputs[0].binary(_SHIFTS[step.function], step.literal))
-        elif step.function in _FUNCTIONS:
-            values.append(_FUNCTIONS[step.function](*inputs))
+    for instruction in instructions:
+        inputs = [values[number] for number in instruction.arguments]
+        if instruction.function == "constant":
+            bits = arguments[f"constant{instruction.literal}"].splat(lanes)
+            values.append(
+                bits.convert("bitcast", "float") if instruction.kind is Kind.REAL else bits
+            )
+        elif instruction.function in _SHIFTS:
+            values.append(inputs[0].binary(_SHIFTS[instruction.function], instruction.literal))
+        elif instruction.function in _FUNCTIONS:
+            values.append(_FUNCTIONS[instruction.function](*inputs))
         else:
-            values.append(read(step, *inputs))
+            values.append(read(instruction, *inputs))
     return values
 
 

@@ -1,4 +1,4 @@
-"""Convolution with one channel to a group, and its gradients. Vectors run across the channels.
+"""Depthwise convolution and its gradients, vectorised across the channels.
 
 A table for each axis says which coordinate of the source each tap meets. So stride, dilation,
 padding and direction are not part of a kernel, and no input is copied.
@@ -20,9 +20,9 @@ from ...ir.sizes import larger
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, Table, round_up
 from ..codegen.llvm_ir import Bit, Function, Int, Pointer
-from ..codegen.loop_nest import Axis, LoopNest, walking
+from ..codegen.loop_nest import Axis, LoopNest, iterate_nest
 from ..machine import Machine
-from .epilogues import EpilogueSpec, channel_vectors, finish_of
+from .epilogues import EpilogueSpec, channel_vectors, lower_epilogue
 from .maps import assign
 from .reductions import sum_partials
 
@@ -33,7 +33,7 @@ _GRADIENT_TASKS = 32
 _Met = Callable[[Window, int], NDArray[np.int64]]
 
 
-def suits(weights: Tensor, geometry: ConvGeometry) -> bool:
+def is_applicable(weights: Tensor, geometry: ConvGeometry) -> bool:
     one_each = weights.shape[:2] == (geometry.groups, 1)
     return one_each and geometry.groups > 1 and geometry.window.taps <= _MAX_TAPS
 
@@ -44,28 +44,28 @@ class _Gathering(Kernel):
     lanes: int
 
     @contextmanager
-    def pixels(self, code: Function, given: Arguments) -> Iterator[tuple[Int, list[Pointer]]]:
-        """Yields each pixel of this task, and for each tap the source's pixel or else zeros."""
+    def pixels(self, code: Function, args: Arguments) -> Iterator[tuple[Int, list[Pointer]]]:
+        """Yield each pixel of this task, and for each tap a pointer to its source or to zeros."""
         last = len(self.kernel) - 1
-        with walking(code, given, _counters(last)) as at:
-            line = [(given.pointer("source") + at["image"], Bit(code, "true"))]
+        with iterate_nest(code, args, _counters(last)) as at:
+            line = [(args.pointer("source") + at["image"], Bit(code, "true"))]
             for axis in range(last):
-                line = self._spread(given, line, axis, at[f"axis{axis}"])
-            with code.loop(0, given["width"]) as x:
-                taps = self._spread(given, line, last, x)
-                yield at["pixel"] + x, [ok.select(tap, given.pointer("zeros")) for tap, ok in taps]
+                line = self._spread(args, line, axis, at[f"axis{axis}"])
+            with code.loop(0, args["width"]) as x:
+                taps = self._spread(args, line, last, x)
+                yield at["pixel"] + x, [ok.select(tap, args.pointer("zeros")) for tap, ok in taps]
 
     def _spread(
-        self, given: Arguments, taps: Sequence[tuple[Pointer, Bit]], axis: int, coordinate: Int
+        self, args: Arguments, taps: Sequence[tuple[Pointer, Bit]], axis: int, coordinate: Int
     ) -> list[tuple[Pointer, Bit]]:
-        row = given.pointer(f"offsets{axis}", "i64") + coordinate * self.kernel[axis]
+        row = args.pointer(f"offsets{axis}", "i64") + coordinate * self.kernel[axis]
         offsets = [row[tap] for tap in range(self.kernel[axis])]
         return [(start + step, inside & (step >= 0)) for start, inside in taps for step in offsets]
 
 
 @dataclass(frozen=True)
 class DepthwiseKernel(_Gathering):
-    finish: EpilogueSpec
+    epilogue_spec: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         channels, lanes = arguments["channels"], self.lanes
@@ -77,13 +77,13 @@ class DepthwiseKernel(_Gathering):
             for tap in taps:
                 total = (tap + channel).load(lanes).multiply_add(weights.load(lanes), total)
                 weights = (weights + arguments["tap_step"]).opaque()
-            place = arguments.pointer("target") + pixel * channels + channel
-            place.store(self.finish.apply(arguments, total, pixel, channel))
+            address = arguments.pointer("target") + pixel * channels + channel
+            address.store(self.epilogue_spec.apply(arguments, total, pixel, channel))
 
 
 @dataclass(frozen=True)
 class DepthwiseWeightsKernel(_Gathering):
-    """Each task sums in its scratch, where a vector that overlaps has a place of its own."""
+    """Sums the weight gradient in each task's scratch, where the last vector does not overlap."""
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         channels, lanes, count = arguments["channels"], self.lanes, prod(self.kernel)
@@ -103,8 +103,8 @@ class DepthwiseWeightsKernel(_Gathering):
                 total.store((tap + channel).load(lanes).multiply_add(dy, total.load(lanes)))
         with vectors() as (channel, sums):
             for number, total in enumerate(sums):
-                place = arguments.pointer("partials") + (code.task * count + number) * channels
-                (place + channel).store(total.load(lanes))
+                address = arguments.pointer("partials") + (code.task * count + number) * channels
+                (address + channel).store(total.load(lanes))
 
 
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
@@ -117,15 +117,15 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     if op.x is not None and op.weight_gradient is not None:
         channels, lanes = op.x.shape[1], machine.lanes_for(op.x.shape[1])
         lines = op.dy.size // (channels * op.dy.shape[-1])
-        walk, arguments = _gathering(
+        nest, arguments = _gathering(
             op.dy, op.x, _tables(_inputs_met, window, op.x), divide_up(lines, _GRADIENT_TASKS)
         )
-        shape = (walk.tasks, channels, *window.kernel)
+        shape = (nest.tasks, channels, *window.kernel)
         partials = Tensor.dense(shape, order=(0, *range(2, len(shape)), 1))
         arguments |= {"dy": op.dy, "partials": partials}
         kernel = DepthwiseWeightsKernel(window.kernel, lanes)
         scratch = window.taps * round_up(channels, lanes)
-        launches.append(Launch(kernel, arguments, walk.tasks, ["partials"], scratch))
+        launches.append(Launch(kernel, arguments, nest.tasks, ["partials"], scratch))
         launches += sum_partials(op.weight_gradient[:, 0], partials)
     if op.target is not None:
         tables = _tables(_outputs_met, window, op.dy)
@@ -142,14 +142,14 @@ def _weighted_sum(
     machine: Machine,
 ) -> list[Launch]:
     channels, _, *kernel = weights.shape
-    # Taps that lay a power of two apart would fight over one set of the cache.
+    # Taps that are a power of two apart would conflict in one cache set.
     step = round_up(channels, 32) + 16
     packed = Tensor.dense((step, *kernel), order=(*range(1, len(kernel) + 1), 0))[:channels]
-    walk, arguments = _gathering(target, source, tables, 1)
-    finish, epilogue_arguments = finish_of(epilogue)
+    nest, arguments = _gathering(target, source, tables, 1)
+    epilogue_spec, epilogue_arguments = lower_epilogue(epilogue)
     arguments |= {**epilogue_arguments, "target": target, "weights": packed, "tap_step": step}
-    summing = DepthwiseKernel(tuple(kernel), machine.lanes_for(channels), finish)
-    return [assign(packed, weights[:, 0]), Launch(summing, arguments, walk.tasks, ["target"])]
+    summing = DepthwiseKernel(tuple(kernel), machine.lanes_for(channels), epilogue_spec)
+    return [assign(packed, weights[:, 0]), Launch(summing, arguments, nest.tasks, ["target"])]
 
 
 def _gathering(
@@ -161,16 +161,16 @@ def _gathering(
         Axis(size, {name: source.strides[0] if n == 0 else 1, "pixel": prod(sizes[n:]) * width})
         for n, (name, size) in enumerate(zip(counters, [batch, *sizes], strict=False))
     ]
-    walk = LoopNest(lines, larger(least_lines, _TASK_ELEMENTS // (width * channels)))
+    nest = LoopNest(lines, larger(least_lines, _TASK_ELEMENTS // (width * channels)))
     arguments: dict[str, Argument] = {
-        **walk.arguments(counters),
+        **nest.arguments(counters),
         **{f"offsets{a}": table for a, table in enumerate(tables)},
         "source": source,
         "zeros": np.zeros(channels, np.float32),
         "channels": channels,
         "width": width,
     }
-    return walk, arguments
+    return nest, arguments
 
 
 def _counters(outer_axes: int) -> list[str]:
@@ -178,14 +178,14 @@ def _counters(outer_axes: int) -> list[str]:
 
 
 def _inputs_met(window: Window, axis: int) -> NDArray[np.int64]:
-    """The input that each (output, tap) meets on one axis, or -1 where that is padding."""
+    """Return the input that each (output, tap) reads on one axis, or -1 for padding."""
     starts = np.arange(window.output[axis], dtype=np.int64) * window.stride[axis] - window.pad[axis]
-    places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-    return np.where((places >= 0) & (places < window.input[axis]), places, -1)
+    positions = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
+    return np.where((positions >= 0) & (positions < window.input[axis]), positions, -1)
 
 
 def _outputs_met(window: Window, axis: int) -> NDArray[np.int64]:
-    """The inverse: the output that each (input, tap) goes into, or -1."""
+    """Return the output that each (input, tap) contributes to, or -1."""
     forward = _inputs_met(window, axis)
     outputs, taps = np.nonzero(forward >= 0)
     table = np.full((window.input[axis], forward.shape[1]), -1, np.int64)

@@ -1,6 +1,6 @@
-"""Convolution as a plain sum of products: any rank, stride, dilation and groups.
+"""Direct convolution as an implicit GEMM, for any rank, stride, dilation and groups.
 
-Nothing here is a kernel. It only describes the loops, as strided views, to the contraction.
+This module has no kernel. It describes the loops, as strided views, to the contraction kernel.
 """
 
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ from ..codegen.kernel import TASKS, Launch, even_block
 from ..codegen.loop_nest import ONCE, Axis, merged
 from ..machine import Machine
 from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
-from .epilogues import finish_apart
+from .epilogues import epilogue_as_map
 from .maps import assign
 from .reductions import sum_partials
 
-# In floats: what stays in a core's second-level cache beside the rest, and in its first.
+# How many floats can stay in a core's L2 cache beside other data, and in its L1 cache.
 _CACHED = 1 << 16
 _CLOSE = 1 << 12
 _ROW_BLOCK, _DEEP = 96, 256
@@ -33,7 +33,7 @@ _WORTH_SHARING = 1 << 17
 
 @dataclass(frozen=True)
 class _Patches:
-    """`view` is (batch, channels, *outputs, *taps), of an input that has its zeros around it."""
+    """The patches of a zero-padded input, as a `view` of (batch, channels, *outputs, *taps)."""
 
     view: Tensor
     groups: int
@@ -58,7 +58,7 @@ class _Patches:
         return self.view.shape[2 + self.rank :]
 
     def pixel_axes(self, name: str, y: Tensor) -> list[Axis]:
-        """The loops over batch and outputs, which move "a" here and `name` in `y`."""
+        """Return the loops over batch and outputs, which move "a" here and `name` in `y`."""
         axes = [
             Axis(
                 y.shape[a],
@@ -74,7 +74,7 @@ class _Patches:
         return merged(axes) or [ONCE]
 
     def filter_axes(self, name: str, width: int) -> list[Axis]:
-        """The loops over taps and channels, which move `name` in (*taps, channels, width)."""
+        """Return the loops over taps and channels. They move `name` in (*taps, channels, width)."""
         axes = [Axis(self.channels, {"a": 1, name: width})]
         for a in reversed(range(2 + self.rank, self.view.rank)):
             step = axes[0].extent * axes[0][name]
@@ -99,14 +99,14 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
 
 
 def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
-    """A product as a 1x1 convolution, which packs the right side. The left must be row-major."""
+    """Lower a matmul as a 1x1 convolution, which packs the right side. The left is row-major."""
     x = op.left[:, :, None, None]
     weights = op.right.transpose()[None, :, :, None]
     return _correlate(op.target[:, :, None], _Patches(x, 1), weights, op.epilogue, machine)
 
 
 def _by_group(weights: Tensor, groups: int) -> Tensor:
-    """(groups, outputs, channels, *taps)"""
+    """View the weights as (groups, outputs, channels, *taps)."""
     outputs = weights.shape[0] // groups
     strides = (outputs * weights.strides[0], *weights.strides)
     return weights.view((groups, outputs, *weights.shape[1:]), strides)
@@ -118,7 +118,7 @@ def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[La
 
 
 def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, list[Launch]]:
-    """At least `sizes` elements on each spatial axis: `before` zeros, then `x`, then zeros."""
+    """Pad each spatial axis with `before` zeros in front, and behind up to at least `sizes`."""
     shape = [
         larger(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)
     ]
@@ -138,13 +138,13 @@ def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Ten
 def _correlate(
     y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None, machine: Machine
 ) -> list[Launch]:
-    """`weights` is any view (groups, outputs, channels, *taps)."""
+    """Lower a correlation. `weights` is any view of shape (groups, outputs, channels, *taps)."""
     groups, outputs = weights.shape[:2]
     if groups > 1 and epilogue is not None:
-        return _correlate(y, patches, weights, None, machine) + finish_apart(epilogue, y, y)
+        return _correlate(y, patches, weights, None, machine) + epilogue_as_map(epilogue, y, y)
 
-    # Large weights go in blocks, each of which stays in cache while all images pass by. Deep ones
-    # come from the second cache for each tile, and so are cut further, into what a tile reads.
+    # Large weights are cut into blocks, each of which stays in cache for all images. Deep weights
+    # come from L2 for each tile, so they are cut further, into the panels that a tile reads.
     depth = prod(weights.shape[2:])
     block = column_block(outputs, _CACHED // depth, machine)
     if y.size * depth > _WORTH_SHARING:
@@ -173,14 +173,14 @@ def _correlate(
         rows=Blocked(row.extent, height),
         columns=Blocked(outputs, width),
         depth=Blocked(step.extent, step.extent),
-        streams=not taps,
+        rows_follow=not taps,
         epilogue=epilogue,
     )
     return [*packing, contraction.launch(machine)]
 
 
 def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
-    """The weights as (groups, panels, width, channels, *taps), with `width` fastest in memory."""
+    """Pack the weights as (groups, panels, width, channels, *taps), with `width` fastest."""
     groups, outputs, *filter_shape = weights.shape
     shape = (groups, divide_up(outputs, width), width, *filter_shape)
     packed = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
@@ -194,7 +194,7 @@ def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:
-    """A convolution of `dy` with the flipped weights, for each residue of the stride."""
+    """Convolve `dy` with the flipped weights, once for each residue of the stride."""
     window, groups = op.geometry.window, op.geometry.groups
     spatial = range(window.rank)
     last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
@@ -221,11 +221,11 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
         )
         source = dy[:, :, *(slice(before[a] + starts[a][1], None) for a in spatial)]
         launches += _correlate(part, _Patches.of(source, dense, groups), flipped, fused, machine)
-    return launches + ([] if fused else finish_apart(op.epilogue, dx, dx))
+    return launches + ([] if fused else epilogue_as_map(op.epilogue, dx, dx))
 
 
 def _first_outputs(window: Window, axis: int) -> dict[int, tuple[int, int]]:
-    """For each residue of the stride that some tap meets: the last such tap, and its output."""
+    """Map each residue of the stride that a tap meets to its last tap and that tap's output."""
     firsts = {}
     for tap in range(window.kernel[axis]):
         turns, residue = divmod(tap * window.dilation[axis] - window.pad[axis], window.stride[axis])
@@ -268,11 +268,11 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
     # If that makes too few tasks, parts of the batch supply more.
     is_small = dw.size <= _CLOSE * 4
     tasks = 1 if is_small else prod(axis.extent for axis in parts)
-    share = divide_up(first.extent, divide_up(TASKS, tasks))
-    slots = first.blocks(share, c=dw.size)
+    per_slot = divide_up(first.extent, divide_up(TASKS, tasks))
+    slots = first.blocks(per_slot, c=dw.size)
     rounds = [
         Axis(axis.extent, {**axis.strides, "round": 1})
-        for axis in (Axis(share, first.strides), *rest)
+        for axis in (Axis(per_slot, first.strides), *rest)
     ]
     shape = (slots.extent, groups, outputs, *dw.shape[1:])
     partials = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...ir.expr import Expr
-from ...ir.formula import Step, substitute
+from ...ir.formula import Instruction, substitute
 from ...ir.ops import Epilogue
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Launch
@@ -21,22 +21,26 @@ from .maps import assign
 
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """The part of a kernel's key that stands for its epilogue. With no steps it changes nothing."""
+    """The part of a kernel's key that describes its epilogue. An empty one is the identity."""
 
-    steps: tuple[Step, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
     by_channel: tuple[bool, ...] = ()  # for each operand, whether it differs between channels
 
     def apply(self, arguments: Arguments, result: Vector, pixel: Index, channel: Index) -> Vector:
-        def read(step: Step) -> Vector:
-            if step.function == "result":
+        def read(instruction: Instruction) -> Vector:
+            if instruction.function == "result":
                 return result
-            name = f"epilogue{step.literal}"
+            name = f"epilogue{instruction.literal}"
             start = arguments.pointer(name) + arguments[f"{name}_pixel"] * pixel
-            if self.by_channel[step.literal]:
+            if self.by_channel[instruction.literal]:
                 return (start + channel).load(result.lanes)
             return start.broadcast(result.lanes)
 
-        return evaluate(self.steps, arguments, result.lanes, read)[-1] if self.steps else result
+        return (
+            evaluate(self.instructions, arguments, result.lanes, read)[-1]
+            if self.instructions
+            else result
+        )
 
     def apply_in_place(
         self,
@@ -46,17 +50,17 @@ class EpilogueSpec:
         channels: tuple[Index, Int],
         lanes: int,
     ) -> None:
-        """For the range `channels` of one pixel, whose channel 0 is at `start`."""
+        """Apply the epilogue to a range of channels of one pixel, whose channel 0 is at `start`."""
         first, last = channels[0], channels[1] - lanes
-        # The overlapping vector is read first and written last, so nothing is finished twice.
+        # The overlapping vector is read first and written last, so no element is processed twice.
         tail = self.apply(arguments, (start + last).load(lanes), pixel, last)
         with start.code.loop(first, last, lanes) as channel:
-            place = start + channel
-            place.store(self.apply(arguments, place.load(lanes), pixel, channel))
+            address = start + channel
+            address.store(self.apply(arguments, address.load(lanes), pixel, channel))
         (start + last).store(tail)
 
 
-def finish_of(epilogue: Epilogue | None) -> tuple[EpilogueSpec, Mapping[str, Argument]]:
+def lower_epilogue(epilogue: Epilogue | None) -> tuple[EpilogueSpec, Mapping[str, Argument]]:
     if epilogue is None:
         return EpilogueSpec(), {}
     arguments = dict(constant_arguments(epilogue.formula.constants))
@@ -66,11 +70,11 @@ def finish_of(epilogue: Epilogue | None) -> tuple[EpilogueSpec, Mapping[str, Arg
         assert rows is not None
         arguments |= {f"epilogue{number}": rows, f"epilogue{number}_pixel": rows.strides[0]}
         by_channel.append(rows.strides[1] != 0)
-    return EpilogueSpec(epilogue.formula.steps, tuple(by_channel)), arguments
+    return EpilogueSpec(epilogue.formula.instructions, tuple(by_channel)), arguments
 
 
-def finish_apart(epilogue: Epilogue | None, result: Expr, target: Tensor) -> list[Launch]:
-    """The epilogue as a map from `result` to `target`, for kernels that cannot apply it."""
+def epilogue_as_map(epilogue: Epilogue | None, result: Expr, target: Tensor) -> list[Launch]:
+    """Apply the epilogue as a separate map, for kernels that cannot fuse it."""
     if epilogue is None:
         return [] if result == target else [assign(target, result)]
     (value,) = substitute(
@@ -81,6 +85,6 @@ def finish_apart(epilogue: Epilogue | None, result: Expr, target: Tensor) -> lis
 
 @contextmanager
 def channel_vectors(channels: Int, lanes: int) -> Iterator[Int]:
-    """Yields the first channel of each vector. There must be at least `lanes` channels."""
+    """Yield the first channel of each vector. There must be at least `lanes` channels."""
     with channels.code.loop(0, channels, lanes) as channel:
         yield channel.at_most(channels - lanes)

@@ -1,4 +1,4 @@
-"""The micro-kernel under convolution, Winograd's products and matmul.
+"""The GEMM micro-kernel under direct convolution, Winograd convolution and matmul.
 
     C[m, n] (+)= the sum over `pairs` and over k < depth of A[pair + m, k] * B[pair + k, n]
 
@@ -16,12 +16,12 @@ from ..machine import Machine
 # More rows would run out of address registers.
 _MAX_ROWS = 8
 _LINE = 16  # floats
-STREAM_WORDS = 5
+PREFETCH_WORDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product:
-    """The arguments of one call. There must be at least a vector of columns."""
+class GemmCall:
+    """The arguments of one call of the micro-kernel. The columns must fill at least one vector."""
 
     a: Pointer
     b: Pointer
@@ -36,10 +36,10 @@ class Product:
     accumulate: Index = 0
     pairs: Index = 1
     offsets: Pointer | None = None  # (A, B) for each pair
-    # Each is an address, a length, a step, a count of steps and a pace. Every tile takes that many
-    # steps, while any are left, and prefetches the length at each. It prefetches its part of C too.
-    streams: Pointer | None = None
-    stream_count: Index = 0
+    # A table of ranges to prefetch, each (address, length, stride, count, pace). Every tile
+    # prefetches `pace` more of the `count` ranges, and its own part of C.
+    prefetches: Pointer | None = None
+    prefetch_count: Index = 0
 
     def call(self, gemm: Pointer) -> None:
         code = gemm.code
@@ -52,9 +52,9 @@ class Product:
         code.call(gemm, block, 0, code.scratch)
 
 
-# The tiles find their place in the same block, after the caller's arguments.
-_PLACE = ("row", "column", "last_vector")
-_NAMES = (*(entry.name for entry in fields(Product)), *_PLACE)
+# The tiles read their position from the same argument block, after the caller's arguments.
+_POSITION = ("row", "column", "last_vector")
+_NAMES = (*(entry.name for entry in fields(GemmCall)), *_POSITION)
 
 
 def panel_vectors(machine: Machine) -> int:
@@ -101,47 +101,47 @@ class Gemm(Kernel):
             row.value += height * count
             again.value = row.value < rows
 
-    def _prefetch(self, code: Function, given: Arguments) -> None:
-        with code.loop(0, given["stream_count"]) as number:
-            stream = given.pointer("streams", "i64") + number * STREAM_WORDS
-            with code.loop(0, stream[4].at_most(stream[3])):
-                start = stream[0].as_pointer()
-                stream[0], stream[3] = start + stream[2], stream[3] - 1
-                with code.loop(0, stream[1], _LINE) as offset:
+    def _prefetch(self, code: Function, args: Arguments) -> None:
+        with code.loop(0, args["prefetch_count"]) as number:
+            entry = args.pointer("prefetches", "i64") + number * PREFETCH_WORDS
+            with code.loop(0, entry[4].at_most(entry[3])):
+                start = entry[0].as_pointer()
+                entry[0], entry[3] = start + entry[2], entry[3] - 1
+                with code.loop(0, entry[1], _LINE) as offset:
                     (start + offset).prefetch()
 
     def _tile(self, caller: Function, height: int, vectors: int) -> Function:
-        """A function that computes `task` tiles, one below the other, in registers."""
+        """Return a function that computes `task` register tiles, one below the other."""
         code = caller.module.add_function()
-        given = Arguments(code, _NAMES)
+        args = Arguments(code, _NAMES)
         starts: list[Index] = [vector * self.lanes for vector in range(vectors - 1)]
-        starts.append(given["last_vector"])
-        with code.loop(given["row"], given["row"] + code.task * height, height) as row:
-            corner = given.pointer("c") + row * given["c_row"] + given["column"]
-            places = [
-                corner + given["c_row"] * m + start for m in range(height) for start in starts
+        starts.append(args["last_vector"])
+        with code.loop(args["row"], args["row"] + code.task * height, height) as row:
+            corner = args.pointer("c") + row * args["c_row"] + args["column"]
+            addresses = [
+                corner + args["c_row"] * m + start for m in range(height) for start in starts
             ]
-            with code.when(given["stream_count"] > 0):
-                self._prefetch(code, given)
-                for place in places:
-                    place.prefetch()
-            sums = [Variable(code.constant(0, self.lanes)) for _ in places]
-            with code.when(given["accumulate"] > 0):
-                for total, place in zip(sums, places, strict=True):
-                    total.value = place.load(self.lanes)
-            with code.loop(0, given["pairs"]) as pair:
-                offsets = given.pointer("offsets", "i64") + pair * 2
-                a = Variable(given.pointer("a") + row * given["a_row"] + offsets[0])
-                b = Variable(given.pointer("b") + given["column"] + offsets[1])
-                with code.loop(0, given["depth"]):
+            with code.when(args["prefetch_count"] > 0):
+                self._prefetch(code, args)
+                for address in addresses:
+                    address.prefetch()
+            sums = [Variable(code.constant(0, self.lanes)) for _ in addresses]
+            with code.when(args["accumulate"] > 0):
+                for total, address in zip(sums, addresses, strict=True):
+                    total.value = address.load(self.lanes)
+            with code.loop(0, args["pairs"]) as pair:
+                offsets = args.pointer("offsets", "i64") + pair * 2
+                a = Variable(args.pointer("a") + row * args["a_row"] + offsets[0])
+                b = Variable(args.pointer("b") + args["column"] + offsets[1])
+                with code.loop(0, args["depth"]):
                     b_row = [(b.value + start).load(self.lanes) for start in starts]
                     for m in range(height):
-                        scalar = (a.value + given["a_row"] * m).broadcast(self.lanes)
+                        scalar = (a.value + args["a_row"] * m).broadcast(self.lanes)
                         for total, vector in zip(sums[m * vectors :], b_row, strict=False):
                             total.value = scalar.multiply_add(vector, total.value)
-                    # Left to itself, LLVM would step a pointer for each row.
-                    a.value = (a.value + given["a_step"]).opaque()
-                    b.value += given["b_step"]
-            for total, place in zip(sums, places, strict=True):
-                place.store(total.value)
+                    # Without the barrier, LLVM would increment a separate pointer for each row.
+                    a.value = (a.value + args["a_step"]).opaque()
+                    b.value += args["b_step"]
+            for total, address in zip(sums, addresses, strict=True):
+                address.store(total.value)
         return code

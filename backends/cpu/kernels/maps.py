@@ -53,7 +53,7 @@ def lower_map(op: Map) -> Launch:
     rows = axes.pop() if axes else ONCE
 
     transposes = any(abs(columns[name]) >= 16 for name in strided)
-    # A long formula is worth sharing out even over a small tensor, as in one step of an LSTM.
+    # A long formula is worth parallelising even over a small tensor, as in one step of an LSTM.
     block = smaller(_BLOCK, larger(op.targets[0].size // TASKS, max(least_task(op.formula), 16)))
     column_block = even_block(columns.extent, _STRIDED_COLUMNS if transposes else block, 16)
     row_block = even_block(rows.extent, larger(4, block // smaller(columns.extent, column_block)))
@@ -62,6 +62,6 @@ def lower_map(op: Map) -> Launch:
         rows.blocks(row_block, row=row_block),
         columns.blocks(column_block, column=column_block),
     ]
-    kernel = MapKernel(op.formula.steps, op.formula.outputs, accesses)
+    kernel = MapKernel(op.formula.instructions, op.formula.outputs, accesses)
     tiling = Tiling(outer, rows, columns, row_block, column_block)
     return launch_blocks(kernel, op.formula, tensors, tiling)

@@ -10,7 +10,7 @@ from ..machine import Machine
 from . import sparse_matmul
 from .contraction import Blocked, Contraction, column_block, packed_blocks
 from .conv_direct import lower_rows
-from .epilogues import finish_apart
+from .epilogues import epilogue_as_map
 from .maps import assign
 
 _DEPTH_BLOCK = 256
@@ -28,21 +28,22 @@ def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
         return lower_rows(op, machine)
     if op.right.strides[1] == 1:
         operands = op.target, op.left, op.right, op.epilogue, machine
-        launches, switch = sparse_matmul.beside(*operands)
-        return [*launches, replace(_product(*operands), switch=switch).launch(machine)]
-    # InnerProduct's weights lie the wrong way round for vectors. Its activations are far smaller,
-    # so turn those, and compute the transpose. Their padding yields columns that nothing reads.
+        launches, switch = sparse_matmul.try_sparse(*operands)
+        return [*launches, replace(_gemm(*operands), switch=switch).launch(machine)]
+    # InnerProduct's weights are transposed, so they cannot be loaded as vectors. The activations
+    # are far smaller, so transpose those and compute the transposed result. Their padding is never
+    # read.
     (rows, depth), columns = op.left.shape, op.right.shape[1]
     padded = round_up(rows, machine.lanes)
     left, result = Tensor.dense((depth, padded)), Tensor.dense((columns, padded))
     return [
         assign(left[:, :rows].transpose(), op.left),
-        _product(result, op.right.transpose(), left, None, machine).launch(machine),
-        *finish_apart(op.epilogue, result[:, :rows].transpose(), op.target),
+        _gemm(result, op.right.transpose(), left, None, machine).launch(machine),
+        *epilogue_as_map(op.epilogue, result[:, :rows].transpose(), op.target),
     ]
 
 
-def _product(
+def _gemm(
     c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue | None, machine: Machine
 ) -> Contraction:
     row = Axis(a.shape[0], {"a": a.strides[0], "c": c.strides[0], "pixel": 1, "row": 1})

@@ -19,9 +19,9 @@ from ...ir.sizes import larger
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block
 from ..codegen.llvm_ir import Function, Int, Variable, Vector
-from ..codegen.loop_nest import Axis, LoopNest, walking
+from ..codegen.loop_nest import Axis, LoopNest, iterate_nest
 from ..machine import Machine
-from .epilogues import EpilogueSpec, finish_of
+from .epilogues import EpilogueSpec, lower_epilogue
 
 # Vectors of channels that share the loops over one box.
 _MAX_VECTORS = 4
@@ -44,12 +44,12 @@ class PoolKernel(Kernel):
     rank: int
     lanes: int
     vectors: int
-    finish: EpilogueSpec
+    epilogue_spec: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         count, last = arguments["channels"], self.rank - 1
         with (
-            walking(code, arguments, _counters(self.rank)) as at,
+            iterate_nest(code, arguments, _counters(self.rank)) as at,
             code.loop(0, arguments[f"target{last}"]) as x,
         ):
             coordinates = [*(at[f"axis{a}"] for a in range(last)), x]
@@ -62,67 +62,71 @@ class PoolKernel(Kernel):
                 is_sum = self.backward or self.method is Pooling.AVERAGE
                 results = (self._sum if is_sum else self._max)(code, arguments, target, channels)
                 for channel, result in zip(channels, results, strict=True):
-                    place = arguments.pointer("target") + target.in_batch * count + channel
-                    place.store(self.finish.apply(arguments, result, target.in_batch, channel))
+                    address = arguments.pointer("target") + target.in_batch * count + channel
+                    address.store(
+                        self.epilogue_spec.apply(arguments, result, target.in_batch, channel)
+                    )
 
     def _max(
-        self, code: Function, given: Arguments, target: _Pixel, channels: Sequence[Int]
+        self, code: Function, args: Arguments, target: _Pixel, channels: Sequence[Int]
     ) -> list[Vector]:
         lowest = code.constant(float(np.finfo(np.float32).min), self.lanes)
         best = [Variable(lowest) for _ in channels]
         argmax_indices = [Variable(code.constant(-1, self.lanes, "i32")) for _ in channels]
-        with self._box(code, given, target) as source:
-            start = given.pointer("source") + source.in_batch * given["channels"]
-            for channel, largest, winner in zip(channels, best, argmax_indices, strict=True):
+        with self._box(code, args, target) as source:
+            start = args.pointer("source") + source.in_batch * args["channels"]
+            for channel, largest, argmax in zip(channels, best, argmax_indices, strict=True):
                 value = (start + channel).load(self.lanes)
                 wins = value > largest.value
-                winner.value = source.in_plane.splat(self.lanes).where(wins, winner.value)
+                argmax.value = source.in_plane.splat(self.lanes).where(wins, argmax.value)
                 largest.value = value.where(wins, largest.value)
         if self.has_argmax:
-            start = given.pointer("winners", "i32") + target.in_batch * given["channels"]
-            for channel, winner in zip(channels, argmax_indices, strict=True):
-                (start + channel).store(winner.value)
+            start = args.pointer("argmax_indices", "i32") + target.in_batch * args["channels"]
+            for channel, argmax in zip(channels, argmax_indices, strict=True):
+                (start + channel).store(argmax.value)
         return [largest.value for largest in best]
 
     def _sum(
-        self, code: Function, given: Arguments, target: _Pixel, channels: Sequence[Int]
+        self, code: Function, args: Arguments, target: _Pixel, channels: Sequence[Int]
     ) -> list[Vector]:
         totals = [Variable(code.constant(0, self.lanes)) for _ in channels]
-        with self._box(code, given, target) as source:
-            offset = source.in_batch * given["channels"]
+        with self._box(code, args, target) as source:
+            offset = source.in_batch * args["channels"]
             for channel, total in zip(channels, totals, strict=True):
-                value = (given.pointer("source") + offset + channel).load(self.lanes)
+                value = (args.pointer("source") + offset + channel).load(self.lanes)
                 if self.method is Pooling.MAX:
-                    winner = (given.pointer("winners", "i32") + offset + channel).load(self.lanes)
-                    total.value += value.where(winner.equals(target.in_plane.splat(self.lanes)), 0)
+                    argmax = (args.pointer("argmax_indices", "i32") + offset + channel).load(
+                        self.lanes
+                    )
+                    total.value += value.where(argmax.equals(target.in_plane.splat(self.lanes)), 0)
                 elif self.backward:
-                    total.value = value.multiply_add(self._share(given, source), total.value)
+                    total.value = value.multiply_add(self._inverse_area(args, source), total.value)
                 else:
                     total.value += value
         if self.backward:
             return [total.value for total in totals]
-        return [total.value * self._share(given, target) for total in totals]
+        return [total.value * self._inverse_area(args, target) for total in totals]
 
-    def _share(self, given: Arguments, output: _Pixel) -> Vector:
-        return (given.pointer("shares") + output.in_plane).broadcast(self.lanes)
+    def _inverse_area(self, args: Arguments, output: _Pixel) -> Vector:
+        return (args.pointer("inverse_areas") + output.in_plane).broadcast(self.lanes)
 
     @contextmanager
-    def _box(self, code: Function, given: Arguments, target: _Pixel) -> Iterator[_Pixel]:
+    def _box(self, code: Function, args: Arguments, target: _Pixel) -> Iterator[_Pixel]:
         ranges = [
-            given.pointer(f"ranges{axis}", "i64") + coordinate * 2
+            args.pointer(f"ranges{axis}", "i64") + coordinate * 2
             for axis, coordinate in enumerate(target.coordinates)
         ]
         bounds = [(entry[0], entry[1]) for entry in ranges]
         with ExitStack() as loops:
             coordinates = [loops.enter_context(code.loop(*pair)) for pair in bounds]
-            yield _pixel(given, "source", target.image, coordinates)
+            yield _pixel(args, "source", target.image, coordinates)
 
 
-def _pixel(given: Arguments, name: str, image: Int, coordinates: Sequence[Int]) -> _Pixel:
+def _pixel(args: Arguments, name: str, image: Int, coordinates: Sequence[Int]) -> _Pixel:
     in_plane = coordinates[0]
     for axis, coordinate in enumerate(coordinates[1:], 1):
-        in_plane = in_plane * given[f"{name}{axis}"] + coordinate
-    return _Pixel(image, coordinates, in_plane, image * given[f"{name}_area"] + in_plane)
+        in_plane = in_plane * args[f"{name}{axis}"] + coordinate
+    return _Pixel(image, coordinates, in_plane, image * args[f"{name}_area"] + in_plane)
 
 
 def _counters(rank: int) -> list[str]:
@@ -133,18 +137,18 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
     backward = isinstance(op, PoolGradient)
     source = op.dy if isinstance(op, PoolGradient) else op.x
     window, (batch, channels, *sizes) = op.window, op.target.shape
-    finish, epilogue_arguments = finish_of(op.epilogue)
+    epilogue_spec, epilogue_arguments = lower_epilogue(op.epilogue)
     lanes = machine.lanes_for(channels)
     vectors = even_block(divide_up(channels, lanes), _MAX_VECTORS)
     has_argmax = op.argmax_indices is not None
-    kernel = PoolKernel(op.method, backward, has_argmax, window.rank, lanes, vectors, finish)
+    kernel = PoolKernel(op.method, backward, has_argmax, window.rank, lanes, vectors, epilogue_spec)
 
     counters = _counters(window.rank)
     lines = [Axis(size, {name: 1}) for size, name in zip([batch, *sizes], counters, strict=False)]
     line_work = larger(source.size, op.target.size) // prod(axis.extent for axis in lines)
-    walk = LoopNest(lines, larger(1, _TASK_WORK // line_work))
+    nest = LoopNest(lines, larger(1, _TASK_WORK // line_work))
     arguments: dict[str, Argument] = {
-        **walk.arguments(counters),
+        **nest.arguments(counters),
         **epilogue_arguments,
         **_image_arguments("source", source),
         **_image_arguments("target", op.target),
@@ -152,10 +156,12 @@ def lower_pooling(op: Pool | PoolGradient, machine: Machine) -> Launch:
         "channels": channels,
     }
     if op.argmax_indices is not None:
-        arguments["winners"] = op.argmax_indices
+        arguments["argmax_indices"] = op.argmax_indices
     if op.method is Pooling.AVERAGE:
-        arguments["shares"] = partial(_shares, window)
-    return Launch(kernel, arguments, walk.tasks, ["target"] if backward else ["target", "winners"])
+        arguments["inverse_areas"] = partial(_inverse_areas, window)
+    return Launch(
+        kernel, arguments, nest.tasks, ["target"] if backward else ["target", "argmax_indices"]
+    )
 
 
 def _image_arguments(name: str, images: Tensor) -> dict[str, Argument]:
@@ -163,8 +169,8 @@ def _image_arguments(name: str, images: Tensor) -> dict[str, Argument]:
     return {name: images, f"{name}_area": prod(images.shape[2:]), **sizes}
 
 
-def _shares(window: Window) -> NDArray[np.float32]:
-    """For each output, one over the divisor of its average."""
+def _inverse_areas(window: Window) -> NDArray[np.float32]:
+    """Return the reciprocal of the divisor of each output's average."""
     divisors = np.ones((), np.float32)
     for axis in range(window.rank):
         divisors = np.multiply.outer(divisors, np.array(window.divisors(axis), np.float32))
@@ -173,7 +179,7 @@ def _shares(window: Window) -> NDArray[np.float32]:
 
 
 def _ranges(window: Window, axis: int, backward: bool) -> NDArray[np.int64]:
-    """Start and stop: of the inputs under each output, or of the outputs over each input."""
+    """Return (start, stop) of the inputs under each output, or of the outputs over each input."""
     starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad[axis]
     stops = starts + window.kernel[axis]
     if backward:

@@ -26,7 +26,7 @@ from ..codegen.loop_nest import ONCE, Axis, axes_of
 from ..machine import Machine
 
 _TARGET = "target0"
-_FEWEST_ROWS, _MAX_ROWS = 32, 256
+_MIN_ROWS, _MAX_ROWS = 32, 256
 _BLOCK = 4096
 
 
@@ -47,10 +47,10 @@ class ReduceKernel(BlockKernel):
         widths = [width] if is_strided else [(4 if count <= 2 else 2) * width, width]
         for start, stop, lanes in block.spans(*widths):
             with code.loop(start, stop, lanes) as column:
-                totals = [Variable(self._nothing(code, lanes)) for _ in self.outputs]
+                totals = [Variable(self._identity(code, lanes)) for _ in self.outputs]
                 best_row = Variable(code.constant(0, lanes, "i32"))
                 with code.loop(0, block.rows) as row:
-                    if count > 1:  # Single sums keep up without.
+                    if count > 1:  # A single sum is fast enough without prefetching.
                         block.prefetch(row, column, lanes)
                     for total, value in zip(
                         totals, block.evaluate(row, column, lanes), strict=True
@@ -62,9 +62,9 @@ class ReduceKernel(BlockKernel):
 
     def _reduce_columns(self, code: Function, block: Block, width: int) -> None:
         with code.loop(0, block.rows) as row:
-            results = [self._nothing(code, width) for _ in self.outputs]
+            results = [self._identity(code, width) for _ in self.outputs]
             for start, stop, lanes in block.spans(width):
-                totals = [Variable(self._folded(result, lanes)) for result in results]
+                totals = [Variable(self._reduced_to(result, lanes)) for result in results]
                 with code.loop(start, stop, lanes) as column:
                     for total, value in zip(
                         totals, block.evaluate(row, column, lanes), strict=True
@@ -73,7 +73,7 @@ class ReduceKernel(BlockKernel):
                 results = [total.value for total in totals]
             block.store(row, 0, results)
 
-    def _nothing(self, code: Function, lanes: int) -> Vector:
+    def _identity(self, code: Function, lanes: int) -> Vector:
         return code.constant(0 if self.reduction is Reduction.SUM else -inf, lanes)
 
     def _combine(self, total: Vector, value: Vector) -> Vector:
@@ -81,14 +81,14 @@ class ReduceKernel(BlockKernel):
             return total + value
         return value.where(value > total, total)
 
-    def _folded(self, vector: Vector, lanes: int) -> Vector:
+    def _reduced_to(self, vector: Vector, lanes: int) -> Vector:
         while (half := vector.lanes // 2) >= lanes:
             vector = self._combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
         return vector
 
 
 def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
-    """Adds up, in order, the parts of the batch that axis 0 of `partials` counts."""
+    """Sum the partial results along axis 0 of `partials`, in order."""
     return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
 
 
@@ -114,8 +114,8 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
     else:
         reduced.sort(key=lambda axis: axis.extent)
         rows, columns = reduced.pop(), kept.pop()
-        # Long rows come few at a time, so that a block is one run of memory.
-        limit = smaller(larger(2 * _BLOCK // columns.extent, _FEWEST_ROWS), _MAX_ROWS)
+        # Take few long rows at a time, so that a block is contiguous in memory.
+        limit = smaller(larger(2 * _BLOCK // columns.extent, _MIN_ROWS), _MAX_ROWS)
         whole = op.reduction is Reduction.ARGMAX
         row_block = rows.extent if whole else even_block(rows.extent, limit)
         column_block = even_block(
@@ -132,13 +132,15 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
             later += launches
         reduced = _numbering_partials(reduced, op.target.size, names)
     accesses = accesses_of(tensors, columns)
-    kernel = ReduceKernel(formula.steps, formula.outputs, accesses, op.reduction, along_columns)
+    kernel = ReduceKernel(
+        formula.instructions, formula.outputs, accesses, op.reduction, along_columns
+    )
     tiling = Tiling([*reduced, *kept], rows, columns, row_block, column_block)
     return [launch_blocks(kernel, formula, tensors, tiling), *later]
 
 
 def _leading_operand(op: Reduce) -> Tensor:
-    """The operand with the most memory to read, whose order the loops should follow."""
+    """Return the operand with the most memory to read, whose order the loops should follow."""
     stored = [tensor for tensor in op.formula.operands if tensor.buffer is not POSITIONS]
     return max(stored, key=lambda tensor: tensor.reach, default=Tensor.dense(op.shape))
 
@@ -150,7 +152,7 @@ def _next_round(op: Reduce, count: int) -> tuple[Tensor, list[Launch]]:
 
 
 def _numbering_partials(reduced: list[Axis], size: int, targets: list[str]) -> list[Axis]:
-    """The same loops, each turn of them writing a new row of `size` partial results."""
+    """Return the same loops, with each iteration writing a new row of `size` partial results."""
     numbered = []
     for axis in reversed(reduced):
         numbered.append(Axis(axis.extent, {**axis.strides, **dict.fromkeys(targets, size)}))

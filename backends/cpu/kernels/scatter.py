@@ -26,8 +26,8 @@ class ScatterKernel(Kernel):
             with code.when((index >= 0) & (index < arguments["height"])):
                 for start, end, lanes in ((first, whole, machine.lanes), (whole, stop, 1)):
                     with code.loop(start, end, lanes) as column:
-                        place = target + column
-                        place.store(place.load(lanes) + (source + column).load(lanes))
+                        address = target + column
+                        address.store(address.load(lanes) + (source + column).load(lanes))
 
 
 def lower_scatter_add(op: ScatterAdd) -> list[Launch]:

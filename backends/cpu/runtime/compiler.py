@@ -28,7 +28,7 @@ class Compiler:
         self._target = self._target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target_machine())
         self._lock = lock = threading.Lock()
-        if hasattr(os, "register_at_fork"):  # or a child could inherit the lock held, for ever
+        if hasattr(os, "register_at_fork"):  # A child must not inherit a held lock.
             os.register_at_fork(
                 before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
             )
@@ -39,11 +39,11 @@ class Compiler:
 
     @property
     def kernel_count(self) -> int:
-        """How many distinct kernels this process has needed."""
+        """Return how many distinct kernels this process has needed."""
         return len(self._addresses)
 
     def address(self, kernel: Kernel, names: Sequence[str] = ()) -> int:
-        """Where the code of `kernel` is, for a block of arguments in the order of `names`."""
+        """Return the address of the kernel's code, for arguments in the order of `names`."""
         key = (kernel, tuple(names))
         with self._lock:
             if key not in self._addresses:

@@ -87,10 +87,12 @@ class Linker:
         """Each step has its own copy of the body's words, in which only the frames have moved."""
         body: Sequence[Any] = loop.body
         strides = {}
-        for frame in loop.frames:
-            rows, size = concrete(frame.rows), _item_size(frame.rows)
-            self._addresses[frame.row.buffer] = self._addresses[rows.buffer] + rows[0].lowest * size
-            strides[frame.row.buffer] = rows.strides[0] * size
+        for loop_slice in loop.slices:
+            rows, size = concrete(loop_slice.rows), _item_size(loop_slice.rows)
+            self._addresses[loop_slice.row.buffer] = (
+                self._addresses[rows.buffer] + rows[0].lowest * size
+            )
+            strides[loop_slice.row.buffer] = rows.strides[0] * size
         first, headers = self._words(body)
         encoded = [_encoded(launch, self._compiler) for launch in body]
         moves = np.zeros_like(first)

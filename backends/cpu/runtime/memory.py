@@ -7,7 +7,7 @@ _ALIGNMENT = 128
 
 
 def aligned_zeros(size: int) -> NDArray[np.uint8]:
-    """`size` bytes. The system provides a large block's pages only as they are touched."""
+    """Return `size` aligned zero bytes. A large block's pages are committed only when touched."""
     block = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]

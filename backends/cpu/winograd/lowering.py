@@ -7,23 +7,23 @@ from ...ir.geometry import ConvGeometry, divide_up
 from ...ir.ops import Convolve, ConvolveGradients
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Launch, even_block
-from ..kernels.epilogues import finish_apart, finish_of
+from ..kernels.epilogues import epilogue_as_map, lower_epilogue
 from ..kernels.maps import assign
 from ..machine import Machine
 from .forward import WinogradForward, prepare_checks
 from .kernels import WinogradBackward
-from .partition import share_out
+from .partition import partition_backward
 from .problem import GROUP, Problem
 
-# With fewer channels the transforms cost more than the products save.
+# With fewer channels the transforms cost more than the smaller GEMMs save.
 _MIN_CHANNELS = 8
-# Beyond so many floats, fetching the weights at the points costs more than a few tiles save.
+# Above this many floats, fetching the transformed weights costs more than a few tiles save.
 _CACHED = 1 << 18
-# Floats of a large kernel at the points. Each thread needs as much again for the gradient.
+# The most floats in a transformed large kernel. Each thread needs as many for the gradient.
 _MAX_TRANSFORMED = 1 << 24
 
 
-def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
+def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
     window = geometry.window
     if geometry.direct or not window.stride == window.dilation == (1, 1):
         return False
@@ -35,7 +35,7 @@ def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine)
         batch * problem.image_tiles,
         problem.points * problem.depth * problem.outputs,
     )
-    # Small weights take it at any size, so that a new one needs no other kernel.
+    # Small weights use Winograd at any input size, so that a new size needs no other kernel.
     if side in (3, 5):
         return 2 * tiles >= GROUP or transformed <= _CACHED
     # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
@@ -53,8 +53,8 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     per_task = even_block(tiles, min(GROUP, divide_up(tiles, 2)))
     tiling, scratch = problem.tiling(per_task)
     fused = op.epilogue if problem.groups == 1 else None
-    finish, epilogue_arguments = finish_of(fused)
-    kernel = WinogradForward(problem.kernel, problem.lanes, finish)
+    epilogue_spec, epilogue_arguments = lower_epilogue(fused)
+    kernel = WinogradForward(problem.kernel, problem.lanes, epilogue_spec)
     launches = []
     for group in range(problem.groups):
         weights = problem.transformed(problem.part(op.weights, group, 0), False)
@@ -66,11 +66,11 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
             *measuring,
             Launch(kernel, arguments, divide_up(tiles, per_task), ["y"], scratch),
         ]
-    return launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
+    return launches + ([] if fused else epilogue_as_map(op.epilogue, op.target, op.target))
 
 
 def as_convolution(op: ConvolveGradients) -> tuple[Convolve, list[Launch]]:
-    """A deconvolution of stride 1 as a convolution, and the launches that flip its weights."""
+    """Rewrite a deconvolution of stride 1 as a convolution, with launches that flip its weights."""
     assert op.target is not None
     window, groups = op.geometry.window, op.geometry.groups
     inputs, outputs = op.weights.shape[0] // groups, op.weights.shape[1]
@@ -91,10 +91,10 @@ def as_convolution(op: ConvolveGradients) -> tuple[Convolve, list[Launch]]:
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
     fused = op.epilogue if problem.groups == 1 else None
-    finish, epilogue_arguments = finish_of(fused)
+    epilogue_spec, epilogue_arguments = lower_epilogue(fused)
     wanted = op.target is not None, op.x is not None
-    kernel = WinogradBackward(problem.kernel, problem.lanes, finish, *wanted)
-    sharings = share_out(problem, *wanted, machine.threads)
+    kernel = WinogradBackward(problem.kernel, problem.lanes, epilogue_spec, *wanted)
+    partitions = partition_backward(problem, *wanted, machine.threads)
 
     launches: list[Launch] = []
     for group in range(problem.groups):
@@ -105,10 +105,10 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
             arguments |= {**weights.arguments, "dx": problem.part(op.target, group)}
             launches += weights.launches
         if op.x is not None and op.weight_gradient is not None:
-            partials = problem.at_taps(sharings[-1].slots, problem.depth, problem.outputs)
+            partials = problem.at_taps(partitions[-1].slots, problem.depth, problem.outputs)
             arguments |= {"x": problem.part(op.x, group), "partials": partials}
             summing = problem.summed(problem.part(op.weight_gradient, group, 0), partials)
-        launches += [*(sharing.launch(kernel, arguments) for sharing in sharings), *summing]
+        launches += [*(partition.launch(kernel, arguments) for partition in partitions), *summing]
     if op.target is not None and fused is None:
-        launches += finish_apart(op.epilogue, op.target, op.target)
+        launches += epilogue_as_map(op.epilogue, op.target, op.target)
     return launches

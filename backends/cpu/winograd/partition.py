@@ -1,4 +1,4 @@
-"""How Winograd's backward pass is shared out between threads.
+"""Partitions Winograd's backward pass between threads.
 
 The sums for dw are cut into slots of images by shapes alone, and a small layer has few. If that
 would leave threads idle, dx gets a launch of its own, and each slot's dw is cut into blocks of
@@ -21,8 +21,8 @@ _MAX_SLOTS = 16
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """One launch. A task has so many `images`, and the channels of `block`."""
+class Partition:
+    """The partition of one launch. Each task gets `images` images and the channels of `block`."""
 
     problem: Problem
     block: Problem
@@ -40,14 +40,14 @@ class Sharing:
             _starts(problem.inputs, block.inputs),
             _starts(problem.outputs, block.outputs),
         )
-        shares = np.array([*product(range(self.slots), inputs, outputs)], np.int64)
+        assignments = np.array([*product(range(self.slots), inputs, outputs)], np.int64)
         whole, (tiling, scratch) = problem.tiling(tiles)[0], block.tiling(tiles)
         sums_point = skewed(block.depth * block.row(block.outputs))
         arguments: dict[str, Argument] = {
             **operands,
             **tiling,
             **{name: whole[name] for name in ("zeros", "x_pixel", "y_pixel")},
-            "shares": shares,
+            "assignments": assignments,
             "with_dx": int(self.with_dx),
             "with_dw": int(self.with_dw),
             "sums_scratch": scratch,
@@ -55,31 +55,35 @@ class Sharing:
             "all_inputs": problem.inputs,
             "partials_row": problem.row(problem.outputs),
         }
-        results = ["dx"] * self.with_dx + ["partials"] * self.with_dw
-        scratch += self.with_dw * problem.points * sums_point
-        return Launch(kernel, arguments, len(shares), results, scratch)
+        results = ["dx"] if self.with_dx else []
+        if self.with_dw:
+            results.append("partials")
+            scratch += problem.points * sums_point
+        return Launch(kernel, arguments, len(assignments), results, scratch)
 
 
-def share_out(problem: Problem, wants_dx: bool, wants_dw: bool, threads: int) -> list[Sharing]:
-    """The launch that has dw comes last."""
+def partition_backward(
+    problem: Problem, wants_dx: bool, wants_dw: bool, threads: int
+) -> list[Partition]:
+    """Return the partition of each launch. The launch that computes dw comes last."""
     # Each slot pays for transforming its sums back, so it should have a few groups of tiles.
     worthwhile = problem.batch * problem.image_tiles // (4 * GROUP)
     slots = derived(_power_of_two, worthwhile, _MAX_SLOTS)
-    both = Sharing(problem, problem, divide_up(problem.batch, slots), wants_dx, wants_dw)
+    both = Partition(problem, problem, divide_up(problem.batch, slots), wants_dx, wants_dw)
     if threads < 2 * both.slots:
         return [both]
     dx = replace(both, images=divide_up(problem.batch, threads), with_dw=False)
     dw = replace(both, block=_block(problem, threads // both.slots), with_dx=False)
-    return [dx] * wants_dx + [dw] * wants_dw
+    return [part for part, is_wanted in ((dx, wants_dx), (dw, wants_dw)) if is_wanted]
 
 
 def _power_of_two(wanted: int, limit: int) -> int:
-    """Return the largest one from 2 up that is at most `wanted` and `limit`."""
+    """Return the largest power of two, from 2 up, that is at most `wanted` and `limit`."""
     return min(limit, 1 << max(wanted, 2).bit_length() - 1)
 
 
 def _block(problem: Problem, most: int) -> Problem:
-    """The smallest that makes at most so many; then the squarest, which transforms the least."""
+    """Return the smallest channel block that gives at most `most` blocks, preferably square."""
 
     def width(channels: int, count: int) -> int:
         return min(channels, even_block(channels, divide_up(channels, count), problem.lanes))
@@ -92,5 +96,5 @@ def _block(problem: Problem, most: int) -> Problem:
 
 
 def _starts(channels: int, width: int) -> list[int]:
-    """The last block moves back to fit. Where it overlaps another, both store the same bits."""
+    """Return the blocks' starts. The last one moves back to fit; overlaps store the same bits."""
     return [min(start, channels - width) for start in range(0, channels, width)]

@@ -1,4 +1,4 @@
-"""The sizes of a Winograd convolution, and the layout of its tiles and weights at the points."""
+"""The sizes of a Winograd convolution, and the layout of its transformed tiles and weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,14 +17,14 @@ from ..machine import Machine
 from .kernels import WinogradWeights
 from .transforms import TILES
 
-# Points whose distance is a multiple of 4 KB would fight over one set of the cache.
+# Matrices that are a multiple of 4 KB apart would conflict in one cache set.
 _SKEW = 16
-GROUP = 24  # tiles that go through the points together
+GROUP = 24  # tiles that are transformed and multiplied together
 
 
 @dataclass(frozen=True)
 class Transformed:
-    """The weights at the taps and at the points, and the launches that put them there."""
+    """The weights as taps and in the Winograd domain, and the launches that compute both."""
 
     taps: Tensor
     points: Tensor
@@ -54,12 +54,12 @@ class Problem:
 
     @property
     def cuts(self) -> int:
-        """Into how many parts each side of the kernel is cut."""
+        """Return the number of parts into which each side of the kernel is cut."""
         return divide_up(self.window.kernel[0], max(TILES))
 
     @property
     def kernel(self) -> int:
-        """The side of a part."""
+        """Return the side length of one part of the kernel."""
         return divide_up(self.window.kernel[0], self.cuts)
 
     @property
@@ -86,7 +86,7 @@ class Problem:
         return tensor.narrow(axis, group * size, size)
 
     def tiling(self, per_task: int) -> tuple[dict[str, Argument], int]:
-        """The arguments that both directions take, and the scratch that the tiles need."""
+        """Return the arguments that both directions take, and the scratch that the tiles need."""
         group = even_block(per_task, GROUP)
         widest = max(self.inputs, self.outputs) * self.groups
         arguments: dict[str, Argument] = {
@@ -121,24 +121,24 @@ class Problem:
         return arguments, scratch
 
     def at_taps(self, count: int, rows: int, columns: int) -> Tensor:
-        """`count` times (columns, rows, *kernel), laid out as the kernels have their matrices."""
+        """Return a tensor of (count, columns, rows, *kernel), in the kernels' matrix layout."""
         shape = (count, self.row(columns), rows, self.kernel, self.kernel)
         return Tensor.dense(shape, order=(0, 3, 4, 2, 1))[:, :columns]
 
     def kernel_parts(self, weights: Tensor, stacked: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of the weights, and its place in (outputs, depth, *kernel)."""
+        """Yield each part of the weights, and its view in (outputs, depth, *kernel)."""
         for number, corner in enumerate(np.ndindex(self.cuts, self.cuts)):
             part = weights[:, :, *(slice(n * self.kernel, (n + 1) * self.kernel) for n in corner)]
             place = stacked.narrow(1, number * self.inputs, self.inputs)
             yield part, place[:, :, : part.shape[2], : part.shape[3]]
 
-    def transformed(self, weights: Tensor, turn: bool) -> Transformed:
-        """Takes the weights to the points: as (depth, outputs), or with `turn` the other way."""
-        rows, columns = (self.outputs, self.depth) if turn else (self.depth, self.outputs)
+    def transformed(self, weights: Tensor, transpose: bool) -> Transformed:
+        """Transform the weights, as (depth, outputs) or, with `transpose`, as (outputs, depth)."""
+        rows, columns = (self.outputs, self.depth) if transpose else (self.depth, self.outputs)
         taps, size = self.at_taps(1, rows, columns)[0], rows * self.row(columns)
         is_ragged = self.cuts * self.kernel > weights.shape[2]
         launches = [assign(taps, Constant(0.0))] if is_ragged else []
-        stacked = taps.transpose(1, 0, 2, 3) if turn else taps
+        stacked = taps.transpose(1, 0, 2, 3) if transpose else taps
         launches += [assign(place, part) for part, place in self.kernel_parts(weights, stacked)]
         result = Transformed(taps, Tensor.dense((self.points, skewed(size))), launches)
         per_task = 32

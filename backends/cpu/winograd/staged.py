@@ -1,7 +1,7 @@
 """Winograd convolution for weights that no core's cache holds.
 
-One launch takes all tiles to the points, one multiplies, and one brings all tiles back.
-So the weights are read once, and even a single small image makes a task for each point.
+There are three launches: the input transform, the GEMMs and the output transform. So the weights
+are read once, and even a single small image gives a task for each point of a tile.
 """
 
 from dataclasses import dataclass
@@ -13,51 +13,51 @@ from ..codegen.kernel import Argument, Arguments, Launch, even_block
 from ..codegen.llvm_ir import Function
 from ..codegen.loop_nest import Axis, task_range
 from ..kernels.contraction import Blocked, Contraction, packed_blocks
-from ..kernels.epilogues import EpilogueSpec, finish_apart, finish_of
+from ..kernels.epilogues import EpilogueSpec, epilogue_as_map, lower_epilogue
 from ..kernels.maps import assign
 from ..machine import Machine
 from .forward import OutputTile, checking_scratch, prepare_checks
 from .kernels import TiledKernel
 from .problem import Problem, Transformed, skewed
 
-# Floats of the weights at the points: from so many on with few tiles, and with any number.
+# The floats of transformed weights above which this is used: with few tiles, and with any number.
 _LARGE, _HUGE, _FEW_TILES = 1 << 18, 1 << 21, 512
 _TASK_FLOATS = 1 << 14
 _CHANNEL_BLOCK = 64
 
 
-def suits(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
+def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
     problem = Problem.of(batch, weights, geometry, machine)
     least = _LARGE if batch * problem.image_tiles < _FEW_TILES else _HUGE
     return problem.points * problem.depth * problem.outputs > least
 
 
 @dataclass(frozen=True)
-class WinogradToPoints(TiledKernel):
+class WinogradInputTransform(TiledKernel):
     name: str
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         with task_range(code, arguments["per_task"], arguments["tiles"]) as tile:
             start = arguments.pointer("points") + tile * arguments[f"{self.name}_row"]
             side = self.side(code, arguments, self.name, start)
-            side.to_points(arguments.pointer("images"), tile, code.integer(1))
+            side.to_winograd(arguments.pointer("images"), tile, code.integer(1))
 
 
 @dataclass(frozen=True)
-class WinogradToOutputs(TiledKernel):
-    finish: EpilogueSpec
+class WinogradOutputTransform(TiledKernel):
+    epilogue_spec: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x, y = (self.side(code, arguments, name, arguments.pointer("points")) for name in "xy")
         with task_range(code, arguments["per_task"], arguments["tiles"]) as tile:
-            OutputTile(self, arguments, x, y, tile).store(tile, self.finish)
+            OutputTile(self, arguments, x, y, tile).store(tile, self.epilogue_spec)
 
 
 @dataclass(frozen=True)
-class WinogradToInputs(TiledKernel):
+class WinogradInputGradient(TiledKernel):
     """A task has a block of channels of one image. The last block takes what is left over."""
 
-    finish: EpilogueSpec
+    epilogue_spec: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         x = self.side(code, arguments, "x", arguments.pointer("points"))
@@ -66,11 +66,11 @@ class WinogradToInputs(TiledKernel):
         first = block * _CHANNEL_BLOCK
         stop = block.equals(blocks - 1).select(x.channels, first + _CHANNEL_BLOCK)
         with code.loop(image * tiles, (image + 1) * tiles) as tile:
-            x.add_tile(arguments.pointer("images"), tile, tile, self.finish, (first, stop))
+            x.add_tile(arguments.pointer("images"), tile, tile, self.epilogue_spec, (first, stop))
 
 
 @dataclass(frozen=True)
-class WinogradToTaps(TiledKernel):
+class WinogradWeightGradient(TiledKernel):
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         size = arguments["size"]
         with task_range(code, arguments["per_task"], size // self.lanes) as vector:
@@ -90,9 +90,12 @@ class _Stages:
         self._tiling = problem.tiling(per_task)[0] | {"x_scratch": 0, "y_scratch": 0}
         self._sizes = problem.kernel, problem.lanes
 
-    def to_points(self, images: Tensor, name: str) -> Tensor:
+    def to_winograd(self, images: Tensor, name: str) -> Tensor:
         points = self._for_tiles(self.problem.depth if name == "x" else self.problem.outputs)
-        kernel, arguments = WinogradToPoints(*self._sizes, name), self._given(images, points, name)
+        kernel, arguments = (
+            WinogradInputTransform(*self._sizes, name),
+            self._args(images, points, name),
+        )
         self.launches.append(Launch(kernel, arguments, self._tasks, ["points"]))
         return points
 
@@ -101,27 +104,27 @@ class _Stages:
         problem, columns, flat = self.problem, weights.taps.shape[0], weights.points
         shape = problem.points, points.shape[2], columns
         right = flat.view(shape, (flat.strides[0], problem.row(columns), 1))
-        return self._product(self._for_tiles(columns), points, right)
+        return self._gemm(self._for_tiles(columns), points, right)
 
     def convolve(self, x: Tensor, weights: Tensor, y: Tensor, epilogue: Epilogue | None) -> None:
-        transformed = self.problem.transformed(weights, turn=False)
-        points = self.weighted(self.to_points(x, "x"), transformed)
-        finish, epilogue_arguments = finish_of(epilogue)
+        transformed = self.problem.transformed(weights, transpose=False)
+        points = self.weighted(self.to_winograd(x, "x"), transformed)
+        epilogue_spec, epilogue_arguments = lower_epilogue(epilogue)
         checks, measuring = prepare_checks(self.problem, transformed.taps)
-        arguments = {**self._given(y, points, "y"), **epilogue_arguments, **checks, "x": x}
+        arguments = {**self._args(y, points, "y"), **epilogue_arguments, **checks, "x": x}
         arguments["y"] = arguments.pop("images")
-        storing = WinogradToOutputs(*self._sizes, finish)
+        storing = WinogradOutputTransform(*self._sizes, epilogue_spec)
         scratch = checking_scratch(self.problem)
         self.launches += [*measuring, Launch(storing, arguments, self._tasks, ["y"], scratch)]
 
     def input_gradient(
         self, dx: Tensor, weights: Tensor, dy: Tensor, epilogue: Epilogue | None
     ) -> None:
-        points = self.weighted(dy, self.problem.transformed(weights, turn=True))
-        finish, epilogue_arguments = finish_of(epilogue)
-        arguments = {**self._given(dx, points, "x"), **epilogue_arguments}
+        points = self.weighted(dy, self.problem.transformed(weights, transpose=True))
+        epilogue_spec, epilogue_arguments = lower_epilogue(epilogue)
+        arguments = {**self._args(dx, points, "x"), **epilogue_arguments}
         arguments["blocks"] = blocks = max(1, self.problem.inputs // _CHANNEL_BLOCK)
-        adding = WinogradToInputs(*self._sizes, finish)
+        adding = WinogradInputGradient(*self._sizes, epilogue_spec)
         self.launches.append(Launch(adding, arguments, self.problem.batch * blocks, ["images"]))
 
     def weight_gradient(self, dw: Tensor, x: Tensor, dy: Tensor) -> None:
@@ -130,12 +133,14 @@ class _Stages:
         size = problem.depth * row
         flat = Tensor.dense((problem.points, skewed(size)))
         sums = flat.view((problem.points, problem.depth, problem.outputs), (skewed(size), row, 1))
-        self._product(sums, x.transpose(0, 2, 1), dy)
+        self._gemm(sums, x.transpose(0, 2, 1), dy)
         taps = problem.at_taps(1, problem.depth, problem.outputs)
         arguments: dict[str, Argument] = {"sums": sums, "sums_point": skewed(size), "taps": taps}
         arguments |= {"size": size, "per_task": per_task}
         tasks = divide_up(size // problem.lanes, per_task)
-        self.launches.append(Launch(WinogradToTaps(*self._sizes), arguments, tasks, ["taps"]))
+        self.launches.append(
+            Launch(WinogradWeightGradient(*self._sizes), arguments, tasks, ["taps"])
+        )
         self.launches += [assign(*pair) for pair in problem.kernel_parts(dw, taps[0])]
 
     def _for_tiles(self, columns: int) -> Tensor:
@@ -143,11 +148,11 @@ class _Stages:
         flat = Tensor.dense((self.problem.points, skewed(self._tiles * row)))
         return flat.view((self.problem.points, self._tiles, columns), (flat.strides[0], row, 1))
 
-    def _given(self, images: Tensor, points: Tensor, name: str) -> dict[str, Argument]:
+    def _args(self, images: Tensor, points: Tensor, name: str) -> dict[str, Argument]:
         strides = {f"{name}_point": points.strides[0], f"{name}_row": points.strides[1]}
         return {**self._tiling, **strides, "images": images, "points": points}
 
-    def _product(self, c: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def _gemm(self, c: Tensor, a: Tensor, b: Tensor) -> Tensor:
         row = Axis(a.shape[1], {"a": a.strides[1], "c": c.strides[1], "row": 1})
         step = Axis(a.shape[2], {"a": a.strides[2], "b": b.strides[1], "depth": 1})
         column = Axis(b.shape[2], {"b": 1, "c": 1, "column": 1})
@@ -177,20 +182,20 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     for group in range(problem.groups):
         x, y = problem.part(op.x, group), problem.part(op.target, group)
         stages.convolve(x, problem.part(op.weights, group, 0), y, fused)
-    return stages.launches + ([] if fused else finish_apart(op.epilogue, op.target, op.target))
+    return stages.launches + ([] if fused else epilogue_as_map(op.epilogue, op.target, op.target))
 
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
     stages, fused = _Stages(problem, machine), op.epilogue if problem.groups == 1 else None
     for group in range(problem.groups):
-        dy = stages.to_points(problem.part(op.dy, group), "y")
+        dy = stages.to_winograd(problem.part(op.dy, group), "y")
         if op.x is not None and op.weight_gradient is not None:
-            x = stages.to_points(problem.part(op.x, group), "x")
+            x = stages.to_winograd(problem.part(op.x, group), "x")
             stages.weight_gradient(problem.part(op.weight_gradient, group, 0), x, dy)
         if op.target is not None:
             dx = problem.part(op.target, group)
             stages.input_gradient(dx, problem.part(op.weights, group, 0), dy, fused)
     if op.target is not None and fused is None:
-        stages.launches += finish_apart(op.epilogue, op.target, op.target)
+        stages.launches += epilogue_as_map(op.epilogue, op.target, op.target)
     return stages.launches

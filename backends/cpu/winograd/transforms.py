@@ -1,4 +1,4 @@
-"""Winograd's matrices, and code that multiplies a tile of vectors by one from both sides."""
+"""Winograd's transform matrices, and code that applies one to both axes of a tile."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from ..codegen.llvm_ir import Function, Int, Pointer, Vector
 
 TILES = {3: 4, 4: 5, 5: 4}
-"""For a kernel's side, that of a tile of outputs. Larger ones lose too many digits."""
+"""The side of an output tile for each kernel side. Larger tiles lose too much precision."""
 
-# After zero come pairs of opposite sign, and last the point at infinity.
+# The interpolation points: zero, then pairs of opposite sign. The point at infinity comes last.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 
 @dataclass(frozen=True)
 class Transform:
-    """A matrix with a row for each point, which maps to the points or, transposed, from them."""
+    """A matrix with a row for each point. It maps to the Winograd domain, and its transpose back."""
 
     matrix: NDArray[np.float64]
 
@@ -30,14 +30,14 @@ class Transform:
     def side(self) -> int:
         return len(self.matrix[0])
 
-    def to_points(self, line: Sequence[Vector]) -> list[Vector]:
+    def to_winograd(self, line: Sequence[Vector]) -> list[Vector]:
         values = [_dot(self.matrix[0], line)]
         for even, odd in self._halves():
             first, second = _dot(even, line), _dot(odd, line)
             values += [first + second, first - second]
         return [*values, _dot(self.matrix[-1], line)]
 
-    def from_points(self, line: Sequence[Vector]) -> list[Vector]:
+    def from_winograd(self, line: Sequence[Vector]) -> list[Vector]:
         rows, values = [self.matrix[0], self.matrix[-1]], [line[0], line[-1]]
         for halves, plus, minus in zip(self._halves(), line[1:-1:2], line[2:-1:2], strict=True):
             rows += halves
@@ -45,7 +45,7 @@ class Transform:
         return [_dot(column, values) for column in np.transpose(rows)]
 
     def _halves(self) -> list[list[NDArray[np.float64]]]:
-        """The rows of opposite points differ only in signs, so they can share half their work."""
+        """Split the rows of opposite points into even and odd parts, which saves half the work."""
         pairs = zip(self.matrix[1:-1:2], self.matrix[2:-1:2], strict=True)
         return [[(plus + minus) / 2, (plus - minus) / 2] for plus, minus in pairs]
 
@@ -89,17 +89,17 @@ def _dot(coefficients: NDArray[np.float64], vectors: Sequence[Vector]) -> Vector
 
 @dataclass(frozen=True)
 class TileCode:
-    """Transforms one tile, a vector of channels at each of its places.
+    """Emits the transform of one tile, with a vector of channels at each position.
 
-    At the points, element (i, j) lies `(i * points + j) * stride` from the start. On the other
-    side the caller reads or writes a column at a time, and may leave out those beyond the image.
+    In the Winograd domain, element (i, j) lies `(i * points + j) * stride` from the start. On the
+    other side, the caller reads or writes a column at a time, and may skip those beyond the image.
     """
 
     code: Function
     transform: Transform
     lanes: int
 
-    def to_points(
+    def to_winograd(
         self,
         read: Callable[[Int], Sequence[Vector]],
         columns: tuple[Int, Int],
@@ -110,7 +110,7 @@ class TileCode:
         with self.code.loop(0, side) as j:
             inside = (j >= columns[0]) & (j < columns[1])
             with self.code.when(inside):
-                self._store(between + j * self.lanes, self.transform.to_points(read(j)), side)
+                self._store(between + j * self.lanes, self.transform.to_winograd(read(j)), side)
             with self.code.when(~inside):
                 self._store(
                     between + j * self.lanes, [self.code.constant(0, self.lanes)] * points, side
@@ -118,10 +118,10 @@ class TileCode:
         with self.code.loop(0, points) as i:
             line = self._load(between + i * (side * self.lanes), side, 1)
             row = start + i * (stride * points)
-            for point, value in enumerate(self.transform.to_points(line)):
+            for point, value in enumerate(self.transform.to_winograd(line)):
                 (row + stride * point).store(value)
 
-    def from_points(
+    def from_winograd(
         self,
         start: Pointer,
         stride: Int,
@@ -132,9 +132,11 @@ class TileCode:
         with self.code.loop(0, points) as i:
             row = start + i * (stride * points)
             line = [(row + stride * j).load(self.lanes) for j in range(points)]
-            self._store(between + i * (side * self.lanes), self.transform.from_points(line), 1)
+            self._store(between + i * (side * self.lanes), self.transform.from_winograd(line), 1)
         with self.code.loop(*columns) as j:
-            write(j, self.transform.from_points(self._load(between + j * self.lanes, points, side)))
+            write(
+                j, self.transform.from_winograd(self._load(between + j * self.lanes, points, side))
+            )
 
     def _between(self) -> Pointer:
         return self.code.stack("float", self.transform.points * self.transform.side * self.lanes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...ir.expr import Kind
-from ...ir.formula import Formula, Step
+from ...ir.formula import Formula, Instruction
 from ...ir.ops import Epilogue
 from ...ir.tensor import POSITIONS, Tensor
 from .kernel import Kernel, Pointer
@@ -52,7 +52,11 @@ def print_formula(
 
     `locate(name, operand)` gives the code for the offset of the operand's current element.
     """
-    gathered = {step.literal for step in formula.steps if step.function == "gather"}
+    gathered = {
+        instruction.literal
+        for instruction in formula.instructions
+        if instruction.function == "gather"
+    }
     offsets = []
     for number, operand in enumerate(formula.operands):
         name = f"operand{number}"
@@ -63,12 +67,14 @@ def print_formula(
         offsets.append(locate(name, operand))
 
     statements = []
-    for number, step in enumerate(formula.steps):
-        if step.function == "constant":
-            value = formula.constants[step.literal]
-            value = _wrapped(int(value)) if step.kind is Kind.INT else float(value)
-            kernel.declare(f"constant{step.literal}", value)
-        statements.append(f"const {_TYPES[step.kind]} value{number} = {_code(step, offsets)};")
+    for number, instruction in enumerate(formula.instructions):
+        if instruction.function == "constant":
+            value = formula.constants[instruction.literal]
+            value = _wrapped(int(value)) if instruction.kind is Kind.INT else float(value)
+            kernel.declare(f"constant{instruction.literal}", value)
+        statements.append(
+            f"const {_TYPES[instruction.kind]} value{number} = {_code(instruction, offsets)};"
+        )
     return statements, [f"value{number}" for number in formula.outputs]
 
 
@@ -90,18 +96,18 @@ def define_epilogue(kernel: Kernel, epilogue: Epilogue | None) -> None:
     kernel.define("epilogue", parameters, [*statements, f"return {output};"])
 
 
-def _code(step: Step, offsets: list[str]) -> str:
-    arguments = [f"value{number}" for number in step.arguments]
-    match step.function:
+def _code(instruction: Instruction, offsets: list[str]) -> str:
+    arguments = [f"value{number}" for number in instruction.arguments]
+    match instruction.function:
         case "load":
-            return f"operand{step.literal}[{offsets[step.literal]}]"
+            return f"operand{instruction.literal}[{offsets[instruction.literal]}]"
         case "gather":
-            return f"operand{step.literal}[{offsets[step.literal]} + {arguments[0]}]"
+            return f"operand{instruction.literal}[{offsets[instruction.literal]} + {arguments[0]}]"
         case "position":
-            return f"operand{step.literal} + {offsets[step.literal]}"
-    wraps = step.kind is Kind.INT and step.function in _WRAPPING
-    pattern = (_WRAPPING if wraps else _FUNCTIONS)[step.function]
-    return pattern.format(*arguments, literal=step.literal)
+            return f"operand{instruction.literal} + {offsets[instruction.literal]}"
+    wraps = instruction.kind is Kind.INT and instruction.function in _WRAPPING
+    pattern = (_WRAPPING if wraps else _FUNCTIONS)[instruction.function]
+    return pattern.format(*arguments, literal=instruction.literal)
 
 
 def _wrapped(value: int) -> int:

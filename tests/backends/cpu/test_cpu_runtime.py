@@ -19,7 +19,7 @@ from cupresso.backends.cpu.kernels.gemm import Gemm
 from cupresso.backends.cpu.kernels.scatter import ScatterKernel
 from cupresso.backends.cpu.runtime import compiler
 from cupresso.backends.cpu.runtime.compiler import Compiler
-from cupresso.backends.cpu.runtime.thread_pool import Help, Lead, pool_for
+from cupresso.backends.cpu.runtime.thread_pool import WorkerLoop, MainLoop, pool_for
 from cupresso.backends.cpu.winograd.kernels import WinogradBackward
 from cupresso.engine.execution.executor import Executor
 from cupresso.engine.execution.stages import Request
@@ -226,7 +226,7 @@ def test_kernels_compile_for_other_processors(triple, processor, lanes, instruct
     compiler = Compiler.__new__(Compiler)
     compiler.machine = machine.Machine(triple, processor, "", lanes, 32)
     compiler._target = compiler._target_machine()
-    for kernel in (Lead(), Help()):
+    for kernel in (MainLoop(), WorkerLoop()):
         assert compiler._target.emit_object(compiler.optimised(kernel, [], "kernel"))
     assert instruction in compiler._target.emit_assembly(
         compiler.optimised(Gemm(lanes), [], "gemm")
@@ -256,13 +256,13 @@ def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned, monkeyp
         assert (np.isnan(product(sparse, poisoned)) == (np.arange(141) == 140)).all()
 
     # With the sparse kernel's launch left out, only a dense product gets a result.
-    beside = sparse_kernel.beside
+    try_sparse = sparse_kernel.try_sparse
 
     def without_product(*operands):
-        launches, switch = beside(*operands)
+        launches, switch = try_sparse(*operands)
         return launches[:-1], switch
 
     expected = product(sparse), product(mixed)
-    monkeypatch.setattr(sparse_kernel, "beside", without_product)
+    monkeypatch.setattr(sparse_kernel, "try_sparse", without_product)
     assert not np.array_equal(product(sparse), expected[0])
     np.testing.assert_array_equal(product(mixed), expected[1])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cupresso.backends.cpu.winograd.forward import WinogradForward
-from cupresso.backends.cpu.winograd.staged import WinogradToOutputs
+from cupresso.backends.cpu.winograd.staged import WinogradOutputTransform
 from cupresso.backends.ir.geometry import ConvGeometry, Window
 from cupresso.backends.ir.program import Program
 from cupresso.backends.lowering import PlanOptions
@@ -23,8 +23,8 @@ LAYERS = {
     "4x4": (8, 16, 18, 4, 0, 1, WinogradForward),
     "5x5 in groups": (8, 36, 15, 5, 2, 2, WinogradForward),
     "7x7 in ragged parts": (4, 16, 20, 7, 3, 1, WinogradForward),
-    "3x3 in stages": (4, 90, 10, 3, 1, 1, WinogradToOutputs),
-    "6x6 in stages": (4, 48, 15, 6, 2, 1, WinogradToOutputs),
+    "3x3 in stages": (4, 90, 10, 3, 1, 1, WinogradOutputTransform),
+    "6x6 in stages": (4, 48, 15, 6, 2, 1, WinogradOutputTransform),
 }
 
 

@@ -119,7 +119,10 @@ def test_common_exponents_do_not_call_pow(kind, settings):
     )
     record_backward(record_forward(net, ops))
     used = {
-        step.function for op in ops.operations if isinstance(op, Map) for step in op.formula.steps
+        step.function
+        for op in ops.operations
+        if isinstance(op, Map)
+        for step in op.formula.instructions
     }
     assert "multiply" in used
     assert "power" not in used
