@@ -34,7 +34,7 @@ class Classifier(NetForImages):
         )
 
     def predict(self, inputs: Iterable[io.Array], oversample: bool = True) -> io.Array:
-        """A row of scores for each (height, width, channels) image.
+        """Return a row of scores for each image of shape (height, width, channels).
 
         With `oversample` it is the mean over the ten crops of `caffe.io.oversample`, and
         otherwise that of the centre crop.

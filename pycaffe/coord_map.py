@@ -33,7 +33,7 @@ class AxisMismatchException(Exception):
 
 
 def conv_params(fn: Function) -> tuple[int, NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """The channel axis, stride, extent of the dilated kernel, and padding of a sliding window."""
+    """Return the channel axis, stride, dilated kernel size and padding of a sliding window."""
     settings = _settings(fn, "pooling_param" if fn.type_name == "Pooling" else "convolution_param")
 
     def sizes(stem: str, field: str, default: int) -> NDArray[Any]:
@@ -49,13 +49,13 @@ def conv_params(fn: Function) -> tuple[int, NDArray[Any], NDArray[Any], NDArray[
 
 
 def crop_params(fn: Function) -> tuple[int, NDArray[Any]]:
-    """The first axis that is cropped, and the offsets."""
+    """Return the first axis that is cropped, and the offsets."""
     settings = _settings(fn, "crop_param")
     return settings.get("axis", 2), np.atleast_1d(settings.get("offset", 0))
 
 
 def coord_map(fn: Function) -> Map:
-    """From the layer's bottom to its top."""
+    """Return the map from the layer's bottom to its top."""
     if fn.type_name in PASS_THROUGH_LAYERS:
         return _IDENTITY
     if fn.type_name == "Crop":
@@ -71,7 +71,7 @@ def coord_map(fn: Function) -> Map:
 
 
 def compose(base_map: Map, next_map: Map) -> Map:
-    """The map that applies `next_map` and then `base_map`."""
+    """Return the map that applies `next_map` and then `base_map`."""
     (outer_axis, a, b), (inner_axis, c, d) = base_map, next_map
     if None not in (outer_axis, inner_axis) and outer_axis != inner_axis:
         raise AxisMismatchException(f"The maps are for axes {outer_axis} and {inner_axis}.")
@@ -84,7 +84,7 @@ def inverse(coord_map: Map) -> Map:
 
 
 def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
-    """The map between two tops, by way of a top that both come from."""
+    """Return the map between two tops, through an ancestor that they share."""
     sources = dict(_ancestors(top_from))
     for ancestor, onward in _ancestors(top_to):
         if ancestor in sources:
@@ -93,7 +93,7 @@ def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
 
 
 def crop(top_from: Top, top_to: Top) -> Top:
-    """A Crop layer that cuts `top_from` to the region that lies over `top_to`."""
+    """Return a Crop layer that cuts `top_from` to the region that lies over `top_to`."""
     axis, scale, shift = coord_map_from_to(top_from, top_to)
     offsets = np.round(-np.atleast_1d(shift))
     # pycaffe asserts these three, and scripts catch that.
@@ -112,7 +112,7 @@ def _settings(fn: Function, block: str) -> dict[str, Any]:
 
 
 def _ancestors(top: Top) -> Iterator[tuple[Top, Map]]:
-    """`top` and the tops that it comes from, nearest first, each with its map to `top`."""
+    """Yield `top` and its ancestors, nearest first, each with its map to `top`."""
     maps, queue = {top: _IDENTITY}, deque([top])
     while queue:
         nearest = queue.popleft()

@@ -40,7 +40,7 @@ class Detector(NetForImages):
     def detect_windows(
         self, images_windows: Iterable[tuple[StrPath, Iterable[Window]]]
     ) -> list[dict[str, Any]]:
-        """For each window of each image file, its "window", "prediction" and "filename"."""
+        """Return a dict of "window", "prediction" and "filename" for each window of each image."""
         detections: list[dict[str, Any]] = []
         for filename, windows in images_windows:
             image, listed = io.load_image(filename), list(windows)
@@ -52,14 +52,14 @@ class Detector(NetForImages):
         return detections
 
     def detect_selective_search(self, image_fnames: Iterable[StrPath]) -> list[dict[str, Any]]:
-        """`detect_windows` on the proposals of the package selective_search_ijcv_with_python."""
+        """Run `detect_windows` on the proposals of selective_search_ijcv_with_python."""
         proposer = importlib.import_module("selective_search_ijcv_with_python")
         paths = [os.path.abspath(name) for name in image_fnames]
         windows = proposer.get_windows(paths, cmd="selective_search_rcnn")
         return self.detect_windows(zip(paths, windows, strict=True))
 
     def crop(self, im: io.Array, window: Window) -> io.Array:
-        """The window. With context it is warped already, and has the mean beyond the image."""
+        """Crop a window. With `context_pad` it is also warped, and padded with the mean."""
         start, stop = np.array(window[:2], float), np.array(window[2:], float)
         if not self.context_pad:
             return _region(im, start, stop)

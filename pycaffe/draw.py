@@ -25,12 +25,12 @@ def get_pooling_types_dict() -> dict[int, str]:
 
 
 def get_edge_label(layer: caffe_pb2.LayerParameter) -> str:
-    """The batch size or number of outputs that is written on the way to the layer's tops."""
+    """Return the batch size or number of outputs that labels the edges to the layer's tops."""
     return graphviz.edge_label(layer) or '""'
 
 
 def get_layer_lr_mult(layer: caffe_pb2.LayerParameter) -> tuple[float, float]:
-    """The lr_mult of the weights and the bias of a Convolution, Deconvolution or InnerProduct."""
+    """Return the lr_mult of the weights and bias of a (de)convolution or an InnerProduct."""
     return graphviz.rate_multipliers(layer)
 
 
@@ -51,7 +51,7 @@ def get_pydot_graph(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> pydot.Dot:
-    """`rankdir` is "LR", "RL", "TB" or "BT". With no `phase`, the graph has the layers of both."""
+    """Return the graph. `rankdir` is "LR", "RL", "TB" or "BT". No `phase` means both."""
     options = Options(rankdir, phase, display_lrm, label_edges)
     return graphviz.build_graph(_upgraded(caffe_net), options)
 
@@ -63,7 +63,7 @@ def draw_net(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> bytes:
-    """The content of an image file of the kind `ext`."""
+    """Return the content of an image file in the format `ext`."""
     return graphviz.render(get_pydot_graph(caffe_net, rankdir, True, phase, display_lrm), ext)
 
 
@@ -74,7 +74,7 @@ def draw_net_to_file(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> None:
-    """The ending of `filename` sets the format. ".raw" gives the text that Graphviz reads."""
+    """Draw in the format that the extension of `filename` names. ".raw" gives DOT source."""
     graphviz.draw_to_file(_upgraded(caffe_net), filename, Options(rankdir, phase, display_lrm))
 
 

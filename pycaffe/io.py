@@ -24,7 +24,7 @@ _LUMINANCE = (0.2125, 0.7154, 0.0721)
 
 
 def blobproto_to_array(blob: caffe_pb2.BlobProto, return_diff: bool = False) -> Array:
-    """The blob's data, or its diff, as float64."""
+    """Return the blob's data, or its diff, as float64."""
     name = "diff" if return_diff else "data"
     values = getattr(blob, name) or getattr(blob, f"double_{name}")
     if not values:
@@ -48,7 +48,7 @@ def blobprotovector_str_to_arraylist(str: bytes) -> list[Array]:
 
 
 def array_to_datum(arr: Array, label: int | None = None) -> caffe_pb2.Datum:
-    """`arr` is (channels, height, width). uint8 is stored as bytes, any other type as floats."""
+    """Convert (channels, height, width) to a Datum: uint8 as bytes, other types as floats."""
     if arr.ndim != 3:
         raise ValueError(f"A Datum holds (channels, height, width), but got shape {arr.shape}.")
     channels, height, width = arr.shape
@@ -61,7 +61,7 @@ def array_to_datum(arr: Array, label: int | None = None) -> caffe_pb2.Datum:
 
 
 def datum_to_array(datum: caffe_pb2.Datum) -> Array:
-    """A new (channels, height, width) array of uint8 or float64."""
+    """Return a new (channels, height, width) array of uint8 or float64."""
     if datum.encoded:
         raise ValueError(
             "This Datum holds an image file. Decode it: load_image(io.BytesIO(datum.data))."
@@ -88,7 +88,7 @@ class Transformer:
         self.input_scale: dict[str, float] = {}
 
     def preprocess(self, in_: str, data: Array) -> NDArray[np.float32]:
-        """One image as an item of the input `in_`. `data` is left as it is."""
+        """Return one image as an item of the input `in_`. `data` is not changed."""
         sizes = self._shape(in_)[2:]
         item = np.array(data, np.float32)
         if item.shape[:2] != sizes:
@@ -106,7 +106,7 @@ class Transformer:
         return item
 
     def deprocess(self, in_: str, data: Array) -> Array:
-        """Undoes all of `preprocess` but the resizing. `data` is an item, or a batch of one."""
+        """Undo all of `preprocess` but the resizing. `data` is an item, or a batch of one."""
         rank = len(self._shape(in_)) - 1
         image = np.array(data, np.result_type(data, np.float32))
         if image.ndim > rank and len(image) == 1:
@@ -124,26 +124,26 @@ class Transformer:
         return image.squeeze()
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
-        """(2, 0, 1) puts the channels of an image first."""
+        """Set the order of the axes. (2, 0, 1) puts the channels of an image first."""
         axes = len(self._shape(in_)) - 1
         if len(order) != axes:
             raise ValueError(f'An item of "{in_}" has {axes} axes, but the order is {order}.')
         self.transpose[in_] = order
 
     def set_channel_swap(self, in_: str, order: Sequence[int]) -> None:
-        """(2, 1, 0) turns RGB into BGR. It acts on the first axis after the transpose."""
+        """Set the order of the first axis after the transpose. (2, 1, 0) turns RGB into BGR."""
         channels = self._shape(in_)[1]
         if len(order) != channels:
             raise ValueError(f'"{in_}" has {channels} channel(s), but the order is {order}.')
         self.channel_swap[in_] = order
 
     def set_raw_scale(self, in_: str, scale: float) -> None:
-        """A factor before the mean: 255 takes `load_image`'s range to that of bytes."""
+        """Set the factor before the mean. 255 takes `load_image`'s range to that of bytes."""
         self._shape(in_)
         self.raw_scale[in_] = scale
 
     def set_mean(self, in_: str, mean: ArrayLike) -> None:
-        """One value for each channel, or a (channels, height, width) image, resized to fit."""
+        """Set the mean: a value for each channel, or a (C, H, W) image that is resized to fit."""
         channels, *sizes = self._shape(in_)[1:]
         given = np.asarray(mean)
         planes = given.reshape(-1, 1, 1) if given.ndim == 1 else np.array(given, ndmin=3)
@@ -160,7 +160,7 @@ class Transformer:
         self.mean[in_] = planes
 
     def set_input_scale(self, in_: str, scale: float) -> None:
-        """A factor after the mean."""
+        """Set the factor that is applied after the mean."""
         self._shape(in_)
         self.input_scale[in_] = scale
 
@@ -173,7 +173,7 @@ class Transformer:
 def load_image(
     filename: str | os.PathLike[str] | IO[bytes], color: bool = True
 ) -> NDArray[np.float32]:
-    """An image with values from 0 to 1: RGB, or if not `color` its luminance in one channel."""
+    """Load an image with values from 0 to 1: RGB, or without `color` one channel of luminance."""
     with Image.open(filename) as image:
         if image.mode == "F" or image.mode.startswith("I"):
             pixels = np.asarray(image) / (1 if image.mode == "F" else 65535)
@@ -187,7 +187,7 @@ def load_image(
 
 
 def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[np.float32]:
-    """`im` at the size (height, width), by a spline: order 0 is nearest, 1 linear and 3 cubic.
+    """Resize `im` to (height, width) by a spline: order 0 is nearest, 1 linear and 3 cubic.
 
     With one or three channels, it is blurred before it shrinks, and its border fades towards
     its lowest value as it grows. With any other number, the corner pixels keep their values.
@@ -211,7 +211,7 @@ def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[n
 
 
 def oversample(images: Iterable[Array], crop_dims: Sizes) -> NDArray[np.float32]:
-    """Ten crops of each image: the four corners and the centre, and then their mirror images."""
+    """Return ten crops of each image: the corners and the centre, then their mirror images."""
     height, width = (int(size) for size in crop_dims[:2])
     crops = []
     for image in images:

@@ -28,10 +28,10 @@ class Layer:
         pass
 
     def setup(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
-        """Runs once, when the net is built."""
+        """Set up the layer. This runs once, when the net is built."""
 
     def reshape(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
-        """Gives the tops their shapes."""
+        """Set the shapes of the tops."""
 
 
 def register_layer(layer_type: str, layer_class: type[Layer]) -> None:

@@ -1,4 +1,4 @@
-"""`caffe.Net`"""
+"""`caffe.Net`: a net with live NumPy arrays for its blobs and parameters."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Net:
 
     @cached_property
     def blobs(self) -> OrderedDict[str, LiveBlob]:
-        """From the bottom of the net to its top."""
+        """The blobs by name, from the bottom of the net to its top."""
         return OrderedDict(
             (name, ScriptBlob(self._executor, name)) for name in self._executor.blobs
         )
@@ -139,10 +139,10 @@ class Net:
         end: str | None = None,
         **kwargs: ArrayLike,
     ) -> Arrays:
-        """Runs the layers from `start` to `end`, inclusive. Keywords set all the inputs first.
+        """Run the layers from `start` to `end`, inclusive. Keywords set all the inputs first.
 
-        Returns the outputs, or the tops of `end`, and `blobs`, as live arrays: copy what must
-        outlast the next pass.
+        Return the outputs (or the tops of `end`) and `blobs`. They are live arrays, so copy any
+        that must outlast the next pass.
         """
         first, last = self.__number(start, 0), self.__number(end, len(self._layer_names) - 1)
         names = self.__names(self.outputs if end is None else self.top_names[end], blobs)
@@ -157,9 +157,9 @@ class Net:
         end: str | None = None,
         **kwargs: ArrayLike,
     ) -> Arrays:
-        """Runs the layers from `start` down to `end`. Keywords set all the outputs' diffs first.
+        """Run the layers from `start` down to `end`. Keywords set all the outputs' diffs first.
 
-        Returns the diffs of the inputs, or of the bottoms of `end`, and of `diffs`.
+        Return the diffs of the inputs (or of the bottoms of `end`) and of `diffs`.
         """
         first, last = self.__number(start, len(self._layer_names) - 1), self.__number(end, 0)
         names = self.__names(self.inputs if end is None else self.bottom_names[end], diffs)
@@ -168,7 +168,7 @@ class Net:
         return {name: self.blobs[name].diff for name in names}
 
     def forward_all(self, blobs: Iterable[str] | None = None, **kwargs: ArrayLike) -> Arrays:
-        """Runs any number of items in batches, and returns copies of the outputs and `blobs`."""
+        """Run any number of items in batches, and return copies of the outputs and `blobs`."""
         names = self.__names(self.outputs, blobs)
         batches = [_copies(self.forward(names, None, None, **b)) for b in self._batch(kwargs)]
         return self.__joined(batches, names, kwargs)
@@ -179,7 +179,7 @@ class Net:
         diffs: Iterable[str] | None = None,
         **kwargs: ArrayLike,
     ) -> tuple[Arrays, Arrays]:
-        """As `forward_all`, with a backward pass too. Keywords give inputs and outputs' diffs."""
+        """Like `forward_all`, with a backward pass. Keywords give inputs and outputs' diffs."""
         data_names, diff_names = self.__names(self.outputs, blobs), self.__names(self.inputs, diffs)
         all_data, all_diffs = [], []
         for batch in self._batch(kwargs):
@@ -193,7 +193,7 @@ class Net:
         )
 
     def reshape(self) -> None:
-        """Brings all shapes in line with those of the inputs. `forward` does so anyway."""
+        """Propagate the inputs' shapes through the net. `forward` does this too."""
         self._executor.reshape()
 
     def clear_param_diffs(self) -> None:
@@ -202,7 +202,7 @@ class Net:
             net.backend.write(blob.diff, 0)
 
     def copy_from(self, weights: Path) -> None:
-        """Loads the layers whose names match, from either format."""
+        """Load the layers whose names match, from a binary proto or an HDF5 file."""
         load_weight_files([self._executor.net], [os.fsdecode(weights)])
 
     load_hdf5 = copy_from
@@ -221,12 +221,12 @@ class Net:
         )
 
     def share_with(self, other: Net) -> None:
-        """From now on, this net's layers use the parameters of their namesakes in `other`."""
+        """Make this net's layers share the parameters of those with the same names in `other`."""
         self._executor.recompute_all()
         share_weights(self._executor.net, other._executor.net)
 
     def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
-        """Gives the net's MemoryData layer the arrays to take its batches from."""
+        """Give the net's MemoryData layer the arrays to take its batches from."""
         layers = [layer for layer in self._executor.net.layers if isinstance(layer, MemoryData)]
         if not layers:
             raise CupressoError(f"{self._executor.net.place}: the net has no MemoryData layer.")
@@ -235,7 +235,7 @@ class Net:
     _set_input_arrays = set_input_arrays
 
     def before_forward(self, callback: Callback) -> None:
-        """`callback` gets the number of each layer."""
+        """Call `callback` with each layer's index, before that layer's forward pass."""
         self._executor.before_forward.append(callback)
 
     def after_forward(self, callback: Callback) -> None:
@@ -282,7 +282,7 @@ class Net:
         ]
 
     def _forward(self, start: int, end: int) -> float:
-        """Returns the loss of those layers."""
+        """Run the layers from `start` to `end`, and return their loss."""
         if start > end:
             return 0.0
         self._enter(start, end)
@@ -302,7 +302,7 @@ class Net:
         self._executor.backward(range(end, start + 1))
 
     def _batch(self, blobs: Mapping[str, ArrayLike]) -> Iterator[Arrays]:
-        """Batches of the net's size. Zeros fill up the last."""
+        """Yield batches of the net's size. The last one is padded with zeros."""
         arrays = {name: np.asarray(array) for name, array in blobs.items()}
         counts = {name: len(array) for name, array in arrays.items()}
         if len(set(counts.values())) != 1:
@@ -319,7 +319,7 @@ class Net:
         return self.blobs[self.inputs[0]].shape[0] if self.inputs else self._blobs[0].shape[0]
 
     def __joined(self, batches: list[Arrays], names: list[str], given: Mapping[str, Any]) -> Arrays:
-        """Drops the items that filled up the last batch. A scalar gives one value a batch."""
+        """Join the batches and drop the padding. A scalar gives one value for each batch."""
         count, size = len(next(iter(given.values()))), self.__batch_size
         joined = {}
         for name in names:

@@ -43,7 +43,7 @@ class NetForImages(Net):
             self.transformer.set_channel_swap(name, channel_swap)
 
     def _scores(self, images: Iterable[Array]) -> Array:
-        """The first output, for any number of images."""
+        """Return the net's first output for any number of images."""
         name = self.inputs[0]
         batch = np.array([self.transformer.preprocess(name, image) for image in images])
         if not len(batch):

@@ -25,7 +25,7 @@ from .proto import caffe_pb2
 
 
 def param_name_dict() -> dict[str, str]:
-    """The stem of each type's block of settings, such as "inner_product" for "InnerProduct"."""
+    """Map each type to the stem of its settings, such as "InnerProduct" to "inner_product"."""
     # Forks reuse Caffe's messages in later fields, such as relu6_param, and the first one counts.
     return {
         field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
@@ -45,7 +45,7 @@ class Top:
         self.n = n
 
     def to_proto(self) -> caffe_pb2.NetParameter:
-        """The net of all the layers that lead here."""
+        """Return the net of all the layers that lead to this top."""
         return to_proto(self)
 
 
@@ -121,7 +121,7 @@ class NetSpec:
         return [*super().__dir__(), *self.tops]
 
     def to_proto(self) -> caffe_pb2.NetParameter:
-        """The net of all the layers that lead to a named top."""
+        """Return the net of all the layers that lead to a named top."""
         for name, top in self.tops.items():
             if not isinstance(top, Top | Function):
                 raise TypeError(f'"{name}" must be one Top, but is a {type(top).__name__}.')
@@ -129,12 +129,12 @@ class NetSpec:
 
 
 def to_proto(*tops: Top | Function) -> caffe_pb2.NetParameter:
-    """The net of all the layers that lead to `tops`, named Convolution1, Convolution2 and so on."""
+    """Return the net of the layers that lead to `tops`, named Convolution1 and so on."""
     return _build(tops, {})
 
 
 def assign_proto(proto: Message, name: str, val: Any) -> None:
-    """Sets a field. A dict fills a block, and a repeated field takes a list or one entry."""
+    """Set a field. A dict fills a block, and a repeated field takes a list or one entry."""
     fields = proto.DESCRIPTOR.fields_by_name
     if name not in fields:
         hint = did_you_mean(name, fields)
@@ -213,7 +213,7 @@ def _assign_foreign_block(layer: caffe_pb2.LayerParameter, name: str, values: An
 
 
 def _in_order(ends: Iterable[Top | Function]) -> Iterator[Function]:
-    """Each layer once, after those that it reads. Nets can be deeper than Python's call stack."""
+    """Yield the layers in topological order, without recursion, since nets can be very deep."""
     done: set[Function] = set()
     pending = [end.fn if isinstance(end, Top) else end for end in ends][::-1]
     while pending:
@@ -226,7 +226,7 @@ def _in_order(ends: Iterable[Top | Function]) -> Iterator[Function]:
 
 
 def _home(layer: caffe_pb2.LayerParameter, setting: str) -> Message:
-    """The block of the layer's own type if it has such a field, or else the layer."""
+    """Return the layer's own settings block if it has the field, and otherwise the layer."""
     known = list(layer.DESCRIPTOR.fields_by_name)
     if stem := _param_names.get(layer.type):
         block: Message = getattr(layer, f"{stem}_param")

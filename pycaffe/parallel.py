@@ -31,4 +31,4 @@ def set_solver_rank(rank: int) -> None:
 
 
 def set_multiprocess(value: bool) -> None:
-    """Has no effect with one solver."""
+    """Do nothing, since there is only one solver."""

@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 
 MAX_ORDER = 5
 
-# A sample's pull on a fitted spline shrinks to 0.43 of itself or less with each step away.
+# A sample's influence on a fitted spline shrinks by a factor of 0.43 or less with each step.
 _SPLINE_REACH = 20
 
 
@@ -32,7 +32,7 @@ class _Taps:
         return self.first[:, np.newaxis] + np.arange(self.weights.shape[1])
 
     def after_filter(self, kernel: Floats) -> "_Taps":
-        """The taps that read the input as if a symmetric filter had run over it first."""
+        """Return taps that read the input as if a symmetric filter had run over it first."""
         count, width = self.weights.shape
         wider = np.zeros((count, width + len(kernel) - 1))
         for tap in range(width):
@@ -40,12 +40,12 @@ class _Taps:
         return _Taps(self.first - len(kernel) // 2, wider)
 
     def within(self, size: int) -> "_Taps":
-        """The taps for an input with zeros all around it."""
+        """Return the taps for an input that is surrounded by zeros."""
         return _Taps(self.first, self.weights * ((self.indices >= 0) & (self.indices < size)))
 
 
 def resize(image: NDArray[Any], sizes: Sequence[int], order: int) -> Floats:
-    """The outer edges of the pixels line up, with zeros beyond. Shrinking blurs first."""
+    """Resize so that the images' outer edges align, with zeros beyond. Shrinking blurs first."""
 
     def taps(old: int, new: int) -> _Taps:
         spline = _spline_taps((np.arange(new) + 0.5) * (old / new) - 0.5, order).within(old)
@@ -57,7 +57,7 @@ def resize(image: NDArray[Any], sizes: Sequence[int], order: int) -> Floats:
 
 
 def zoom(image: NDArray[Any], sizes: Sequence[int], order: int) -> Floats:
-    """The centres of the corner pixels line up, with the image's mirror beyond."""
+    """Resize so that the centres of the corner pixels align, with a mirror image beyond."""
 
     def taps(old: int, new: int) -> _Taps:
         return _spline_taps(np.arange(new, dtype=np.float64) * ((old - 1) / max(new - 1, 1)), order)

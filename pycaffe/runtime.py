@@ -34,7 +34,7 @@ def set_mode_cpu() -> None:
 
 
 def set_mode_gpu() -> None:
-    """Nets move at their next pass. With no usable GPU they stay on the CPU and log why."""
+    """Move nets to the GPU at their next pass. With no usable GPU, they stay and log why."""
     _shared.uses_gpu = _own.uses_gpu = True
 
 
@@ -43,7 +43,7 @@ def set_device(device: int) -> None:
 
 
 def set_random_seed(seed: int) -> None:
-    """Seeds the fillers of nets to come, and also the dropout of those that exist."""
+    """Seed the fillers of future nets, and the dropout of existing ones too."""
     seed = int(seed)  # NumPy's 32-bit integers would overflow below.
     _shared.seed = seed % 2**32
     for net in list(_nets):
@@ -58,7 +58,7 @@ def current_backend() -> Backend:
 
 
 def next_seed() -> int | None:
-    """For a new net or solver. The first after `set_random_seed` gets that seed itself."""
+    """Return a seed for a new net or solver. The first gets `set_random_seed`'s own."""
     seed = _shared.seed
     if seed is not None:
         _shared.seed = (seed + 1) % 2**32
@@ -81,7 +81,7 @@ def layer_type_list() -> list[str]:
 
 
 def init_log(level: int = 0, stderr: bool = True) -> None:
-    """Level 1 hides information, and 2 warnings too. The log always goes to stderr."""
+    """Set the log's level: 1 hides information, and 2 warnings too. It always goes to stderr."""
     set_min_level(level)
 
 
@@ -90,7 +90,7 @@ def log(message: str) -> None:
 
 
 class Timer:
-    """Milliseconds between `start` and `stop`, with the work on the device included."""
+    """Measures the milliseconds between `start` and `stop`, including work on the device."""
 
     def __init__(self) -> None:
         self._started: float | None = None

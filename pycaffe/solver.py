@@ -53,7 +53,7 @@ class Solver:
 
     @property
     def test_nets(self) -> list[Net]:
-        """They share their parameters with `net`."""
+        """The test nets, which share their parameters with `net`."""
         return self._test_nets
 
     @property
@@ -62,7 +62,7 @@ class Solver:
 
     @property
     def param(self) -> pb.SolverParameter:
-        """A new `base_lr` counts from the next update on."""
+        """The solver's settings. A new `base_lr` takes effect at the next update."""
         return self._solver.spec
 
     @assignable_property
@@ -89,7 +89,7 @@ class Solver:
         return self._solver.watch.stop_reason if self._solver.watch else None
 
     def step(self, iterations: int) -> None:
-        """With any tests, displays and snapshots that fall due. `max_iter` does not stop it."""
+        """Run iterations, with any tests, displays and snapshots due. `max_iter` does not apply."""
         solver = self._entered()
         if self.param.snapshot or solver.watch:
             solver.prepare_snapshots()
@@ -107,13 +107,13 @@ class Solver:
         solver.check()
 
     def solve(self, state: Path | None = None) -> None:
-        """Trains up to `max_iter`, after restoring `state` if it is given."""
+        """Train up to `max_iter`, after restoring `state` if it is given."""
         if state is not None:
             self.restore(state)
         self._entered().solve()
 
     def apply_update(self) -> None:
-        """Updates the weights from the diffs as they are, and advances `iter`."""
+        """Update the weights from the current diffs, and advance `iter`."""
         solver = self._entered()
         self._trainer.update(solver.iteration)
         solver.check()
@@ -129,12 +129,12 @@ class Solver:
     def add_callback(
         self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
     ) -> None:
-        """Each iteration calls the first before its passes, and the second before its update."""
+        """Add functions that each iteration calls before its passes and before its update."""
         self._trainer.on_start.append(on_start)
         self._trainer.on_gradients_ready.append(on_gradients_ready)
 
     def share_weights(self, net: Net) -> None:
-        """Has `net` use the parameters that this solver trains."""
+        """Make `net` use the parameters that this solver trains."""
         net.share_with(self.net)
 
     def _entered(self) -> engine.Solver:
@@ -171,7 +171,7 @@ _CLASSES = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSol
 
 
 def get_solver(path: Path) -> Solver:
-    """A solver of the type that the file names."""
+    """Return a solver of the type that the file names."""
     source = read_solver(os.fsdecode(path))
     kind = next(each for each in _CLASSES if each._type == rule_class(source).__name__)
     solver = kind.__new__(kind)

@@ -1,4 +1,4 @@
-"""Warns of what is legal in a prototxt, and yet seldom meant. Layers warn of their own settings."""
+"""Lint checks for legal but probably unintended prototxt. Layers check their own settings."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def warn_of_net(layers: Sequence[LayerSummary], iter_size: int = 1) -> None:
     writers: dict[str, pb.LayerParameter] = {}
     for each in layers:
         spec = each.declaration.spec
-        for fact in _layer_traps(
+        for fact in _layer_warnings(
             each, writers.get(spec.bottom[0]) if spec.bottom else None, iter_size
         ):
             log.warning("%s", each.declaration.error(fact))
@@ -39,11 +39,11 @@ def warn_of_net(layers: Sequence[LayerSummary], iter_size: int = 1) -> None:
 
 
 def warn_of_solver(solver: Parsed[pb.SolverParameter], layers: Sequence[LayerSummary]) -> None:
-    for field, fact in _solver_traps(solver.message, layers):
+    for field, fact in _solver_warnings(solver.message, layers):
         log.warning("%s: %s", solver.place.child(field), fact)
 
 
-def _layer_traps(
+def _layer_warnings(
     each: LayerSummary, below: pb.LayerParameter | None, iter_size: int
 ) -> Iterator[str]:
     spec, node = each.declaration.spec, each.node
@@ -69,7 +69,7 @@ def _layer_traps(
         yield "at a batch of 1, Caffe loses its gradient over iter_size. Cupresso does not."
 
 
-def _solver_traps(
+def _solver_warnings(
     spec: pb.SolverParameter, layers: Sequence[LayerSummary]
 ) -> Iterator[tuple[str, str]]:
     if spec.type == "Adam" and not spec.HasField("momentum"):

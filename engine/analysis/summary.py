@@ -1,4 +1,4 @@
-"""Each layer's shapes and costs, learnt with no data, no weights and none of the user's code."""
+"""Computes each layer's shapes and costs without data, weights or any of the user's code."""
 
 import logging
 import os
@@ -36,11 +36,11 @@ _USUAL_IMAGES = {
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """A layer as the prototxt has it. `node` is None where the shapes cannot be known."""
+    """The costs of one declared layer. `node` is None if its shapes cannot be known."""
 
     declaration: Declaration
     node: Node | None
-    parameters: int = 0  # that it owns
+    parameters: int = 0  # the number of parameters that it owns
     flops: int = 0  # of a forward pass
     top_bytes: int = 0
 
@@ -54,7 +54,7 @@ class NetSummary:
 def summarize(
     source: Parsed[pb.NetParameter], state: pb.NetState, sample: Shape | None = None
 ) -> NetSummary:
-    """`sample` is the shape of one record, for a data layer whose source is missing."""
+    """Summarize a net. `sample` is one record's shape, for a data layer with no source."""
     declarations = select_layers(source, state)
     check_types(declarations, source.message)
     message, unknown, kept = pb.NetParameter(), set[str](), list[Declaration]()
@@ -71,7 +71,7 @@ def summarize(
         else:
             unknown.update(spec.top)
             spec.ClearField("include")
-            spec.exclude.add()  # which every state meets. The other layers keep their places.
+            spec.exclude.add()  # An empty rule excludes it, and keeps the others' line numbers.
     with quiet():
         net = (
             Net(Parsed(message, source.place), state, Session(ReferenceBackend())) if kept else None
@@ -88,7 +88,7 @@ def summarize(
 
 
 def _stand_in(each: Declaration, spec: pb.LayerParameter, block: str, sample: Shape | None) -> bool:
-    """Makes `spec` an Input, if the size of its records can be told or guessed."""
+    """Turn `spec` into an Input if its records' shape can be guessed. Return whether it can."""
     settings, transform = getattr(spec, block), spec.transform_param
     fact = f'"{settings.source}" is missing'
     for name in ("scale", "mean_file", "crop_size", "mirror", "rand_skip"):
@@ -120,7 +120,8 @@ def _costs(each: Declaration, node: Node) -> LayerSummary:
     layer, ops = node.layer, Program()
     if node.bottoms and not isinstance(layer, HostLayer):
         layer.record(ops, [Tensor.dense(bottom.shape) for bottom in node.bottoms])
-    in_place = each.spec.bottom[:1] == each.spec.top[:1] or layer.shares_bottom
+    is_in_place = each.spec.bottom[:1] == each.spec.top[:1]
+    own_tops = node.tops[1:] if is_in_place else node.tops
     parameters = sum(blob.size for blob in layer.blobs if blob.owner is blob)
-    top_bytes = 4 * sum(prod(top.shape) for top in node.tops[in_place:]) * (not layer.shares_bottom)
+    top_bytes = 0 if layer.shares_bottom else 4 * sum(prod(top.shape) for top in own_tops)
     return LayerSummary(each, node, parameters, sum(map(flops, ops.operations)), top_bytes)

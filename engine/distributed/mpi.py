@@ -1,4 +1,4 @@
-"""A team whose ranks an MPI launcher has started."""
+"""The process group of the ranks that an MPI launcher has started."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from .process_group import ProcessGroup, T
 log = logging.getLogger(__name__)
 
 INSTALL_HINT = 'Install Cupresso with the extra "mpi", and an MPI such as `pip install mpich`.'
-# Each launcher tells its processes how many they are: MPICH's, Intel's and Slurm's, or Open MPI's.
+# The variables in which launchers give the rank count: MPICH, Intel and Slurm, then Open MPI.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _CHUNK = 1 << 28  # MPI counts with 32 bits.
 
@@ -29,7 +29,7 @@ def launched_ranks() -> int:
 
 
 def slurm_tasks() -> int:
-    """How many processes srun has started, whether or not it has set MPI up for them."""
+    """Return how many processes srun has started, whether or not it has set up MPI."""
     return _count_in("SLURM_STEP_NUM_TASKS")
 
 
@@ -58,12 +58,12 @@ class MpiProcessGroup(ProcessGroup):
         self._nccl: Any = None
 
     def neighbours(self) -> int:
-        """How many ranks, this one included, share this one's cores."""
+        """Return how many ranks, this one included, share this one's cores."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         return sum(bool(cores & theirs) for theirs in self._machine.allgather(cores))
 
     def connect(self, backend: Backend) -> None:
-        """Turns to NCCL, if it is there and each rank has a GPU of its own."""
+        """Switch to NCCL if it is installed and each rank has a GPU of its own."""
         gpu = backend if isinstance(backend, CudaBackend) else None
         card = bus_id(gpu.device) if gpu and import_nccl() else None
         cards = self.gather((self._mpi.Get_processor_name(), card))
@@ -97,7 +97,7 @@ class MpiProcessGroup(ProcessGroup):
         return Requests(*map(bool, flags))
 
     def abort(self) -> NoReturn:
-        """Ends all ranks, since the others would wait for this one for ever."""
+        """End all ranks, since the others would wait for this one for ever."""
         sys.stderr.flush()
         self._world.Abort(1)
         raise SystemExit(1)

@@ -15,28 +15,28 @@ class RankFailed(CupressoError):
 
 
 class ProcessGroup:
-    """This is a team of one. In a larger one, all ranks must call each method at the same point."""
+    """A group of one process. In a larger group, all ranks must call each method together."""
 
-    rank = local_rank = 0  # among all, and among those on this machine
+    rank = local_rank = 0  # among all ranks, and among those on this machine
     size = 1
 
     def connect(self, backend: Backend) -> None:
-        """Before the first sum."""
+        """Prepare to communicate. Call this before the first all-reduce."""
 
     def all_reduce(self, backend: Backend, tensor: Tensor) -> None:
-        """Adds up a whole buffer, in place."""
+        """Sum a whole buffer over all ranks, in place."""
 
     def broadcast(self, value: T) -> T:
         return value
 
     def gather(self, value: T) -> list[T]:
-        """By rank. All ranks get the list."""
+        """Return the list of every rank's value, on all ranks."""
         return [value]
 
     def any_failed(self, has_failed: bool) -> bool:
-        """Whether any rank has failed in this iteration's passes. Each asks once, after its own."""
+        """Return whether any rank has failed in this iteration. Each asks once, after its passes."""
         return self.sync_signals(Requests(stop=has_failed)).stop
 
     def sync_signals(self, requests: Requests) -> Requests:
-        """What any rank has been asked to do."""
+        """Return the requests that any rank has received."""
         return Requests(requests.stop, requests.snapshot)

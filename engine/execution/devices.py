@@ -1,11 +1,10 @@
 """Chooses the back end."""
 
-import logging
-
+from ..log import get_logger
 from ...backends.backend import Backend
 from ...backends.cuda import CudaBackend, GpuUnavailable
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str = "") -> Backend:

@@ -1,10 +1,10 @@
 """Builds a net's layers in order, and learns their shapes by recording a forward pass."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
+from ..log import get_logger
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
@@ -25,7 +25,7 @@ from .graph import Node, Value
 from .layer_selection import Declaration
 from .parameters import SharedParameters, load_blob
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 AUTOMATIC = "(automatic)"
 """The name of a loss's top when the prototxt gives it none."""
@@ -48,7 +48,7 @@ def assemble(declarations: Sequence[Declaration], context: Context, classes: Cla
         _check_declaration(layer)
         _log_connections(layer)
         bottoms = [latest[name][0] for name in spec.bottom]
-        names = list(spec.top) or [AUTOMATIC] * layer.is_loss
+        names = list(spec.top) or ([AUTOMATIC] if layer.is_loss else [])
         for name in names:
             context.blobs.setdefault(name, NamedBlob())
         results = _set_up(layer, [latest[name][1] for name in spec.bottom], ops, shared)
@@ -81,7 +81,7 @@ def assemble(declarations: Sequence[Declaration], context: Context, classes: Cla
 def _set_up(
     layer: Layer, bottoms: Sequence[Tensor], ops: Program, shared: SharedParameters
 ) -> Sequence[Tensor]:
-    """Returns the tops, of which only the shapes count."""
+    """Set up a layer and return its tops, of which only the shapes matter."""
     named = layer.context.blobs
     ports = [named[name] for name in layer.spec.bottom], [named[name] for name in layer.spec.top]
     if isinstance(layer, HostLayer):
@@ -96,7 +96,7 @@ def _set_up(
 
 
 def _overwritten(declarations: Sequence[Declaration]) -> set[str]:
-    """The names that in-place layers write."""
+    """Return the blob names that in-place layers write."""
     counts = Counter(top for declaration in declarations for top in declaration.spec.top)
     return {name for name, count in counts.items() if count > 1}
 
@@ -155,7 +155,7 @@ def _log_connections(layer: Layer) -> None:
         log.info("%s <- %s", layer.name, bottom)
     for index, top in enumerate(layer.spec.top):
         is_in_place = bottoms[index : index + 1] == [top]
-        log.info("%s -> %s%s", layer.name, top, " (in-place)" * is_in_place)
+        log.info("%s -> %s%s", layer.name, top, " (in-place)" if is_in_place else "")
 
 
 def _load_inline_blobs(layer: Layer) -> None:

@@ -80,7 +80,7 @@ class Deployment:
             stored = fitted_weights(stored, net.layers)
             loaded = copy_layers([net], stored, origin) if stored else set()
         loaded |= {blob for blob in net.parameters if blob.is_filled}
-        # A filler may be all that a layer needs, as in upsampling. Zeros or noise never are.
+        # A filler can be all that a layer needs, as in upsampling, but not zeros or noise.
         bare = set(layers_without_weights(net, loaded))
         layers = [layer for layer in net.layers if layer.name in bare and layer.blobs]
         if lacking := [x.name for x in layers if not _has_fixed_values(x.blobs[0].filler)]:

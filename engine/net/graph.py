@@ -13,7 +13,7 @@ from ...layers.core.layer import Layer
 class Value:
     """One top of one layer. An in-place layer makes a new value under the old name.
 
-    Split layers see to it that a value has at most one reader. Layers go by their numbers.
+    Split layers ensure that a value has at most one reader. Layers are named by their numbers.
     """
 
     name: str
@@ -21,7 +21,7 @@ class Value:
     loss_weight: float
     writer: int
     reader: int | None = None
-    shares: Value | None = None  # the value whose memory it is, as the top of a Split
+    shares: Value | None = None  # the value whose memory it uses, as the top of a Split does
     gets_gradient: bool = False  # from its reader
 
     @property
@@ -44,7 +44,7 @@ class Node:
 
 
 def mark_backward(nodes: Sequence[Node], force: bool) -> None:
-    """Backward runs where a loss lies above and something trainable at or below, or if forced."""
+    """Mark the layers with a loss above and a trainable one at or below, or all if forced."""
     trainable_below: set[Value] = set()
     for node in nodes:
         wanted = [bottom in trainable_below for bottom in node.bottoms]

@@ -10,7 +10,7 @@ from ...protos.prototxt import Parsed
 
 @dataclass(frozen=True)
 class Declaration:
-    """A layer as the prototxt has it. The spec is the net's own copy."""
+    """A layer as the prototxt declares it. `spec` is the net's own copy."""
 
     spec: pb.LayerParameter
     place: SourceLocation

@@ -1,7 +1,6 @@
 """A net: its layers, how they are connected, and how far it has come in its data."""
 
-import logging
-
+from ..log import get_logger
 from ...backends.backend import Backend
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob, from_proto, to_proto
@@ -17,11 +16,11 @@ from .graph import mark_backward
 from .layer_selection import select_layers
 from .splits import insert_splits
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Net:
-    """Building one draws no weights: load what there is, and then call `fill` for the rest."""
+    """A new net has no weights. Load those that exist, and then call `fill` for the rest."""
 
     def __init__(
         self,
@@ -61,16 +60,16 @@ class Net:
 
     @property
     def host_parameters(self) -> list[Blob]:
-        """Those of the layers that run on the host."""
+        """Return the parameters of the layers that run on the host."""
         return [blob.owner for layer in self._host_layers for blob in layer.blobs]
 
     @property
     def parameters(self) -> list[Blob]:
-        """In the order of a solver's history. One that is shared counts once."""
+        """Return the parameters in the order of a solver's history. A shared one counts once."""
         return list(dict.fromkeys(blob.owner for layer in self.layers for blob in layer.blobs))
 
     def check_room(self, copies: int = 1) -> None:
-        """Before memory is used, for `copies` of the weights. A plan works out the rest."""
+        """Raise an error unless the inputs and `copies` of the weights fit in memory."""
         size = 4 * copies * sum(blob.size for blob in self.parameters)
         size += sum(
             self.backend.size_of(x.data.buffer) for each in self.sources for x in each.inputs
@@ -91,7 +90,7 @@ class Net:
     def seek(self, progress: pb.NetProgress) -> None:
         self.backend.write(self.context.passes, progress.passes)
         for blob, stored in zip(self._states, map(from_proto, progress.states), strict=False):
-            if stored.fits(blob.shape):  # else the batch size has changed
+            if stored.fits(blob.shape):  # Otherwise the batch size has changed.
                 self.backend.write(blob.data, stored.data)
         saved = list(progress.sources)
         for source in self.sources:

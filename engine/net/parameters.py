@@ -1,15 +1,15 @@
 """A layer's `param` entries: rates, decay and sharing by name."""
 
-import logging
 from dataclasses import dataclass
 
+from ..log import get_logger
 from ...formats.models.blobs import StoredBlob
 from ...layers.core.blob import Blob
 from ...layers.core.layer import Layer
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 @dataclass

@@ -21,7 +21,7 @@ class _Port:
 
 
 def insert_splits(layers: Sequence[Declaration]) -> list[Declaration]:
-    """Renames bottoms in the specs that it is given."""
+    """Return the layers with Splits inserted. This renames bottoms in the given specs."""
     readers = _readers(layers)
     result = []
     for number, layer in enumerate(layers):
@@ -30,7 +30,7 @@ def insert_splits(layers: Sequence[Declaration]) -> list[Declaration]:
         for index, top in enumerate(layer.spec.top):
             ports = readers[_Port(number, index)]
             weight = weights[index] if index < len(weights) else 0
-            count = len(ports) + bool(weight)
+            count = len(ports) + 1 if weight else len(ports)
             if count < 2:
                 continue
             name = f"{top}_{layer.spec.name}_{index}_split"
@@ -40,7 +40,7 @@ def insert_splits(layers: Sequence[Declaration]) -> list[Declaration]:
             if weight:  # the loss counts as the first reader
                 split.loss_weight.extend([weight] + [0] * len(ports))
                 weights[index] = 0
-            for port, branch in zip(ports, tops[bool(weight) :], strict=True):
+            for port, branch in zip(ports, tops[count - len(ports) :], strict=True):
                 layers[port.layer].spec.bottom[port.index] = branch
             result.append(Declaration(split, layer.place))
     return result

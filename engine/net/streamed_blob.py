@@ -14,7 +14,7 @@ _CHUNK = 1 << 18  # values
 
 
 class StreamedBlob(StoredBlob):
-    """Stands for row-major tensors, which are read only when their values are asked for."""
+    """A StoredBlob backed by row-major tensors, which are read only on demand."""
 
     def __init__(self, backend: Backend, data: Tensor, diff: Tensor | None = None) -> None:
         self._backend, self._data, self._diff = backend, data, diff
@@ -36,7 +36,7 @@ class StreamedBlob(StoredBlob):
         return None if self._diff is None else self._backend.read(self._diff)
 
     def chunks(self, of_diff: bool = False) -> Iterator[NDArray[np.float32]]:
-        """On a CPU these are views. A GPU's are downloaded one at a time."""
+        """Yield the values in chunks: views on a CPU, and one download at a time on a GPU."""
         tensor = self._diff if of_diff else self._data
         assert tensor is not None
         span = tensor.span

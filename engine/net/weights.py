@@ -1,8 +1,8 @@
 """Moves parameters between a net and weight files, and between nets. Layers match by name."""
 
-import logging
 from collections.abc import Collection, Sequence
 
+from ..log import get_logger
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob
 from ...formats.models.weights import StoredLayer, read_weights
@@ -12,11 +12,11 @@ from .net import Net
 from .parameters import check_blob, load_blob
 from .streamed_blob import StreamedBlob
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def load_weights(nets: Sequence[Net], paths: str) -> None:
-    """Commas separate `paths`, as on the command line and in a solver."""
+    """Load the comma-separated `paths`, as given on the command line or in a solver."""
     names = [path.strip() for path in paths.split(",")]
     if not all(names):
         raise CupressoError(f'The list of weights "{paths}" has an empty name. Check its commas.')
@@ -24,7 +24,7 @@ def load_weights(nets: Sequence[Net], paths: str) -> None:
 
 
 def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> None:
-    """Later files win, and each must match some layer."""
+    """Load the files in order. Later files win, and each must match some layer."""
     loaded: set[Blob] = set()
     for path in paths:
         loaded |= copy_layers(nets, read_weights(path, mapped=True), path)
@@ -33,13 +33,13 @@ def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> None:
 
 
 def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -> set[Blob]:
-    """Returns the parameters that got values. Changes nothing if it raises."""
+    """Copy stored layers into the nets, and return the loaded blobs. An error changes nothing."""
     matches: list[tuple[Layer, StoredLayer]] = []
     for net in nets:
         by_name = _by_name(net)
         for source in stored:
-            if namesakes := by_name.get(source.name):
-                matches.append((namesakes.pop(0) if len(namesakes) > 1 else namesakes[0], source))
+            if matching := by_name.get(source.name):
+                matches.append((matching.pop(0) if len(matching) > 1 else matching[0], source))
             elif net is nets[0]:
                 log.info("Ignoring source layer %s", source.name)
     if not any(source.blobs for _, source in matches) and any(net.parameters for net in nets):
@@ -62,7 +62,7 @@ def layers_without_weights(net: Net, loaded: Collection[Blob]) -> list[str]:
 
 
 def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
-    """The blobs are no copies: they show the net's parameters as they are when they are read."""
+    """Return the net's layers for saving. Their blobs are live views, not copies."""
     seen, layers = set(), []
     for layer in net.layers:
         blobs, borrowed = dict[int, StoredBlob](), set()
@@ -76,12 +76,12 @@ def stored_layers(net: Net, with_diffs: bool = False) -> list[StoredLayer]:
 
 
 def share_weights(net: Net, lender: Net) -> None:
-    """From now on, the layers of `net` use the parameters of their namesakes in `lender`."""
+    """Make the layers of `net` share the parameters of those with the same names in `lender`."""
     by_name, own = _by_name(lender), set(net.parameters)
     for layer in net.layers:
-        if not (namesakes := by_name.get(layer.name)):
+        if not (matching := by_name.get(layer.name)):
             continue
-        source = namesakes.pop(0) if len(namesakes) > 1 else namesakes[0]
+        source = matching.pop(0) if len(matching) > 1 else matching[0]
         shapes = [[blob.shape for blob in each.blobs] for each in (layer, source)]
         if shapes[0] != shapes[1]:
             raise layer.error(
@@ -89,14 +89,14 @@ def share_weights(net: Net, lender: Net) -> None:
                 "shares them with. Both nets must give it inputs of one size."
             )
         for blob, lent in zip(layer.blobs, source.blobs, strict=True):
-            # The owner follows, and with it any layer that shares it but has no namesake.
+            # The owner is shared too, so layers that borrow from it but have no match follow.
             if blob.owner in own:
                 blob.owner.share(lent)
             blob.share(lent)
 
 
 def _by_name(net: Net) -> dict[str, list[Layer]]:
-    """Caffe lets layers have the same name. Such layers are matched in order."""
+    """Group the layers by name. Caffe allows equal names, and they are matched in order."""
     layers: dict[str, list[Layer]] = {}
     for layer in net.layers:
         layers.setdefault(layer.name, []).append(layer)
@@ -117,4 +117,4 @@ def _check_layer(layer: Layer, source: StoredLayer, path: str) -> None:
 
 
 def _some(names: Sequence[str]) -> str:
-    return (", ".join(names[:3]) + ", ..." * (len(names) > 3)) or "no layer"
+    return ", ".join([*names[:3], "..."] if len(names) > 3 else names) or "no layer"

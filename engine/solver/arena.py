@@ -1,4 +1,4 @@
-"""All of a solver's weights, gradients and history, each in one run of memory."""
+"""A solver's weights, gradients and history, each in one contiguous array."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Arena:
             blob.move(data, diff)
 
     def parts(self, whole: Tensor) -> list[Tensor]:
-        """Each parameter's part of one of the arrays."""
+        """Return each parameter's view of one of the arrays."""
         return [
             whole.view(shape, dense_strides(shape), start)
             for shape, start in zip(self._shapes, self._starts, strict=True)
@@ -51,7 +51,7 @@ class Arena:
         return self._parameters[bisect_right(self._starts, row * _ROW) - 1]
 
     def external_parameters(self) -> list[tuple[Tensor, Tensor]]:
-        """The data and diffs that are now shared with another net, each with its part here.
+        """Return (tensor, its part here) for each data and diff now shared with another net.
 
         They are not moved back in, since the other net's solver may have an arena too.
         """
@@ -69,5 +69,5 @@ class Arena:
 
     @property
     def history_parts(self) -> list[Tensor]:
-        """In the order of a solver state: every parameter's first history, then every second."""
+        """Return the history in a solver state's order: all first histories, then all second."""
         return [part for whole in self.history for part in self.parts(whole)]

@@ -18,13 +18,13 @@ _REMEDY = "Lower base_lr, set clip_gradients, or check the data for NaN and for 
 
 
 class GradientGuard:
-    """Raises the run's error flag, which blocks the update, if a gradient is not finite."""
+    """Sets the session's error flag, which blocks the update, if a gradient is not finite."""
 
     def __init__(self, net: Net, arena: Arena) -> None:
         self._net, self._arena = net, arena
         # Later passes overwrite the gradients before the host looks, so the row is kept.
         self._row = Tensor.dense((), persistent=True)
-        self._complaint = DeferredError(
+        self._error = DeferredError(
             "its gradient is NaN or infinite at iteration ",
             f", so training has stopped. {_REMEDY}",
             # The error flag keeps this, and must not keep the net's memory alive.
@@ -32,12 +32,12 @@ class GradientGuard:
         )
 
     def record(self, ops: Program, iteration: Expr) -> None:
-        """Find the last row at fault. It is nearest to the loss, where a backward pass starts."""
+        """Find the last non-finite row, which is nearest the loss, where a backward pass starts."""
         gradients, error_flag = self._arena.gradients, self._net.context.session.error_flag
         rows = positions(gradients.shape[:1])[:, None]
         row = ops.max(where(is_finite(gradients), -1, rows))
         ops.assign(self._row, where(error_flag.is_clear, row, self._row))
-        error_flag.watch(ops, row >= 0, iteration, self._complaint)
+        error_flag.watch(ops, row >= 0, iteration, self._error)
 
     @staticmethod
     def _blame_layer(reference: "weakref.ref[GradientGuard]", message: str) -> Diverged:

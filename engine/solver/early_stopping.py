@@ -1,9 +1,9 @@
-"""A solver's `watch`: follows one test output, and says when training has gone far enough."""
+"""A solver's `watch`: follows one test output, and decides when to stop training."""
 
-import logging
 import math
 from collections.abc import Sequence
 
+from ..log import get_logger
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
@@ -12,11 +12,11 @@ from ..execution.evaluation import Scores
 from ..net.net import Net
 from .mean_precision import detection_summaries
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class EarlyStopping:
-    """Seeing a test twice changes nothing, because a resume repeats the test that it starts on."""
+    """Updating twice with one test changes nothing, since a resumed run repeats its first test."""
 
     def __init__(self, solver: Parsed[pb.SolverParameter], test_nets: Sequence[Net]) -> None:
         self._solver, self._spec = solver.message, solver.message.watch
@@ -48,12 +48,12 @@ class EarlyStopping:
         return self._sign * new.value > self._sign * old.value
 
     def restore(self, saved: pb.WatchedValue) -> pb.WatchedValue | None:
-        """A value from a solver state, if that watched the same thing."""
+        """Return a value from a solver state, or None if that watched another output."""
         return saved if saved.subject == self._subject else None
 
     @property
     def _subject(self) -> pb.WatchParameter:
-        """The settings less those for stopping, which a resume may change."""
+        """Return the settings without those for stopping, which a resumed run may change."""
         spec = self._spec
         return pb.WatchParameter(
             maximize=spec.maximize, minimize=spec.minimize, test_net=spec.test_net
@@ -61,7 +61,7 @@ class EarlyStopping:
 
 
 def _as_logged(value: float) -> float:
-    """Equal accuracies can differ in their last bits, which must not count as a gain."""
+    """Round as the log does, so that noise in the last bits does not count as a gain."""
     return float(f"{value:g}")
 
 

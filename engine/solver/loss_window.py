@@ -29,13 +29,13 @@ class LossWindow:
         self._count += 1
 
     def take_back(self) -> None:
-        """Undo `begin`. A loss that has been overwritten since is one that the next would drop."""
+        """Undo `begin`. Any loss overwritten since would be dropped by the next iteration anyway."""
         self._count -= 1
 
-    def record(self, ops: Program, loss: Tensor, share: float, is_first: bool) -> None:
-        """Adds `share` of one forward pass's loss to this iteration's."""
+    def record(self, ops: Program, loss: Tensor, fraction: float, is_first: bool) -> None:
+        """Add `fraction` times one forward pass's loss to this iteration's loss."""
         ring = self._ring
-        total = loss * share if is_first else ring + loss * share
+        total = loss * fraction if is_first else ring + loss * fraction
         ops.assign(ring, where(equal(positions(ring.shape), self._place[0]), total, ring))
         is_news = ~is_finite(loss) & equal(self._not_finite, 0)
         ops.assign(self._not_finite, where(is_news, self._place[1] + 1, self._not_finite))
@@ -51,7 +51,7 @@ class LossWindow:
             )
 
     def losses(self) -> list[float]:
-        """Oldest first."""
+        """Return the losses, oldest first."""
         ring = np.roll(self._session.backend.read(self._ring), -self._count)
         return list(map(float, ring[max(0, ring.size - self._count) :]))
 

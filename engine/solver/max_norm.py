@@ -8,7 +8,7 @@ from ..net.net import Net
 
 
 class NormLimits:
-    """Layers that share a parameter may group it differently. Shrinking keeps all their limits."""
+    """Enforces each layer's limit. Layers that share a parameter may group it differently."""
 
     def __init__(self, net: Net) -> None:
         self._limits: dict[tuple[Blob, FanIn], float] = {}

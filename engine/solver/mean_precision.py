@@ -1,17 +1,17 @@
 """Reports a detector's test outputs as their mean average precision (mAP), as the SSD fork does."""
 
-import logging
 from functools import partial
 
 import numpy as np
 
+from ..log import get_logger
 from ...layers.forks.ssd.average_precision import average_precisions
 from ...layers.forks.ssd.detection_evaluate import DetectionEvaluate
 from ...protos import caffe_pb2 as pb
 from ..execution.evaluation import Summary, Values
 from ..net.net import Net
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def detection_summaries(net: Net, spec: pb.SolverParameter) -> dict[str, Summary]:

@@ -1,4 +1,4 @@
-"""What the log shows, as JSON Lines for other programs."""
+"""Writes the displays and tests of the log as JSON Lines, for other programs."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Metrics:
 
 
 def open_metrics(path: str, resumed_at: int | None) -> IO[str]:
-    """Open the file to append to, less all that the run is about to write again."""
+    """Open the file for appending, after removing what the run is about to write again."""
     refuse_foreign_file(path, "a file of metrics", has_in_head(b'{"phase": "'))
     if os.path.isfile(path):
         # In place, so that `tail -f` and any other run that writes there keep the same file.

@@ -1,9 +1,9 @@
 """Which nets a solver file names, and in which state each is built."""
 
-import logging
 import os
 from collections.abc import Iterator
 
+from ..log import get_logger
 from ...errors import CupressoError
 from ...layers.core.context import Session, Shard
 from ...layers.core.registry import layer_types
@@ -12,7 +12,7 @@ from ...protos.fields import given_fields
 from ...protos.prototxt import Parsed, read_net
 from ..net.net import Net
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 
@@ -42,7 +42,7 @@ def train_source(solver: Parsed[pb.SolverParameter]) -> NetSource:
 
 
 def test_sources(solver: Parsed[pb.SolverParameter]) -> Iterator[NetSource]:
-    """One for each test_iter: the inline ones, then the files, then copies of the train net."""
+    """Yield a net for each test_iter: inline nets, then files, then copies of the train net."""
     spec, place = solver.message, solver.place
     origins: list[tuple[str, int | None]] = [
         (field, index)

@@ -1,10 +1,10 @@
 """Turns the gradients in the arena into an update: clip, average, decay, step, limit."""
 
-import logging
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import NamedTuple
 
+from ..log import get_logger
 from ...backends.ir.expr import Constant, Expr, Kind, sign, sqrt, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
@@ -20,7 +20,7 @@ from .max_norm import NormLimits
 from .schedules import Schedule
 from .update_rules import SETTINGS, rule_class
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 _settings = attrgetter("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
@@ -54,13 +54,13 @@ class Optimiser:
         net.check_room(copies=2 + self.rule.histories)
         self.arena = Arena(net.backend, net.parameters, self.rule.histories)
         self.rate = 0.0
-        self.sums = 0  # how often the gradients have been pooled
+        self.sums = 0  # the number of all-reduces so far
         self._limits = NormLimits(net)
         self._guard = GradientGuard(net, self.arena)
         # One tensor, since each write is a transfer to the GPU.
         self._scheduled = Tensor.dense((4,), persistent=True)
         self._controls = Tensor.dense((len(_Controls._fields),), persistent=True)
-        self._rebindings, self._strays = -1, self.arena.external_parameters()
+        self._rebindings, self._external = -1, self.arena.external_parameters()
         self._norm = Tensor.dense((), persistent=True)
         if self._spec.decoupled_weight_decay and not self._spec.weight_decay:
             place = solver.place.child("decoupled_weight_decay")
@@ -74,18 +74,18 @@ class Optimiser:
         self._session.backend.write(self._scheduled, (corrected, self.rate, momentum, iteration))
 
     def plan_key(self) -> Hashable:
-        """What `record` depends on, of all that Python can change."""
+        """Return all that `record` depends on and that Python can change."""
         if self._rebindings != Blob.rebindings:
-            self._rebindings, self._strays = Blob.rebindings, self.arena.external_parameters()
+            self._rebindings, self._external = Blob.rebindings, self.arena.external_parameters()
         return (
             self._session.backend,
             self.schedule.ramps_momentum,
             _settings(self._spec),
-            *self._strays,
+            *self._external,
         )
 
     def all_reduce_gradients(self) -> None:
-        """Sums them over the ranks. The update then takes the mean."""
+        """Sum the gradients over the ranks. The update then takes the mean."""
         if self.process_group.any_failed(False):
             raise RankFailed("Another rank has failed.")
         self.sums += 1
@@ -113,13 +113,13 @@ class Optimiser:
 
     @property
     def _gradient(self) -> Expr:
-        """The mean over the ranks."""
+        """Return the mean gradient over the ranks."""
         size = self.process_group.size
         return self.arena.gradients * (1 / size) if size > 1 else self.arena.gradients
 
     def _record_checks(self, ops: Program) -> _Controls:
-        for stray, part in self.arena.external_parameters():
-            ops.assign(part, stray)
+        for external, part in self.arena.external_parameters():
+            ops.assign(part, external)
         self._guard.record(ops, iteration=self._scheduled[3])
         clipping: Expr = Constant(1.0)
         if (limit := self._spec.clip_gradients) >= 0:
@@ -153,12 +153,12 @@ class Optimiser:
         # As in Caffe, the diffs end up holding the step.
         changes = [(arena.weights, arena.weights - step), (arena.gradients, step)]
         changes += zip(arena.history, history, strict=True)
-        no_error = (
-            controls.no_error if controls.no_error.kind is Kind.BOOL else controls.no_error > 0
-        )
+        no_error = controls.no_error
+        if no_error.kind is not Kind.BOOL:
+            no_error = no_error > 0
         ops.assign_all([(array, where(no_error, new, array)) for array, new in changes])
-        for stray, part in arena.external_parameters():
-            ops.assign(stray, part)
+        for external, part in arena.external_parameters():
+            ops.assign(external, part)
         self._limits.record(ops, no_error)
 
     def log_update(self, iteration: int, is_displayed: bool) -> None:
@@ -169,7 +169,7 @@ class Optimiser:
             log.info("Iteration %d, lr = %g", iteration, self.rate)
             if self.schedule.ramps_momentum:
                 log.info("    Momentum: %g", self.schedule.momentum(iteration))
-            # Caffe logs this at every iteration, for which a GPU would have to be waited for.
+            # Caffe logs this at every iteration, which would mean waiting for the GPU.
             self._log_clipping()
 
     def _log_clipping(self) -> None:

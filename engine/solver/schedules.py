@@ -77,7 +77,7 @@ class Schedule:
             self.current_step = iteration // abs(spec.stepsize)
         elif spec.lr_policy == "multistep":
             self.has_dropped = step < len(spec.stepvalue) and iteration >= spec.stepvalue[step]
-            self.current_step += self.has_dropped
+            self.current_step += 1 if self.has_dropped else 0
 
     def rate(self, iteration: int) -> float:
         spec, rate = self._spec, self._policy_rate(iteration)
@@ -89,7 +89,7 @@ class Schedule:
         spec = self._spec
         if not self.ramps_momentum:
             return spec.momentum
-        done = _share(iteration, 0, self._end("final_momentum_iter"))
+        done = _ramp(iteration, 0, self._end("final_momentum_iter"))
         return spec.momentum + (spec.final_momentum - spec.momentum) * done
 
     def _check_policy(self) -> None:
@@ -106,7 +106,7 @@ class Schedule:
         if spec.lr_policy == "fixed":
             return spec.base_lr
         if spec.lr_policy in ("linear", "cosine"):
-            done = _share(iteration, spec.warmup_iter, self._end("min_lr_iter"))
+            done = _ramp(iteration, spec.warmup_iter, self._end("min_lr_iter"))
             left = 1 - done if spec.lr_policy == "linear" else (1 + math.cos(math.pi * done)) / 2
             return spec.min_lr + (spec.base_lr - spec.min_lr) * left
         with np.errstate(all="ignore"):  # Python's floats would raise where C's give 0 or infinity
@@ -127,6 +127,6 @@ class Schedule:
         return np.float64(1 / (1 + np.exp(-gamma * (iteration - spec.stepsize))))
 
 
-def _share(iteration: int, start: int, end: int) -> float:
-    """0 up to `start`, rising to 1 at `end`."""
+def _ramp(iteration: int, start: int, end: int) -> float:
+    """Return a ramp that is 0 up to `start` and rises to 1 at `end`."""
     return 1.0 if iteration >= end else max(iteration - start, 0) / max(end - start, 1)

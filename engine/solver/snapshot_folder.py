@@ -28,7 +28,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def file_identity(path: str) -> tuple[int, int] | None:
-    """A value that changes when the file is replaced, or None if there is no file."""
+    """Return a value that changes when the file is replaced, or None if there is no file."""
     try:
         status = os.stat(path)
     except OSError:

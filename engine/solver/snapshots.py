@@ -1,7 +1,6 @@
 """A snapshot is a pair of files, weights and solver state. This names, writes and finds them."""
 
 import contextlib
-import logging
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..log import get_logger
 from ...errors import CupressoError
 from ...formats.atomic import copy_permissions
 from ...formats.models.blobs import StoredBlob, check_proto_size, stored_size
@@ -20,14 +20,14 @@ from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from .snapshot_folder import file_identity, locked, move_aside
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 RESUME_VERSION = 1
 _PENDING = ".new"
 
 
 class LaterVersion(CupressoError):
-    """A snapshot that is whole, and that this version cannot read."""
+    """A snapshot is intact, but a later version wrote it and this one cannot read it."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class SnapshotWriter:
         elif os.path.isdir(self._prefix) or self._prefix.endswith("/"):
             self._prefix = os.path.join(self._prefix, stem)
 
-    def try_out(
+    def check_writable(
         self, layers: Sequence[StoredLayer], history: Sequence[StoredBlob], iteration: int
     ) -> None:
-        """Finds now what would otherwise fail after hours of training."""
+        """Check now that snapshots can be written, rather than fail after hours of training."""
         weights_path, state_path = self._paths(f"iter_{iteration}")
         blobs = [
             blob
@@ -79,7 +79,7 @@ class SnapshotWriter:
             raise self._refusal(folder, fact)
 
     def write(self, net_name: str, snapshot: Snapshot) -> str:
-        """Returns the path of the state."""
+        """Write a snapshot, and return the path of its state."""
         weights_path, state_path = self._paths(f"iter_{snapshot.state.iteration}")
         kind = "HDF5" if self._hdf5 else "binary proto"
         with self._locked_folder():
@@ -92,14 +92,14 @@ class SnapshotWriter:
         return state_path
 
     def write_best(self, net_name: str, snapshot: Snapshot) -> None:
-        """Replaces the best pair so that, whenever the process dies, its state has its weights.
+        """Replace the best snapshot so that its state has its weights whenever the process dies.
 
         Two files cannot be replaced at once. The new weights wait under another name, where
         `read_snapshot` looks too, until the new state is in place.
         """
         weights_path, state_path = self._paths("best")
         with self._locked_folder():
-            self._settle_best()
+            self._finish_best()
             self._make_room(weights_path, state_path)
             write_weights(weights_path + _PENDING, net_name, snapshot.layers, self._hdf5)
             copy_permissions(weights_path, weights_path + _PENDING)
@@ -108,7 +108,7 @@ class SnapshotWriter:
         log.info("Saved the best weights as %s", weights_path)
 
     def newest_state(self) -> str | None:
-        """The sound one that was written last. An earlier run may have left later iterations."""
+        """Return the newest intact state, by time. An earlier run may have higher iterations."""
         folder, stem = os.path.split(self._prefix)
         name = re.compile(rf"{re.escape(stem)}_iter_(\d+)\.solverstate(\.h5)?")
         found = []
@@ -122,24 +122,24 @@ class SnapshotWriter:
             except LaterVersion:
                 raise
             except CupressoError as error:
-                log.warning("Passing over a snapshot: %s", error)
+                log.warning("Skipping a damaged snapshot: %s", error)
             else:
                 return state_path
         return None
 
     def read_best(self) -> pb.ResumeState | None:
-        """Of the best pair that is on disk, unless that is missing or damaged."""
+        """Return the resume state of the best snapshot on disk, unless it is missing or damaged."""
         if not os.path.exists(state_path := self._paths("best")[1]):
             return None
         with self._locked_folder():
-            self._settle_best()
+            self._finish_best()
             try:
                 return read_snapshot(state_path)[0].state.resume
             except CupressoError:
                 return None
 
     def own_best(self, is_own: bool) -> None:
-        """Whether the best pair on disk is this run's, to be replaced and not moved aside."""
+        """Record whether the best snapshot on disk is this run's, and so may be replaced."""
         state_path = self._paths("best")[1]
         if is_own:
             self._written[state_path] = file_identity(state_path)
@@ -150,11 +150,11 @@ class SnapshotWriter:
         return Path(self._paths(f"iter_{iteration}")[1]).resolve() == Path(state_path).resolve()
 
     def _paths(self, tag: str) -> tuple[str, str]:
-        stem, suffix = f"{self._prefix}_{tag}", ".h5" * self._hdf5
+        stem, suffix = f"{self._prefix}_{tag}", ".h5" if self._hdf5 else ""
         return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
 
-    def _settle_best(self) -> None:
-        """Finishes a `write_best` that was cut short after it had written the state."""
+    def _finish_best(self) -> None:
+        """Finish a `write_best` that was interrupted after it had written the state."""
         weights_path, state_path = self._paths("best")
         if os.path.exists(weights_path + _PENDING):
             with contextlib.suppress(CupressoError):
@@ -188,7 +188,7 @@ class SnapshotWriter:
 
 
 def read_snapshot(path: str) -> tuple[Snapshot, str]:
-    """Also returns where the weights were found."""
+    """Return the snapshot, and the path at which its weights were found."""
     state = read_state(path)
     if state.resume is not None and state.resume.version > RESUME_VERSION:
         raise LaterVersion(f"{path}: a later version of Cupresso wrote this state. Upgrade.")
@@ -225,7 +225,7 @@ def _refuse_diverged(snapshot: Snapshot, weights_path: str) -> None:
 
 
 def _with_checksums(snapshot: Snapshot, weights_path: str) -> StoredState:
-    """The state, naming its weights and holding the checksums of both."""
+    """Return the state with the path of its weights and the checksums of both."""
     state = replace(snapshot.state, learned_net=weights_path)
     assert state.resume is not None
     state.resume.version = RESUME_VERSION
@@ -242,7 +242,7 @@ def _checksum(blobs: Iterable[StoredBlob], checksum: int = 0) -> int:
 
 
 def _state_checksum(state: StoredState) -> int:
-    """Of all but the path of the weights, which users edit when they move files."""
+    """Checksum all of a state but the path of the weights, which users edit to move files."""
     counters = pb.SolverState(iter=state.iteration, current_step=state.current_step)
     counters.resume.CopyFrom(state.resume or pb.ResumeState())
     counters.resume.ClearField("state_crc")
@@ -250,5 +250,5 @@ def _state_checksum(state: StoredState) -> int:
 
 
 def _weights_checksum(layers: Sequence[StoredLayer]) -> int:
-    """The same for both formats, although HDF5 sorts the layers and holds a shared blob once."""
+    """Checksum the weights alike in both formats, though HDF5 sorts and deduplicates blobs."""
     return sum({_checksum([blob]) for layer in layers for blob in layer.blobs.values()}) % 2**32

@@ -1,10 +1,10 @@
 """The training loop, in Caffe's order and with its log."""
 
-import logging
 import secrets
 import time
 from typing import NoReturn
 
+from ..log import get_logger
 from ...backends.backend import Backend
 from ...backends.plan import Workspace
 from ...errors import CupressoError, Diverged
@@ -30,11 +30,11 @@ from .snapshots import Snapshot, SnapshotWriter
 from .state import Mark, SolverState
 from .trainer import Trainer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
-# With no display to wait for, a run that has gone wrong still ends this many iterations later.
-# A GPU would have to be waited for, so there the next display does it, if there are any.
-_FAULT_INTERVAL = 50
+# The error flag is checked this often. On a GPU that would mean waiting, so there the check is left
+# to the displays, if there are any.
+_ERROR_CHECK_INTERVAL = 50
 
 
 class Solver:
@@ -132,16 +132,17 @@ class Solver:
         self.window.warn_if_not_finite()
 
     def prepare_snapshots(self) -> None:
-        """Makes their folder, and raises if they could not be written."""
+        """Create the snapshots' folder, and raise an error if they could not be written."""
         if self.process_group.rank == 0 and not self._is_prepared:
             layers = stored_layers(self.net, self.spec.snapshot_diff)
-            self._snapshots.try_out(layers, self._state.history(), self.spec.max_iter)
+            self._snapshots.check_writable(layers, self._state.history(), self.spec.max_iter)
             self._is_prepared = True
 
     def snapshot(self) -> str:
-        """Returns the path of the solver state, on rank 0."""
+        """Write a snapshot. On rank 0, return the path of the solver state."""
         self.check()
-        resume_state = self._state.resume_state()  # This waits until no rank has found a fault.
+        # This waits until every rank has passed its check.
+        resume_state = self._state.resume_state()
         path = (
             ""
             if self.process_group.rank
@@ -181,13 +182,13 @@ class Solver:
         try:
             self.trainer.iterate(self.iteration)
         except CupressoError as error:
-            # Once the gradients are pooled, the other ranks have gone on to their update.
+            # After the all-reduce, the other ranks have gone on to their update.
             if mark is None or mark.sums != self.optimiser.sums:
                 raise
             self._end_failed_iteration(error, mark)
         if self._is_due(spec.display):
             self._display()
-        elif self._is_due(_FAULT_INTERVAL) and not (
+        elif self._is_due(_ERROR_CHECK_INTERVAL) and not (
             spec.display and self.session.backend.has_device_memory
         ):
             self.check()
@@ -200,7 +201,7 @@ class Solver:
             self.snapshot()
 
     def _test_if_due(self, is_solving: bool) -> bool:
-        """Returns whether training goes on."""
+        """Run the tests if they are due, and return whether training continues."""
         spec = self.spec
         if not (self._is_due(spec.test_interval) and (self.iteration or spec.test_initialization)):
             return True
@@ -223,7 +224,7 @@ class Solver:
 
     def _end_failed_iteration(self, error: CupressoError, mark: Mark) -> NoReturn:
         """Save the run as it was before this iteration. All ranks arrive here together."""
-        self.check()  # After an earlier fault, the weights are not those of this iteration.
+        self.check()  # After an earlier error, the weights are not this iteration's.
         is_own = not isinstance(error, RankFailed)
         if is_own:
             self.process_group.any_failed(True)
@@ -256,7 +257,7 @@ class Solver:
             self._test(resume_state)
 
     def _test(self, resume_state: pb.ResumeState) -> bool:
-        """Returns whether it finished, which a request to stop prevents.
+        """Run the tests, and return whether they finished before any request to stop.
 
         A best snapshot resumes from `resume_state`, the start of this iteration.
         """
@@ -290,7 +291,7 @@ class Solver:
         return True
 
     def _take_over_best(self, watch: EarlyStopping) -> None:
-        """The pair on disk may be later, and better, than the state that the run resumes from."""
+        """Adopt the best snapshot on disk, which may be later and better than the resumed state."""
         resume = self._snapshots.read_best()
         is_same_run = resume is not None and resume.seed == self.session.seed
         self._best_on_disk = watch.restore(resume.own) if resume and is_same_run else None

@@ -1,4 +1,4 @@
-"""Takes a snapshot of the parts of a solver, and puts one back into them."""
+"""Captures a solver's state in a snapshot, and restores it from one."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Mark:
-    """Where the data, the schedule and the pooling stand as an iteration starts."""
+    """The data positions, schedule step and all-reduce count at the start of an iteration."""
 
     sources: list[pb.SourceProgress]
     current_step: int
@@ -38,7 +38,7 @@ class SolverState:
     watch: EarlyStopping | None
 
     def resume_state(self) -> pb.ResumeState:
-        """The part that forward passes change. All ranks must ask together."""
+        """Return the state that forward passes change. All ranks must call this together."""
         own = self.nets[0].progress().SerializeToString()
         return pb.ResumeState(
             solver_type=self.optimiser.rule.name,
@@ -51,7 +51,7 @@ class SolverState:
         )
 
     def mark(self) -> Mark:
-        """What `rewind` needs. It is taken before each iteration, so it reads no device memory."""
+        """Return what `rewind` needs. This runs at each iteration, so it reads no device memory."""
         sources = [source.progress() for source in self.nets[0].sources]
         return Mark(sources, self.optimiser.schedule.current_step, self.optimiser.sums)
 
@@ -77,7 +77,7 @@ class SolverState:
         return Snapshot(state, stored_layers(net, with_diffs))
 
     def restore(self, path: str) -> int:
-        """Returns the iteration."""
+        """Restore the snapshot at `path`, and return its iteration."""
         snapshot, weights_path = read_snapshot(path)
         net, state, history = self.nets[0], snapshot.state, self.optimiser.arena.history_parts
         _check_history(path, state, self.optimiser.rule.name, [part.shape for part in history])

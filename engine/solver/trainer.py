@@ -92,7 +92,7 @@ class Trainer:
 
     def measure(self) -> None:
         """Run a forward pass alone, whose loss enters the window."""
-        then = partial(self._window.record, share=1.0, is_first=True)
+        then = partial(self._window.record, fraction=1.0, is_first=True)
         self.executor.run(Request(self.executor.layers, then=then))
 
     def _plan(self, name: str, record: Callable[[Program], None]) -> Plan:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = ("momentum", "momentum2", "delta", "rms_decay")
 
-Step = tuple[Expr, Sequence[Expr]]
+Update = tuple[Expr, Sequence[Expr]]
 
 
 class Rule:
@@ -39,24 +39,24 @@ class Rule:
             if name in SETTINGS and name not in self.settings:
                 log.warning("%s: %s ignores %s.", solver.place.child(name), self.name, name)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
-        """What to subtract from the weights, and the new history."""
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
+        """Return the update to subtract from the weights, and the new history."""
         raise NotImplementedError
 
     def correction(self, iteration: int, momentum: float) -> float:
-        """A factor of the rate that depends on the iteration alone."""
+        """Return a factor of the rate that depends only on the iteration."""
         return 1.0
 
 
 class SGD(Rule):
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         # The rate lives inside the history, so a drop takes effect gradually, unlike in PyTorch.
         velocity = momentum * history[0] + rate * g
         return velocity, [velocity]
 
 
 class Nesterov(Rule):
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         velocity = momentum * history[0] + rate * g
         return (1 + momentum) * velocity - momentum * history[0], [velocity]
 
@@ -64,7 +64,7 @@ class Nesterov(Rule):
 class AdaGrad(Rule):
     settings = ("delta",)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         squares = history[0] + g * g
         return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
 
@@ -73,7 +73,7 @@ class RMSProp(Rule):
     settings = ("delta", "rms_decay")
     decays = ("rms_decay",)
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         squares = _running_mean(history[0], g * g, self.spec.rms_decay)
         return rate * (g / (sqrt(squares) + self.spec.delta)), [squares]
 
@@ -83,7 +83,7 @@ class AdaDelta(Rule):
     settings = ("momentum", "delta")
     decays = ("momentum", "final_momentum")
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         decay, delta = momentum, self.spec.delta
         squares = _running_mean(history[0], g * g, decay)
         move = g * sqrt((history[1] + delta) / (squares + delta))
@@ -95,7 +95,7 @@ class Adam(Rule):
     settings = ("momentum", "momentum2", "delta")
     decays = ("momentum", "final_momentum", "momentum2")
 
-    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Step:
+    def step(self, g: Expr, history: Sequence[Expr], rate: Expr, momentum: Operand) -> Update:
         mean = _running_mean(history[0], g, momentum)
         squares = _running_mean(history[1], g * g, self.spec.momentum2)
         # Unlike in the paper's first form, delta is not corrected for the bias.

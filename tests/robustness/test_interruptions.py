@@ -62,7 +62,7 @@ def test_a_job_that_is_killed_again_and_again_ends_with_the_bits_of_an_unbroken_
                 assert line, log
             time.sleep(rng.random() * 0.05)
             job.kill()
-        assert "Passing over" not in log
+        assert "Skipping a damaged" not in log
         assert f"Resuming from run_iter_{reached}." in log if reached else "afresh" in log
         steps = [int(x.name.split("_")[2].split(".")[0]) for x in Path().glob("run_iter_*.sol*")]
         reached = max(steps, default=0)
@@ -88,7 +88,7 @@ def test_auto_starts_afresh_then_resumes_and_passes_over_damage(caplog):
     Path("run_iter_6.solverstate").write_bytes(Path("run_iter_6.solverstate").read_bytes()[:-40])
     Path("run_iter_4.caffemodel").unlink()
     assert train("--weights=run_iter_6.caffemodel", snapshot=2) == 0
-    assert (caplog.text.count("Passing over"), "from run_iter_2." in caplog.text) == (2, True)
+    assert (caplog.text.count("Skipping a damaged"), "from run_iter_2." in caplog.text) == (2, True)
     assert_identical(weights_in("run_iter_6.caffemodel"), expected)
 
 
