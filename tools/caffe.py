@@ -46,13 +46,15 @@ def _dispatch(argv: list[str]) -> None:
     if not words:
         print(describe_flags(CaffeFlags, _USAGE))
         return
-    action, *stray = words
+    action, *external = words
     if action not in _ACTIONS:
         known = _ACTIONS | _OWN_ACTIONS
         hint = did_you_mean(action, known) or f" Use one of {', '.join(known)}."
         raise CupressoError(f'Unknown action "{action}".{hint}')
-    if stray:
-        raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --solver={stray[0]}')
+    if external:
+        raise CupressoError(
+            f'"{external[0]}" follows no flag. Write it as in --solver={external[0]}'
+        )
     module = importlib.import_module(f".actions.{action}", __package__)
     for name in flags.changed():
         if name not in module.FLAGS:

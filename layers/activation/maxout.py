@@ -10,7 +10,7 @@ from ..core.layer import BackwardContext, Forward, Gradients, Layer
 from ..core.registry import register
 
 _BLOCK = "maxout_param"
-# So many pieces are written out one by one, which takes a single pass in each direction.
+# Up to this many pieces are unrolled, which takes a single pass in each direction.
 _FEW = 8
 
 
@@ -55,7 +55,7 @@ class Maxout(Layer):
         return [ops.reshape(dx, x.shape)]
 
     def _split(self, ops: Program, x: Tensor) -> Tensor:
-        """(batch, units, pieces, *spatial)"""
+        """View `x` as (batch, units, pieces, *spatial)."""
         param, channels = self.spec.maxout_param, x.shape[self.axis(1, x.shape)]
         if len(given := given_fields(param)) > 1:
             raise self.error(f"give only one of {' and '.join(given)}.", _BLOCK)

@@ -14,7 +14,7 @@ _MAX_MULTIPLIED = 16
 
 
 def raised(x: Expr, exponent: float) -> Expr:
-    """x ** exponent, from functions that work on whole vectors. A CPU's pow takes one lane."""
+    """Return x ** exponent through vectorised functions, since a CPU's pow is scalar."""
     if exponent == 0:
         return Constant(1.0, x.shape)
     if not abs(exponent) <= _MAX_MULTIPLIED:

@@ -33,13 +33,13 @@ class ArgMax(Layer):
             return [values if param.out_max_val else indices]
         batch = x.shape[self.axis(0, x.shape)]
         found = self._largest(ops, ops.reshape(x, (batch, prod(x.shape[1:]))), 1)
-        y = ops.empty((batch, 1 + param.out_max_val, param.top_k))
+        y = ops.empty((batch, 2 if param.out_max_val else 1, param.top_k))
         for channel in range(y.shape[1]):
             ops.assign(y[:, channel], found[channel])
         return [ops.reshape(y, (*y.shape, *[1] * (x.rank - 3)))]
 
     def _largest(self, ops: Program, x: Tensor, axis: int) -> Sequence[Expr]:
-        """Their indices, and their values."""
+        """Return the indices and the values of the `top_k` largest elements."""
         count, size = self.spec.argmax_param.top_k, x.shape[axis]
         if not 1 <= count <= size:
             message = f"top_k is {count}, but must lie between 1 and {size}, the number of values."

@@ -25,8 +25,10 @@ class Dropout(Layer):
             self.factor = 1.0  # Whatever the ratio is, as in Caffe.
             return
         kept = 1 - checked_ratio(self, "dropout_param")
-        factors = (1 / kept, 1.0) if param.scale_train else (1.0, kept)
-        self.factor = factors[not self.is_random]
+        if param.scale_train:
+            self.factor = 1 / kept
+        else:
+            self.factor = 1.0 if self.is_random else kept
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[Tensor | None]:
         (x,) = bottoms

@@ -54,8 +54,8 @@ class Eltwise(Layer):
             return self._weighted([dy] * len(bottoms))
         if self._param.operation == self._param.PROD:
             return _product_gradients(ops, bottoms, dy)
-        winner = _winner(ops, bottoms, y)
-        return [where(equal(winner, number), dy, 0) for number in range(len(bottoms))]
+        argmax = _winner(ops, bottoms, y)
+        return [where(equal(argmax, number), dy, 0) for number in range(len(bottoms))]
 
     def _weighted(self, terms: Sequence[Tensor]) -> list[Expr]:
         weights = self._param.coeff or [1.0] * len(terms)
@@ -63,7 +63,7 @@ class Eltwise(Layer):
 
 
 def _product_gradients(ops: Program, bottoms: Sequence[Tensor], dy: Tensor) -> list[Expr]:
-    """dy times the bottoms before each one, times those after it."""
+    """Return, for each bottom, dy times the product of all the other bottoms."""
 
     def times(product: Tensor, x: Tensor) -> Tensor:
         return ops.map(product * x)
@@ -74,12 +74,12 @@ def _product_gradients(ops: Program, bottoms: Sequence[Tensor], dy: Tensor) -> l
 
 
 def _winner(ops: Program, bottoms: Sequence[Tensor], y: Tensor) -> Expr:
-    """The number of the bottom that gets the gradient of a maximum."""
+    """Return the index of the bottom that gets the gradient of a maximum."""
     if len(bottoms) == 2:
         return where(bottoms[0] > bottoms[1], 0, 1)
 
-    def claim(winner: Expr, number: int) -> Expr:
-        return where(equal(bottoms[number], y), number, winner)
+    def claim(argmax: Expr, number: int) -> Expr:
+        return where(equal(bottoms[number], y), number, argmax)
 
     weakest_first = [*range(len(bottoms) - 1, 1, -1), 0, 1]
     return ops.map(chunked_reduce(ops, claim, Constant(1), weakest_first))

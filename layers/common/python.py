@@ -74,7 +74,7 @@ class Python(HostLayer):
         self._call("backward", list(tops), list(wanted), list(bottoms))
 
     def _construct(self, factory: Any) -> Any:
-        """As in Caffe, `__init__` may use `blobs`, and a function may stand in for the class."""
+        """Create the user's object. As in Caffe, `__init__` sees `blobs`, and a function will do."""
         if not isinstance(factory, type):
             instance = factory(self.spec)
             instance.blobs = LiveParameters(self)
@@ -101,13 +101,13 @@ class Python(HostLayer):
     def _call(self, name: str, *arguments: object) -> None:
         if not hasattr(self.instance, name):
             raise self.error(f"{type(self.instance).__name__} needs a method {name}.", _BLOCK)
-        # After a product, the threads of NumPy's BLAS spin on the cores that the next layers need.
+        # After a GEMM, the threads of NumPy's BLAS spin on the cores that the next layers need.
         with self._blamed(name), _thread_pools().limit(limits=1, user_api="blas"):
             getattr(self.instance, name)(*arguments)
 
     @contextmanager
     def _blamed(self, method: str) -> Iterator[None]:
-        """The user's exception keeps its type, since their code may catch it."""
+        """Add the layer's location to a user's exception, but keep its type for their handlers."""
         try:
             yield
         except Exception as error:

@@ -18,7 +18,7 @@ class Blob:
     """`data` and `diff` are row-major, and start as zeros. They take no memory until used."""
 
     rebindings: ClassVar[int] = 0
-    """Counts the times that any parameter has got other memory, after which plans may be stale."""
+    """Counts how often any parameter has moved to other memory, which can make plans stale."""
 
     def __init__(self, shape: Shape, filler: Filler | None = None, dtype: DType = DType.REAL):
         self.shape = shape
@@ -39,7 +39,7 @@ class Blob:
 
     @property
     def owner(self) -> Blob:
-        """The blob that holds the memory: this one, unless it shares another's."""
+        """Return the blob that holds the memory: this one, unless it shares another's."""
         return self._lender.owner if self._lender else self
 
     @property
@@ -51,13 +51,13 @@ class Blob:
         return self._shaped(self.owner._diff)
 
     def share(self, other: Blob) -> None:
-        """From now on this is `other` under another name, and perhaps another shape."""
+        """Use the memory of `other` from now on, perhaps under another shape."""
         if other.owner is not self.owner:
             self._lender, other.owner._is_shared = other, True
             Blob.rebindings += 1
 
     def move(self, data: Tensor, diff: Tensor) -> None:
-        """Adopts other memory, which must have its contents by now."""
+        """Switch to other memory, which must already hold the contents."""
         self._data, self._diff, self._is_shared = data, diff, True
         self._capacity = data.size
         self._arrays = {key: array for key, array in self._arrays.items() if array.is_held}
@@ -66,7 +66,7 @@ class Blob:
         Blob.rebindings += 1
 
     def reshape(self, shape: Shape) -> None:
-        """Keeps the memory and its contents unless it is too small, as Caffe does."""
+        """Change the shape. As in Caffe, the memory and its contents stay unless it is too small."""
         self.shape = shape
         if self.size <= self.owner._capacity:
             return
@@ -96,8 +96,8 @@ class Blob:
         return memory.view(self.shape, dense_strides(self.shape))
 
 
-def shape_fault(shape: Shape) -> str | None:
-    """Why no blob can have this shape, if none can."""
+def shape_problem(shape: Shape) -> str | None:
+    """Return why no blob can have this shape, or None if it is valid."""
     if len(shape) > MAX_AXES:
         return f"a blob has {len(shape)} axes, but the limit is {MAX_AXES}."
     if min(shape, default=0) < 0:

@@ -15,7 +15,7 @@ _TERMS_PER_PASS = 8
 def chunked_reduce(
     ops: Program, combine: Callable[[Expr, TermT], Expr], start: Expr, terms: Sequence[TermT]
 ) -> Expr:
-    """From the left. Many terms take several passes over one tensor, which fusion leaves apart."""
+    """Reduce from the left. Many terms take several passes over one tensor, which never fuse."""
     value = reduce(combine, terms[:_TERMS_PER_PASS], start)
     if len(terms) <= _TERMS_PER_PASS:
         return value

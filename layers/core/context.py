@@ -1,4 +1,4 @@
-"""What layers share: the run that they belong to, and their net's part in it."""
+"""The state that layers share: their session, and the context of their net."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """One for a solver and all its nets, or for a net on its own."""
+    """The back end, seed and error flag of a solver and all its nets, or of a single net."""
 
     def __init__(self, backend: Backend, seed: int | None = None, rank: int = 0) -> None:
         self.backend, self._rank = backend, rank
@@ -33,30 +33,30 @@ class Session:
         self.backend.write(self.seed_tensor, (own + 2**31) % 2**32 - 2**31)
 
     def move_to(self, backend: Backend) -> None:
-        """Memory follows when it is next used."""
+        """Switch to another back end. Each buffer moves when it is next used."""
         self.backend = self.error_flag.backend = backend
 
     def new_rng_stream(self) -> int:
-        """A number that tells one use of random numbers from all others in the run."""
+        """Return a new ID for a stream of random numbers, unique within the session."""
         self._rng_streams += 1
         return self._rng_streams
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Of every `count` batches in a row, a net takes number `rank`."""
+    """A rank's part of the data: of every `count` consecutive batches, it takes number `rank`."""
 
     rank: int = 0
     count: int = 1
 
     def number(self, taken: int) -> int:
-        """Of this net's next batch, among those of all ranks."""
+        """Return the global index of this rank's next batch, after it has taken `taken`."""
         return taken * self.count + self.rank
 
 
 @dataclass(frozen=True)
 class Context:
-    """One for each net. `passes` counts its forward passes, and so keys its random numbers."""
+    """One net's shared state. `passes` counts its forward passes, and keys its random numbers."""
 
     session: Session
     shard: Shard = field(default_factory=Shard)

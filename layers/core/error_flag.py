@@ -1,4 +1,4 @@
-"""The sticky error flag: kernels raise it, updates obey it, and the host reads it when it likes."""
+"""The sticky error flag. Kernels set it, it blocks updates, and the host checks it later."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ...errors import CupressoError
 
 @dataclass(frozen=True)
 class DeferredError:
-    """A message, in the two parts that stand around the offending value."""
+    """An error message, in the two parts that come before and after the offending value."""
 
     before: str
     after: str
@@ -23,16 +23,17 @@ class DeferredError:
 class ErrorFlag:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._complaints: dict[DeferredError, int] = {}
-        self._first = Tensor.dense((2,), persistent=True)  # its number from 1, and its value
+        self._error_numbers: dict[DeferredError, int] = {}
+        # the first error's number from 1, and its value
+        self._first = Tensor.dense((2,), persistent=True)
 
     @property
     def is_clear(self) -> Expr:
         return equal(self._first[0], 0)
 
-    def watch(self, ops: Program, wrong: Expr, value: Expr, complaint: DeferredError) -> None:
-        """If `wrong` holds anywhere and this is the first fault, notes the largest such `value`."""
-        number = self._complaints.setdefault(complaint, len(self._complaints) + 1)
+    def watch(self, ops: Program, wrong: Expr, value: Expr, deferred_error: DeferredError) -> None:
+        """Set the flag if it is clear and `wrong` holds anywhere. Keep the largest such `value`."""
+        number = self._error_numbers.setdefault(deferred_error, len(self._error_numbers) + 1)
         if wrong.shape:
             wrong, value = ops.max(wrong) > 0, ops.max(where(wrong, value, -inf))
         is_first = wrong & self.is_clear
@@ -40,12 +41,12 @@ class ErrorFlag:
         ops.assign_all([(slot, where(is_first, new, slot)) for slot, new in slots])
 
     def check(self) -> None:
-        """Raises the first fault since the last check, if there was one."""
-        if not self._complaints:
+        """Raise the first error since the last check, if there was one."""
+        if not self._error_numbers:
             return
         number, value = self.backend.read(self._first)
         if number:
             self.backend.write(self._first, 0)
-            complaint = list(self._complaints)[int(number) - 1]
-            shown = nan if value == -inf else value  # a maximum passes over NaN
-            raise complaint.error(f"{complaint.before}{shown:.10g}{complaint.after}")
+            deferred_error = list(self._error_numbers)[int(number) - 1]
+            shown = nan if value == -inf else value  # A maximum ignores NaN.
+            raise deferred_error.error(f"{deferred_error.before}{shown:.10g}{deferred_error.after}")

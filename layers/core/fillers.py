@@ -1,4 +1,4 @@
-"""The first values of parameters.
+"""Fillers, which initialise parameters.
 
 They are drawn on the host from MT19937, as in Caffe, so that a `random_seed` gives Caffe's own
 weights for the uniform, xavier and positive_unitball fillers.
@@ -33,8 +33,8 @@ class Filler:
             return np.zeros(shape, np.float32)
         return np.asarray(KINDS[self.spec.type].draw(self.spec, shape, generator), np.float32)
 
-    def fault(self, shape: Shape) -> str | None:
-        """Why this cannot fill a blob of `shape`, if it cannot. The type must be known."""
+    def problem(self, shape: Shape) -> str | None:
+        """Return why this cannot fill a blob of `shape`, or None. The type must be known."""
         spec = self.spec
         if spec.sparse != -1 and spec.type != "gaussian":
             return f'sparse needs the "gaussian" filler, not "{spec.type}".'
@@ -49,7 +49,7 @@ class Filler:
         return None
 
     def ignored(self) -> list[str]:
-        """The settings that this type of filler does not read."""
+        """Return the given settings that this type of filler does not read."""
         used = ("type", "sparse", *KINDS[self.spec.type].settings)
         return [name for name in given_fields(self.spec) if name not in used]
 

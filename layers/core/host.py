@@ -9,20 +9,20 @@ Blobs = Sequence[LiveBlob]
 
 
 class HostLayer(Layer):
-    """These methods compute at once, as Caffe's do. A net with such a layer keeps every blob."""
+    """A layer whose methods compute at once on NumPy arrays, as Caffe's do."""
 
     def prepare(self, bottoms: Blobs, tops: Blobs) -> None:
-        """Runs once, when the net is built."""
+        """Set up the layer. This runs once, when the net is built."""
 
     def reshape(self, bottoms: Blobs, tops: Blobs) -> None:
-        """Runs when the net is built, and before each `compute`."""
+        """Set the tops' shapes. This runs when the net is built, and before each `compute`."""
         raise NotImplementedError
 
     def compute(self, bottoms: Blobs, tops: Blobs) -> None:
         raise NotImplementedError
 
     def propagate(self, tops: Blobs, wanted: Sequence[bool], bottoms: Blobs) -> None:
-        """Sets the diff of each wanted bottom, and adds to those of the parameters."""
+        """Set the diff of each wanted bottom, and add to the diffs of the parameters."""
         for bottom, is_wanted in zip(bottoms, wanted, strict=True):
             if is_wanted:
                 bottom.diff[...] = 0

@@ -1,4 +1,4 @@
-"""What every layer is."""
+"""The base class of all layers, and the types of its interface."""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ...formats.models.blobs import StoredBlob
 from ...protos import caffe_pb2 as pb
 from ...protos.place import SourceLocation
 from ...spelling import did_you_mean
-from .blob import Blob, shape_fault
+from .blob import Blob, shape_problem
 from .context import Context
 from .fillers import KINDS, Filler
 
@@ -122,24 +122,25 @@ class Layer:
         self.rng_stream = context.session.new_rng_stream()
 
     def setup(self, shapes: Sequence[Shape]) -> None:
-        """Checks the settings and adds the parameters, given the first shapes of the bottoms."""
+        """Check the settings and add the parameters, given the initial shapes of the bottoms."""
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr] | Forward[Any]:
-        """Returns the tops, or a `Forward` whose `saved` comes back as `context.saved`.
+        """Return the tops, or a `Forward` whose `saved` comes back as `context.saved`.
 
         Shapes may differ from those at set-up, so this is where to check them.
         """
         raise NotImplementedError
 
     def backward(self, ops: Program, context: BackwardContext[Any]) -> Gradients:
-        """The gradient of each bottom, then of each parameter. None, or nothing, if there is none.
+        """Return the gradient of each bottom, then of each parameter, with None for a missing one.
 
-        Give them all: those that the net does not need are never computed.
+        Give them all, since those that the net does not need are pruned. Trailing Nones may be left
+        out.
         """
         return []
 
     def record(self, ops: Program, bottoms: Sequence[Tensor]) -> RecordedForward:
-        """Records `forward`, checks the shape of each top and stores it in a tensor."""
+        """Record `forward`, check the shape of each top and store it in a tensor."""
         result = self.forward(ops, bottoms)
         tops, saved = (result.tops, result.saved) if isinstance(result, Forward) else (result, None)
         for top in tops:
@@ -147,20 +148,20 @@ class Layer:
         return RecordedForward([ops.map(top) for top in tops], saved)
 
     def resize_state(self, shapes: Sequence[Shape]) -> None:
-        """Sizes `state` for bottoms of these shapes. Call it before a pass runs."""
+        """Resize `state` for bottoms of these shapes. Call this before a pass runs."""
 
     @property
     def input_tensors(self) -> list[Tensor]:
-        """The tensors that a data layer takes as its bottoms. Other layers have none."""
+        """Return the tensors that a data layer takes as its bottoms. Other layers have none."""
         return []
 
     @property
     def starts_backward(self) -> bool:
-        """Whether the layers above it get gradients for its sake."""
+        """Return whether the layers above must compute gradients for this one's parameters."""
         return any(blob.lr_mult for blob in self.blobs)
 
     def affine(self, ops: Program) -> Affine | None:
-        """What it does, if that can be folded into the convolution before it."""
+        """Return the layer as an affine map, if it can be folded into a convolution before it."""
         return None
 
     def can_load(self, index: int, stored: StoredBlob) -> bool:
@@ -168,12 +169,12 @@ class Layer:
         return stored.fits(self.blobs[index].shape)
 
     def fan_in(self, index: int) -> FanIn:
-        """For `max_norm`. Override it where a parameter's first axis does not count outputs."""
+        """Group a parameter for `max_norm`. Override this if its first axis is not the outputs."""
         shape = self.blobs[index].shape
         return FanIn((prod(shape[:1]), prod(shape[1:])), (1,))
 
     def fill(self) -> None:
-        """Gives first values to the parameters that have none."""
+        """Initialise the parameters that have no values yet."""
         for blob in self.blobs:
             if blob.filler and not blob.owner.is_filled:
                 values = blob.filler.values(blob.shape, self.context.session.generator)
@@ -201,7 +202,7 @@ class Layer:
 
     @property
     def random_key(self) -> RandomKey:
-        """For numbers that are new at each forward pass, and the same after a resume."""
+        """Return a key for random numbers that are new at each pass, and repeat after a resume."""
         return RandomKey(self.context.session.seed_tensor, self.rng_stream, self.context.passes)
 
     def add_blob(self, shape: Shape, filler: pb.FillerParameter | None = None) -> Blob:
@@ -213,26 +214,26 @@ class Layer:
         kind = filler.spec.type
         if kind not in KINDS:
             raise self.error(f'unknown filler type "{kind}".{did_you_mean(kind, KINDS)}')
-        if fault := filler.fault(shape):
-            raise self.error(fault)
+        if problem := filler.problem(shape):
+            raise self.error(problem)
         if ignored := filler.ignored():
             self.warn(f'a filler of type "{kind}" ignores {" and ".join(ignored)}.')
         return filler
 
     def checked_shape(self, sizes: Sequence[int]) -> Shape:
         shape = tuple(sizes)
-        if fault := shape_fault(shape):
-            raise self.error(fault)
+        if problem := shape_problem(shape):
+            raise self.error(problem)
         return shape
 
     def axis(self, axis: int, shape: Shape) -> int:
-        """`axis` as an index from 0, where -1 is the last."""
+        """Return `axis` as an index from 0. An axis of -1 is the last."""
         if not -len(shape) <= axis < len(shape):
             raise self.error(f"there is no axis {axis} in a bottom of shape {shape}.")
         return axis % len(shape)
 
     def about(self, message: str, *fields: str) -> str:
-        """`message`, after the file, the line of `fields` within the layer, and its name."""
+        """Prefix `message` with the file, the line of `fields` in the layer, and the layer's name."""
         place = self.place
         for name in fields:
             place = place.child(name)
@@ -242,7 +243,7 @@ class Layer:
         return CupressoError(self.about(message, *fields))
 
     def warn(self, message: str, *fields: str) -> None:
-        """Once for each net, since a generated one may repeat a mistake in dozens of layers."""
+        """Warn once for each net, since a generated net may repeat a mistake in many layers."""
         if message not in self.context.warnings:
             self.context.warnings.add(message)
             log.warning("%s", self.about(message, *fields))

@@ -13,7 +13,7 @@ from ...backends.backend import Backend
 from ...backends.ir.expr import Shape
 from ...backends.reference import ReferenceBackend
 from ...errors import CupressoError
-from .blob import Blob, shape_fault
+from .blob import Blob, shape_problem
 from .int_vec import IntVec
 from .synced_memory import Array, SyncedMemory
 
@@ -24,7 +24,7 @@ class LiveBlob(ABC):
     @property
     @abstractmethod
     def plain_shape(self) -> Shape:
-        """The shape as a plain tuple, which is quicker for the engine."""
+        """Return the shape as a plain tuple, which is faster for the engine."""
 
     @property
     def shape(self) -> IntVec:
@@ -59,7 +59,7 @@ class LiveBlob(ABC):
         return self._legacy_size(3)
 
     def reshape(self, *sizes: SupportsIndex) -> None:
-        """Takes the sizes one by one, as in `blob.reshape(*array.shape)`."""
+        """Change the shape. Give the sizes one by one, as in `blob.reshape(*array.shape)`."""
         self.set_shape(_as_shape(sizes))
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class LiveBlob(ABC):
 
 
 class NamedBlob(LiveBlob):
-    """All that goes by one name in a net: a top, and what in-place layers make of it."""
+    """The blob behind one name in a net: a top, and what in-place layers write to it."""
 
     def __init__(self) -> None:
         self.data_memory, self.diff_memory = SyncedMemory(), SyncedMemory()
@@ -96,7 +96,7 @@ class NamedBlob(LiveBlob):
 
 
 class ParameterHolder(Protocol):
-    """A layer, as far as its parameters need one."""
+    """The part of a layer that its parameters need."""
 
     blobs: list[Blob]
 
@@ -143,7 +143,7 @@ class LiveParameters(MutableSequence[LiveParameter]):
         self._layer = layer or _NoLayer()
 
     def add_blob(self, *sizes: SupportsIndex) -> None:
-        """Appends a parameter full of zeros."""
+        """Append a parameter full of zeros."""
         self._layer.blobs.append(Blob(_as_shape(sizes)))
         self._layer.blobs[-1].is_filled = True
         Blob.rebindings += 1
@@ -200,6 +200,6 @@ def _borrowed(parameter: object) -> Blob:
 
 def _as_shape(sizes: Sequence[SupportsIndex]) -> Shape:
     shape = tuple(map(operator.index, sizes))
-    if fault := shape_fault(shape):
-        raise CupressoError(f"Cannot reshape: {fault}")
+    if problem := shape_problem(shape):
+        raise CupressoError(f"Cannot reshape: {problem}")
     return shape

@@ -24,7 +24,7 @@ def register(name: str) -> Callable[[LayerT], LayerT]:
 
 @cache
 def layer_types() -> Mapping[str, type[Layer]]:
-    """A file anywhere under `layers/` needs no other mention for its layers to be found."""
+    """Import every module under `layers/`, and return the classes that they register."""
     for module in pkgutil.walk_packages(layers.__path__, f"{layers.__name__}."):
         importlib.import_module(module.name)
     return _classes

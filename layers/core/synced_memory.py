@@ -86,7 +86,7 @@ class SyncedMemory(_HostArray):
             self._behind = None
 
     def _part(self, shape: Shape) -> Array:
-        """The store only grows. Views of one that it has outgrown stay valid, but are not live."""
+        """Return a view of the store, growing it if needed. Older views then stop being live."""
         size, old = prod(shape), self._store
         if size > old.size:
             self._store = np.zeros(size, np.float32)

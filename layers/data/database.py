@@ -66,8 +66,8 @@ class Data(ImageStream):
         self.shape_like(images[0], self._label_count)
 
     def load(self) -> None:
-        if self._may_move_in:  # Not before, since a net may be built and never run.
-            self._may_move_in = False
+        if self._may_upload:  # This waits until now, since a net may be built and never run.
+            self._may_upload = False
             self._upload()
         super().load()
 
@@ -82,12 +82,14 @@ class Data(ImageStream):
             return self.make_batch(records, position, partial(self._name_after, position.key)), key
         total, shard = len(self._index), self.context.shard
         numbers = self.record_numbers(position.records, total, self.spec.data_param.shuffle)
-        # A run that goes by keys may resume from here.
+        # A run that reads by key may resume from here.
         following = position.records + (shard.count - shard.rank) * self.batch_size
         with self.blaming_source():
             (key,) = self._index.keys([following % total])
-        if self._resident:
-            origins = self.transform.origins(self._resident.shape, len(numbers), position.batches)
+        if self._device_dataset:
+            origins = self.transform.origins(
+                self._device_dataset.shape, len(numbers), position.batches
+            )
             return (
                 CroppedBatch(np.array(numbers, np.int32), origins),
                 np.empty(0, np.float32),
@@ -99,17 +101,20 @@ class Data(ImageStream):
         ), key
 
     def stage(self, batch: Labelled) -> None:
-        if self._resident:
-            self.transform.load(batch[0], self.inputs[0], is_cut=False)
+        if self._device_dataset:
+            self.transform.load(batch[0], self.inputs[0], is_cropped=False)
         else:
             super().stage(batch)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        if not self._resident:
+        if not self._device_dataset:
             return super().forward(ops, bottoms)
-        (numbers, origins), shape = bottoms, self._resident.shape
-        pixels = self._resident.pixels(numbers, self.transform.places(shape, origins))
-        tops = self.transform.apply(pixels, origins, is_cut=False), self._resident.labels(numbers)
+        (numbers, origins), shape = bottoms, self._device_dataset.shape
+        pixels = self._device_dataset.pixels(numbers, self.transform.offsets(shape, origins))
+        tops = (
+            self.transform.apply(pixels, origins, is_cropped=False),
+            self._device_dataset.labels(numbers),
+        )
         return tops[: len(self.spec.top)]
 
     def name_record(self, taken: int, number: int) -> str:
@@ -120,7 +125,7 @@ class Data(ImageStream):
     def make_batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
         with self.blaming_source():
             images, labels = self._decode(records, name)
-        return self.cut(images, position, name), labels
+        return self.crop(images, position, name), labels
 
     def _decode(self, records: list[bytes], name: Namer) -> tuple[Images, NDArray[np.float32]]:
         try:
@@ -144,8 +149,10 @@ class Data(ImageStream):
                 yield self._decode(index.values(numbers), partial(self._name_among, index, numbers))
 
         with self.blaming_source():
-            self._resident = DeviceDataset.of(self.backend, count, self.first_shape, batches())
-        if self._resident:
+            self._device_dataset = DeviceDataset.of(
+                self.backend, count, self.first_shape, batches()
+            )
+        if self._device_dataset:
             self.inputs = [Blob((self.batch_size,), dtype=DType.INT), self.transform.origins_blob]
 
     def _index_range(self) -> Index:

@@ -1,4 +1,4 @@
-"""A small data set that lives on a GPU as bytes. A batch then travels as its records' numbers."""
+"""A small data set kept on a GPU as bytes, so that a batch uploads only its records' indices."""
 
 from collections.abc import Iterable
 from math import prod
@@ -26,7 +26,7 @@ class DeviceDataset:
     def of(
         backend: Backend, count: int, shape: Shape, batches: Iterable[tuple[Any, NDArray[Any]]]
     ) -> "DeviceDataset | None":
-        """None unless the `count` images all are bytes of `shape`, and fit."""
+        """Upload the data set, or return None unless all images are bytes of `shape` and fit."""
         if count * prod(shape) > MAX_BYTES:
             return None
         images, labels, done = np.empty((count, *shape), np.uint8), np.empty(count, np.float32), 0
@@ -37,11 +37,11 @@ class DeviceDataset:
             done += len(some)
         return DeviceDataset(backend, images, labels)
 
-    def pixels(self, numbers: Tensor, places: Expr) -> Expr:
-        """`places` is (batch, channels, height, width), and counts within a channel's plane."""
+    def pixels(self, numbers: Tensor, offsets: Expr) -> Expr:
+        """Gather a batch. `offsets` is (batch, channels, height, width), within a channel's plane."""
         channels, plane = self.shape[0], prod(self.shape[1:])
-        planes = numbers[:, None, None, None] * channels + positions_along(places.shape, 1)
-        return gather(self._pixels, planes * plane + places, 0)
+        planes = numbers[:, None, None, None] * channels + positions_along(offsets.shape, 1)
+        return gather(self._pixels, planes * plane + offsets, 0)
 
     def labels(self, numbers: Tensor) -> Expr:
         return gather(self._labels, numbers, 0)

@@ -77,7 +77,7 @@ class DummyData(Source):
 
 
 class OverwrittenConstant:
-    """Keeps a constant top from wearing down under the in-place layers that write to it.
+    """Restores a constant top that in-place layers overwrite.
 
     To Python the constant and their result are one array. Scripts also use such a top as an
     input, so any contents other than that result become the new constant.

@@ -15,12 +15,12 @@ from .stream import Position, Stream
 
 log = logging.getLogger(__name__)
 
-# A file is read in runs of neighbouring rows, and a load of runs is in memory at a time. Rows are
-# shuffled within a load, so a load is large then; otherwise a small one keeps the pauses short.
+# A file is read in runs of neighbouring rows, and one load of runs is in memory at a time. Rows are
+# shuffled within a load, so shuffling uses large loads. Otherwise small ones keep the pauses short.
 RUN_BYTES = 256 << 10
 LOAD_BYTES = 16 << 20
 SHUFFLED_LOAD_BYTES = 256 << 20
-# So much of the data is read for a checksum as the net is built.
+# At most this much data is read for a checksum when the net is built.
 CHECKSUM_BYTES = 64 << 20
 
 Arrays = list[NDArray[Any]]
@@ -28,7 +28,7 @@ Arrays = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class _Load:
-    """Rows in memory. `order` serves the positions from `first` on."""
+    """The rows in memory. `order` gives the row for each position from `first` on."""
 
     seed: int
     first: int
@@ -102,7 +102,7 @@ class HDF5Data(Stream[Arrays]):
         return f"{table.path}, row {rows[load.order[taken + number - load.first]]}"
 
     def _copy_rows(self, start: int, targets: Arrays) -> int:
-        """As many as one load has from the position `start` on, and the targets have room for."""
+        """Copy rows of one load from the position `start` on, and return how many were copied."""
         load = self._load_with(start)
         chosen = load.order[start - load.first :][: len(targets[0])]
         with np.errstate(over="ignore"):
@@ -135,7 +135,7 @@ class HDF5Data(Stream[Arrays]):
         self._load = load = _Load(seed, first, order, (table, runs), arrays)
         return load
 
-    def _loads_of(self, table: Table, *occasion: int) -> Iterator[list[range]]:
+    def _loads_of(self, table: Table, *spawn_key: int) -> Iterator[list[range]]:
         row_bytes = max(1, table.layout.row_bytes)
         load_rows = max(1, (SHUFFLED_LOAD_BYTES if self._shuffles else LOAD_BYTES) // row_bytes)
         if table.layout.rows <= load_rows:
@@ -146,10 +146,10 @@ class HDF5Data(Stream[Arrays]):
         run_rows = max(1, wanted // table.layout.chunk_rows) * table.layout.chunk_rows
         most = SHUFFLED_LOAD_BYTES // row_bytes // (16 if self._shuffles else 1)
         run_rows = max(1, min(run_rows, most))
-        starts = self._shuffled(-(-table.layout.rows // run_rows), *occasion) * run_rows
+        starts = self._shuffled(-(-table.layout.rows // run_rows), *spawn_key) * run_rows
         # Loads of equal size, since a small last one would hardly be mixed.
         for group in np.array_split(starts, -(-len(starts) // max(1, load_rows // run_rows))):
             yield [range(n, min(n + run_rows, table.layout.rows)) for n in sorted(group.tolist())]
 
-    def _shuffled(self, count: int, *occasion: int) -> NDArray[np.intp]:
-        return self.generator(*occasion).permutation(count) if self._shuffles else np.arange(count)
+    def _shuffled(self, count: int, *spawn_key: int) -> NDArray[np.intp]:
+        return self.generator(*spawn_key).permutation(count) if self._shuffles else np.arange(count)

@@ -39,7 +39,7 @@ class ImageData(ImageStream):
         self._files = ListedFiles(param.root_folder, self.source)
         log.info("A total of %d images.", len(self._images))
         self.fingerprint = fingerprint([image.name for image in self._images])
-        self.own_draws = param.shuffle + bool(param.rand_skip)
+        self.own_draws = int(param.shuffle) + (1 if param.rand_skip else 0)
         self.shape_like(self._decode(self._images[0]), np.size(self._images[0].label))
 
     def read(self, position: Position) -> tuple[Labelled, None]:

@@ -16,7 +16,7 @@ from .stream import Position, Stream
 from .transform import CroppedBatch, Images, Transform, transform_mean
 
 Labelled = tuple[CroppedBatch, NDArray[np.float32]]
-Namer = Callable[[int], str]  # What an error calls the image with this number in a batch.
+Namer = Callable[[int], str]  # Names an image of a batch for an error message.
 
 # The settings of transform_param that only a fork's layer applies.
 FORK_TRANSFORMS = {
@@ -26,7 +26,7 @@ FORK_TRANSFORMS = {
 
 
 def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
-    """These settings moved to transform_param, and only V1 nets still find them in the block."""
+    """Warn of settings that have moved to transform_param, and work here only in V1 nets."""
     for name in given_fields(getattr(layer.spec, layer.block)):
         if name in names:
             message = f"{name} has no effect in {layer.block}. Move it to transform_param."
@@ -38,7 +38,7 @@ class ImageStream(Stream[Labelled]):
     extra_transforms: ClassVar[tuple[str, ...]] = ()  # the forks' settings that it applies
 
     def shape_like(self, first: NDArray[Any], label_count: int = 1) -> None:
-        """Makes `inputs` for a batch of images like the first."""
+        """Create `inputs` for a batch of images like `first`."""
         warn_of_old_transform(self, ("scale", "mean_file", "crop_size", "mirror"))
         for kind, names in FORK_TRANSFORMS.items():
             for name in given_fields(self.spec.transform_param):
@@ -48,7 +48,7 @@ class ImageStream(Stream[Labelled]):
         self.transform = Transform(self, self.mean_for(first.shape))
         cut = self.transform.cut([first], 0).repeated(self.batch_size)
         row = (label_count, 1, 1) if label_count > 1 else ()
-        pixels, labels = self.transform.staging(cut, None), Blob((self.batch_size, *row))
+        pixels, labels = self.transform.staging(cropped, None), Blob((self.batch_size, *row))
         self.inputs = [pixels, labels, self.transform.origins_blob]
 
     def mean_for(self, shape: Shape) -> NDArray[np.float32] | None:
@@ -58,7 +58,7 @@ class ImageStream(Stream[Labelled]):
     def cut(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
         """If the batch's shapes do not suit the transform, the error names the image to blame."""
         try:
-            return self.transform.cut(images, position.batches)
+            return self.transform.crop(images, position.batches)
         except CupressoError as error:
             odd = [n for n, image in enumerate(images) if image.shape != self.first_shape]
             if not odd:
@@ -77,7 +77,7 @@ class ImageStream(Stream[Labelled]):
         return [self.transform.apply(pixels, origins), labels][: len(self.spec.top)]
 
     def stage(self, batch: Labelled) -> None:
-        cut, labels = batch
-        self.inputs[0] = self.transform.staging(cut, self.inputs[0])
-        self.transform.load(cut, self.inputs[0])
+        cropped, labels = batch
+        self.inputs[0] = self.transform.staging(cropped, self.inputs[0])
+        self.transform.load(cropped, self.inputs[0])
         self.backend.write(self.inputs[1].data, labels.reshape(self.inputs[1].shape))

@@ -140,7 +140,7 @@ class LabelMapStream(Stream[_Batch]):
             lambda n: self._sample(pairs[n], self.generator(number, n)), range(len(pairs))
         )
         self._check_sizes(pairs, [sample.image.shape[1:] for sample in samples])
-        images = self._transform.cut([sample.image for sample in samples], number)
+        images = self._transform.crop([sample.image for sample in samples], number)
         size, param = images.pixels.shape[2:], self.spec.transform_param
         maps = [sample.labels for sample in samples]
         if param.crop_size or param.mirror:

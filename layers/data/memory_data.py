@@ -38,7 +38,7 @@ class MemoryData(Source):
         self._awaited: pb.SourceProgress | None = None
 
     def set_arrays(self, data: NDArray[Any], labels: NDArray[Any]) -> None:
-        """The next pass reads their first rows."""
+        """Set the arrays to read. The next pass starts at their first rows."""
         batch_size, *row = self.inputs[0].shape
         for name, array in (("data", data), ("labels", labels)):
             if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":

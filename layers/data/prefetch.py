@@ -16,10 +16,10 @@ def _readers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(4, "cupresso-reader")
 
 
-class ReadAhead(Generic[PositionT, BatchT]):
-    """`read(position)` gives a batch and the position after it, and changes nothing.
+class Prefetcher(Generic[PositionT, BatchT]):
+    """Prefetches batches. `read(position)` returns a batch and the next position, and is pure.
 
-    So `position` is always that of the batches taken, and a batch read in vain does no harm.
+    So `position` counts only the batches taken, and discarding a prefetched batch does no harm.
     """
 
     def __init__(self, read: Callable[[PositionT], tuple[BatchT, PositionT]], start: PositionT):
@@ -39,6 +39,6 @@ class ReadAhead(Generic[PositionT, BatchT]):
         self._pending = {os.getpid(): _readers(os.getpid()).submit(self._read, self.position)}
 
     def wait(self) -> None:
-        """Returns once no thread is reading, so that the source can be closed."""
+        """Wait until no thread is reading, so that the source can be closed."""
         if future := self._pending.pop(os.getpid(), None):
             wait([future])

@@ -19,9 +19,7 @@ class Source(Layer):
 
     bottom_count = exactly(0)
     top_count = at_least(1)
-    takes_input: ClassVar[bool] = (
-        False  # its tops are its `inputs`, which Python may fill and reshape
-    )
+    takes_input: ClassVar[bool] = False  # whether Python may fill and reshape its tops
     inputs: list[Blob]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
@@ -32,14 +30,14 @@ class Source(Layer):
         return [blob.data for blob in self.inputs]
 
     def load(self) -> None:
-        """Takes the next batch."""
+        """Load the next batch into `inputs`."""
 
     def close(self) -> None:
-        """Lets go of any files that it holds open. No batch may be taken afterwards."""
+        """Close any open files. No batch may be loaded afterwards."""
 
     def progress(self) -> pb.SourceProgress:
-        """How far `load` has come. What has only been read ahead does not count."""
+        """Return the position in the data, not counting prefetched batches."""
         return pb.SourceProgress(layer=self.name)
 
     def seek(self, progress: pb.SourceProgress) -> None:
-        """Goes back, or on, to where `progress` was taken."""
+        """Move to the position at which `progress` was taken."""

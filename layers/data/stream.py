@@ -1,4 +1,4 @@
-"""The base of layers that read files: a batch ahead of the step, and with an exact resume."""
+"""The base of layers that read files, with prefetching and exact resuming."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
-from .prefetch import ReadAhead
+from .prefetch import Prefetcher
 from .source import Source
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ EntryT = TypeVar("EntryT")
 
 @dataclass(frozen=True)
 class Position:
-    """How much has been taken. A database goes by `key`, that of its next record."""
+    """The batches and records taken so far. For a database, `key` is that of the next record."""
 
     batches: int = 0
     records: int = 0
@@ -34,15 +34,15 @@ class Stream(Source, Generic[BatchT]):
     fingerprint: bytes  # of the source; `open` sets it
 
     def open(self) -> None:
-        """Checks the settings and the source, and makes `inputs`."""
+        """Check the settings and the source, and create `inputs`."""
         raise NotImplementedError
 
     def read(self, position: Position) -> tuple[BatchT, bytes | None]:
-        """The batch at `position`, and the key after it. Runs on any thread, and maybe in vain."""
+        """Return the batch at `position` and the next key. Any thread may call this, to prefetch."""
         raise NotImplementedError
 
     def stage(self, batch: BatchT) -> None:
-        """Writes a batch into `inputs`."""
+        """Write a batch into `inputs`."""
         raise NotImplementedError
 
     def name_record(self, taken: int, number: int) -> str:
@@ -68,7 +68,7 @@ class Stream(Source, Generic[BatchT]):
                 raise self.error(f"set {name} in {self.block}.", self.block)
         self._orders: dict[tuple[int, int], NDArray[np.uint32]] = {}
         self.open()
-        self._reader = ReadAhead(self._read_on, Position())
+        self._reader = Prefetcher(self._read_on, Position())
         self.context.record_namers.update(dict.fromkeys(self.spec.top, self.name_past_record))
 
     def load(self) -> None:
@@ -92,15 +92,15 @@ class Stream(Source, Generic[BatchT]):
             log.info("%s has changed, so it is read from its first record", self.source)
             self._reader.seek(Position(progress.batches))
 
-    def generator(self, *occasion: int) -> np.random.Generator:
-        """Numbers that depend on the run's seed, this layer and the occasion, and on no history."""
+    def generator(self, *spawn_key: int) -> np.random.Generator:
+        """Return a generator that depends only on the session's seed, this layer and `spawn_key`."""
         seeds = np.random.SeedSequence(
-            [self.context.session.seed, self.rng_stream], spawn_key=occasion
+            [self.context.session.seed, self.rng_stream], spawn_key=spawn_key
         )
         return np.random.default_rng(seeds)
 
     def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
-        """Which of `total` records make the batch that follows `taken` of them."""
+        """Return the indices, among `total` records, of the batch that follows the first `taken`."""
         numbers: list[int] = []
         while missing := self.batch_size - len(numbers):
             epoch, start = divmod(taken + len(numbers), total)
@@ -126,7 +126,7 @@ class Stream(Source, Generic[BatchT]):
 
     @contextlib.contextmanager
     def blaming_source(self, line: int | None = None) -> Iterator[None]:
-        """Gives an error from a file the layer's place, and the `line` of the source."""
+        """Prefix a file's errors with the layer's location, and the `line` of the source."""
         try:
             yield
         except CupressoError as error:
@@ -134,11 +134,11 @@ class Stream(Source, Generic[BatchT]):
             raise self.error(f"{place}{error}", self.block, "source") from error
 
     def _order(self, epoch: int, total: int) -> NDArray[np.uint32]:
-        occasion = self.context.session.seed, epoch  # A resume brings its own seed.
-        if (order := self._orders.get(occasion)) is None:
+        spawn_key = self.context.session.seed, epoch  # A resume brings its own seed.
+        if (order := self._orders.get(spawn_key)) is None:
             order = np.arange(total, dtype=np.uint32)
             self.generator(epoch).shuffle(order)
-            self._orders = {occasion: order}
+            self._orders = {spawn_key: order}
         return order
 
     def _read_on(self, position: Position) -> tuple[BatchT, Position]:

@@ -1,8 +1,8 @@
 """transform_param: (pixel - mean) * scale, padded with zeros, cropped and mirrored.
 
-The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic
-is part of the plan, so a batch travels as bytes. Of images that are on the device already, the
-host only chooses the `origins`, and the plan reads the pixels at the `places` that those give.
+The host crops and mirrors the bytes, since images may differ in size until then. The arithmetic is
+part of the plan, so a batch is uploaded as bytes. For images that are already on the device, the
+host only chooses the `origins`, and the plan reads the pixels at the resulting `offsets`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ...backends.ir.expr import Expr, Shape, to_real, where
 from ...backends.ir.tensor import DType, Tensor, gather, positions_along
 from ...errors import CupressoError
 from ...formats.models.blobs import read_mean
-from ..core.blob import Blob, shape_fault
+from ..core.blob import Blob, shape_problem
 from ..core.layer import Layer
 
 _BLOCK = "transform_param"
@@ -42,7 +42,7 @@ class CroppedBatch:
         return self.origins[:, 1] < 0
 
     def repeated(self, count: int) -> "CroppedBatch":
-        """A batch of one as a batch of `count`, without the memory."""
+        """Broadcast a batch of one to a batch of `count`, without copying."""
         pixels, origins = (np.broadcast_to(a, (count, *a.shape[1:])) for a in astuple(self))
         return CroppedBatch(pixels, origins)
 
@@ -84,8 +84,8 @@ class Transform:
     def is_random(self) -> bool:
         return self._param.mirror or (self._layer.is_training and any(self._crop))
 
-    def cut(self, images: Images, number: int) -> CroppedBatch:
-        """Pads, crops and mirrors the layer's batch `number`. Any thread may call this."""
+    def crop(self, images: Images, number: int) -> CroppedBatch:
+        """Pad, crop and mirror the layer's batch `number`. Any thread may call this."""
         layer, count = self._layer, len(images)
         shapes = [images[0].shape] if isinstance(images, np.ndarray) else [i.shape for i in images]
         if len({self._output_shape(shape) for shape in set(shapes)}) > 1:
@@ -105,18 +105,18 @@ class Transform:
         )
 
     def origins(self, whole: Shape, count: int, number: int) -> NDArray[np.int32]:
-        """As `cut` would choose them for `count` images of the shape `whole`."""
+        """Return the origins that `crop` would choose for `count` images of the shape `whole`."""
         sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
         return _origins(sizes, *self.choose(sizes, shape, number), shape)
 
-    def places(self, whole: Shape, origins: Tensor) -> Expr:
-        """Where in its image's plane each pixel of the batch comes from."""
+    def offsets(self, whole: Shape, origins: Tensor) -> Expr:
+        """Return, for each pixel of the batch, its offset in the source image's plane."""
         shape = (origins.shape[0], *self._output_shape(whole))
         first, step, *_ = _columns(origins)
         return first + positions_along(shape, 2) * whole[2] + positions_along(shape, 3) * step
 
     def choose(self, sizes: Whole, shape: Shape, number: int) -> tuple[Whole, Whole]:
-        """The corner of each crop, and its step along x."""
+        """Choose the corner of each crop, and its step along x, which is -1 to mirror."""
         param, layer = self._param, self._layer
         room = sizes + 2 * param.pad - shape[1:]
         generator = np.random.default_rng([layer.context.session.seed, layer.rng_stream, number])
@@ -124,41 +124,41 @@ class Transform:
         # Caffe mirrors at random in TEST too.
         return corners, 1 - 2 * generator.integers(2 if param.mirror else 1, size=len(sizes))
 
-    def staging(self, cut: CroppedBatch, blob: Blob | None) -> Blob:
-        """`blob` with the shape and type of `cut`, or else a new one."""
-        dtype = DType.BYTE if cut.pixels.dtype == np.uint8 else DType.REAL
+    def staging(self, cropped: CroppedBatch, blob: Blob | None) -> Blob:
+        """Return a blob with the shape and type of the batch, reusing `blob` if possible."""
+        dtype = DType.BYTE if cropped.pixels.dtype == np.uint8 else DType.REAL
         if blob is None or blob.data.buffer.dtype is not dtype:
-            blob = Blob(self._layer.checked_shape(cut.pixels.shape), dtype=dtype)
-        blob.reshape(cut.pixels.shape)
-        self.origins_blob.reshape(cut.origins.shape)
+            blob = Blob(self._layer.checked_shape(cropped.pixels.shape), dtype=dtype)
+        blob.reshape(cropped.pixels.shape)
+        self.origins_blob.reshape(cropped.origins.shape)
         return blob
 
-    def load(self, cut: CroppedBatch, blob: Blob, is_cut: bool = True) -> None:
+    def load(self, cropped: CroppedBatch, blob: Blob, is_cropped: bool = True) -> None:
         backend = self._layer.backend
-        backend.write(blob.data, cut.pixels)
-        if self._moves_mean or self._masks_padding or not is_cut:
-            backend.write(self.origins_blob.data, cut.origins)
+        backend.write(blob.data, cropped.pixels)
+        if self._moves_mean or self._masks_padding or not is_cropped:
+            backend.write(self.origins_blob.data, cropped.origins)
         if self._mean is not None and not self._mean_blob.is_filled:
             backend.write(self._mean_blob.data, self._mean)
             self._mean_blob.is_filled = True
 
-    def apply(self, pixels: Expr, origins: Tensor, is_cut: bool = True) -> Expr:
+    def apply(self, pixels: Expr, origins: Tensor, is_cropped: bool = True) -> Expr:
         value = to_real(pixels)
         if self._mean is not None:
             value = value - self._mean_under(origins)
-        if self._masks_padding or (self._param.pad and not is_cut):
+        if self._masks_padding or (self._param.pad and not is_cropped):
             _, _, top, bottom, left, right = _columns(origins)
             y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
             value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
         return value * self._param.scale
 
     def _mean_under(self, origins: Tensor) -> Expr:
-        """A mean file is subtracted where the pixel came from, before crop and mirror."""
+        """Return the mean for each pixel. A mean file is indexed as before the crop and mirror."""
         mean = self._mean_blob.data
         if not self._moves_mean:
             return mean
         channels, height, width = mean.shape
-        index = self.places(mean.shape, origins)
+        index = self.offsets(mean.shape, origins)
         return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -170,8 +170,8 @@ class Transform:
             message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
             raise layer.error(message, _BLOCK, "mean_value")
         padded = (channels, height + 2 * param.pad, width + 2 * param.pad)
-        if param.pad and (fault := shape_fault(padded)):
-            raise layer.error(f"pad is {param.pad}, and {fault}", _BLOCK, "pad")
+        if param.pad and (problem := shape_problem(padded)):
+            raise layer.error(f"pad is {param.pad}, and {problem}", _BLOCK, "pad")
         if param.crop_size > min(padded[1:]):
             size = f"{padded[1]} by {padded[2]}{' with its padding' if param.pad else ''}"
             message = f"crop_size is {param.crop_size}, but an image is only {size}."
@@ -187,17 +187,17 @@ def _columns(origins: Tensor) -> list[Tensor]:
 
 
 def _inside(sizes: Whole, corners: Whole, shape: Shape) -> list[Whole]:
-    """Where the part of each crop that is not padding starts and stops, before any mirroring."""
+    """Return the start and stop of each crop's unpadded part, before any mirroring."""
     return [np.clip(edges - corners, 0, shape[1:]) for edges in (0, sizes)]
 
 
 def _cut_at(
     images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape
 ) -> NDArray[Any]:
-    """Crops of `shape`, whose `corners` may lie outside their images."""
+    """Return crops of `shape`, whose `corners` may lie outside their images."""
     crops = np.zeros((len(images), *shape), np.result_type(*{image.dtype for image in images}))
-    places = np.column_stack([corners, *_inside(sizes, corners, shape), steps]).tolist()
-    for crop, image, place in zip(crops, images, places, strict=True):
+    offsets = np.column_stack([corners, *_inside(sizes, corners, shape), steps]).tolist()
+    for crop, image, place in zip(crops, images, offsets, strict=True):
         y, x, top, left, bottom, right, step = place
         inside = image[:, y + top : y + bottom, x + left : x + right]
         crop[:, :, ::step][:, top:bottom, left:right] = inside
@@ -206,7 +206,7 @@ def _cut_at(
 
 def _origins(sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> NDArray[np.int32]:
     (starts, stops), width, is_mirrored = _inside(sizes, corners, shape), shape[2], steps < 0
-    firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + is_mirrored * (width - 1)
+    firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + np.where(is_mirrored, width - 1, 0)
     lefts = np.where(is_mirrored, width - stops[:, 1], starts[:, 1])
     rights = lefts + stops[:, 1] - starts[:, 1]
     origins = np.column_stack([firsts, steps, starts[:, 0], stops[:, 0], lefts, rights])

@@ -67,7 +67,9 @@ class WindowData(Stream[tuple[Floats, Floats]]):
     def read(self, position: Position) -> tuple[tuple[Floats, Floats], None]:
         generator = self.generator(position.batches)
         chosen = np.concatenate([generator.choice(pool, count) for pool, count in self._pools])
-        mirrored = generator.integers(1 + self.spec.transform_param.mirror, size=len(chosen))
+        mirrored = generator.integers(
+            2 if self.spec.transform_param.mirror else 1, size=len(chosen)
+        )
         images = self._windows.images[chosen]
         crops = np.zeros(self.inputs[0].shape, np.float32)
 
@@ -156,7 +158,7 @@ class WindowData(Stream[tuple[Floats, Floats]]):
             crop[place] = (warped - self._mean[place]) * np.float32(self._param.scale)
 
     def _with_context(self, box: Floats) -> list[int]:
-        """The box, grown so that context_pad pixels surround it once it has been warped."""
+        """Grow the box so that context_pad pixels surround it once it has been warped."""
         pad, is_square = self._param.context_pad, self._param.crop_mode == "square"
         if not pad and not is_square:
             return [int(corner) for corner in box]
@@ -168,7 +170,7 @@ class WindowData(Stream[tuple[Floats, Floats]]):
 
 
 def _span(first: int, last: int, extent: int, size: int, is_mirrored: bool) -> _Span | None:
-    """For a window from `first` to `last` in an image of `extent`. None if they do not meet."""
+    """Return the span of a window from `first` to `last`, or None if it misses the image."""
     start, stop = max(first, 0), min(last + 1, extent)
     if start >= stop:
         return None
@@ -179,5 +181,5 @@ def _span(first: int, last: int, extent: int, size: int, is_mirrored: bool) -> _
 
 
 def _round(value: np.floating[Any]) -> int:
-    """Halves go away from zero, as in C."""
+    """Round halves away from zero, as C does."""
     return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))

@@ -11,26 +11,26 @@ from numpy.typing import NDArray
 from ...protos import caffe_pb2 as pb
 
 Array = NDArray[Any]
-# So many boxes are compared with each other at once.
+# This many boxes are compared with each other at once.
 _BLOCK = 256
 
 
-def from_centres(priors: Array, moves: Array, edge: int) -> Array:
-    """`moves` shift the centres, in units of the size, and scale the sizes by their exponential."""
+def from_centres(priors: Array, deltas: Array, edge: int) -> Array:
+    """Decode boxes. `deltas` shift the centres in units of the size, and scale it by exp."""
     sizes = priors[..., 2:] - priors[..., :2] + edge
-    centres = priors[..., :2] + sizes * (0.5 + moves[..., :2])
+    centres = priors[..., :2] + sizes * (0.5 + deltas[..., :2])
     with np.errstate(over="ignore", invalid="ignore"):
-        halves = sizes * np.exp(moves[..., 2:]) / 2
+        halves = sizes * np.exp(deltas[..., 2:]) / 2
         return np.concatenate([centres - halves, centres + halves], -1)
 
 
-def decode(priors: Array, moves: Array, code_type: int, edge: int = 0) -> Array:
-    """Return the boxes that `moves` make of `priors`. The moves include any variances."""
+def decode(priors: Array, deltas: Array, code_type: int, edge: int = 0) -> Array:
+    """Return the boxes that `deltas` make of `priors`. The moves include any variances."""
     if code_type == pb.PriorBoxParameter.CENTER_SIZE:
-        return from_centres(priors, moves, edge)
+        return from_centres(priors, deltas, edge)
     if code_type == pb.PriorBoxParameter.CORNER_SIZE:
-        moves = moves * np.tile(priors[:, 2:] - priors[:, :2] + edge, 2)
-    return np.asarray(priors + moves)
+        deltas = deltas * np.tile(priors[:, 2:] - priors[:, :2] + edge, 2)
+    return np.asarray(priors + deltas)
 
 
 def encode(priors: Array, boxes: Array, code_type: int) -> Array:
@@ -45,7 +45,7 @@ def encode(priors: Array, boxes: Array, code_type: int) -> Array:
 
 
 def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
-    """Of the scores above `threshold`. Of equals the first comes first, and `most` < 0 is all."""
+    """Return indices of the `most` best scores above `threshold`, stably. `most` < 0 is all."""
     above = np.flatnonzero(scores > threshold)
     if 0 < 2 * most < len(above):  # Sort only those that have a chance.
         candidates = scores[above]
@@ -56,7 +56,7 @@ def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
 def non_max_suppression(
     boxes: Array, overlap: float, edge: int = 0, eta: float = 1, most: int = -1
 ) -> list[int]:
-    """Non-maximum suppression, from the first box on. Each survivor shrinks `overlap` by `eta`."""
+    """Return the indices of the boxes to keep. Each kept box multiplies `overlap` by `eta`."""
     kept: list[int] = []
     for start in range(0, len(boxes), _BLOCK):
         block = boxes[start : start + _BLOCK]
@@ -74,7 +74,7 @@ def non_max_suppression(
 
 
 def overlaps(first: Array, second: Array, edge: int = 0) -> Array:
-    """Intersection over union, for each pair."""
+    """Return the intersection over union (IoU) of each pair."""
     a, b = first.T[:, :, None], np.ascontiguousarray(second.T)[:, None]
     with np.errstate(all="ignore"):
         shared = _area(

@@ -23,7 +23,7 @@ _DENSE_SHIFTS = {32.0: (-16, -8, 0, 8), 64.0: (-16, 0)}
 
 @dataclass(frozen=True)
 class Priors:
-    """A 0 in `image` stands for the second bottom's size, and in `step` for image over map.
+    """The settings of PriorBox. A 0 in `image` or `step` means to infer it from the bottoms.
 
     Each size has a shift in pixels, and is placed at each offset, which counts in cells.
     """
@@ -37,7 +37,7 @@ class Priors:
     clips: bool
 
     def over(self, grid: Shape, image: Shape) -> NDArray[Any]:
-        """(1, 2, 4 * boxes), for a map and an image of (height, width)."""
+        """Return the boxes as (1, 2, 4 * boxes), for a map and an image of (height, width)."""
         extent = np.where(self.image, self.image, image[::-1])
         step = np.where(self.step, self.step, extent / np.maximum(grid[::-1], 1))
         cells = np.indices(grid)[::-1].reshape(2, -1).T
@@ -53,7 +53,7 @@ class Priors:
 class PriorBox(Layer):
     """The SSD fork's boxes around each cell of the first bottom. The second is the image.
 
-    The top is (1, 2, 4 * boxes): corners as shares of the image, then variances. For each
+    The top is (1, 2, 4 * boxes): corners relative to the image, then variances. For each
     `min_size` there is a square, one for its `max_size`, and one for each `aspect_ratio` and, with
     `flip`, its inverse. OpenCV's `width`, `height`, `offset_w` and `offset_h` are read too, and as
     in OpenCV `clip` is on unless it is turned off.

@@ -34,20 +34,22 @@ class RegionLayer(Layer):
 
     def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
         return ops.host(
-            self._spread, [*context.bottoms, *context.gradients], [context.bottoms[0].shape]
+            self._scatter_gradient,
+            [*context.bottoms, *context.gradients],
+            [context.bottoms[0].shape],
         )
 
     def _channels(self, given: int) -> int:
         return given
 
     def _extent(self, corners: Array) -> tuple[Array, Array]:
-        """Where regions start on the map, and their sizes, as (R, 2) of x and y."""
+        """Return the regions' starts on the map and their sizes, each as (R, 2) of x and y."""
         raise NotImplementedError
 
     def _pool(self, shape: Shape, x: Array, regions: Array) -> list[Array]:
         raise NotImplementedError
 
-    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+    def _scatter_gradient(self, x: Array, regions: Array, dy: Array) -> list[Array]:
         raise NotImplementedError
 
     def _pooled_sides(self) -> tuple[int, int]:
@@ -119,7 +121,7 @@ class ROIPooling(_RegionPooling):
                     lines[:, column.start - left : column.stop - left].max(1, out=bins[:, j])
         return [y.transpose(0, 3, 1, 2)]
 
-    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+    def _scatter_gradient(self, x: Array, regions: Array, dy: Array) -> list[Array]:
         dx, channels = np.zeros_like(x), np.arange(x.shape[1])
         for gradient, (image, rows, columns) in zip(dy, self._bins(x.shape, regions), strict=True):
             for i, j in np.ndindex(self.grid):
@@ -166,7 +168,7 @@ class PSROIPooling(_RegionPooling):
                     bins[:, i, j] = window.sum((1, 2)) / window[0].size
         return [y]
 
-    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+    def _scatter_gradient(self, x: Array, regions: Array, dy: Array) -> list[Array]:
         maps = np.zeros((len(x), *dy.shape[1:], *x.shape[2:]), x.dtype)
         for gradient, (image, rows, columns) in zip(dy, self._bins(x.shape, regions), strict=True):
             for i, j in np.ndindex(self.grid):
@@ -182,5 +184,5 @@ def padded(corners: Array, ratio: float) -> Array:
 
 
 def _rounded(values: Array) -> Array:
-    """As C rounds: halves go away from zero."""
+    """Round halves away from zero, as C does."""
     return np.asarray(np.trunc(values + np.copysign(np.float32(0.5), values)))

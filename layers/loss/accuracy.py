@@ -10,7 +10,7 @@ from .labels import ignore_label, read_labels
 
 @register("Accuracy")
 class Accuracy(Layer):
-    """The share of labels among the `top_k` scores. A second top gets it for each class.
+    """The fraction of labels among the `top_k` scores. A second top gets it for each class.
 
     A tie counts against the true class, and so does NaN.
     """

@@ -7,7 +7,7 @@ from ...backends.ir.tensor import Tensor
 from ..core.layer import Layer, exactly
 
 MIN_PROBABILITY = 1e-20
-"""Where the losses that take a logarithm stop, so that they stay finite."""
+"""The losses that take a logarithm clamp probabilities to this, so that they stay finite."""
 
 
 class Loss(Layer):
@@ -17,11 +17,11 @@ class Loss(Layer):
     is_loss = True
 
     def batch_size(self, x: Tensor) -> int:
-        """What a sum over the batch is divided by."""
+        """Return the divisor of a sum over the batch, which is at least 1."""
         return max(self._samples(x), 1)
 
     def as_rows(self, ops: Program, x: Tensor) -> Tensor:
-        """One row for each sample."""
+        """Reshape `x` to one row for each sample."""
         return ops.reshape(x, (self._samples(x), prod(x.shape[1:])))
 
     def shaped_like(self, ops: Program, target: Tensor, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ NormalizationMode: TypeAlias = "pb.LossParameter.NormalizationMode.ValueType"
 
 @dataclass(frozen=True)
 class Labels:
-    """One for each position of the scores, with size 1 on the axis of the classes."""
+    """A label for each position of the scores, with size 1 on the class axis."""
 
     index: Expr
     counted: Expr  # not equal to ignore_label
@@ -34,7 +34,7 @@ class Labels:
 def read_labels(
     layer: Layer, ops: Program, bottoms: tuple[Tensor, Tensor], axis: int, ignored: int | None
 ) -> Labels:
-    """`bottoms` are scores and labels. A label that names no class raises the error flag."""
+    """Read the labels from `bottoms`, (scores, labels). An invalid one sets the error flag."""
     scores, given = bottoms
     axis = layer.axis(axis, scores.shape)
     classes, shape = scores.shape[axis], (*scores.shape[:axis], 1, *scores.shape[axis + 1 :])
@@ -46,13 +46,13 @@ def read_labels(
     values = ops.reshape(given, shape)
     index = to_int(values)
     counted = equal(index, index) if ignored is None else ~equal(index, ignored)
-    complaint = DeferredError(
+    deferred_error = DeferredError(
         layer.about("label "),
         f" is out of range for {classes} classes. Labels run from 0 to {classes - 1}; "
         "raise num_output, or set ignore_label to skip one.",
     )
     layer.context.session.error_flag.watch(
-        ops, counted & ((index < 0) | (index >= classes)), values, complaint
+        ops, counted & ((index < 0) | (index >= classes)), values, deferred_error
     )
     return Labels(index, counted, scores.shape, axis)
 
@@ -77,7 +77,7 @@ def normaliser(
     batch: int,
     default: NormalizationMode,
 ) -> Expr | int:
-    """What a loss's sum is divided by. It is never below 1."""
+    """Return the divisor of a loss's sum, which is at least 1."""
     mode = normalization_mode(param, default)
     if mode == param.PRE_FIXED:
         return as_expr(max(1.0, param.pre_fixed_normalizer))

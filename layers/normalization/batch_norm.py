@@ -81,7 +81,7 @@ class BatchNorm(Layer):
 
     @property
     def starts_backward(self) -> bool:
-        """Caffe decides that from the prototxt, before it freezes the statistics."""
+        """Follow Caffe, which decides this from the prototxt before it freezes the statistics."""
         return not self._is_frozen or super().starts_backward
 
     def affine(self, ops: Program) -> Affine | None:
@@ -93,7 +93,7 @@ class BatchNorm(Layer):
         return Affine(gain, bias - mean * gain)
 
     def _freeze(self) -> None:
-        """In the spec, so that sharing by name sees it, and so does Caffe in a saved model."""
+        """Freeze the statistics in the spec, so that sharing by name and saved models see it."""
         entries = self.spec.param
         if any(entry.HasField("lr_mult") and entry.lr_mult for entry in entries[:3]):
             self.warn("lr_mult has no effect, since the statistics are not learned.", "param")
@@ -120,7 +120,7 @@ class BatchNorm(Layer):
         return ops.map(means * share), variances * share
 
     def _measured(self, ops: Program, x: Tensor, part: MaskedAxes) -> tuple[Tensor, Expr]:
-        """The batch's mean and variance, which also join the sums."""
+        """Return the batch's mean and variance, and add them to the running sums."""
         mean = part.mean(ops, x)
         variance = part.variance(ops, x - mean)
         if x.size:

@@ -49,7 +49,7 @@ class LRN(Layer):
         return [dy * raised(energy, -beta) - x * pull * (2 * beta * self._weight)]
 
     def _nearby(self, ops: Program, value: Expr, x: Tensor) -> Expr:
-        """The sum over each element's window. A square is summed one axis at a time."""
+        """Return the sum over each element's window. A square is summed one axis at a time."""
         for axis in self._axes:
             size = x.shape[axis]
             reach = min(self._param.local_size // 2, max(size - 1, 0))

@@ -1,4 +1,4 @@
-"""Masks, which say how much of each padded sample is real."""
+"""Masks, which mark the part of each padded sample that is not padding."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ class Mask(Layer):
 
 
 def is_real(layer: Layer, x: Tensor, mask: Tensor) -> Expr:
-    """With the axes of `x`, and size 1 on those that the mask lacks."""
+    """Return where `mask` is not 0, with the rank of `x` and size 1 on the missing axes."""
     shapes = [(*x.shape[:1], 1, *x.shape[2:end]) for end in range(3, x.rank + 1)]
     spread = mask if mask.shape in shapes or mask.rank < 2 else mask[:, None]
     if spread.shape not in shapes:
@@ -45,6 +45,6 @@ def is_real(layer: Layer, x: Tensor, mask: Tensor) -> Expr:
 def real_part(
     layer: Layer, ops: Program, bottoms: Sequence[Tensor], axes: Sequence[int]
 ) -> MaskedAxes:
-    """Of the first bottom: all of it, unless there is a mask."""
+    """Return `axes` of the first bottom, masked by the second bottom if there is one."""
     x = bottoms[0]
     return MaskedAxes.of(ops, x.shape, axes, is_real(layer, x, bottoms[1]) if bottoms[1:] else None)

@@ -11,7 +11,7 @@ from ...backends.ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class MaskedAxes:
-    """The elements that a mean takes: those along `axes` for which `is_real`, if given, holds."""
+    """The elements of a mean: those along `axes` for which `is_real`, if given, holds."""
 
     axes: Sequence[int]
     is_real: Expr | None
@@ -30,13 +30,13 @@ class MaskedAxes:
         return value if self.is_real is None else where(self.is_real, value, 0)
 
     def mean(self, ops: Program, value: Expr) -> Tensor:
-        """The axes stay, with size 1."""
+        """Return the mean. The reduced axes stay, with size 1."""
         return ops.map(ops.sum(self.masked(value), self.axes) * (1 / self.count))
 
     def variance(self, ops: Program, centred: Expr) -> Tensor:
-        """A pass of its own, since E(x * x) - E(x) ** 2 cancels when the mean is large."""
+        """Return the variance in a second pass, since E(x * x) - E(x) ** 2 loses precision."""
         return self.mean(ops, centred * centred)
 
     def standardised_gradient(self, ops: Program, y: Expr, dy: Tensor) -> Expr:
-        """The gradient of x, times the deviation, where y = (x - mean) / deviation."""
+        """Return the gradient of x times the deviation, where y = (x - mean) / deviation."""
         return self.masked(dy - self.mean(ops, dy) - y * self.mean(ops, dy * y))

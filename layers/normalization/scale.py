@@ -19,7 +19,7 @@ class _Broadcasting(Layer):
         raise NotImplementedError
 
     def _add_operand(self, shapes: Sequence[Shape], start: float) -> Shape:
-        """Adds the parameter unless a second bottom stands for it. Returns the shape of either."""
+        """Add the parameter unless a second bottom replaces it, and return the operand's shape."""
         param, (block,) = self._param, self.settings
         if len(shapes) == 2:
             if param.HasField("filler"):
@@ -40,7 +40,7 @@ class _Broadcasting(Layer):
         return self.add_blob(rest if param.num_axes == -1 else rest[: param.num_axes], filler).shape
 
     def _operands(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        """The second bottom and the parameters, in the order in which gradients are given."""
+        """Return the second bottom and the parameters, in the order of their gradients."""
         return [*bottoms[1:], *(blob.data for blob in self.blobs)]
 
     def _first_axis(self, operand: Tensor, x: Tensor) -> int:
@@ -52,7 +52,7 @@ class _Broadcasting(Layer):
             )
         return axis
 
-    def _spread(self, ops: Program, operand: Tensor, x: Tensor) -> Tensor:
+    def _broadcast(self, ops: Program, operand: Tensor, x: Tensor) -> Tensor:
         spread = aligned(operand, self._first_axis(operand, x), x.rank)
         # It is read many times, so it pays to lay it out once as the bottom is.
         return ops.dense(spread, x.order) if operand.size < x.size else spread
@@ -61,7 +61,9 @@ class _Broadcasting(Layer):
         if len(self.spec.bottom) > 1 or self._param.axis != 1 or len(self.blobs[0].shape) > 1:
             return None
         given: list[Expr] = [blob.data for blob in self.blobs]
-        return Affine(*[*[Constant(1.0)] * isinstance(self, Bias), *given, Constant(0.0)][:2])
+        if isinstance(self, Bias):
+            return Affine(Constant(1.0), given[0])
+        return Affine(given[0], given[1] if len(given) > 1 else Constant(0.0))
 
     def _gradient(self, ops: Program, value: Expr, operand: Tensor, x: Tensor) -> Tensor:
         return summed_to(ops, value, self._first_axis(operand, x), operand.shape)
@@ -85,7 +87,7 @@ class Bias(_Broadcasting):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, (bias,) = bottoms[0], self._operands(bottoms)
-        return [x + self._spread(ops, bias, x)]
+        return [x + self._broadcast(ops, bias, x)]
 
     def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
         x, (bias,), (dy,) = context.bottoms[0], self._operands(context.bottoms), context.gradients
@@ -116,8 +118,8 @@ class Scale(_Broadcasting):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, (scale, *bias) = bottoms[0], self._operands(bottoms)
-        y = x * self._spread(ops, scale, x)
-        return [y + self._spread(ops, bias[0], x) if bias else y]
+        y = x * self._broadcast(ops, scale, x)
+        return [y + self._broadcast(ops, bias[0], x) if bias else y]
 
     def backward(self, ops: Program, context: BackwardContext[None]) -> Gradients:
         x, (scale, *bias), (dy,) = (
@@ -125,5 +127,5 @@ class Scale(_Broadcasting):
             self._operands(context.bottoms),
             context.gradients,
         )
-        gradients = [dy * self._spread(ops, scale, x), self._gradient(ops, dy * x, scale, x)]
+        gradients = [dy * self._broadcast(ops, scale, x), self._gradient(ops, dy * x, scale, x)]
         return [*gradients, self._gradient(ops, dy, bias[0], x)] if bias else gradients

@@ -41,7 +41,7 @@ class Weights(NamedTuple):
 
 
 class Recurrent(Layer):
-    """A subclass gives one step. Its input is W_x x + b + W_static x_static + cont * W_h h."""
+    """A subclass defines one step. Its input is W_x x + b + W_static x_static + cont * W_h h."""
 
     settings: ClassVar[tuple[str, ...]] = (_BLOCK,)
     gate_count: ClassVar[int]
@@ -50,7 +50,7 @@ class Recurrent(Layer):
     def step(
         self, ops: Program, at: StepIndexer, saved: Unrolled, hidden_projection: Tensor
     ) -> None:
-        """Stores the state after one step. `hidden_projection` is W_h h, and still lacks cont.
+        """Store the state after one step. `hidden_projection` is W_h h, not yet times cont.
 
         It may overwrite its row of `saved.inputs` with what the backward pass needs.
         """
@@ -59,7 +59,7 @@ class Recurrent(Layer):
     def step_back(
         self, ops: Program, at: StepIndexer, saved: Unrolled, dh: Expr, targets: Sequence[Tensor]
     ) -> None:
-        """Stores in `targets` the gradient of one step's input, and then those of the cells.
+        """Store in `targets` the gradient of one step's input, and then those of the cells.
 
         The last step comes first, and a cell's target holds what the step after this one stored.
         """
@@ -80,6 +80,8 @@ class Recurrent(Layer):
                 f"an optional static input{also}, and its tops are the output{also}."
             )
         self._has_static = len(shapes) - len(exposed) == 3
+        # The index of W_h among the parameters, and of the initial h among the bottoms.
+        self._hidden_index = 3 if self._has_static else 2
         self._check_shapes(shapes)
         width = self.gate_count * self._units
         self.add_blob((width, prod(shapes[0][2:])), param.weight_filler)
@@ -130,7 +132,7 @@ class Recurrent(Layer):
         cells = [ops.copy(each[0]) for each in initial[1:]]
         cells_before = [Tensor.dense((steps, *cell.shape)) for cell in cells]
         saved = Unrolled(x, static, cont[:, :, None], inputs, hidden, cells, cells_before)
-        weights = self._turned(ops, self.weights.hidden, steps)
+        weights = self._transposed(ops, self.weights.hidden, steps)
         with ops.loop(steps) as at:
             hidden_projection = ops.matmul(at(hidden[:-1]), weights)
             self.step(ops, at, saved, hidden_projection)
@@ -163,8 +165,8 @@ class Recurrent(Layer):
                 ops.matmul(sums, self.weights.static.data), context.bottoms[2].shape
             )
             d_blobs.append(ops.matmul(sums.transpose(), saved.static))
-        recalled = ops.reshape(saved.hidden[:-1] * saved.cont, (cont.size, self._units))
-        return [*d_bottoms, *d_blobs, ops.matmul(rows.transpose(), recalled)]
+        h_before = ops.reshape(saved.hidden[:-1] * saved.cont, (cont.size, self._units))
+        return [*d_bottoms, *d_blobs, ops.matmul(rows.transpose(), h_before)]
 
     def _state_for(self, streams: int) -> list[Tensor]:
         shape = (1, streams, self._units)
@@ -173,10 +175,10 @@ class Recurrent(Layer):
     def _project(
         self, ops: Program, x: Tensor, static: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Returns the `x`, `static` and `inputs` of `Unrolled`."""
+        """Return the `x`, `static` and `inputs` of `Unrolled`."""
         (steps, streams), weights = x.shape[:2], self.weights
         x = self._rows(ops, x, 2, weights.input)
-        sums: Expr = ops.matmul(x, self._turned(ops, weights.input, steps)) + weights.bias.data
+        sums: Expr = ops.matmul(x, self._transposed(ops, weights.input, steps)) + weights.bias.data
         sums = ops.reshape(sums, (steps, streams, weights.bias.size))
         if static is not None and weights.static is not None:
             static = self._rows(ops, static, 1, weights.static)
@@ -191,8 +193,8 @@ class Recurrent(Layer):
             )
         return ops.reshape(x, (prod(x.shape[:axis]), inputs))
 
-    def _turned(self, ops: Program, weights: Blob, steps: int) -> Tensor:
-        """The transpose. A copy that lies as products read it pays unless there is one step."""
+    def _transposed(self, ops: Program, weights: Blob, steps: int) -> Tensor:
+        """Return the transposed weights, packed for the GEMM unless there is only one step."""
         turned = weights.data.transpose()
         if steps == 1:
             return turned
@@ -212,13 +214,13 @@ class Recurrent(Layer):
                 f"the static input needs a row for each of the {x[1]} streams, "
                 f"but has shape {shapes[2]}."
             )
-        for name, shape in zip(self.state_names, shapes[2 + self._has_static :], strict=False):
+        for name, shape in zip(self.state_names, shapes[self._hidden_index :], strict=False):
             if shape != (expected := (1, x[1], self._units)):
                 raise self.error(f"the initial {name} must have shape {expected}, not {shape}.")
 
 
 def _staggered(shape: Shape) -> Tensor:
-    """A new tensor with a gap after each row.
+    """Return a new tensor with a gap after each row.
 
     Widths are often powers of two, and rows that far apart evict each other from a cache.
     """

@@ -30,7 +30,7 @@ class _Cell(NamedTuple):
         return c, self.o * tanh(c)
 
     def gradients(self, dc: Expr, dh: Expr) -> list[Expr]:
-        """Of the four gates' inputs, and then of `c_before`."""
+        """Return the gradients of the four gates' inputs, and then of `c_before`."""
         i, f, o, g, c_before, cont = self
         squashed = tanh(self._c())
         dc = dc + dh * o * (1 - squashed * squashed)
@@ -48,7 +48,7 @@ class _Cell(NamedTuple):
 
 
 def _gates(rows: Tensor) -> list[Tensor]:
-    """The four quarters of the last axis."""
+    """Split the last axis into the four gates."""
     units = rows.shape[-1] // 4
     return [rows.narrow(rows.rank - 1, gate * units, units) for gate in range(4)]
 

@@ -33,7 +33,7 @@ class RNN(Recurrent):
         unrolled = super().forward(ops, bottoms)
         (h, *final), (weights, bias) = unrolled.tops, self.blobs[-2:]
         rows = self._hidden_rows(ops, unrolled.saved)
-        y = tanh(ops.matmul(rows, self._turned(ops, weights, h.shape[0])) + bias.data)
+        y = tanh(ops.matmul(rows, self._transposed(ops, weights, h.shape[0])) + bias.data)
         return Forward([ops.reshape(y, h.shape), *final], unrolled.saved)
 
     def backward(self, ops: Program, context: BackwardContext[Unrolled]) -> Gradients:
@@ -56,5 +56,5 @@ class RNN(Recurrent):
         ops.assign(d_input, dh * (1 - h * h))
 
     def _hidden_rows(self, ops: Program, saved: Unrolled) -> Tensor:
-        """Returns a view of h with a row for each step and stream."""
+        """Return a view of h with a row for each step and stream."""
         return ops.reshape(saved.hidden[1:], (saved.cont.size, self._units))

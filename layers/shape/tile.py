@@ -33,6 +33,6 @@ class Tile(Layer):
         return [ops.sum(self._copies(dy, x, axis), 0)[0]]
 
     def _copies(self, whole: Tensor, x: Tensor, axis: int) -> Tensor:
-        """A view of `whole` as (tiles, *x.shape)."""
+        """View `whole` as (tiles, *x.shape)."""
         step = whole.strides[axis] * x.shape[axis]
         return whole.view((self._tiles, *x.shape), (step, *whole.strides))

@@ -55,7 +55,7 @@ class Convolution(Layer):
         return self._forward(ops, bottoms, None)
 
     def forward_folded(self, ops: Program, bottoms: Sequence[Tensor], affine: Affine) -> Tensor:
-        """Returns the top after `affine`, which is folded into the weights and the bias.
+        """Return the top after `affine`, which is folded into the weights and the bias.
 
         This needs `can_fold`, and there is no backward pass for it.
         """

@@ -45,7 +45,7 @@ class Crop(Layer):
         return [dx]
 
     def offsets(self, count: int) -> list[int]:
-        """Returns where the cut starts on each of the `count` cropped axes."""
+        """Return where the crop starts on each of the `count` cropped axes."""
         offsets = list(self.spec.crop_param.offset) or [0]
         if len(offsets) not in (1, count):
             message = f"offset is given {len(offsets)} times, but {count} axes are cropped."

@@ -53,7 +53,7 @@ class Deconvolution(Convolution):
         return ops.convolve(dy, weights, geometry), dw
 
     def _is_upsampling(self, window: Window) -> bool:
-        """Whether each channel is enlarged on its own, which leaves no matrices to multiply."""
+        """Return whether each channel is enlarged on its own, which needs no GEMM."""
         return (
             self._param.group == self._channels == self._param.num_output
             and set(window.dilation) == {1}
@@ -62,12 +62,12 @@ class Deconvolution(Convolution):
 
 
 def _blended(window: Window) -> Shape:
-    """On each axis, how many inputs reach one output."""
+    """Return, for each axis, how many inputs contribute to one output."""
     return tuple(ceil(k / s) for k, s in zip(window.kernel, window.stride, strict=True))
 
 
 def _upsample(ops: Program, x: Tensor, weights: Tensor, window: Window) -> Tensor:
-    """One pass for any stride s: y[s q + r] is the sum over j of x[q - j] * weights[s j + r]."""
+    """Upsample in one pass: for stride s, y[s q + r] sums x[q - j] * weights[s j + r] over j."""
     rank, blended, stride = window.rank, _blended(window), window.stride
     ones, spatial = (1,) * rank, range(2, 2 + rank)
     cells = tuple(window.output[a] + blended[a] - 1 for a in range(rank))

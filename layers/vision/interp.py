@@ -61,13 +61,13 @@ class Interp(Layer):
         return tuple((n - 1) // param.shrink_factor * param.zoom_factor + 1 for n in sizes)
 
     def _blend(self, ops: Program, old: int, new: int) -> Tensor:
-        """(old, new): how much of each old pixel goes into each new one."""
+        """Return an (old, new) matrix with the weight of each old pixel in each new one."""
         source, target = (to_real(positions_along((old, new), axis)) for axis in (0, 1))
         return ops.map(maximum(1 - abs(target * (old - 1) / max(new - 1, 1) - source), 0))
 
 
 def _resized(ops: Program, x: Tensor, blends: Sequence[Tensor]) -> Tensor:
-    """Each product takes the last axis, and the transpose then brings up the other."""
+    """Resize by a matmul on the last axis, and a transpose, for each of the two axes."""
     for blend in reversed(blends):
         rows = ops.reshape(ops.dense(x), (x.size // max(x.shape[3], 1), x.shape[3]))
         x = ops.reshape(ops.matmul(rows, blend), (*x.shape[:3], blend.shape[1])).transpose(

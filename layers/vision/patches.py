@@ -1,4 +1,4 @@
-"""The windows of an image as a view, for the layers that no primitive slides for them."""
+"""im2col as a view, and col2im, for layers that have no primitive of their own."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from ...backends.ir.tensor import DType, Tensor, channels_last
 
 
 def patches(ops: Program, x: Expr, window: Window) -> Tensor:
-    """(batch, channels, *outputs, *taps), with zeros where a tap meets nothing."""
+    """Return the windows as (batch, channels, *outputs, *taps), with zeros for the padding."""
     if _canvas_sizes(window) == window.input:
         return _windows_of(ops.map(x), window)
     dtype = DType.REAL if x.kind is Kind.REAL else DType.INT
@@ -21,7 +21,7 @@ def patches(ops: Program, x: Expr, window: Window) -> Tensor:
 
 
 def col2im(ops: Program, parts: Tensor, window: Window) -> Tensor:
-    """The gradient of `patches`: each pixel is the sum of the `parts` that lie on it."""
+    """Return the gradient of `patches`: each pixel is the sum of the `parts` that lie on it."""
     canvas, inside = _blank_canvas(ops, parts.shape[:2], window, DType.REAL)
     # Windows may overlap, but one tap of all of them does not.
     for target, part in zip(taps(_windows_of(canvas, window)), taps(parts), strict=True):
@@ -30,7 +30,7 @@ def col2im(ops: Program, parts: Tensor, window: Window) -> Tensor:
 
 
 def taps(windows: Tensor) -> list[Tensor]:
-    """For each tap in row-major order, what it meets in each of the `windows`."""
+    """Return, for each tap in row-major order, its element in each of the `windows`."""
     everywhere = [slice(None)] * tap_axes(windows).start
     return [windows[*everywhere, *tap] for tap in np.ndindex(windows.shape[len(everywhere) :])]
 
@@ -46,7 +46,7 @@ def _canvas_sizes(window: Window) -> Shape:
 def _blank_canvas(
     ops: Program, planes: Sequence[int], window: Window, dtype: DType
 ) -> tuple[Tensor, Tensor]:
-    """Zeros that hold every window, and the part of them where the image lies."""
+    """Return zeros that are large enough for every window, and the view for the image."""
     canvas = Tensor.dense((*planes, *_canvas_sizes(window)), dtype, channels_last(2 + window.rank))
     ops.assign(canvas, 0)
     image = (slice(pad, pad + size) for pad, size in zip(window.pad, window.input, strict=True))

@@ -37,7 +37,7 @@ class PoolResult:
 
 @dataclass(frozen=True)
 class StochasticMean:
-    """What stochastic pooling draws on average: the sum of squares over the sum."""
+    """The expected value of stochastic pooling: the sum of squares over the sum."""
 
     y: Tensor
     windows: Tensor
@@ -95,8 +95,8 @@ def _ratio(numerator: Expr, sums: Tensor) -> Expr:
 
 
 def _draw(ops: Program, windows: Tensor, thresholds: Expr, window: Window) -> PoolResult:
-    """Takes the tap at which the running sum of each window reaches its threshold."""
-    # Counted from 1, so that the zeros around the image become -1, which is no winner.
+    """Choose the tap at which the running sum of each window reaches its threshold."""
+    # Count from 1, so that the zeros around the image become -1, which means no index.
     numbers = patches(ops, positions((1, 1, *window.input)) + 1, window)
     (first, number), *rest = zip(taps(windows), taps(numbers), strict=True)
     order = channels_last(first.rank)
@@ -105,12 +105,12 @@ def _draw(ops: Program, windows: Tensor, thresholds: Expr, window: Window) -> Po
     for start in range(0, len(rest), _TAPS_PER_PASS):
         left: Expr
         y: Expr
-        winner: Expr
-        left, y, winner = stored
+        argmax: Expr
+        left, y, argmax = stored
         for value, number in rest[start : start + _TAPS_PER_PASS]:
             # Should rounding keep the threshold out of reach, the last positive tap stays.
             wins = (left > 0) & (value > 0)
-            y, winner = where(wins, value, y), where(wins, number - 1, winner)
+            y, argmax = where(wins, value, y), where(wins, number - 1, argmax)
             left = where(left > 0, left - value, left)
-        ops.assign_all(list(zip(stored, (left, y, winner), strict=True)))
+        ops.assign_all(list(zip(stored, (left, y, argmax), strict=True)))
     return PoolResult(stored[1], stored[2], window)

@@ -51,7 +51,7 @@ class SpatialPyramidPooling(Layer):
         return [total(level.gradient(ops, part) for level, part in pairs)]
 
     def _parts(self, ops: Program, rows: Tensor, levels: Sequence[Pooled]) -> list[Tensor]:
-        """Each level's columns of the row-major `rows`, as a view in that level's shape."""
+        """Return each level's columns of the row-major `rows`, as a view in that level's shape."""
         parts, start = [], 0
         for level in levels:
             width = prod(level.y.shape[1:])

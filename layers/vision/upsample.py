@@ -77,12 +77,14 @@ class Upsample(Layer):
         column = from_corner - row * width
         is_in_window = (from_corner >= 0) & (row < tile[0]) & (column < tile[1])
         is_in_top = (top + row < height) & (left + column < width)
-        complaint = DeferredError(
+        deferred_error = DeferredError(
             self.about("index "),
             " lies outside its pooling window. Set upsample_h and upsample_w to the size of the "
             "Pooling layer's bottom.",
         )
-        self.context.session.error_flag.watch(ops, ~(is_in_window & is_in_top), places, complaint)
+        self.context.session.error_flag.watch(
+            ops, ~(is_in_window & is_in_top), places, deferred_error
+        )
         window = Window(size, x.shape[2:], tile, tile, (0, 0), (1, 1))
         return ops.pool_gradient(x, window, ops.map(to_int(places)))
 

@@ -39,7 +39,7 @@ class Sliding:
         )
 
     def window_over(self, layer: Layer, shape: Shape) -> Window:
-        """The windows whose input is a bottom of this shape."""
+        """Return the windows whose input is a bottom of this shape."""
         sizes = self._sizes(layer, shape)
         # C divides toward zero, so a kernel a little larger than the input gives one output.
         room = [size - self._overlap(axis) for axis, size in enumerate(sizes)]
@@ -55,7 +55,7 @@ class Sliding:
         return self._window(layer, sizes, output)
 
     def window_onto(self, layer: Layer, shape: Shape) -> Window:
-        """The windows whose output is a bottom of this shape."""
+        """Return the windows whose output is a bottom of this shape."""
         output = self._sizes(layer, shape)
         sizes = tuple((n - 1) * self.stride[a] + self._overlap(a) for a, n in enumerate(output))
         if min(sizes, default=1) < 1:
@@ -66,7 +66,7 @@ class Sliding:
         return self._window(layer, sizes, output)
 
     def _overlap(self, axis: int) -> int:
-        """The length of input that gives one output."""
+        """Return the length of input that gives one output."""
         pads = self.pad[axis] + self.pad_end[axis]
         return self.dilation[axis] * (self.kernel[axis] - 1) + 1 - pads
 
@@ -83,7 +83,7 @@ class Sliding:
 
 
 def per_axis(layer: Layer, block: str, name: str, rank: int, default: int | None) -> Shape:
-    """A size for each spatial axis, from one value, one for each axis, or `_h` and `_w`."""
+    """Read a size for each spatial axis, from one value, one for each, or `_h` and `_w`."""
     param = getattr(layer.spec, block)
     stem = name.removesuffix("_size")
     given = given_fields(param)

@@ -38,8 +38,8 @@ class _Flags(ReadingFlags):
 
 
 def main(argv: list[str]) -> None:
-    flags, stray = parse_flags(_Flags, argv, _USAGE)
-    if stray or not flags.model or not flags.output:
+    flags, external = parse_flags(_Flags, argv, _USAGE)
+    if external or not flags.model or not flags.output:
         raise CupressoError("Give --model, --weights and --output, and nothing else.")
     metadata: dict[str, str] = {}
     if os.path.isdir(flags.model):

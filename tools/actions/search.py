@@ -69,9 +69,11 @@ class _Flags:
 
 
 def main(argv: list[str]) -> None:
-    flags, stray = parse_flags(_Flags, argv, _USAGE)
-    if stray:
-        raise CupressoError(f'"{stray[0]}" follows no flag. Write it as in --train={stray[0]}')
+    flags, external = parse_flags(_Flags, argv, _USAGE)
+    if external:
+        raise CupressoError(
+            f'"{external[0]}" follows no flag. Write it as in --train={external[0]}'
+        )
     if not flags.output or bool(flags.train) == bool(flags.results):
         raise CupressoError("Give --train, the labelled series, and --output, a folder.")
     import_plotly("search")  # Report a missing extra before the search starts.

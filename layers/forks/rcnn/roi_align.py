@@ -26,7 +26,7 @@ class _Interpolating(RegionLayer):
             bins[...] = np.einsum("ih,chw,jw->cij", down, x[window], across, optimize=True)
         return [y]
 
-    def _spread(self, x: Array, regions: Array, dy: Array) -> list[Array]:
+    def _scatter_gradient(self, x: Array, regions: Array, dy: Array) -> list[Array]:
         dx = np.zeros_like(x)
         for bins, (window, down, across) in zip(dy, self._windows(x, regions), strict=True):
             dx[window] += np.einsum("ih,cij,jw->chw", down, bins, across, optimize=True)

@@ -45,16 +45,18 @@ class AnnotatedData(Data):
 
     def make_batch(self, records: list[bytes], position: Position, name: Namer) -> Labelled:
         images = self._augmented(records, position, name)
-        cut = self.cut([image.pixels for image in images], position, name)
+        cropped = self.crop([image.pixels for image in images], position, name)
         if not self._has_boxes:
-            return cut, np.array([image.label for image in images], np.float32).reshape(-1, 1, 1, 1)
+            return cropped, np.array([image.label for image in images], np.float32).reshape(
+                -1, 1, 1, 1
+            )
         sizes = np.array([image.pixels.shape[1:] for image in images])
-        corners, steps = self.transform.choose(sizes, cut.pixels.shape[1:], position.batches)
+        corners, steps = self.transform.choose(sizes, cropped.pixels.shape[1:], position.batches)
         tables = [
-            self._objects_in_cut(image, corner, cut.pixels.shape[2:], is_mirrored=step < 0)
+            self._objects_in_crop(image, corner, cropped.pixels.shape[2:], is_mirrored=step < 0)
             for image, corner, step in zip(images, corners, steps, strict=True)
         ]
-        return cut, _label_rows(tables)
+        return cropped, _label_rows(tables)
 
     def stage(self, batch: Labelled) -> None:
         cut, labels = batch
@@ -81,7 +83,7 @@ class AnnotatedData(Data):
 
         return decode_all(prepare, range(len(records)))
 
-    def _objects_in_cut(
+    def _objects_in_crop(
         self,
         image: AnnotatedImage,
         corner: NDArray[np.int64],
