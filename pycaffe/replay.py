@@ -159,7 +159,7 @@ def _redirected(thing: Any, stand_in: Callable[[Buffer], Buffer], own: Collectio
     if isinstance(thing, tuple):
         return tuple(_redirected(item, stand_in, own) for item in thing)
     if isinstance(thing, Loop):
-        own = {*own, *(frame.row.buffer for frame in thing.frames)}
+        own = {*own, *(each.row.buffer for each in thing.slices)}
     if isinstance(thing, Op | LoopSlice):
         values = {x.name: _redirected(getattr(thing, x.name), stand_in, own) for x in fields(thing)}
         return replace(thing, **values)

@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """`instructions` and `outputs` define a kernel; `operands` and `constants` are its arguments."""
+    """`instructions` and `outputs` define a kernel; `operands` and `constants` are passed in."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]

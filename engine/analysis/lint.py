@@ -25,9 +25,8 @@ def warn_of_net(layers: Sequence[LayerSummary], iter_size: int = 1) -> None:
     writers: dict[str, pb.LayerParameter] = {}
     for each in layers:
         spec = each.declaration.spec
-        for fact in _layer_warnings(
-            each, writers.get(spec.bottom[0]) if spec.bottom else None, iter_size
-        ):
+        below = writers.get(spec.bottom[0]) if spec.bottom else None
+        for fact in _layer_warnings(each, below, iter_size):
             log.warning("%s", each.declaration.error(fact))
         writers |= dict.fromkeys(spec.top, spec)
     names = Counter(each.declaration.spec.name for each in layers if each.parameters)

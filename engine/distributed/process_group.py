@@ -34,7 +34,7 @@ class ProcessGroup:
         return [value]
 
     def any_failed(self, has_failed: bool) -> bool:
-        """Return whether any rank has failed in this iteration. Each asks once, after its passes."""
+        """Return whether any rank failed in this iteration. Each asks once, after its passes."""
         return self.sync_signals(Requests(stop=has_failed)).stop
 
     def sync_signals(self, requests: Requests) -> Requests:

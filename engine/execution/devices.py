@@ -1,8 +1,8 @@
 """Chooses the back end."""
 
-from ..log import get_logger
 from ...backends.backend import Backend
 from ...backends.cuda import CudaBackend, GpuUnavailable
+from ..log import get_logger
 
 log = get_logger(__name__)
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
-from ..log import get_logger
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
@@ -21,6 +20,7 @@ from ...protos.fields import given_fields
 from ...protos.foreign import user_classes
 from ...protos.unknown_names import REGISTER_HINT
 from ...spelling import did_you_mean
+from ..log import get_logger
 from .graph import Node, Value
 from .layer_selection import Declaration
 from .parameters import SharedParameters, load_blob
@@ -35,7 +35,7 @@ Classes = Mapping[str, type[Layer]]
 
 
 def assemble(declarations: Sequence[Declaration], context: Context, classes: Classes) -> list[Node]:
-    """Compiles nothing, and allocates only what the prototxt gives inline."""
+    """Build the layers. This compiles nothing, and allocates only blobs that are given inline."""
     ops, shared = Program(), SharedParameters()
     latest: dict[str, tuple[Value, Tensor]] = {}
     overwritten = _overwritten(declarations)

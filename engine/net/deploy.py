@@ -47,7 +47,7 @@ class Deployment:
         check_types(self._declarations, self.source.message, opencv_classes())
 
     def build(self, shapes: Mapping[str, Shape], weights: Weights | None, backend: Backend) -> Net:
-        """`shapes` replace those of the file."""
+        """Build the net and load its weights. `shapes` replace those of the file."""
         net = self.assemble(shapes, weights[0] if weights else (), backend, {})
         self.load(net, weights)
         net.outputs = net.outputs or net.nodes[-1].bottoms  # as OpenCV's Silence passes them on
@@ -84,9 +84,10 @@ class Deployment:
         bare = set(layers_without_weights(net, loaded))
         layers = [layer for layer in net.layers if layer.name in bare and layer.blobs]
         if lacking := [x.name for x in layers if not _has_fixed_values(x.blobs[0].filler)]:
+            more = ", ..." if len(lacking) > 8 else ""
             raise CupressoError(
                 f"{origin}: there are no weights for "
-                f"{', '.join(lacking[:8])}{', ...' * (len(lacking) > 8)}. Layers match by name."
+                f"{', '.join(lacking[:8])}{more}. Layers match by name."
             )
         net.fill()
 

@@ -1,6 +1,5 @@
 """A net: its layers, how they are connected, and how far it has come in its data."""
 
-from ..log import get_logger
 from ...backends.backend import Backend
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob, from_proto, to_proto
@@ -11,6 +10,7 @@ from ...layers.core.layer import Layer
 from ...layers.data.source import Source
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
+from ..log import get_logger
 from .builder import AUTOMATIC, Classes, assemble, check_types
 from .graph import mark_backward
 from .layer_selection import select_layers

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ..log import get_logger
 from ...formats.models.blobs import StoredBlob
 from ...layers.core.blob import Blob
 from ...layers.core.layer import Layer
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
+from ..log import get_logger
 
 log = get_logger(__name__)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from ..log import get_logger
 from ...errors import CupressoError
 from ...formats.models.blobs import StoredBlob
 from ...formats.models.weights import StoredLayer, read_weights
 from ...layers.core.blob import Blob
 from ...layers.core.layer import Layer
+from ..log import get_logger
 from .net import Net
 from .parameters import check_blob, load_blob
 from .streamed_blob import StreamedBlob

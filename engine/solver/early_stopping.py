@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from ..log import get_logger
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ...spelling import did_you_mean
 from ..execution.evaluation import Scores
+from ..log import get_logger
 from ..net.net import Net
 from .mean_precision import detection_summaries
 

@@ -29,7 +29,7 @@ class LossWindow:
         self._count += 1
 
     def take_back(self) -> None:
-        """Undo `begin`. Any loss overwritten since would be dropped by the next iteration anyway."""
+        """Undo `begin`. The next iteration would drop any overwritten loss anyway."""
         self._count -= 1
 
     def record(self, ops: Program, loss: Tensor, fraction: float, is_first: bool) -> None:

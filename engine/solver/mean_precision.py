@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from ..log import get_logger
 from ...layers.forks.ssd.average_precision import average_precisions
 from ...layers.forks.ssd.detection_evaluate import DetectionEvaluate
 from ...protos import caffe_pb2 as pb
 from ..execution.evaluation import Summary, Values
+from ..log import get_logger
 from ..net.net import Net
 
 log = get_logger(__name__)

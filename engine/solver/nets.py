@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator
 
-from ..log import get_logger
 from ...errors import CupressoError
 from ...layers.core.context import Session, Shard
 from ...layers.core.registry import layer_types
 from ...protos import caffe_pb2 as pb
 from ...protos.fields import given_fields
 from ...protos.prototxt import Parsed, read_net
+from ..log import get_logger
 from ..net.net import Net
 
 log = get_logger(__name__)

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..log import get_logger
 from ...backends.ir.expr import Constant, Expr, Kind, sign, sqrt, where
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
@@ -13,6 +12,7 @@ from ...layers.core.blob import Blob
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ..distributed.process_group import ProcessGroup, RankFailed
+from ..log import get_logger
 from ..net.net import Net
 from .arena import Arena
 from .divergence import GradientGuard
@@ -77,12 +77,8 @@ class Optimiser:
         """Return all that `record` depends on and that Python can change."""
         if self._rebindings != Blob.rebindings:
             self._rebindings, self._external = Blob.rebindings, self.arena.external_parameters()
-        return (
-            self._session.backend,
-            self.schedule.ramps_momentum,
-            _settings(self._spec),
-            *self._external,
-        )
+        settings = self.schedule.ramps_momentum, _settings(self._spec)
+        return self._session.backend, *settings, *self._external
 
     def all_reduce_gradients(self) -> None:
         """Sum the gradients over the ranks. The update then takes the mean."""

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..log import get_logger
 from ...errors import CupressoError
 from ...formats.atomic import copy_permissions
 from ...formats.models.blobs import StoredBlob, check_proto_size, stored_size
@@ -18,6 +17,7 @@ from ...formats.models.states import StoredState, read_state, write_state
 from ...formats.models.weights import StoredLayer, check_hdf5_names, read_weights, write_weights
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
+from ..log import get_logger
 from .snapshot_folder import file_identity, locked, move_aside
 
 log = get_logger(__name__)

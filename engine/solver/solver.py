@@ -4,7 +4,6 @@ import secrets
 import time
 from typing import NoReturn
 
-from ..log import get_logger
 from ...backends.backend import Backend
 from ...backends.plan import Workspace
 from ...errors import CupressoError, Diverged
@@ -14,7 +13,7 @@ from ...protos.prototxt import Parsed
 from ..distributed.process_group import ProcessGroup, RankFailed
 from ..execution.evaluation import Scores, describe
 from ..execution.executor import Executor
-from ..log import progress_bar
+from ..log import get_logger, progress_bar
 from ..net.net import Net
 from ..net.weights import load_weights, share_weights, stored_layers
 from ..signals import Requests

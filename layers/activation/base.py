@@ -13,7 +13,7 @@ class Elementwise(Layer):
         raise NotImplementedError
 
     def gradient(self, x: Expr, y: Expr, dy: Expr) -> Expr | None:
-        """Return dx. Prefer `y` to `x`: the next layer keeps it anyway, so `x` can be fused away."""
+        """Return dx. Prefer `y` to `x`: the next layer keeps `y`, so `x` can be fused away."""
         raise NotImplementedError
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:

@@ -74,7 +74,7 @@ class Python(HostLayer):
         self._call("backward", list(tops), list(wanted), list(bottoms))
 
     def _construct(self, factory: Any) -> Any:
-        """Create the user's object. As in Caffe, `__init__` sees `blobs`, and a function will do."""
+        """Create the user's object. As in Caffe, `__init__` sees `blobs`, and a function works."""
         if not isinstance(factory, type):
             instance = factory(self.spec)
             instance.blobs = LiveParameters(self)

@@ -66,7 +66,7 @@ class Blob:
         Blob.rebindings += 1
 
     def reshape(self, shape: Shape) -> None:
-        """Change the shape. As in Caffe, the memory and its contents stay unless it is too small."""
+        """Change the shape. As in Caffe, the memory and its contents stay if they fit."""
         self.shape = shape
         if self.size <= self.owner._capacity:
             return

@@ -8,7 +8,7 @@ from .layer import Layer
 
 
 def read_indices(layer: Layer, ops: Program, given: Tensor, count: int, limit: str) -> Expr:
-    """Truncate `given` to integers. One outside range(count) sets the error flag, citing `limit`."""
+    """Truncate `given` to integers. One outside range(count) is an error that cites `limit`."""
     index = to_int(given)
     deferred_error = DeferredError(
         layer.about("index "), f" is out of range for {limit}. Indices run from 0 to {count - 1}."

@@ -233,7 +233,7 @@ class Layer:
         return axis % len(shape)
 
     def about(self, message: str, *fields: str) -> str:
-        """Prefix `message` with the file, the line of `fields` in the layer, and the layer's name."""
+        """Prefix `message` with the file, the line of `fields`, and the layer's name."""
         place = self.place
         for name in fields:
             place = place.child(name)

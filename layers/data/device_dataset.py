@@ -38,7 +38,7 @@ class DeviceDataset:
         return DeviceDataset(backend, images, labels)
 
     def pixels(self, numbers: Tensor, offsets: Expr) -> Expr:
-        """Gather a batch. `offsets` is (batch, channels, height, width), within a channel's plane."""
+        """Gather a batch. `offsets` is (batch, channels, height, width), within one channel."""
         channels, plane = self.shape[0], prod(self.shape[1:])
         planes = numbers[:, None, None, None] * channels + positions_along(offsets.shape, 1)
         return gather(self._pixels, planes * plane + offsets, 0)

@@ -38,7 +38,7 @@ class Stream(Source, Generic[BatchT]):
         raise NotImplementedError
 
     def read(self, position: Position) -> tuple[BatchT, bytes | None]:
-        """Return the batch at `position` and the next key. Any thread may call this, to prefetch."""
+        """Return the batch at `position` and the next key. The prefetch thread calls this too."""
         raise NotImplementedError
 
     def stage(self, batch: BatchT) -> None:
@@ -93,14 +93,14 @@ class Stream(Source, Generic[BatchT]):
             self._reader.seek(Position(progress.batches))
 
     def generator(self, *spawn_key: int) -> np.random.Generator:
-        """Return a generator that depends only on the session's seed, this layer and `spawn_key`."""
+        """Return a generator that depends only on the seed, this layer and `spawn_key`."""
         seeds = np.random.SeedSequence(
             [self.context.session.seed, self.rng_stream], spawn_key=spawn_key
         )
         return np.random.default_rng(seeds)
 
     def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
-        """Return the indices, among `total` records, of the batch that follows the first `taken`."""
+        """Return the indices, among `total` records, of the batch after the first `taken`."""
         numbers: list[int] = []
         while missing := self.batch_size - len(numbers):
             epoch, start = divmod(taken + len(numbers), total)

@@ -61,7 +61,7 @@ class Block:
         self.columns = (arguments["columns"] - offsets["column"]).at_most(arguments["column_block"])
 
     def spans(self, *widths: int) -> list[tuple[Index, Index, int]]:
-        """Return (start, stop, width) for ever narrower loops over the columns, down to one lane."""
+        """Return (start, stop, width) for ever narrower column loops, down to one lane."""
         stops = [self.columns // lanes * lanes for lanes in (*widths, 1)]
         return list(zip([0, *stops], stops, (*widths, 1), strict=False))
 

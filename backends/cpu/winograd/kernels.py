@@ -110,7 +110,7 @@ class Side:
         epilogue_spec: EpilogueSpec,
         channels: tuple[Index, Int] | None = None,
     ) -> None:
-        """Add a tile to dx. Tiles overlap, so an image is zeroed first and gets its epilogue last."""
+        """Add a tile to dx. Tiles overlap, so dx is zeroed first, with the epilogue last."""
         code, args, lanes = self._code, self._args, self._tile.lanes
         first, stop = channels = channels or (0, self.channels)
         tile, area = self.locate(index, code.integer(0)), args["x_height"] * args["x_width"]

@@ -18,7 +18,7 @@ _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 @dataclass(frozen=True)
 class Transform:
-    """A matrix with a row for each point. It maps to the Winograd domain, and its transpose back."""
+    """A matrix with a row per point. It maps to the Winograd domain, and its transpose back."""
 
     matrix: NDArray[np.float64]
 

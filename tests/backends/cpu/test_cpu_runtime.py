@@ -19,7 +19,7 @@ from cupresso.backends.cpu.kernels.gemm import Gemm
 from cupresso.backends.cpu.kernels.scatter import ScatterKernel
 from cupresso.backends.cpu.runtime import compiler
 from cupresso.backends.cpu.runtime.compiler import Compiler
-from cupresso.backends.cpu.runtime.thread_pool import WorkerLoop, MainLoop, pool_for
+from cupresso.backends.cpu.runtime.thread_pool import MainLoop, WorkerLoop, pool_for
 from cupresso.backends.cpu.winograd.kernels import WinogradBackward
 from cupresso.engine.execution.executor import Executor
 from cupresso.engine.execution.stages import Request
