@@ -55,8 +55,8 @@ class Data(ImageStream):
             records, _ = self._database.read(start, 1)
             self._label_count = count_labels(records[0])
         self.shape_like_record(records[0], partial(self._name_after, start))
-        self._resident: DeviceDataset | None = None
-        self._may_move_in = (
+        self._device_dataset: DeviceDataset | None = None
+        self._may_upload = (
             self.backend.has_device_memory and self._label_count == 1 and not self.extra_transforms
         )
 

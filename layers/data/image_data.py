@@ -45,8 +45,8 @@ class ImageData(ImageStream):
     def read(self, position: Position) -> tuple[Labelled, None]:
         chosen = self.listed_batch(self._images, position.records)
         name = partial(self.name_record, position.records)
-        cut = self.cut(decode_all(self._decode, chosen), position, name)
-        return (cut, np.array([image.label for image in chosen], np.float32)), None
+        cropped = self.crop(decode_all(self._decode, chosen), position, name)
+        return (cropped, np.array([image.label for image in chosen], np.float32)), None
 
     def name_record(self, taken: int, number: int) -> str:
         image = self.listed_batch(self._images, taken)[number]

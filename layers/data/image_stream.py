@@ -34,7 +34,7 @@ def warn_of_old_transform(layer: Stream[Any], names: Sequence[str]) -> None:
 
 
 class ImageStream(Stream[Labelled]):
-    own_draws = 0  # from Caffe's generator, beyond those of every such layer
+    own_draws = 0  # extra draws that Caffe's layer makes from the fillers' generator
     extra_transforms: ClassVar[tuple[str, ...]] = ()  # the forks' settings that it applies
 
     def shape_like(self, first: NDArray[Any], label_count: int = 1) -> None:
@@ -46,7 +46,7 @@ class ImageStream(Stream[Labelled]):
                     raise self.error(f"only {kind} applies {name}.", "transform_param", name)
         self.first_shape = first.shape
         self.transform = Transform(self, self.mean_for(first.shape))
-        cut = self.transform.cut([first], 0).repeated(self.batch_size)
+        cropped = self.transform.crop([first], 0).repeated(self.batch_size)
         row = (label_count, 1, 1) if label_count > 1 else ()
         pixels, labels = self.transform.staging(cropped, None), Blob((self.batch_size, *row))
         self.inputs = [pixels, labels, self.transform.origins_blob]
@@ -55,8 +55,8 @@ class ImageStream(Stream[Labelled]):
         """Return the mean to subtract from images of this shape."""
         return transform_mean(self)
 
-    def cut(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
-        """If the batch's shapes do not suit the transform, the error names the image to blame."""
+    def crop(self, images: Images, position: Position, name: Namer) -> CroppedBatch:
+        """Crop a batch. If its shapes do not fit the transform, name the offending image."""
         try:
             return self.transform.crop(images, position.batches)
         except CupressoError as error:

@@ -48,7 +48,7 @@ class CroppedBatch:
 
 
 def transform_mean(layer: Layer, may_be_clip: bool = False) -> NDArray[np.float32] | None:
-    """A mean file as (C, H, W), or mean values as (1 or C, 1, 1)."""
+    """Return a mean file as (C, H, W), or mean values as (1 or C, 1, 1)."""
     param = layer.spec.transform_param
     if not param.HasField("mean_file"):
         values = np.array(param.mean_value, np.float32)

@@ -54,8 +54,8 @@ class VideoStream(ImageStream):
             lambda n: self._sample(videos[n], self.generator(position.batches, n)),
             range(len(videos)),
         )
-        cut = self.cut(examples, position, partial(self.name_record, position.records))
-        return (cut, np.array([video.label for video in videos], np.float32)), None
+        cropped = self.crop(examples, position, partial(self.name_record, position.records))
+        return (cropped, np.array([video.label for video in videos], np.float32)), None
 
     def name_record(self, taken: int, number: int) -> str:
         video = self.listed_batch(self._videos, taken)[number]
