@@ -3,8 +3,8 @@
 # Arguments, such as --snapshot=auto to resume, go on to `caffe train`.
 set -e
 cd "$(dirname "$0")/../.."
-make -s .venv/installed
-.venv/bin/python examples/ssd/make_scenes.py examples/ssd
+PATH="$PWD/.venv/bin:$PATH"
+python examples/ssd/make_scenes.py examples/ssd
 tools/train --solver=examples/ssd/solver.prototxt "$@"
 tools/test --model=examples/ssd/digit_ssd.prototxt --stage=test --iterations=10 \
   --weights=examples/ssd/digit_ssd_iter_2000.caffemodel --ap_version=MaxIntegral

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import caffe
 from cupresso.errors import CupressoError
 
 from support.nets import (
@@ -10,6 +11,7 @@ from support.nets import (
     assert_close,
     check_backends_agree,
     check_gradients,
+    input_layers,
     run_layers,
 )
 from support.ssd import CLASSES, LOSS_CASES, PRIORS, loss_case, recorded
@@ -111,3 +113,23 @@ def test_mistakes_are_named(case, shapes, message):
     text, inputs = loss_case(case)
     with pytest.raises(CupressoError, match=message):
         run_layers(text, inputs | {name: np.zeros(shape) for name, shape in shapes.items()})
+
+
+def test_one_net_follows_new_numbers_of_images_priors_and_boxes(folder):
+    text, inputs = loss_case(LOSS_CASES[0])
+    shapes = {name: array.shape for name, array in inputs.items()}
+    (folder / "net.prototxt").write_text(f"force_backward: true {input_layers(shapes)}{text}")
+    net = caffe.Net("net.prototxt", caffe.TRAIN)
+    for images, priors, boxes in [(3, 60, 7), (2, 50, 3), (3, 33, 5), (2, 41, 2)]:
+        given = {
+            "offsets": inputs["offsets"][:images, : 4 * priors],
+            "scores": inputs["scores"][:images, : CLASSES * priors],
+            "priors": inputs["priors"][:, :, : 4 * priors],
+            "label": inputs["label"][:, :, :boxes],
+        }
+        for name, array in given.items():
+            net.blobs[name].reshape(*array.shape)
+            net.blobs[name].data[...] = array
+        expected = run_layers(text, given)
+        assert_close(net.forward()["loss"], expected.tops["loss"])
+        assert_close(net.backward()["scores"], expected.gradients["scores"])
