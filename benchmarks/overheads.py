@@ -70,7 +70,7 @@ def _forward(name: str, driver: Driver) -> list[Row]:
 
 
 def _new_size_step(name: str, driver: Driver) -> list[Row]:
-    """One image a step, of 120 to 200 pixels a side. The known size has their mean area."""
+    """Time steps of one image each, 120 to 200 pixels a side, and of their mean area."""
     spec = NetSpec()
     spec["data"] = layers.Input(shape={"dim": [1, 3, 160, 160]})
     scores = getattr(classic_nets, name)(spec["data"])
@@ -107,7 +107,7 @@ def _new_size_dnn(driver: Driver) -> list[Row]:
 
 
 def _deep_net(driver: Driver) -> list[Row]:
-    """From the launch of `caffe train` to its second iteration, with the kernels in the cache."""
+    """Time `caffe train` from launch to its second iteration, with the kernels in the cache."""
 
     def seconds(blocks: int) -> float:
         solver = solver_for(classic_nets.deep_resnet((2, 16, 8, 8), blocks))

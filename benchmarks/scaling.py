@@ -19,7 +19,7 @@ def _batch(driver: Driver) -> Row:
 
 
 def _data_set(driver: Driver) -> Row:
-    """An epoch each. The pages of a mapped database belong to the system's cache, and not to us."""
+    """Measure one epoch of each size. A mapped database's pages count as the system's cache."""
     seconds, megabytes = {}, {}
     for name, records in (("warm-up", 200), ("small", 2000), ("large", 20_000)):
         (folder := driver.folder / f"{records}_records").mkdir()

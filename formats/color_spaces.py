@@ -73,6 +73,6 @@ def _reciprocals(scale: int) -> NDArray[np.int32]:
 
 @cache
 def _absences() -> NDArray[np.float32]:
-    """For blue, green and red at each hue: from 0 where the colour is pure to 1 where absent."""
+    """Return, for blue, green and red at each hue, 0 where it is pure up to 1 where absent."""
     sixths = (np.arange(256) / (_HUES / 6) + np.array([[1], [3], [5]])) % 6
     return np.asarray(np.minimum(sixths, 4 - sixths).clip(0, 1), np.float32)

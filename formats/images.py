@@ -97,7 +97,7 @@ def _decode(content: bytes, channels: Channels, upright: bool) -> Pixels:
 
 
 def is_turned(content: bytes) -> bool:
-    """Whether the file's EXIF says to turn or flip the image."""
+    """Return whether the file's EXIF says to rotate or flip the image."""
     from PIL import Image
 
     try:

@@ -49,7 +49,7 @@ def _mix(plane: NDArray[Any], taps: Taps) -> NDArray[np.float32]:
 
 
 def _step(old: int, new: int) -> float:
-    """The distance between new pixels, rounded as OpenCV rounds it."""
+    """Return the distance between new pixels, rounded as OpenCV rounds it."""
     return 1 / (new / old)
 
 
@@ -58,7 +58,7 @@ def _nearest(old: int, new: int) -> NDArray[np.intp]:
 
 
 def _covered(old: int, new: int) -> Taps:
-    """Each old pixel counts by how much of it the new one covers."""
+    """Weight each old pixel by how much of it the new one covers."""
     step = _step(old, new)
     starts = np.arange(new) * step
     sources = np.floor(starts) + np.arange(int(np.ceil(step)) + 1)[:, None]
@@ -87,7 +87,7 @@ def _lanczos(old: int, new: int) -> Taps:
 
 
 def _neighbours(old: int, new: int, reach: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The `reach` old pixels on each side of each new one's centre, and their distances."""
+    """Return the `reach` old pixels on each side of each new one's centre, and their distances."""
     centres = (np.arange(new) + 0.5) * _step(old, new) - 0.5
     sources = np.floor(centres) + np.arange(1 - reach, reach + 1)[:, None]
     return sources, np.abs(sources - centres)

@@ -15,7 +15,7 @@ SIGNATURE = "# Written by `caffe adopt`, and removed by `caffe adopt --undo`."
 
 
 def is_added(path: Path) -> bool:
-    """Whether `caffe adopt` wrote this file."""
+    """Return whether `caffe adopt` wrote this file."""
     try:
         with open(path, "rb") as file:
             return SIGNATURE.encode() in file.read(256)
@@ -24,7 +24,7 @@ def is_added(path: Path) -> bool:
 
 
 def adopted_checkout(path: StrPath) -> Path | None:
-    """The nearest adopted checkout among the folders above `path`."""
+    """Return the nearest adopted checkout among the folders above `path`."""
     folders = Path(path).absolute().parents
     if ".." in Path(path).parts:
         folders = Path(path).resolve().parents

@@ -22,7 +22,7 @@ user_classes: dict[str, type] = {}
 
 
 def set_aside_foreign_fields(text: str, is_foreign: Callable[[str], bool]) -> str:
-    """The text with those layers' settings quoted in `unknown_fields`. Lines stay in place.
+    """Quote foreign layers' settings in `unknown_fields`, keeping every line in place.
 
     All their blocks of settings go, since a fork may have changed even those that Caffe has.
     """
@@ -73,7 +73,7 @@ def refuse_old_types(text: str, name: str, summary: str) -> None:
 
 
 def as_text(name: str, value: Any) -> str:
-    """A field in the text format. It is the reverse of `fields_of`."""
+    """Format a field in the text format. This is the reverse of `fields_of`."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ValueError(f"{name!r} cannot be the name of a field.")
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars

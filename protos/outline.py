@@ -98,7 +98,7 @@ def outline(text: str) -> Entry:
 
 
 def layer_type(entry: Entry) -> str:
-    """The type that a `layer` block gives itself. Empty for any other entry."""
+    """Return the type of a `layer` block, or an empty string for any other entry."""
     kind = entry.find("type") if entry.name == "layer" else None
     return kind.value.strip("\"'") if kind else ""
 

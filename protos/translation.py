@@ -38,7 +38,7 @@ def use_checkout(root: Path) -> None:
 
 
 def default_dialects(checkout: Path | None = None) -> frozenset[str]:
-    """Those of a net that names none, and whose file lies in `checkout`."""
+    """Return the dialects of a net that names none, and whose file lies in `checkout`."""
     root = _checkout or checkout
     return _chosen or (dialects_of(root) if root else frozenset())
 
@@ -73,7 +73,7 @@ def is_ignored(block: str, field: str) -> bool:
 
 
 def translate_fields(text: str, name: str, schema: Descriptor, own_types: Container[str]) -> str:
-    """The text with our spellings and without the ignored settings. Lines stay in place."""
+    """Respell forks' fields and drop the ignored ones, keeping every line in place."""
     names = {path.rpartition(".")[2] for path in (*FIELD_SPELLINGS, *IGNORED_SETTINGS)}
     if names.isdisjoint(re.findall(r"\w+", text)):
         return text

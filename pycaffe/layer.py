@@ -35,7 +35,7 @@ class Layer:
 
 
 def register_layer(layer_type: str, layer_class: type[Layer]) -> None:
-    """From now on, layers of this type run as Python layers of this class.
+    """Make layers of this type run as Python layers of this class, from now on.
 
     The class may replace a built-in type, other than Input and Split.
     """

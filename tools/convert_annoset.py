@@ -102,7 +102,7 @@ def _convert_annotated(root: str, flags: _Flags, labels: Labels, pair: ListedPai
 def _datum(
     root: str, name: str, flags: _Flags, stated_size: tuple[float, float] | None = None
 ) -> tuple[pb.Datum, tuple[int, ...]]:
-    """The image's Datum, and its height and width before any resizing."""
+    """Return the image's Datum, and its height and width before any resizing."""
     content = read_listed(root, name)
     pixels = decode_image(content, flags.channels, name)
     if is_turned(content) and stated_size == pixels.shape[:0:-1] != pixels.shape[1:]:

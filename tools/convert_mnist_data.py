@@ -27,7 +27,7 @@ def main() -> int:
 
 
 def read_digits(paths: list[str], usage: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The images and the labels that a converter's three arguments name."""
+    """Return the images and the labels that a converter's three arguments name."""
     if len(paths) != 3:
         raise CupressoError(f"Expected 3 arguments, got {len(paths)}. {usage}")
     images, labels = read_mnist(paths[0], paths[1])

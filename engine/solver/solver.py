@@ -118,7 +118,7 @@ class Solver:
         log.info("Optimization Done.")
 
     def step(self) -> None:
-        """One iteration, with any test before it and any snapshot after it.
+        """Run one iteration, with any test before it and any snapshot after it.
 
         Neither `max_iter` nor `watch` stops it.
         """

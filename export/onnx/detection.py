@@ -95,7 +95,7 @@ def _yolo_output(g: Graph, ctx: LayerContext) -> str:
 
 
 def _yolo_candidates(g: Graph, ctx: LayerContext, x: str, anchors: NDArray[Any]) -> str:
-    """(images, boxes, 6): the likeliest class of each box of one map, its score and its corners."""
+    """Return (images, boxes, 6): the likeliest class, the score and the corners of each box."""
     count, each = ctx.layer.box_values, ctx.shapes[0][1] // len(anchors)
     values = g.reshape(g.add("Transpose", x, perm=[0, 2, 3, 1]), [0, -1, len(anchors), each])
     box, logits = g.cut(values, 3, 0, count), g.cut(values, 3, count + 1)

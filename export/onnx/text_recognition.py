@@ -77,7 +77,7 @@ def _dense_block(g: Graph, ctx: LayerContext) -> str:
 @converts("CTCGreedyDecoder")
 def _greedy_decoder(g: Graph, ctx: LayerContext) -> Sequence[str]:
     has_indicators = ctx.layer.has_indicators
-    if ctx.bottoms[1 + has_indicators :]:
+    if len(ctx.bottoms) > (2 if has_indicators else 1):
         raise Inconvertible("its comparison with labels")
     scores = g.reshape(ctx.x, [0, 0, -1])
     best = g.add("ArgMax", scores, axis=2, keepdims=0)

@@ -51,7 +51,7 @@ def read_xml(path: str, labels: Labels) -> Annotations:
 
 
 def read_json(path: str, labels: Labels) -> Annotations:
-    """One image's part of a COCO file: {"image": {...}, "annotation": [...]}."""
+    """Read one image's part of a COCO file: {"image": {...}, "annotation": [...]}."""
     try:
         root = json.loads(read_file(path, _MAX_BYTES))
     except (ValueError, RecursionError) as error:
@@ -76,7 +76,7 @@ def read_json(path: str, labels: Labels) -> Annotations:
 
 
 def read_txt(path: str, labels: Labels) -> Annotations:
-    """A line for each object: its label, and its corners in pixels."""
+    """Read a file with a line for each object: its label, and its corners in pixels."""
     objects, known = [], set(labels.values())
     for line, text in numbered_lines(path, "a line for each object", may_be_empty=True):
         place = f"{path}:{line}"

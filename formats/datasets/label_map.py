@@ -10,7 +10,7 @@ from .lists import numbered_lines, whole_number
 
 
 def read_labels(path: StrPath, refuse_repeats: bool) -> dict[str, int]:
-    """Each class's label by its name. Of two items with one name, the later counts."""
+    """Map each class's name to its label. Of two items with one name, the later counts."""
     parsed = read_message(path, pb.LabelMap())
     labels: dict[str, int] = {}
     for number, item in enumerate(parsed.message.item):

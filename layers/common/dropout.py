@@ -53,5 +53,5 @@ def checked_ratio(layer: Layer, block: str) -> float:
 
 
 def dropout_mask(layer: Layer, ops: Program, x: Tensor, ratio: float, factor: float) -> Tensor:
-    """For each element of `x`, 0 with the probability `ratio`, and otherwise `factor`."""
+    """Return a mask like `x` that is 0 with the probability `ratio`, and otherwise `factor`."""
     return ops.like(where(uniform(layer.random_key, x.shape) >= ratio, factor, 0), x)

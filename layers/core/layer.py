@@ -165,7 +165,7 @@ class Layer:
         return None
 
     def can_load(self, index: int, stored: StoredBlob) -> bool:
-        """Whether a stored blob has a shape that suits this parameter."""
+        """Return whether a stored blob has a shape that suits this parameter."""
         return stored.fits(self.blobs[index].shape)
 
     def fan_in(self, index: int) -> FanIn:

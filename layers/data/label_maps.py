@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     stored_size: Shape
 
     def cropped(self, size: Shape, generator: np.random.Generator | None) -> "Sample":
-        """A window at a random place, or with no generator at the centre."""
+        """Crop a window at a random position, or at the centre if there is no generator."""
         room = np.subtract(self.image.shape[1:], size)
         if room.min() < 0:
             raise CupressoError(f"a crop of {size} does not fit into {self.image.shape[1:]}.")
@@ -60,7 +60,7 @@ class LabelMapStream(Stream[_Batch]):
 
     @classmethod
     def top_shapes(cls, spec: pb.LayerParameter, sample: Shape) -> list[Shape]:
-        """What they would be if every image had the shape `sample`."""
+        """Return the tops' shapes, assuming that every image has the shape `sample`."""
         param, side = getattr(spec, cls.block), spec.transform_param.crop_size
         size = (side, side) if side else cls.crop_of(spec) or _new_size(param) or sample[1:]
         count, channels = param.batch_size, 3 if param.is_color else 1
@@ -75,7 +75,7 @@ class LabelMapStream(Stream[_Batch]):
 
     @classmethod
     def label_divisor(cls, spec: pb.LayerParameter) -> int:
-        """How many times smaller than the image its label map is, on each axis."""
+        """Return how many times smaller than the image its label map is, on each axis."""
         return 1
 
     def read_list(self) -> list[ListedPair]:
@@ -86,7 +86,7 @@ class LabelMapStream(Stream[_Batch]):
         return resize_labels(self.read_map(pair, stored_size), size)
 
     def augment(self, sample: Sample, generator: np.random.Generator) -> Sample:
-        """What the layer does to a sample before transform_param."""
+        """Apply the layer's own augmentation, which comes before transform_param."""
         return sample
 
     def read_map(self, pair: ListedPair, stored_size: Shape) -> Pixels:
@@ -105,7 +105,9 @@ class LabelMapStream(Stream[_Batch]):
         if self.spec.transform_param.pad:
             raise self.error("a label map cannot be padded.", "transform_param", "pad")
         moved = ["scale", "mean_file", "crop_size"]
-        warn_of_old_transform(self, moved + ["mirror"] * (self.block == "image_data_param"))
+        if self.block == "image_data_param":
+            moved.append("mirror")
+        warn_of_old_transform(self, moved)
         with self.blaming_source():
             self._pairs = self.read_list()
         log.info("A total of %d images.", len(self._pairs))
@@ -199,6 +201,6 @@ def _new_size(param: pb.ImageDataParameter) -> Shape | None:
 
 
 def _cut_like(labels: NDArray[Any], origin: NDArray[np.int32], size: Shape) -> NDArray[Any]:
-    """The labels under an image's crop. See `CroppedBatch` for what `origin` holds."""
+    """Crop the labels as their image was cropped. See `CroppedBatch` for what `origin` holds."""
     (y, x), step = divmod(origin[0], labels.shape[2]), origin[1]
     return labels[:, y : y + size[0], x::step][:, :, : size[1]]

@@ -36,7 +36,7 @@ class ScaledNorm(Layer):
         raise NotImplementedError
 
     def stored_standardisation(self) -> Affine | None:
-        """What comes before the scale and the shift, unless the batch's statistics decide that."""
+        """Return the step before scale and shift, unless it uses the batch's statistics."""
         raise NotImplementedError
 
     def add_parameters(self, shape: Shape, *fillers: pb.FillerParameter) -> None:
@@ -44,7 +44,7 @@ class ScaledNorm(Layer):
             self.add_blob((1, shape[self.axis(1, shape)], 1, 1), filler)
 
     def per_channel(self, index: int) -> Tensor:
-        """A parameter, with the shape (C,)."""
+        """Return a parameter with the shape (C,)."""
         return self.blobs[index].data[0, :, 0, 0]
 
     def can_load(self, index: int, stored: StoredBlob) -> bool:

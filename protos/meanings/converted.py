@@ -48,7 +48,7 @@ def settle_refined_detections(layer: LayerInNet) -> None:
 
 
 def _must_keep_size(layer: LayerInNet) -> bool:
-    """Whether the map is doubled and joined to the bottom of the last pooling, as in YOLOv3-tiny.
+    """Return whether the map is doubled and joined to the last pooling's bottom (YOLOv3-tiny).
 
     With Caffe's size the two could not fit.
     """

@@ -31,14 +31,14 @@ class _Map:
 
 
 def aligning_offsets(net: pb.NetParameter, index: int) -> list[int]:
-    """The row and the column of a layer's first bottom that lie over the corner of its second."""
+    """Return the row and column of a layer's first bottom that align with its second's corner."""
     if len(net.layer[index].bottom) != 2:
         raise CannotAlign("it needs two bottoms")
     return [_offset(net, index, axis) for axis in range(2)]
 
 
 def is_padded_past_its_kernel(spec: pb.LayerParameter) -> bool:
-    """Whether it is a convolution whose first outputs see nothing but padding."""
+    """Return whether it is a convolution whose first outputs see nothing but padding."""
     if spec.type not in _CONVOLUTIONS:
         return False
     extent, _, pad = _window(spec.convolution_param, 0)
@@ -90,14 +90,14 @@ def _bottom_to_top(spec: pb.LayerParameter, axis: int) -> _Map | None:
 
 
 def window_of_pooling(param: pb.PoolingParameter) -> list[tuple[int, int, int]]:
-    """The kernel, the stride and the pad, down and across."""
+    """Return the kernel, the stride and the pad, down and across."""
     return [_window(param, axis) for axis in range(2)]
 
 
 def _window(
     param: pb.ConvolutionParameter | pb.PoolingParameter, axis: int
 ) -> tuple[int, int, int]:
-    """The extent of the dilated kernel, the stride and the pad on one axis."""
+    """Return the extent of the dilated kernel, the stride and the pad on one axis."""
     given = given_fields(param)
 
     def size(name: str, default: int) -> int:

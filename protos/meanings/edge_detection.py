@@ -59,7 +59,7 @@ def settle_sigmoid_loss(layer: LayerInNet) -> None:
 
 
 def _dialects(layer: LayerInNet) -> set[str]:
-    """Those that were chosen, and those that earlier layers have shown."""
+    """Return the dialects that were chosen, and those that earlier layers have revealed."""
     return {*layer.dialects, *layer.net.dialect}
 
 

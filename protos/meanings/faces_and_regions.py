@@ -32,7 +32,7 @@ def settle_roi_align(layer: LayerInNet) -> None:
 
 
 def _is_pooled_in_pairs(layer: LayerInNet) -> bool:
-    """Whether 2 x 2 pooling with stride 1 follows, which makes bins of the samples at corners."""
+    """Return whether 2 x 2 pooling with stride 1 follows, which merges each bin's corners."""
     names = set(layer.spec.top)
     for later in layer.net.layer[layer.index + 1 :]:
         if names.isdisjoint(later.bottom):

@@ -104,7 +104,7 @@ def _losses_of(net: pb.NetParameter, labels: str) -> list[int]:
 
 
 def _classes(net: pb.NetParameter, reader: int) -> int | None:
-    """The channels of a layer's first bottom, if the prototxt shows them plainly."""
+    """Return the channels of a layer's first bottom, if the prototxt shows them plainly."""
     while (writer := writer_of(net, reader, net.layer[reader].bottom[0])) is not None:
         spec = net.layer[writer]
         if spec.type in ("Convolution", "Deconvolution"):

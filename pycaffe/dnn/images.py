@@ -106,7 +106,8 @@ def as_image(image: Any) -> NDArray[Any]:
     if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or not image.size:
         found = f"shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise CupressoError(
-            f"Expected an image of (height, width, channels), but got {found}. Was it read?"
+            f"Expected an image of (height, width, channels), but got {found}. "
+            "Note that cv2.imread returns None for a file that it cannot read."
         )
     pixels = np.atleast_3d(numbers(image, "the image"))
     return pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)

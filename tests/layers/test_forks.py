@@ -167,11 +167,11 @@ def test_dropout_without_scale_train_keeps_the_survivors_as_they_are():
 
 def test_scale_bias_keeps_running_means_that_test_then_uses():
     text, ones = layer("BatchNorm", "batch_norm_param { scale_bias: true }"), np.ones(8)
-    rig = LayerHarness(
+    harness = LayerHarness(
         text, X, parameters={"layer": [0 * ones, 0 * ones, np.zeros(1), 2 * ones, ones]}
     )
-    trained = rig.run().tops["y"]
-    learnt = [rig.net.backend.read(blob.data) for blob in rig.net.parameters]
+    trained = harness.run().tops["y"]
+    learnt = [harness.net.backend.read(blob.data) for blob in harness.net.parameters]
     assert_close(learnt[1], X["x"].var((0, 2, 3), ddof=1))
     assert_close(
         run_layers(text, X, parameters={"layer": learnt}, phase="TEST").tops["y"], trained, 0.02

@@ -117,9 +117,9 @@ def _check_against_caffe(cases, folder):
         )
         for case in cases
     ]
-    results = run_jobs([pass_job(rig) for rig in rigs], folder)
-    for case, rig, theirs in zip(cases, rigs, results, strict=True):
-        _compare(rig.run().arrays(), theirs, str(case))
+    results = run_jobs([pass_job(harness) for harness in rigs], folder)
+    for case, harness, theirs in zip(cases, rigs, results, strict=True):
+        _compare(harness.run().arrays(), theirs, str(case))
 
 
 def check_error(kind, settings, shapes, message, tops="y"):

@@ -191,10 +191,10 @@ def check_gradients(text, inputs, skip=(), tolerance=1e-6, **options):
     `skip` names inputs that have no gradient, such as labels, and (layer name, index) of such
     parameters.
     """
-    rig, step = LayerHarness(text, inputs, "float64", **options), 1e-6
-    result = rig.run()
-    cases = {name: (array, result.gradients.get(name)) for name, array in rig.inputs.items()}
-    for (name, index), (_, array) in rig.owned_parameters().items():
+    harness, step = LayerHarness(text, inputs, "float64", **options), 1e-6
+    result = harness.run()
+    cases = {name: (array, result.gradients.get(name)) for name, array in harness.inputs.items()}
+    for (name, index), (_, array) in harness.owned_parameters().items():
         cases[name, index] = array, result.parameter_gradients[name][index]
     cases = {name: case for name, case in cases.items() if name not in skip}
     assert cases, "nothing is left to check"
@@ -207,7 +207,7 @@ def check_gradients(text, inputs, skip=(), tolerance=1e-6, **options):
             heights = []
             for sign in (1, -1):
                 array[...] = start + sign * step * direction
-                heights.append(_objective(rig.run()))
+                heights.append(_objective(harness.run()))
             array[...] = start
             expected, actual = (heights[0] - heights[1]) / (2 * step), np.sum(gradient * direction)
             room = tolerance * max(np.linalg.norm(gradient), 0.1)

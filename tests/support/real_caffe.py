@@ -81,18 +81,25 @@ def read_arrays(path):
         return dict(arrays)
 
 
-def pass_job(rig, backward=True):
+def pass_job(harness, backward=True):
     """What a `support.nets.LayerHarness` runs. The results are named as in `Result.arrays`."""
-    given = {f"input {name}": array for name, array in rig.inputs.items()}
-    given |= {f"dy {name}": array for name, array in rig.top_gradients.items()}
-    for (name, index), (_, array) in rig.owned_parameters().items():
+    given = {f"input {name}": array for name, array in harness.inputs.items()}
+    given |= {f"dy {name}": array for name, array in harness.top_gradients.items()}
+    for (name, index), (_, array) in harness.owned_parameters().items():
         given[f"parameter {name} {index}"] = array
-    settings = {"text": rig.text, "inputs": [*rig.inputs], "phase": rig.phase, "backward": backward}
+    settings = {
+        "text": harness.text,
+        "inputs": [*harness.inputs],
+        "phase": harness.phase,
+        "backward": backward,
+    }
     return Job(_PASS, settings, given)
 
 
 def check_with_caffe(rigs, cwd):
-    """Compares a first pass of each rig. What has no gradient here must have zeros there."""
-    for rig, expected in zip(rigs, run_jobs([pass_job(rig) for rig in rigs], cwd), strict=True):
+    """Compares a first pass of each harness. What has no gradient here must have zeros there."""
+    for harness, expected in zip(
+        rigs, run_jobs([pass_job(harness) for harness in rigs], cwd), strict=True
+    ):
         absent = {name: np.zeros_like(array) for name, array in expected.items()}
-        assert_close(absent | rig.run().arrays(), expected, label=rig.text)
+        assert_close(absent | harness.run().arrays(), expected, label=harness.text)

@@ -37,7 +37,7 @@ class CaffeFlags(ReadingFlags):
     sighup_effect: str = flag("snapshot", "What SIGHUP does: stop, snapshot or none (train).")
 
     def changed(self) -> list[str]:
-        """The flags that were given, apart from those that every action obeys."""
+        """Return the flags that were given, apart from those that every action obeys."""
         own = [each for each in fields(self) if each not in fields(ReadingFlags)]
         return [each.name for each in own if getattr(self, each.name) != each.default]
 

@@ -50,7 +50,7 @@ def tool_main(name: str) -> Callable[[], int] | None:
 
 
 def program_sources(root: Path) -> list[Path]:
-    """The C++ files from which a build makes programs, apart from Caffe's retired tools."""
+    """Return the C++ files from which a build makes programs, apart from Caffe's retired tools."""
     sources = sorted([*root.glob("tools/*.cpp"), *root.glob("examples/**/*.cpp")])
     return [path for path in sources if b'"Deprecated. Use caffe' not in path.read_bytes()]
 

@@ -37,7 +37,7 @@ def hand_over(added_file: str) -> None:
 
 
 def missing_names(folder: Path) -> list[tuple[str, str]]:
-    """Each module and name that the __init__.py in `folder` imports from ours in vain."""
+    """Return each module and name that the __init__.py in `folder` imports but we lack."""
     missing = []
     for node in ast.walk(ast.parse((folder / "__init__.py").read_bytes())):
         if not isinstance(node, ast.ImportFrom) or node.level != 1 or not node.module:

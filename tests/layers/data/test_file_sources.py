@@ -214,10 +214,10 @@ def test_a_bad_hdf5_file_is_refused_before_the_first_pass(label, expected):
 def test_hdf5_output_replaces_its_file_at_the_first_pass_and_then_adds(backend):
     LayerHarness(output(), {"x": normal(5, 1), "y": normal(5)}).run()
     earlier, x, y = Path("out.h5").read_bytes(), normal(2, 3), normal(2)
-    rig = LayerHarness(output(), {"x": x, "y": y}, backend)
+    harness = LayerHarness(output(), {"x": x, "y": y}, backend)
     assert Path("out.h5").read_bytes() == earlier
     for passes in (1, 2):
-        rig.run()
+        harness.run()
         with h5py.File("out.h5") as file:
             assert_array_equal(file["data"], np.tile(x, (passes, 1))[..., None, None], strict=True)
             assert_array_equal(file["label"], np.tile(y, passes)[:, None, None, None], strict=True)

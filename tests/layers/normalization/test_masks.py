@@ -56,11 +56,13 @@ def test_batch_norm_measures_the_real_elements_alone(mask_shape):
     is_real = np.broadcast_to(mask.reshape(3, 7, -1), (3, 7, 4))
     real = x.transpose(1, 0, 2, 3)[:, is_real]
     zeros = {"layer": [np.zeros(2), np.zeros(2), np.zeros(1)]}
-    rig = LayerHarness(layer("BatchNorm", "", "x mask"), {"x": x, "mask": mask}, parameters=zeros)
-    y = rig.run().tops["y"].transpose(1, 0, 2, 3)
+    harness = LayerHarness(
+        layer("BatchNorm", "", "x mask"), {"x": x, "mask": mask}, parameters=zeros
+    )
+    y = harness.run().tops["y"].transpose(1, 0, 2, 3)
     assert_close(y[:, is_real].T, (real.T - real.mean(1)) / np.sqrt(real.var(1) + 1e-5))
     assert not y[:, ~is_real].any()
-    stored = [rig.net.backend.read(blob.data) for blob in rig.net.layers[-1].blobs[:2]]
+    stored = [harness.net.backend.read(blob.data) for blob in harness.net.layers[-1].blobs[:2]]
     assert_close(stored, [real.mean(1), real.var(1, ddof=1)])
 
 

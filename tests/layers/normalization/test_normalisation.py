@@ -131,11 +131,11 @@ def test_mvn_adds_eps_to_the_deviation():
 )
 def test_only_a_pass_that_measures_the_batch_moves_the_sums(phase, settings, is_measured):
     text = layer("BatchNorm", f"batch_norm_param {{ moving_average_fraction: 0.5 {settings} }}")
-    rig = LayerHarness(text, {"x": X}, "cpu", parameters={"layer": SUMS}, phase=phase)
-    assert_close(rig.run().tops["y"], (standardised if is_measured else by_stored)(X, *SUMS))
+    harness = LayerHarness(text, {"x": X}, "cpu", parameters={"layer": SUMS}, phase=phase)
+    assert_close(harness.run().tops["y"], (standardised if is_measured else by_stored)(X, *SUMS))
     batch = X.mean((0, 2, 3)), X.var((0, 2, 3), ddof=1), 1
-    for blob, old, new in zip(rig.net.parameters, SUMS, batch, strict=True):
-        assert_close(rig.net.backend.read(blob.data), old / 2 + new if is_measured else old)
+    for blob, old, new in zip(harness.net.parameters, SUMS, batch, strict=True):
+        assert_close(harness.net.backend.read(blob.data), old / 2 + new if is_measured else old)
 
 
 def test_empty_sums_mean_a_variance_of_zero():

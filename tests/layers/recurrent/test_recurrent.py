@@ -95,30 +95,30 @@ def second_pass(kind, parameters, dy):
 @both_kinds
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_the_state_carries_over_and_backward_sees_the_old_one(kind, backend):
-    rig = LayerHarness(*case(kind), backend)
-    first, second = rig.run(), rig.run()
-    expected = second_pass(kind, rig.parameters["layer"], rig.top_gradients["y"])
+    harness = LayerHarness(*case(kind), backend)
+    first, second = harness.run(), harness.run()
+    expected = second_pass(kind, harness.parameters["layer"], harness.top_gradients["y"])
     assert not np.allclose(first.tops["y"], second.tops["y"])
     assert_close(expected.arrays(), second.arrays())
 
 
 def live_net(kind, folder):
-    rig = LayerHarness(*case(kind))
-    (folder / "net.prototxt").write_text(rig.text)
+    harness = LayerHarness(*case(kind))
+    (folder / "net.prototxt").write_text(harness.text)
     net = caffe.Net("net.prototxt", caffe.TRAIN)
-    for blob, values in zip(net.params["layer"], rig.parameters["layer"], strict=True):
+    for blob, values in zip(net.params["layer"], harness.parameters["layer"], strict=True):
         blob.data[...] = values
-    return net, rig
+    return net, harness
 
 
 @both_kinds
 def test_backward_sees_the_old_state_when_it_runs_apart_and_twice(kind, folder):
-    net, rig = live_net(kind, folder)
+    net, harness = live_net(kind, folder)
     for _ in range(2):
-        net.forward(**rig.inputs)
+        net.forward(**harness.inputs)
     for _ in range(2):
-        net.backward(y=rig.top_gradients["y"])
-    expected = second_pass(kind, rig.parameters["layer"], rig.top_gradients["y"])
+        net.backward(y=harness.top_gradients["y"])
+    expected = second_pass(kind, harness.parameters["layer"], harness.top_gradients["y"])
     assert_close(net.blobs["x"].diff, expected.gradients["x"])
     for blob, once in zip(net.params["layer"], expected.parameter_gradients["layer"], strict=True):
         assert_close(blob.diff, 2 * once)
@@ -126,7 +126,7 @@ def test_backward_sees_the_old_state_when_it_runs_apart_and_twice(kind, folder):
 
 @both_kinds
 def test_a_sequence_may_come_in_pieces_of_any_length(kind, folder):
-    net, rig = live_net(kind, folder)
+    net, harness = live_net(kind, folder)
     _, inputs = case(kind, cont=np.arange(18).reshape(6, 3) > 2)
     outputs = []
     for piece in (slice(0, 1), slice(1, 4), slice(4, 5), slice(5, 6)):
@@ -134,7 +134,7 @@ def test_a_sequence_may_come_in_pieces_of_any_length(kind, folder):
             net.blobs[name].reshape(*array[piece].shape)
             net.blobs[name].data[...] = array[piece]
         outputs.append(net.forward()["y"].copy())
-    assert_close(np.concatenate(outputs), unroll(kind, inputs, rig.parameters["layer"])["y"])
+    assert_close(np.concatenate(outputs), unroll(kind, inputs, harness.parameters["layer"])["y"])
 
 
 def test_the_unit_is_one_step():

@@ -96,10 +96,12 @@ def test_stochastic_pooling_draws_in_proportion_and_anew_for_each_window():
 
 
 def test_stochastic_pooling_draws_anew_in_each_pass(folder):
-    rig = LayerHarness(pooling("pool: STOCHASTIC kernel_size: 2"), {"x": abs(normal(2, 3, 4, 4))})
-    (folder / "net.prototxt").write_text(rig.text)
+    harness = LayerHarness(
+        pooling("pool: STOCHASTIC kernel_size: 2"), {"x": abs(normal(2, 3, 4, 4))}
+    )
+    (folder / "net.prototxt").write_text(harness.text)
     net = caffe.Net("net.prototxt", caffe.TRAIN)
-    assert not np.array_equal(*(net.forward(**rig.inputs)["y"].copy() for _ in range(2)))
+    assert not np.array_equal(*(net.forward(**harness.inputs)["y"].copy() for _ in range(2)))
 
 
 @pytest.mark.parametrize(("phase", "dx"), [("TRAIN", [3, 0, 0, 0]), ("TEST", [0, 0, 0, 0])])

@@ -273,7 +273,7 @@ def test_shrunk_weights_are_opencvs():
         (lambda net: caffe.dnn.readNet(FILES[0], None, "darknet"), "Caffe's models alone"),
         (lambda net: caffe.dnn.readNetFromCaffe(b"max_iter: 5"), "this is a solver"),
         (lambda net: caffe.dnn.DetectionModel(net).detect(IMAGE), "must end in DetectionOutput"),
-        (lambda net: caffe.dnn.Model(net).predict(None), "Was it read"),
+        (lambda net: caffe.dnn.Model(net).predict(None), "imread returns None"),
     ],
 )
 def test_a_wrong_argument_is_named_in_an_error_of_both_libraries(action, message):

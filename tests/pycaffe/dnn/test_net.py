@@ -237,7 +237,7 @@ def test_a_class_for_opencv_replaces_a_built_in_type(request, is_late):
             lambda net: (net.setInput(X[:, :2]), net.forward()),
             r'layer "conv": parameter 0 has shape',
         ),
-        (lambda net: caffe.dnn.blobFromImage(None), "got NoneType. Was it read"),
+        (lambda net: caffe.dnn.blobFromImage(None), "got NoneType. Note that cv2.imread"),
     ],
 )
 def test_mistakes_are_named(action, message):

@@ -212,7 +212,7 @@ def _compare_inference(net, expected, folder, tally):
 
 
 def _compare_plan(net, expected, tally):
-    rig = LayerHarness(
+    harness = LayerHarness(
         _text(net.layers),
         net.inputs,
         "cpu",
@@ -221,15 +221,15 @@ def _compare_plan(net, expected, tally):
         phase=net.phase,
         force=net.force_backward,
     )
-    result = rig.run()
+    result = harness.run()
     actual = {"loss": result.loss} | {f"data {name}": top for name, top in result.tops.items()}
     for name, x in net.inputs.items():
         if name not in net.without_gradient:
             actual[f"diff {name}"] = result.gradients.get(name, 0 * x)
-    for layer in rig.net.layers:
+    for layer in harness.net.layers:
         for index, blob in enumerate(layer.blobs):
-            actual[f"parameter {layer.name} {index}"] = rig.net.backend.read(blob.data)
-            actual[f"gradient {layer.name} {index}"] = rig.net.backend.read(blob.diff)
+            actual[f"parameter {layer.name} {index}"] = harness.net.backend.read(blob.data)
+            actual[f"gradient {layer.name} {index}"] = harness.net.backend.read(blob.diff)
     twin_keys = {ours: theirs for theirs, ours in _our_keys(net, expected).items()}
     for ours, array in actual.items():
         tally.judge(net, "one plan", twin_keys[ours], array, expected[twin_keys[ours]])

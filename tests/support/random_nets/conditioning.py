@@ -78,20 +78,22 @@ class Probe:
         self.parameters = self._rig.parameters[alone.name] = draw_parameters(shapes)
 
     def run(self, top_gradients):
-        rig, rows = self._rig, []
+        harness, rows = self._rig, []
         for version in range(VERSIONS):
-            rig.inputs = {n: x[version] for n, x in zip(rig.inputs, self._bottoms, strict=True)}
+            harness.inputs = {
+                n: x[version] for n, x in zip(harness.inputs, self._bottoms, strict=True)
+            }
             pairs = zip(self._tops, top_gradients, strict=True)
-            rig.top_gradients = {name: dy[version] for name, dy in pairs}
-            for blob in rig.net.layers[-1].state:
-                rig.net.backend.write(blob.data, 0)
+            harness.top_gradients = {name: dy[version] for name, dy in pairs}
+            for blob in harness.net.layers[-1].state:
+                harness.net.backend.write(blob.data, 0)
             with np.errstate(all="ignore"):
-                result = rig.run()
+                result = harness.run()
             rows.append(
                 [
                     [result.tops[name] for name in self._tops],
-                    [result.gradients.get(name, 0 * x) for name, x in rig.inputs.items()],
-                    [rig.net.backend.read(blob.data) for blob in rig.net.layers[-1].blobs],
+                    [result.gradients.get(name, 0 * x) for name, x in harness.inputs.items()],
+                    [harness.net.backend.read(blob.data) for blob in harness.net.layers[-1].blobs],
                     result.parameter_gradients.get(self._name, []),
                 ]
             )

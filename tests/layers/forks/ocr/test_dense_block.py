@@ -15,13 +15,13 @@ def block(settings=""):
     return layer("DenseBlock", f"denseblock_param {{ numTransition: 2 growthRate: 2 {settings} }}")
 
 
-def harness(settings, phase, divisor):
-    rig = LayerHarness(block(settings), {"x": X}, "float64", phase=phase)
-    blobs = rig.parameters["layer"]
+def prepared(settings, phase, divisor):
+    harness = LayerHarness(block(settings), {"x": X}, "float64", phase=phase)
+    blobs = harness.parameters["layer"]
     for variance in blobs[4 * STEPS : 5 * STEPS] + blobs[9 * STEPS : 10 * STEPS]:
         variance[...] = abs(variance) + 0.5
     blobs[-1][...] = divisor
-    return rig, blobs
+    return harness, blobs
 
 
 def convolve(x, filters):
@@ -58,22 +58,22 @@ def by_definition(blobs, is_training):
 @pytest.mark.parametrize("phase", ["TRAIN", "TEST"])
 @pytest.mark.parametrize("settings", ["", "use_BC: true"])
 def test_the_top_and_the_statistics_follow_the_definition(settings, phase, divisor):
-    rig, blobs = harness(settings, phase, divisor)
+    harness, blobs = prepared(settings, phase, divisor)
     top, moved = by_definition(blobs, phase == "TRAIN")
-    assert_close(rig.run().tops["y"], top, 1e-10)
-    stored = [rig.net.backend.read(blob.data) for blob in rig.net.layers[-1].blobs]
+    assert_close(harness.run().tops["y"], top, 1e-10)
+    stored = [harness.net.backend.read(blob.data) for blob in harness.net.layers[-1].blobs]
     assert_close(dict(enumerate(stored)), moved, 1e-7)
     assert stored[-1] == (0 if phase == "TRAIN" else divisor)
 
 
 def test_gradients_with_stored_statistics():
-    _, blobs = harness("", "TEST", 0)
+    _, blobs = prepared("", "TEST", 0)
     skip = [("layer", n) for n in range(3 * STEPS, len(blobs))]
     check_gradients(block(), {"x": X}, skip, phase="TEST", parameters={"layer": blobs})
 
 
 def test_the_statistics_are_not_learned():
-    blobs = harness("use_BC: true", "TRAIN", 0)[0].net.layers[-1].blobs
+    blobs = prepared("use_BC: true", "TRAIN", 0)[0].net.layers[-1].blobs
     assert [blob.lr_mult for blob in blobs[::STEPS]] == [1, 1, 1, 0, 0, 1, 1, 1, 0, 0, 0]
     assert all(blob.decay_mult == blob.lr_mult for blob in blobs)
 

@@ -43,16 +43,16 @@ def test_pytorchs_lstm_agrees():
 
 
 def test_without_flags_every_pass_starts_anew():
-    rig = LayerHarness(lstm(), {"x": X})
-    assert_close(rig.run().tops["y"], rig.run().tops["y"], 0)
+    harness = LayerHarness(lstm(), {"x": X})
+    assert_close(harness.run().tops["y"], harness.run().tops["y"], 0)
 
 
 def test_with_flags_the_state_carries_over_to_the_next_pass():
     whole = run_layers(lstm(), {"x": np.concatenate([X, X])}).tops["y"]
-    rig = LayerHarness(
+    harness = LayerHarness(
         lstm("batch_size: 2", "x on"), {"x": X.reshape(8, 3), "on": np.full((8, 1), 5)}
     )
-    assert_close(np.concatenate([rig.run().tops["y"] for _ in range(2)]), whole.reshape(16, 2))
+    assert_close(np.concatenate([harness.run().tops["y"] for _ in range(2)]), whole.reshape(16, 2))
 
 
 @pytest.mark.parametrize(
