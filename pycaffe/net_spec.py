@@ -267,6 +267,10 @@ class Layers:
     BatchReindex: LayerType
     Bias: LayerType
     BNLL: LayerType
+    BoxAnnotatorOHEM: LayerType
+    CenterLoss: LayerType
+    ChannelNormalize: LayerType
+    ChannelScale: LayerType
     Clip: LayerType
     Concat: LayerType
     ContrastiveLoss: LayerType
@@ -274,6 +278,7 @@ class Layers:
     ConvolutionDepthwise: LayerType
     Crop: LayerType
     CropCenter: LayerType
+    DarknetPooling: LayerType
     Data: LayerType
     Deconvolution: LayerType
     DepthwiseConvolution: LayerType
@@ -288,6 +293,7 @@ class Layers:
     Exp: LayerType
     Filter: LayerType
     Flatten: LayerType
+    Flip: LayerType
     HDF5Data: LayerType
     HDF5Output: LayerType
     HingeLoss: LayerType
@@ -297,10 +303,12 @@ class Layers:
     InnerProduct: LayerType
     Input: LayerType
     Interp: LayerType
+    LabelSpecificAdd: LayerType
     Log: LayerType
     LRN: LayerType
     LSTM: LayerType
     LSTMUnit: LayerType
+    MarginInnerProduct: LayerType
     Mask: LayerType
     Maxout: LayerType
     MemoryData: LayerType
@@ -320,11 +328,14 @@ class Layers:
     PSROIPooling: LayerType
     Python: LayerType
     Reduction: LayerType
+    RefineDetectionOutput: LayerType
     ReLU: LayerType
     ReLU6: LayerType
     Reorg: LayerType
     Reshape: LayerType
     RNN: LayerType
+    ROIAlign: LayerType
+    ROIGridAlign: LayerType
     ROIPooling: LayerType
     Scale: LayerType
     ShuffleChannel: LayerType
@@ -333,8 +344,10 @@ class Layers:
     Silence: LayerType
     Slice: LayerType
     SmoothL1Loss: LayerType
+    SmoothL1LossOHEM: LayerType
     Softmax: LayerType
     SoftmaxWithLoss: LayerType
+    SoftmaxWithLossOHEM: LayerType
     Split: LayerType
     SPP: LayerType
     Swish: LayerType
@@ -342,7 +355,10 @@ class Layers:
     Threshold: LayerType
     Tile: LayerType
     Upsample: LayerType
+    UpsampleTo: LayerType
     WindowData: LayerType
+    YoloDetectionOutput: LayerType
+    Yolov3DetectionOutput: LayerType
 
     def __getattr__(self, name: str) -> LayerType:
         if name.startswith("_"):
