@@ -238,3 +238,25 @@ def test_precision_settings_only_draw_a_warning(caplog):
 def test_mistakes_are_named(kind, settings, inputs, message):
     with pytest.raises(CupressoError, match=message):
         run_layers(layer(kind, settings, " ".join(inputs)), inputs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine", "divisor"),
+    [
+        ("normalization: FULL ignore_label: 9", "DEFAULT", 6),
+        ("normalization: VALID", "CAFFE", 6),
+        ("normalization: BATCH_SIZE", "CUDNN", 2),
+        ("normalization: NONE", "DEFAULT", 1),
+        ("normalization: PRE_FIXED pre_fixed_normalizer: 7", "DEFAULT", 7),
+        ("normalize: true", "DEFAULT", 6),
+        ("normalize: false", "DEFAULT", 2),
+    ],
+)
+def test_the_losses_for_hard_examples_are_divided_as_loss_param_says(settings, engine, divisor):
+    inputs = {"x": np.zeros((2, 4, 3)), "label": np.ones((2, 3)), "b": np.ones((2, 4, 3))}
+    block = f"loss_param {{ {settings} }}"
+    softmax = f"{block} softmax_param {{ engine: {engine} axis: -2 }}"
+    loss = run_layers(layer("SoftmaxWithLossOHEM", softmax, "x label"), inputs).loss
+    assert loss == pytest.approx(6 * np.log(4) / divisor)
+    loss = run_layers(layer("SmoothL1LossOHEM", block, "x b"), inputs).loss
+    assert loss == pytest.approx(24 * 0.5 / divisor)

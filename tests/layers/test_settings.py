@@ -63,11 +63,12 @@ def test_each_filler_reaches_its_parameters(kind, settings, bottoms, starts):
         ("SPP", "spp", "pyramid_height: 2"),
         *[(kind, kind.lower(), "") for kind in ("LRN", "ReLU", "Sigmoid", "Softmax", "TanH")],
         ("SoftmaxWithLoss", "softmax", ""),
+        ("SoftmaxWithLossOHEM", "softmax", ""),
     ],
 )
 def test_cudnn_computes_what_the_default_engine_does(kind, block, settings):
     inputs = {"x": normal(*SHAPES["x"])}
-    if kind == "SoftmaxWithLoss":
+    if kind.startswith("SoftmaxWithLoss"):
         inputs["label"] = np.ones((2, 4, 4))
     texts = [
         layer(kind, f"{block}_param {{ {settings} engine: {engine} }}", " ".join(inputs))

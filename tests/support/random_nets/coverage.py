@@ -144,7 +144,8 @@ def _cases_of(owner, fields):
         f"{owner} {field.name}{value}"
         for field in fields
         if field.number < _FIRST_OWN_NUMBER
-        for value in _choices(field).values() or [""]
+        for number, value in (_choices(field) or {0: ""}).items()
+        if number < _FIRST_OWN_NUMBER
     ]
 
 
