@@ -192,13 +192,7 @@ def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[n
     With one or three channels, it is blurred before it shrinks, and its border fades towards
     its lowest value as it grows. With any other number, the corner pixels keep their values.
     """
-    sizes = [int(size) for size in new_dims[:2]]
-    if im.ndim != 3 or not im.size:
-        raise ValueError(f"An image has the shape (height, width, channels), but got {im.shape}.")
-    if len(sizes) != 2 or min(sizes) < 1:
-        raise ValueError(f"Expected a new height and width of 1 or more, but got {new_dims}.")
-    if interp_order not in range(resampling.MAX_ORDER + 1):
-        raise ValueError(f"interp_order is 0 to {resampling.MAX_ORDER}, but got {interp_order}.")
+    sizes = _checked_sizes(im, new_dims, interp_order)
     if im.shape[2] in (1, 3):
         low, high = float(im.min()), float(im.max())
         resized = np.clip(resampling.resize(im - low, sizes, interp_order) + low, low, high)
@@ -208,6 +202,32 @@ def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[n
             limits = np.iinfo(im.dtype)
             resized = np.clip(np.floor(resized + 0.5), limits.min, limits.max)
     return resized.astype(np.float32, order="C")
+
+
+def resize(image: Array, output_shape: Sizes, order: int = 1) -> NDArray[np.float64]:
+    """Resize as scikit-image's `resize` does, which scripts reach through Caffe's `caffe.io`.
+
+    Only the height and the width can change. Unsigned integers are scaled to between 0 and 1.
+    """
+    planes = np.atleast_3d(image)
+    if planes.ndim != 3 or tuple(output_shape[2:]) not in ((), planes.shape[2:]):
+        raise ValueError(f"Only height and width can change, not {image.shape} to {output_shape}.")
+    sizes = _checked_sizes(planes, output_shape, order)
+    values = planes / (np.iinfo(planes.dtype).max if planes.dtype.kind == "u" else 1.0)
+    resized = resampling.resize(values.astype(np.float64), sizes, order, mirrors=True)
+    clipped: NDArray[np.float64] = np.clip(resized, values.min(), values.max(), dtype=np.float64)
+    return clipped if image.ndim == 3 or len(output_shape) == 3 else clipped[:, :, 0]
+
+
+def _checked_sizes(im: Array, new_dims: Sizes, interp_order: int) -> list[int]:
+    sizes = [int(size) for size in new_dims[:2]]
+    if im.ndim != 3 or not im.size:
+        raise ValueError(f"An image has the shape (height, width, channels), but got {im.shape}.")
+    if len(sizes) != 2 or min(sizes) < 1:
+        raise ValueError(f"Expected a new height and width of 1 or more, but got {new_dims}.")
+    if interp_order not in range(resampling.MAX_ORDER + 1):
+        raise ValueError(f"interp_order is 0 to {resampling.MAX_ORDER}, but got {interp_order}.")
+    return sizes
 
 
 def oversample(images: Iterable[Array], crop_dims: Sizes) -> NDArray[np.float32]:

@@ -44,14 +44,20 @@ class _Taps:
         return _Taps(self.first, self.weights * ((self.indices >= 0) & (self.indices < size)))
 
 
-def resize(image: NDArray[Any], sizes: Sequence[int], order: int) -> Floats:
-    """Resize so that the images' outer edges align, with zeros beyond. Shrinking blurs first."""
+def resize(image: NDArray[Any], sizes: Sequence[int], order: int, mirrors: bool = False) -> Floats:
+    """Resize so that the images' outer edges align. Shrinking blurs first.
+
+    Beyond the edges lie zeros or, with `mirrors`, the image's mirror.
+    """
 
     def taps(old: int, new: int) -> _Taps:
-        spline = _spline_taps((np.arange(new) + 0.5) * (old / new) - 0.5, order).within(old)
+        def bounded(each: _Taps) -> _Taps:
+            return each if mirrors else each.within(old)
+
+        spline = bounded(_spline_taps((np.arange(new) + 0.5) * (old / new) - 0.5, order))
         if new >= old:
             return spline
-        return spline.after_filter(_gaussian((old / new - 1) / 2)).within(old)
+        return bounded(spline.after_filter(_gaussian((old / new - 1) / 2)))
 
     return _resample(image, sizes, taps)
 

@@ -77,6 +77,15 @@ def test_a_mean_of_another_size_is_resized():
     assert_allclose(steps.mean["data"], np.broadcast_to([[[3]], [[4]], [[5]]], (3, 4, 5)), 1e-6)
 
 
+def test_resize_mirrors_the_border_as_it_does_in_caffe():
+    resized = io.resize(np.uint8([[10, 50, 200], [90, 30, 250]]), (3, 4))
+    assert resized.shape == (3, 4)
+    assert_allclose(resized[0], [0.102941, 0.148693, 0.420752, 0.737745], atol=1e-6)  # recorded
+    assert io.resize(picture(4, 5, 3), (2, 7, 3)).shape == (2, 7, 3)
+    with pytest.raises(ValueError, match="Only height and width can change"):
+        io.resize(picture(4, 5, 3), (4, 5, 1))
+
+
 def test_growing_fades_the_border_unless_there_are_two_or_four_channels():
     row = np.array([[[2], [6], [10]]], np.float32)
     assert_allclose(io.resize_image(row, (1, 6)).ravel(), [2, 3, 5, 7, 9, 8])
