@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,12 @@ _LINKS = {
 
 def catalogue() -> str:
     layers = sorted(layer_types().items(), key=lambda item: item[0].lower())
+    # A link finds its heading without regard to case, so Lstm needs another than LSTM.
+    twins = {name for (before, _), (name, _) in pairwise(layers) if before.lower() == name.lower()}
+    titles = {name: f"{name} layer" if name in twins else name for name, _ in layers}
     index = [
         (
-            f"[{name}](#{name.lower()})",
+            f"[{name}](#{titles[name].lower().replace(' ', '-')})",
             _count(kind.bottom_count),
             _count(kind.top_count),
             _gist(kind),
@@ -60,17 +64,17 @@ def catalogue() -> str:
     ]
     parts = [_INTRODUCTION, _table(("Layer", "Bottoms", "Tops", "What it does"), index)]
     for name, kind in layers:
-        parts += _entry(name, kind)
+        parts += _entry(titles[name], kind)
     return "\n\n".join([*parts, *_common_options(), *_fillers()]) + "\n"
 
 
-def _entry(name: str, kind: type[Layer]) -> list[str]:
+def _entry(title: str, kind: type[Layer]) -> list[str]:
     ports = f"Bottoms: {_count(kind.bottom_count)}. Tops: {_count(kind.top_count)}."
     if kind.is_loss:
         ports += " The first top has a `loss_weight` of 1."
     blocks: Any = pb.LayerParameter.DESCRIPTOR.fields_by_name
     tables = [_options(f"In `{x}`", blocks[x].message_type.fields) for x in kind.settings]
-    return [f"## {name}", _description(kind), ports, *tables]
+    return [f"## {title}", _description(kind), ports, *tables]
 
 
 def _common_options() -> list[str]:

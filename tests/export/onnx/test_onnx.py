@@ -50,7 +50,6 @@ MORE = [
 ]
 ONLY_FOR_TRAINING = {"Accuracy", "Data", "HDF5Data", "HDF5Output", "ImageData", "WindowData"}
 ONLY_FOR_TRAINING |= {"BoxAnnotatorOHEM", "MarginInnerProduct", "SmoothL1LossOHEM"}
-ONLY_FOR_TRAINING |= {"SoftmaxWithLossOHEM"}
 ONLY_FOR_TRAINING |= {"DenseImageData", "ImageLabelmapData", "ImageSegData", "SegAccuracy"}
 ONLY_FOR_TRAINING |= {"LabelsequenceAccuracy", "SoftmaxWithLossOHEM"}
 
