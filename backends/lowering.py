@@ -9,6 +9,7 @@ from .ir.ops import Mark, Matmul, Op, Pause
 from .ir.program import Program
 from .ir.sizes import Guards
 from .ir.tensor import Buffer
+from .passes.constant_folding import ConstantGroup, hoist
 from .passes.fusion import join_sums, optimise
 
 _MAX_VARIANTS = 16  # of one operation
@@ -49,6 +50,7 @@ class Lowering:
             written = {tensor.buffer for op in ops for tensor in op.writes}
             self.constants = frozenset(options.constants) - written
         self._tunes = options.tunes
+        self._hoisted: dict[tuple[Op, ...], tuple[list[ConstantGroup], list[Op]]] = {}
         self._variants: dict[Op, list[tuple[Guards, Sequence[Op]]]] = {}
 
     def ops(self) -> list[Op]:
@@ -56,12 +58,20 @@ class Lowering:
         lowered = [part for op in self.fused for part in self.parts(op)]
         return self.backend.tune(lowered) if self._tunes else lowered
 
+    def hoisted(self, ops: Sequence[Op]) -> tuple[list[ConstantGroup], list[Op]]:
+        """Split lowered operations into the constant ones and the rest."""
+        if (key := tuple(ops)) not in self._hoisted:
+            if len(self._hoisted) == _MAX_VARIANTS:
+                self._hoisted.clear()
+            self._hoisted[key] = hoist(ops, self.kept, self.constants or ())
+        return self._hoisted[key]
+
     def parts(self, op: Op) -> Sequence[Op]:
         if self.sizes is None:
             return self._lowered(op)
         variants = self._variants.setdefault(op, [])
         for guards, parts in variants:
-            if guards.hold(self.sizes):
+            if guards.hold(self.sizes.values):
                 return parts
         with self.sizes.guarding() as expected:
             parts = self._lowered(op)

@@ -16,7 +16,7 @@ from .ir.program import Program
 from .ir.sizes import concrete, nodes_in
 from .ir.tensor import Bounds, Buffer, Tensor, joined_bounds
 from .lowering import Lowering, PlanOptions
-from .passes.constant_folding import ConstantGroup, hoist
+from .passes.constant_folding import ConstantGroup
 from .passes.memory_planning import Placement, place
 
 
@@ -95,7 +95,7 @@ class Plan:
         self.constant_bytes = 0  # of the constants that no earlier plan has
         self._constants: list[_Constants] = []
         if lowering.constants is not None:
-            groups, self.ops = hoist(self.ops, lowering.kept, lowering.constants)
+            groups, self.ops = lowering.hoisted(self.ops)
             self._constants = [self._constants_of(group) for group in groups]
         self._sources = list({x: None for each in self._constants for x in each.sources})
         self._versions: list[int] = []
@@ -217,7 +217,7 @@ class Plan:
         self, ops: Sequence[Op], placement: Placement, results: Mapping[Buffer, Any]
     ) -> Binding:
         backend, workspace, trace = self.backend, self._workspace, self.lowering.sizes
-        held = self.lowering.persistent
+        held = {buffer for op in ops for buffer in op.buffers if buffer.persistent}
         backend.check_room(placement.size + sum(map(backend.size_of, held)), "A pass of the net")
         workspace.reserve(placement.size)
         memory = {buffer: backend.memory(buffer) for buffer in held} | dict(results)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from .ir.expr import Shape
 from .ir.program import Program
-from .ir.sizes import Guards, SizeTrace, concrete
+from .ir.sizes import SizeTrace, concrete
 from .lowering import PlanOptions
 from .plan import Plan, Workspace
 
@@ -31,7 +31,7 @@ class _Template:
     """A program with symbolic sizes. It serves all sizes at which its guards hold."""
 
     trace: SizeTrace
-    guards: Guards
+    serves: Callable[[Sequence[int]], bool]
     plan: Plan
     notes: Any
 
@@ -126,8 +126,8 @@ def _bound(
         if len(template.trace.values) > _MAX_NODES_FOR_EACH_OP * (len(template.plan.ops) + 10):
             family.templates.remove(template)
             continue
-        template.trace.bind(sizes)
-        if template.guards.hold(template.trace):
+        if template.serves(sizes):
+            template.trace.bind(sizes)
             return Plan(template.plan, workspace), concrete(template.notes)
 
     trace, symbolic = SizeTrace(), [list(shape) for shape in shapes]
@@ -136,7 +136,7 @@ def _bound(
     with trace.guarding() as expected:
         notes = record(program := Program(trace), tuple(map(tuple, symbolic)))
         plan = Plan(program, workspace, options)
-    family.templates.insert(0, _Template(trace, Guards(expected), plan, notes))
+    family.templates.insert(0, _Template(trace, trace.test_for(expected), plan, notes))
     del family.templates[_MAX_TEMPLATES:]
     return plan, concrete(notes)
 

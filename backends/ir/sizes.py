@@ -11,14 +11,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass, replace
-from functools import partial
+from dataclasses import fields, is_dataclass
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 T = TypeVar("T")
 Function = Callable[[Any, Any], Any]
+_Step = tuple[int, Function, int, int]  # the node, and the function of two others that gives it
 
 
 class Guards:
@@ -28,8 +29,8 @@ class Guards:
         self._select = operator.itemgetter(0, *expected)
         self._expected = (0, *expected.values()) if expected else 0
 
-    def hold(self, trace: SizeTrace) -> bool:
-        return bool(self._select(trace.values) == self._expected)
+    def hold(self, values: Sequence[Any] | Mapping[int, Any]) -> bool:
+        return bool(self._select(values) == self._expected)
 
 
 class SizeTrace:
@@ -38,7 +39,7 @@ class SizeTrace:
     def __init__(self) -> None:
         self.values: list[Any] = [0]  # of each node, at the sizes that were bound last
         self._inputs: list[int] = []
-        self._steps: list[tuple[int, Function, int, int]] = []
+        self._steps: list[_Step] = []
         self._nodes: dict[tuple[Any, ...], int] = {}
         self._guards: dict[int, Any] | None = None
 
@@ -54,12 +55,32 @@ class SizeTrace:
 
     def bind(self, inputs: Sequence[int]) -> None:
         """Evaluate every node for these input sizes."""
-        if tuple(inputs) == self.inputs:
-            return
-        values = self.values
+        if tuple(inputs) != self.inputs:
+            self._evaluate(self.values, inputs, self._steps)
+
+    def test_for(self, expected: Mapping[int, Any]) -> Callable[[Sequence[int]], bool]:
+        """Return a function that tells whether these guards hold at given input sizes.
+
+        It evaluates only the nodes that they need, and binds nothing.
+        """
+        needed, steps = set(expected), []
+        for step in reversed(self._steps):
+            if step[0] in needed:
+                needed.update(step[2:])
+                steps.append(step)
+        steps.reverse()
+        values, guards = {node: self.values[node] for node in {0, *needed}}, Guards(expected)
+
+        def test(inputs: Sequence[int]) -> bool:
+            self._evaluate(values, inputs, steps)
+            return guards.hold(values)
+
+        return test
+
+    def _evaluate(self, values: Any, inputs: Sequence[int], steps: Sequence[_Step]) -> None:
         for node, value in zip(self._inputs, inputs, strict=True):
             values[node] = value
-        for node, function, left, right in self._steps:
+        for node, function, left, right in steps:
             try:
                 values[node] = function(values[left], values[right])
             except ZeroDivisionError:  # in a branch that the guards rule out at these sizes
@@ -229,19 +250,26 @@ def larger(first: int, second: int) -> int:
 
 def concrete(thing: T) -> T:
     """Replace the sizes in tuples, partial functions and value objects by their present values."""
-    result: Any = thing
-    if type(thing) is Size:
-        result = result.value
-    elif isinstance(thing, tuple):
-        items = [concrete(item) for item in thing]
-        result = tuple(items) if type(thing) is tuple else type(thing)(*items)
-    elif isinstance(thing, partial):
-        keywords = {name: concrete(value) for name, value in thing.keywords.items()}
-        result = partial(thing.func, *concrete(thing.args), **keywords)
-    elif is_dataclass(thing) and type(thing).__eq__ is not object.__eq__:
-        values = {entry.name: concrete(getattr(thing, entry.name)) for entry in fields(thing)}
-        result = replace(thing, **values)  # type: ignore[type-var]
-    return cast(T, result)
+    given: Any = thing
+    kind = type(given)
+    if kind is Size:
+        given = given.trace.values[given.node]
+    elif kind is tuple:
+        given = tuple([x if type(x) is int else concrete(x) for x in given])
+    elif kind is partial:
+        keywords = {name: concrete(value) for name, value in given.keywords.items()}
+        given = partial(given.func, *concrete(given.args), **keywords)
+    elif names := _value_fields(kind):
+        given = kind(**{name: concrete(getattr(given, name)) for name in names})
+    return cast(T, given)
+
+
+@cache
+def _value_fields(kind: type) -> Sequence[str]:
+    """Return the fields of a named tuple, or of a dataclass that is compared by value."""
+    if is_dataclass(kind) and kind.__eq__ is not object.__eq__:
+        return [entry.name for entry in fields(kind)]
+    return getattr(kind, "_fields", ())
 
 
 def nodes_in(thing: object) -> Iterator[int]:

@@ -100,7 +100,7 @@ def shape_problem(shape: Shape) -> str | None:
     """Return why no blob can have this shape, or None if it is valid."""
     if len(shape) > MAX_AXES:
         return f"a blob has {len(shape)} axes, but the limit is {MAX_AXES}."
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         return f"the shape {shape} has a negative size."
     if prod(size for size in shape if size) > MAX_COUNT:
         return (

@@ -28,7 +28,7 @@ class Interp(Layer):
             raise self.error(f"it takes images, not {[bottom.shape for bottom in bottoms]}.")
         if (
             max(param.pad_beg, param.pad_end) > 0
-            or min(x.shape[2:]) + param.pad_beg + param.pad_end < 1
+            or any(size + param.pad_beg + param.pad_end < 1 for size in x.shape[2:])
         ):
             message = f"pad_beg and pad_end must not be above 0, nor cut all of {x.shape[2:]}."
             raise self.error(message, _BLOCK)

@@ -76,7 +76,7 @@ def pooling_window(
         count = (room + stride[a] - 1 if rounds_up else room) // stride[a]
         # Caffe drops a window that starts past the input only if some axis is padded.
         output.append(count if any(pad) and count * stride[a] >= size + pad[a] else count + 1)
-    if min(output) < 1:
+    if any(size < 1 for size in output):
         raise layer.error(
             f"the kernel {kernel} does not fit into an input of {sizes} with pad {pad}. "
             "Use a larger input or a smaller kernel."

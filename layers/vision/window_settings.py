@@ -47,7 +47,7 @@ class Sliding:
             1 + (spare // stride if spare >= 0 else -(-spare // stride))
             for spare, stride in zip(room, self.stride, strict=True)
         )
-        if min(output, default=1) < 1:
+        if any(size < 1 for size in output):
             raise layer.error(
                 f"the kernel {self.kernel} does not fit into an input of {sizes} with pad "
                 f"{self.pad}. Use a larger input, more pad or a smaller kernel."
@@ -58,7 +58,7 @@ class Sliding:
         """Return the windows whose output is a bottom of this shape."""
         output = self._sizes(layer, shape)
         sizes = tuple((n - 1) * self.stride[a] + self._overlap(a) for a, n in enumerate(output))
-        if min(sizes, default=1) < 1:
+        if any(size < 1 for size in sizes):
             raise layer.error(
                 f"the pad {self.pad} is cut from the top, and leaves nothing of it for an input "
                 f"of {output}. Use less pad or a larger input."

@@ -124,6 +124,10 @@ def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Ten
     ]
     if tuple(shape) == x.shape[2:]:
         return x, []
+    # An axis with zeros before it always gets some after it, so that odd and even sizes are alike.
+    for axis, lead in enumerate(before):
+        if lead:
+            shape[axis] = larger(shape[axis], lead + x.shape[2 + axis] + 1)
     inside = padded = Tensor.dense((*x.shape[:2], *shape), order=channels_last(x.rank))
     launches = []
     for axis, lead in enumerate(before, 2):

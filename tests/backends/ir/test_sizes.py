@@ -24,7 +24,8 @@ def test_where_the_guards_hold_a_trace_gives_what_the_code_gives():
     guards, served = Guards(expected), set()
     for sizes in product(range(1, 40, 3), repeat=2):
         trace.bind(sizes)
-        if guards.hold(trace):
+        assert guards.hold(trace.values) == trace.test_for(expected)(sizes)
+        if guards.hold(trace.values):
             served.add(sizes)
             assert concrete(result) == blocks(*sizes)
     assert served == set(product(range(1, 40, 6), repeat=2))
@@ -36,7 +37,7 @@ def test_a_use_that_needs_a_real_number_ties_the_trace_to_it(use):
     with trace.guarding() as expected:
         use(trace.input(5) + 1)
     trace.bind([6])
-    assert not Guards(expected).hold(trace)
+    assert not Guards(expected).hold(trace.values)
 
 
 def test_a_size_that_outlives_its_recording_cannot_be_used_unnoticed():
@@ -53,6 +54,6 @@ def test_slices_of_symbolic_axes_are_pythons():
             view = Tensor.dense((trace.input(6),))[part]
         for size in range(9):
             trace.bind([size])
-            if Guards(expected).hold(trace):
+            if Guards(expected).hold(trace.values):
                 (count,), (step,), first = concrete((view.shape, view.strides, view.offset))
                 assert [first + step * n for n in range(count)] == list(range(size)[part])
