@@ -140,14 +140,18 @@ class Backend(ABC):
         buffer, span = tensor.buffer, tensor.span
         memory = self.memory(buffer)[span.start : span.stop]
         buffer.will_change(tensor.bounds)
-        array = np.asarray(values, memory.dtype)
-        if array.shape == tensor.shape and tensor.is_row_major:
-            flat = array.reshape(-1)
-        else:
+        if not tensor.is_row_major:
             has_gaps = not tensor.is_dense(tensor.order)
-            flat = np.array(self.download(memory)) if has_gaps else np.empty(len(span), array.dtype)
-            strided(flat, tensor, span.start)[...] = array
-        self.upload(memory, flat)
+            flat = (
+                np.array(self.download(memory)) if has_gaps else np.empty(len(span), memory.dtype)
+            )
+            strided(flat, tensor, span.start)[...] = values
+            self.upload(memory, flat)
+        elif type(memory) is np.ndarray:
+            memory.reshape(tensor.shape)[...] = values
+        else:
+            array = np.broadcast_to(np.asarray(values, memory.dtype), tensor.shape)
+            self.upload(memory, np.ascontiguousarray(array).reshape(-1))
         if buffer.guests:
             buffer.after_change()
 

@@ -11,8 +11,9 @@ from .ir.sizes import Guards
 from .ir.tensor import Buffer
 from .passes.constant_folding import ConstantGroup, hoist
 from .passes.fusion import join_sums, optimise
+from .schedule import Schedule
 
-_MAX_VARIANTS = 16  # of one operation
+_MAX_VARIANTS = 16  # of one operation, and of the whole
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,24 @@ class Lowering:
             written = {tensor.buffer for op in ops for tensor in op.writes}
             self.constants = frozenset(options.constants) - written
         self._tunes = options.tunes
-        self._hoisted: dict[tuple[Op, ...], tuple[list[ConstantGroup], list[Op]]] = {}
+        self._schedules: dict[tuple[Op, ...], tuple[list[ConstantGroup], Schedule]] = {}
         self._variants: dict[Op, list[tuple[Guards, Sequence[Op]]]] = {}
 
-    def ops(self) -> list[Op]:
-        """Return the lowered operations for the sizes that are bound now."""
-        lowered = [part for op in self.fused for part in self.parts(op)]
-        return self.backend.tune(lowered) if self._tunes else lowered
-
-    def hoisted(self, ops: Sequence[Op]) -> tuple[list[ConstantGroup], list[Op]]:
-        """Split lowered operations into the constant ones and the rest."""
-        if (key := tuple(ops)) not in self._hoisted:
-            if len(self._hoisted) == _MAX_VARIANTS:
-                self._hoisted.clear()
-            self._hoisted[key] = hoist(ops, self.kept, self.constants or ())
-        return self._hoisted[key]
+    def schedule(self) -> tuple[list[ConstantGroup], Schedule]:
+        """Return the constant operations and all the others, for the sizes that are bound now."""
+        key = tuple([part for op in self.fused for part in self.parts(op)])
+        if (found := self._schedules.get(key)) is None:
+            ops, groups = (
+                self.backend.tune(key) if self._tunes else list(key),
+                list[ConstantGroup](),
+            )
+            if self.constants is not None:
+                groups, ops = hoist(ops, self.kept, self.constants)
+            results = {buffer for group in groups for buffer in group.results}
+            if len(self._schedules) == _MAX_VARIANTS:
+                del self._schedules[next(iter(self._schedules))]
+            found = self._schedules[key] = groups, Schedule(ops, self.kept, results)
+        return found
 
     def parts(self, op: Op) -> Sequence[Op]:
         if self.sizes is None:

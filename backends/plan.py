@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from .backend import Backend, Binding
-from .ir.ops import Host, Mark, Op, Pause
+from .ir.ops import Host, Op, Pause
 from .ir.printing import format_lowered
 from .ir.program import Program
-from .ir.sizes import concrete, nodes_in
+from .ir.sizes import concrete
 from .ir.tensor import Bounds, Buffer, Tensor, joined_bounds
 from .lowering import Lowering, PlanOptions
 from .passes.constant_folding import ConstantGroup
-from .passes.memory_planning import Placement, place
+from .passes.memory_planning import Placement
+from .schedule import Schedule
 
 
 class Workspace:
@@ -54,7 +55,10 @@ class Segment:
 
     def run(self) -> None:
         for buffer, bounds in self.written:
-            buffer.will_change(bounds)
+            if buffer.watchers:
+                buffer.will_change(bounds)
+            else:  # The same, without the call, which shows in the step of a tiny net.
+                buffer.version += 1
         self.launch()
         for buffer, _ in self.written:
             if buffer.guests:
@@ -85,23 +89,19 @@ class Plan:
         if isinstance(source, Plan):
             self.lowering: Lowering = source.lowering
             self._shared: WeakValueDictionary[Hashable, _Constants] = source._shared
-            self._nodes: WeakKeyDictionary[Op, tuple[int, ...]] = source._nodes
         else:
             self.lowering = Lowering(source, self.backend, options or PlanOptions())
-            self._shared, self._nodes = WeakValueDictionary(), WeakKeyDictionary()
+            self._shared = WeakValueDictionary()
         lowering = self.lowering
         self._sizes = lowering.sizes.inputs if lowering.sizes else ()
-        self.ops = lowering.ops()
+        groups, self._schedule = lowering.schedule()
+        self.ops = self._schedule.ops
         self.constant_bytes = 0  # of the constants that no earlier plan has
-        self._constants: list[_Constants] = []
-        if lowering.constants is not None:
-            groups, self.ops = lowering.hoisted(self.ops)
-            self._constants = [self._constants_of(group) for group in groups]
+        self._constants = [self._constants_of(group) for group in groups]
         self._sources = list({x: None for each in self._constants for x in each.sources})
         self._versions: list[int] = []
         self._segments: list[Segment] | None = None
-        self._before_pause = 0  # how many segments
-        self._placed: Sequence[Buffer] = ()
+        self._placement: Placement | None = None
 
     def __str__(self) -> str:
         self._bind_sizes()
@@ -123,11 +123,11 @@ class Plan:
 
     def before_pause(self) -> list[Segment]:
         """Return the segments up to the pause, or all if there is none."""
-        return self.segments()[: self._before_pause]
+        return self.segments()[: self._schedule.parts_before_pause]
 
     def after_pause(self) -> list[Segment]:
         """Return the others. They need the workspace as the first ones have left it."""
-        return self.segments()[self._before_pause :]
+        return self.segments()[self._schedule.parts_before_pause :]
 
     def segments(self) -> list[Segment]:
         """Allocate, compile and compute the constants, as far as that is still to do."""
@@ -139,17 +139,18 @@ class Plan:
         if self._segments is None:
             self._compute_constants()
             results = {x: memory for each in self._constants for x, memory in each.memory.items()}
-            placement = place(self.ops, self.lowering.kept, self.backend.size_of, results)
-            self._segments, self._before_pause = self._prepare(self.ops, placement, results)
-            self._placed = () if self.lowering.sizes else list(placement.offsets)
+            # It stays the same, since a release may come between the pause and what follows it.
+            self._placement = self._placement or self._schedule.placement(self.backend.size_of)
+            self._segments = self._prepare(self._schedule, self._placement, results)
             self._workspace.plans.add(self)
         return self._segments
 
     def release(self) -> None:
         """Let go of all addresses until the next run."""
         self._segments = None
-        for buffer in self._placed:
-            buffer.memory = None
+        if self._placement and not self.lowering.sizes:
+            for buffer in self._placement.offsets:
+                buffer.memory = None
 
     def _bind_sizes(self) -> None:
         if self.lowering.sizes:
@@ -158,10 +159,7 @@ class Plan:
     def _constants_of(self, group: ConstantGroup) -> _Constants:
         values = []
         if trace := self.lowering.sizes:
-            for op in group.ops:
-                if op not in self._nodes:
-                    self._nodes[op] = tuple(set(nodes_in(op)))
-                values += [trace.values[node] for node in self._nodes[op]]
+            values = [trace.values[node] for op in group.ops for node in op.size_nodes]
         key = (group, *values)
         if (constants := self._shared.get(key)) is None:
             constants = self._shared[key] = _Constants(group)
@@ -180,8 +178,9 @@ class Plan:
             ops += constants.group.ops
             results |= constants.memory
         if ops:
-            placement = place(ops, (), backend.size_of, results)
-            for segment in self._prepare(ops, placement, results)[0]:
+            schedule = Schedule(ops, (), results)
+            placement = schedule.placement(backend.size_of)
+            for segment in self._prepare(schedule, placement, results):
                 segment.run()
             for buffer in placement.offsets:
                 buffer.memory = None
@@ -190,34 +189,20 @@ class Plan:
         self._versions = [x.version for x in self._sources]
 
     def _prepare(
-        self, ops: Sequence[Op], placement: Placement, results: Mapping[Buffer, Any]
-    ) -> tuple[list[Segment], int]:
-        """Return the segments, and how many of them come before the pause."""
-        binding = self._bind(ops, placement, results)
-        segments: list[Segment] = []
-        label, pending, before_pause = "", list[Op](), None
-        for op in [*ops, Mark("")]:
-            if not isinstance(op, Host | Mark):
-                pending.append(op)
-                continue
-            if pending:
-                written = joined_bounds(x for each in pending for x in each.persistent_writes)
-                launch = self.backend.link(pending, binding)
-                segments.append(Segment(label, launch, list(written.items())))
-                pending = []
-            if isinstance(op, Pause):
-                before_pause = len(segments)
-            if isinstance(op, Mark):
-                label = op.label
+        self, schedule: Schedule, placement: Placement, results: Mapping[Buffer, Any]
+    ) -> list[Segment]:
+        binding, segments = self._bind(schedule.persistent, placement, results), []
+        for label, ops, written in schedule.parts:
+            if isinstance(ops[0], Host):
+                segments.append(Segment(label, self._host_step(ops[0], binding), written))
             else:
-                segments.append(Segment(label, self._host_step(op, binding), ()))
-        return segments, len(segments) if before_pause is None else before_pause
+                segments.append(Segment(label, self.backend.link(ops, binding), written))
+        return segments
 
     def _bind(
-        self, ops: Sequence[Op], placement: Placement, results: Mapping[Buffer, Any]
+        self, held: Sequence[Buffer], placement: Placement, results: Mapping[Buffer, Any]
     ) -> Binding:
         backend, workspace, trace = self.backend, self._workspace, self.lowering.sizes
-        held = {buffer for op in ops for buffer in op.buffers if buffer.persistent}
         backend.check_room(placement.size + sum(map(backend.size_of, held)), "A pass of the net")
         workspace.reserve(placement.size)
         memory = {buffer: backend.memory(buffer) for buffer in held} | dict(results)

@@ -16,11 +16,14 @@ Shapes = tuple[Shape, ...]
 Record = Callable[[Program, Shapes], Any]
 """Records a program for inputs of these shapes. It returns notes on it, which may hold sizes."""
 
-SPARE_BYTES = 32 << 20
-"""The budget is this, plus three times the most that one pass has needed."""
+SPARE_BYTES = {True: 4 << 20, False: 256 << 20}
+"""By whether the back end binds sizes, in which case a dropped plan is quick to make again.
+
+The budget is this, plus the templates of one program, plus the plans of three passes.
+"""
 
 # About what Python needs for one operation with its expressions, and for one launch's arguments.
-_OP_BYTES, _LAUNCH_BYTES = 8 << 10, 1 << 10
+_OP_BYTES, _LAUNCH_BYTES = 16 << 10, 2 << 10
 _MAX_TEMPLATES = 16
 # A template's trace grows with each new way to lower an operation. Past this it starts again.
 _MAX_NODES_FOR_EACH_OP = 1000
@@ -55,7 +58,7 @@ class PlanCache(Generic[T]):
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self.bytes = 0
-        self._added = self._most_added = 0
+        self._added = self._most_added = self._most_in_templates = self._spare = 0
 
     def get(self, key: Hashable, shapes: Shapes) -> T | None:
         if (entry := self._entries.get((key, shapes))) is None:
@@ -92,6 +95,9 @@ class PlanCache(Generic[T]):
                 for each in family.templates
             )
         self._put(family_key, family, family_bytes)
+        self._spare = SPARE_BYTES[workspace.backend.binds_sizes]
+        self._most_in_templates = max(self._most_in_templates, family_bytes)
+        self._added += size + plan.constant_bytes
         entry = wrap(plan, notes)
         self._put((key, shapes), entry, size + plan.constant_bytes)
         return entry
@@ -100,7 +106,7 @@ class PlanCache(Generic[T]):
         """Call this after a pass. It drops what has gone unused the longest."""
         if self._added:
             self._most_added, self._added = max(self._most_added, self._added), 0
-            while self.bytes > SPARE_BYTES + 3 * self._most_added:
+            while self.bytes > self._spare + self._most_in_templates + 3 * self._most_added:
                 self.bytes -= self._entries.popitem(last=False)[1][1]
 
     def _put(self, key: Hashable, value: T | _Family | None, size: int) -> None:
@@ -108,7 +114,6 @@ class PlanCache(Generic[T]):
         if value is not None:
             self._entries[key] = value, size
         self.bytes += size - old_size
-        self._added += max(size - old_size, 0)
 
 
 def _bound(
@@ -127,6 +132,7 @@ def _bound(
             family.templates.remove(template)
             continue
         if template.serves(sizes):
+            family.templates.sort(key=lambda each: each is not template)
             template.trace.bind(sizes)
             return Plan(template.plan, workspace), concrete(template.notes)
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count, groupby
 
@@ -69,7 +70,6 @@ class ScriptExecutor(Executor):
 
     Attributes:
         has_constant_weights: No solver trains this net, so its weights may be folded and packed.
-        is_watched: If false, the script cannot look before the next pass, so nothing is remembered.
     """
 
     recomputes = True
@@ -80,7 +80,8 @@ class ScriptExecutor(Executor):
         self.after_forward: list[Callback] = []
         self.before_backward: list[Callback] = []
         self.after_backward: list[Callback] = []
-        self.has_constant_weights, self.is_watched = False, True
+        self.has_constant_weights = False
+        self._unwatched_request: Request | None = None
         self._lock = threading.RLock()
         self._habits, self._history, self._replayer = Habits(), History(), Replayer()
         self._serials = count()
@@ -149,8 +150,10 @@ class ScriptExecutor(Executor):
 
     def run(self, request: Request) -> None:
         """Run a solver's request."""
-        if not self.is_watched and not self._needs_care:
-            super().run(request)
+        if not self.recomputes:
+            if request is not self._unwatched_request or not self.repeat():
+                super().run(request)
+                self._unwatched_request = request
             return
         with self._lock:
             self._start_pass()
@@ -194,31 +197,30 @@ class ScriptExecutor(Executor):
             self._refresh(blob.data_memory, is_diff=False)
             self._refresh(blob.diff_memory, is_diff=True)
 
-    def watch(self) -> None:
-        """Remember passes again. If the last was not remembered, it is now, as well as may be."""
-        if not self.is_watched and not self._needs_care:
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For steps whose blobs the script cannot see, since another step follows them."""
+        self._note_written_diffs()
+        has_code = self._has_callbacks or self.net.has_host_layers
+        if has_code or self._given_gradients or self._always_kept:
+            yield
+            return
+        self._forget(self.net.nodes, is_step=True)
+        self.recomputes, self.latest, self._unwatched_request = False, [], None
+        try:
+            yield
+        except BaseException:  # The script gets to see them after all.
             for compiled in self.latest:
                 self._remember(compiled, {})
-        self.is_watched = True
-
-    def unwatch(self) -> None:
-        """Call this before passes that the script will not see. Another must follow them."""
-        self._note_written_diffs()
-        self.is_watched, self.latest = False, []
-        if not self._needs_care:
-            self._forget(self.net.nodes, is_step=True)
+            raise
+        finally:
+            self.recomputes = True
 
     @property
     def _has_callbacks(self) -> bool:
         return bool(
             self.before_forward or self.after_forward or self.before_backward or self.after_backward
         )
-
-    @property
-    def _needs_care(self) -> bool:
-        """Whether even a pass that the script does not see differs from the command line's."""
-        has_code = self._has_callbacks or self.net.has_host_layers
-        return bool(has_code or self._given_gradients or self._always_kept)
 
     def _start_pass(self) -> None:
         self._habits.start_pass()
@@ -235,11 +237,7 @@ class ScriptExecutor(Executor):
         if request.layers == self.layers:
             self._whole_request = request
         self._is_step = is_step and not self._has_callbacks
-        was_watched, self.is_watched = self.is_watched, True
-        try:
-            super().run(request)
-        finally:
-            self.is_watched = was_watched
+        super().run(request)
         self._end_pass()
 
     def _forward_request(
@@ -288,7 +286,7 @@ class ScriptExecutor(Executor):
             self._note_written_diffs()
 
     def _stage_forward(self, stage: Stage) -> Compiled | HostStage:
-        if not self.is_watched:
+        if not self.recomputes:
             return super()._stage_forward(stage)
         self._call(self.before_forward, stage.nodes)
         done: Compiled | HostStage
@@ -366,7 +364,7 @@ class ScriptExecutor(Executor):
                 buffer.before_use()
 
     def _stage_backward(self, done: Compiled | HostStage) -> None:
-        if not self.is_watched:
+        if not self.recomputes:
             return super()._stage_backward(done)
         stage = done if isinstance(done, HostStage) else done.stage
         self._call(self.before_backward, stage.nodes)

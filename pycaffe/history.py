@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -73,12 +73,12 @@ class History:
     """Makes the backups for the passes that are still remembered, each time as late as it can."""
 
     def __init__(self) -> None:
-        self.passes: WeakSet[PastPass] = WeakSet()
+        self._passes: set[ref[PastPass]] = set()  # A WeakSet is too slow for each write.
         self._spare: dict[Buffer, Buffer] = {}
         self._watched: set[Buffer] = set()
 
     def add(self, past: PastPass) -> None:
-        self.passes.add(past)
+        self._passes.add(ref(past, self._passes.discard))
         if not self._watched.issuperset(past.watched):
             for buffer in past.watched.keys() - self._watched:
                 buffer.add_watcher(self)
@@ -88,10 +88,10 @@ class History:
         return Backup(buffer, self._spare)
 
     def before_change(self, buffer: Buffer, bounds: Bounds) -> None:
-        if not self.passes:
-            return
         backup = None
-        for past in self.passes:
+        for reference in tuple(self._passes):
+            if (past := reference()) is None:
+                continue
             watched = past.watched.get(buffer)
             overlaps = watched is not None and watched[0] < bounds[1] and bounds[0] < watched[1]
             if overlaps and buffer not in past.backups:

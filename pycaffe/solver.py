@@ -95,12 +95,9 @@ class Solver:
             solver.prepare_snapshots()
         solver.window.restore([])  # Caffe averages the loss within one call
         if iterations > 1 and not self._trainer.has_callbacks:
-            self._executor.unwatch()
-            try:
+            with self._executor.unwatched():
                 for _ in range(iterations - 1):
                     solver.step()
-            finally:
-                self._executor.watch()
             iterations = 1
         for _ in range(iterations):
             solver.step()

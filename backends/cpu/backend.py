@@ -72,7 +72,10 @@ class CpuBackend(Backend):
     def link(self, ops: Sequence[ops.Op], binding: Binding) -> Callable[[], None]:
         jobs = Linker(self.compiler, binding).jobs(ops)
         pool = pool_for(self.compiler, self.threads)
-        return lambda: pool.run(jobs.table, jobs.scratch)
+        if self.threads > 1 and jobs.most_tasks > 1:
+            return lambda: pool.run(jobs.table, jobs.scratch)
+        address, count = jobs.table.ctypes.data, len(jobs.table)
+        return lambda: pool.run_alone(address, count, jobs.scratch)
 
     def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
         if conv_depthwise.is_applicable(op.weights, op.geometry):

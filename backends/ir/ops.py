@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .expr import Expr, Shape
 from .formula import Formula, tensors
 from .geometry import ConvGeometry, Window
+from .sizes import nodes_in
 from .tensor import POSITIONS, Buffer, Tensor
 
 WRITTEN = {"written": True}
@@ -42,6 +43,11 @@ class Op:
     def buffers(self) -> tuple[Buffer, ...]:
         """Return each buffer that it writes or reads, once."""
         return tuple({tensor.buffer: None for tensor in self.writes + self.reads})
+
+    @cached_property
+    def size_nodes(self) -> tuple[int, ...]:
+        """The nodes of the symbolic sizes that it depends on."""
+        return tuple(set(nodes_in(self)))
 
     @cached_property
     def temporaries(self) -> tuple[Buffer, ...]:

@@ -16,6 +16,7 @@ from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 Function = Callable[[Any, Any], Any]
@@ -38,6 +39,7 @@ class SizeTrace:
 
     def __init__(self) -> None:
         self.values: list[Any] = [0]  # of each node, at the sizes that were bound last
+        self._integers: NDArray[np.int64] | None = None
         self._inputs: list[int] = []
         self._steps: list[_Step] = []
         self._nodes: dict[tuple[Any, ...], int] = {}
@@ -57,6 +59,13 @@ class SizeTrace:
         """Evaluate every node for these input sizes."""
         if tuple(inputs) != self.inputs:
             self._evaluate(self.values, inputs, self._steps)
+            self._integers = None
+
+    def integers(self) -> NDArray[np.int64]:
+        """Return `values` as an array."""
+        if self._integers is None or len(self._integers) != len(self.values):
+            self._integers = np.array(self.values, np.int64)
+        return self._integers
 
     def test_for(self, expected: Mapping[int, Any]) -> Callable[[Sequence[int]], bool]:
         """Return a function that tells whether these guards hold at given input sizes.
@@ -251,7 +260,7 @@ def larger(first: int, second: int) -> int:
 def concrete(thing: T) -> T:
     """Replace the sizes in tuples, partial functions and value objects by their present values."""
     given: Any = thing
-    kind = type(given)
+    kind: Any = type(given)
     if kind is Size:
         given = given.trace.values[given.node]
     elif kind is tuple:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,7 +79,7 @@ class Executor:
     with NumPy. All other values are temporaries of a plan, if they are stored at all.
     """
 
-    recomputes: ClassVar[bool] = False  # whether it may run a pass again, for what it has not kept
+    recomputes = False  # whether it may run its next pass again, for what it has not kept
 
     def __init__(self, net: Net, workspace: Workspace | None = None) -> None:
         self.net, self.blobs = net, net.context.blobs
@@ -119,6 +119,20 @@ class Executor:
             self._launch(self.compile(ending).plan.before_pause())
         self._plans.trim()
 
+    def repeat(self) -> bool:
+        """Run the latest request again at the least cost, if it was one stage with no data layer.
+
+        The caller promises that nothing has touched the blobs since. Return whether it has run.
+        """
+        if len(self.latest) != 1 or self.net.has_host_layers:
+            return False
+        stage, plan = self.latest[0].stage, self.latest[0].plan
+        if stage.batch_sources or stage.generators or stage.pauses:
+            return False
+        plan.run()
+        self._written(self.latest[0].results)
+        return True
+
     def stages(self, request: Request) -> list[Stage]:
         self.follow_net()
         if (stages := self._stages.get(request)) is None:
@@ -129,11 +143,13 @@ class Executor:
 
     def compile(self, stage: FusedStage, shapes: Shapes | None = None) -> Compiled:
         """Return the plan for the present shapes. Its kernels are compiled when it first runs."""
-        batches = [x for source in stage.batch_sources for x in source.input_tensors]
-        if shapes is None:
-            inputs = [self.blobs[value.name].plain_shape for value in stage.inputs]
-            shapes = (*inputs, *[tensor.shape for tensor in batches])
-        key = stage, *[tensor.buffer for tensor in batches]
+        key: Hashable = stage
+        found = [self.blobs[value.name].plain_shape for value in stage.inputs]
+        if stage.batch_sources:
+            batches = [x for source in stage.batch_sources for x in source.input_tensors]
+            key = stage, *[tensor.buffer for tensor in batches]
+            found += [tensor.shape for tensor in batches]
+        shapes = tuple(found) if shapes is None else shapes
         compiled: Compiled | None = self._plans.get(key, shapes)
         if compiled is None:
             # Nothing else may run in the workspace of a plan that has paused.
@@ -213,8 +229,8 @@ class Executor:
         self._send(compiled.inputs)
         for top in stage.weighted_by_diff:
             self.fill_loss_weight(top, compiled.shapes[top])
-        self._send(compiled.loss_weights)
-        if not stage.pauses:
+            self._send(compiled.loss_weights)
+        if compiled.given and not stage.pauses:
             self._send(compiled.given)
         return compiled
 
@@ -244,7 +260,7 @@ class Executor:
         for blob, shape in compiled.top_shapes:
             blob.set_shape(shape)
         self._written(compiled.results)
-        if not compiled.stage.pauses:
+        if compiled.gradients and not compiled.stage.pauses:
             self._written(compiled.gradients)
 
     def _backward(self, compiled: Compiled) -> None:

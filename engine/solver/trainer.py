@@ -81,7 +81,11 @@ class Trainer:
         if not self._checks_in_pass:
             self.update(iteration)
         elif self._deferred is not None:
-            self._deferred.defer(self._plan("apply", self._optimiser.record_update))
+            plan = self._plan("apply", self._optimiser.record_update)
+            if self.executor.recomputes:
+                self._deferred.defer(plan)
+            else:
+                plan.run()
 
     def update(self, iteration: int) -> None:
         """Update the weights from the diffs as they are."""

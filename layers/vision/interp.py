@@ -26,9 +26,8 @@ class Interp(Layer):
             raise self.error("use_blob_size must be true with two bottoms, and only then.", _BLOCK)
         if any(bottom.rank != 4 for bottom in bottoms):
             raise self.error(f"it takes images, not {[bottom.shape for bottom in bottoms]}.")
-        if (
-            max(param.pad_beg, param.pad_end) > 0
-            or any(size + param.pad_beg + param.pad_end < 1 for size in x.shape[2:])
+        if max(param.pad_beg, param.pad_end) > 0 or any(
+            size + param.pad_beg + param.pad_end < 1 for size in x.shape[2:]
         ):
             message = f"pad_beg and pad_end must not be above 0, nor cut all of {x.shape[2:]}."
             raise self.error(message, _BLOCK)

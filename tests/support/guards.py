@@ -30,8 +30,8 @@ def guarded(size, side):
 
 
 def install(side, set_attribute):
-    def bind_apart(plan, ops, placement, results, bind=Plan._bind):
-        binding, backend = bind(plan, ops, placement, results), plan.backend
+    def bind_apart(plan, held, placement, results, bind=Plan._bind):
+        binding, backend = bind(plan, held, placement, results), plan.backend
         if not isinstance(backend, CpuBackend):
             return binding
         memory = dict(binding.memory)
@@ -52,17 +52,13 @@ def install(side, set_attribute):
         runs = [link(backend, [op], binding) for op in ops]
         return lambda: [run() for run in runs]
 
-    def run_with_exact_scratch(pool, table, scratch, run=thread_pool.ThreadPool.run):
-        pool._scratch = guarded(4 * scratch, side)
-        pool._state[[thread_pool._SCRATCH, thread_pool._SCRATCH_SIZE]] = (
-            pool._scratch.ctypes.data,
-            scratch,
-        )
-        run(pool, table, scratch)
-        pool._state[thread_pool._SCRATCH_SIZE] = 0
+    def run_with_exact_scratch(pool, address, count, scratch):
+        state, memory = thread_pool._State(1), guarded(4 * scratch, side)
+        state.words[[thread_pool._SCRATCH, thread_pool._SCRATCH_SIZE]] = memory.ctypes.data, scratch
+        pool._main_loop(state.address, count, address)
 
     set_attribute(Plan, "_bind", bind_apart)
     set_attribute(CpuBackend, "allocate", staticmethod(partial(guarded, side=side)))
     set_attribute(linking, "table_array", guarded_table)
     set_attribute(CpuBackend, "link", link_singly)
-    set_attribute(thread_pool.ThreadPool, "run", run_with_exact_scratch)
+    set_attribute(thread_pool.ThreadPool, "run_alone", run_with_exact_scratch)

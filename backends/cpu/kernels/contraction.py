@@ -10,7 +10,7 @@ Axes move the operands "a", "b" and "c", and these counters:
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from math import ceil, prod
 
 import numpy as np
@@ -166,7 +166,9 @@ class Contraction:
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
         pairs = prod(axis.extent for axis in self.pairs)
-        offsets = partial(_pair_offsets, *((x.extent, x["a"], x["b"]) for x in self.pairs))
+        loops = [(axis.extent, axis["a"], axis["b"]) for axis in self.pairs]
+        # A table whose very length is symbolic has to wait for the sizes.
+        offsets = _pair_offsets(*loops) if type(pairs) is int else partial(_pair_table, *loops)
         sizes = {"row": self.rows, "column": self.columns, "depth": self.depth}
         serial = prod(axis.extent for axis in self.serial)
         work = serial * pairs * prod(smaller(size.count, size.block) for size in sizes.values())
@@ -218,13 +220,16 @@ class Contraction:
         }
 
 
-@lru_cache(maxsize=1024)
-def _pair_offsets(*loops: tuple[int, int, int]) -> NDArray[np.int64]:
+def _pair_offsets(*loops: tuple[int, int, int]) -> tuple[int, ...]:
     """Return the offsets in A and B for each iteration of loops given as (extent, a, b)."""
-    offsets = np.zeros((1, 2), np.int64)
-    for extent, *strides in loops:
-        offsets = (offsets[:, None] + np.outer(np.arange(extent), strides)).reshape(-1, 2)
-    return offsets
+    pairs = [(0, 0)]
+    for extent, a_stride, b_stride in loops:
+        pairs = [(a + n * a_stride, b + n * b_stride) for a, b in pairs for n in range(extent)]
+    return tuple(offset for pair in pairs for offset in pair)
+
+
+def _pair_table(*loops: tuple[int, int, int]) -> NDArray[np.int64]:
+    return np.array(_pair_offsets(*loops), np.int64)
 
 
 def packed_blocks(rows: int, columns: int, machine: Machine) -> tuple[int, int, int]:

@@ -30,7 +30,7 @@ _MAX_TAPS = 49
 _TASK_ELEMENTS = 1 << 13
 _GRADIENT_TASKS = 32
 
-_Met = Callable[[Window, int], NDArray[np.int64]]
+_Met = Callable[..., NDArray[np.int64]]
 
 
 def is_applicable(weights: Tensor, geometry: ConvGeometry) -> bool:
@@ -177,26 +177,30 @@ def _counters(outer_axes: int) -> list[str]:
     return ["image", *(f"axis{axis}" for axis in range(outer_axes)), "pixel"]
 
 
-def _inputs_met(window: Window, axis: int) -> NDArray[np.int64]:
+@lru_cache(maxsize=256)
+def _inputs_met(*sizes: int) -> NDArray[np.int64]:
     """Return the input that each (output, tap) reads on one axis, or -1 for padding."""
-    starts = np.arange(window.output[axis], dtype=np.int64) * window.stride[axis] - window.pad[axis]
-    positions = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-    return np.where((positions >= 0) & (positions < window.input[axis]), positions, -1)
+    inputs, outputs, kernel, stride, pad, dilation = sizes
+    starts = np.arange(outputs, dtype=np.int64) * stride - pad
+    places = starts[:, None] + np.arange(kernel) * dilation
+    return np.where((places >= 0) & (places < inputs), places, -1)
 
 
-def _outputs_met(window: Window, axis: int) -> NDArray[np.int64]:
+@lru_cache(maxsize=256)
+def _outputs_met(*sizes: int) -> NDArray[np.int64]:
     """Return the output that each (input, tap) contributes to, or -1."""
-    forward = _inputs_met(window, axis)
+    forward = _inputs_met(*sizes)
     outputs, taps = np.nonzero(forward >= 0)
-    table = np.full((window.input[axis], forward.shape[1]), -1, np.int64)
+    table = np.full((sizes[0], forward.shape[1]), -1, np.int64)
     table[forward[outputs, taps], taps] = outputs
     return table
 
 
-@lru_cache(maxsize=256)
-def _offsets(met: _Met, window: Window, axis: int, stride: int) -> NDArray[np.int64]:
-    return met(window, axis) * stride
+def _offsets(met: _Met, step: int, *sizes: int) -> NDArray[np.int64]:
+    return met(*sizes) * step
 
 
 def _tables(met: _Met, window: Window, source: Tensor) -> list[Table]:
-    return [partial(_offsets, met, window, a, source.strides[2 + a]) for a in range(window.rank)]
+    columns = window.input, window.output, window.kernel, window.stride, window.pad, window.dilation
+    rows = zip(source.strides[2:], *columns, strict=True)
+    return [partial(_offsets, met, *row) for row in rows]

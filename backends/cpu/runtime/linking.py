@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...backend import Binding
 from ...ir.loop import Loop
 from ...ir.ops import Op
-from ...ir.sizes import Size, concrete, derived
+from ...ir.sizes import Size, SizeTrace, concrete, derived
 from ...ir.tensor import Buffer, DType, Tensor
 from ..codegen.kernel import Kernel, Launch
 from .compiler import Compiler
@@ -32,6 +32,7 @@ _NOTHING, _BUFFER, _TABLE, _OWN = range(4)
 class Jobs(NamedTuple):
     table: Words  # for each launch: its kernel, its block of arguments, its tasks
     scratch: int
+    most_tasks: int
     arrays: Sequence[Any]  # The table holds bare addresses, so these must be kept alive.
 
 
@@ -42,11 +43,29 @@ class _Encoded:
     tables: list[Any]
 
 
+class _Joined:
+    """The encodings of consecutive launches as one. A slot is the index of a word."""
+
+    def __init__(self, launches: Sequence[Launch], compiler: Compiler) -> None:
+        encoded = [_encoded(launch, compiler) for launch in launches]
+        self.others = list(launches[1:])
+        columns = np.concatenate([each.columns for each in encoded], axis=1)
+        self.numbers, self.nodes, kinds = columns[0].copy(), columns[1].astype(np.intp), columns[2]
+        self.buffers = [buffer for each in encoded for buffer in each.buffers]
+        self.tables = [table for each in encoded for table in each.tables]
+        self.buffer_slots, self.table_slots, self.own_slots = (
+            np.flatnonzero(kinds == kind) for kind in (_BUFFER, _TABLE, _OWN)
+        )
+        lengths = np.array([each.columns.shape[1] for each in encoded])
+        starts = np.cumsum(lengths) - lengths
+        self.numbers[self.own_slots] += 8 * np.repeat(starts, lengths)[self.own_slots]
+        self.header_slots = starts[:, None] + np.arange(_HEADER)
+
+
 class Linker:
     def __init__(self, compiler: Compiler, binding: Binding) -> None:
         self._compiler = compiler
-        self._trace = binding.sizes
-        self._sizes = np.zeros(0, np.int64)
+        self._trace = binding.sizes or SizeTrace()
         start = binding.workspace.ctypes.data
         self._addresses = {buffer: start + offset for buffer, offset in binding.offsets.items()}
         self._addresses |= {buffer: x.ctypes.data for buffer, x in binding.memory.items()}
@@ -58,30 +77,23 @@ class Linker:
             some: list[Any] = list(group)
             headers += map(self._loop, some) if is_loop else [self._words(some)[1]]
         table = np.concatenate(headers)
-        scratch = int(table[:, _SCRATCH].max())
-        return Jobs(np.ascontiguousarray(table[:, :_SCRATCH]), scratch, (ops, self._arrays))
+        most_tasks, scratch = table[:, _TASKS:].max(axis=0).tolist()
+        return Jobs(
+            np.ascontiguousarray(table[:, :_SCRATCH]), scratch, most_tasks, (ops, self._arrays)
+        )
 
     def _words(self, launches: Sequence[Launch]) -> tuple[Words, Words]:
         """Return all the words of the launches, and a copy of each one's header."""
-        encoded = [_encoded(launch, self._compiler) for launch in launches]
-        numbers, nodes, kinds = np.concatenate([each.columns for each in encoded], axis=1)
-        lengths = np.array([each.columns.shape[1] for each in encoded])
-        starts = np.cumsum(lengths) - lengths
-        tables = [table_array(table) for each in encoded for table in each.tables]
-        words = numbers + self._size_values()[nodes]
-        addresses = [self._addresses[buffer] for each in encoded for buffer in each.buffers]
-        words[kinds == _BUFFER] += np.array(addresses, np.int64)
-        words[kinds == _TABLE] += np.array([table.ctypes.data for table in tables], np.int64)
-        words[kinds == _OWN] += np.repeat(words.ctypes.data + 8 * starts, lengths)[kinds == _OWN]
+        joined = _joined(launches, self._compiler)
+        tables = [table_array(table) for table in joined.tables]
+        words = joined.numbers + self._trace.integers()[joined.nodes]
+        words[joined.buffer_slots] += np.array(
+            [self._addresses[x] for x in joined.buffers], np.int64
+        )
+        words[joined.table_slots] += np.array([table.ctypes.data for table in tables], np.int64)
+        words[joined.own_slots] += words.ctypes.data
         self._arrays += [words, *tables]
-        return words, words[starts[:, None] + np.arange(_HEADER)]
-
-    def _size_values(self) -> Words:
-        """Encoding a launch for the first time may have added nodes."""
-        values = self._trace.values if self._trace else [0]
-        if len(values) != len(self._sizes):
-            self._sizes = np.array(values, np.int64)
-        return self._sizes
+        return words, words[joined.header_slots]
 
     def _loop(self, loop: Loop) -> Words:
         """Each step has its own copy of the body's words, in which only the frames have moved."""
@@ -94,10 +106,8 @@ class Linker:
             )
             strides[loop_slice.row.buffer] = rows.strides[0] * size
         first, headers = self._words(body)
-        encoded = [_encoded(launch, self._compiler) for launch in body]
-        moves = np.zeros_like(first)
-        is_address = np.concatenate([each.columns[2] for each in encoded]) == _BUFFER
-        moves[is_address] = [strides.get(x, 0) for each in encoded for x in each.buffers]
+        joined, moves = _joined(body, self._compiler), np.zeros_like(first)
+        moves[joined.buffer_slots] = [strides.get(buffer, 0) for buffer in joined.buffers]
         steps = np.arange(concrete(loop.steps))[:, None]
         self._arrays.append(blocks := first + steps * moves)
         table = np.tile(headers, (len(steps), 1))
@@ -109,6 +119,16 @@ class Linker:
 def table_array(table: Any) -> NDArray[Any]:
     array: NDArray[Any] = concrete(table)() if isinstance(table, partial) else table
     return array
+
+
+def _joined(launches: Sequence[Launch], compiler: Compiler) -> _Joined:
+    """The first launch keeps the latest few, since new sizes mostly come with the same launches."""
+    recent: list[_Joined] = launches[0].__dict__.setdefault("joined", [])
+    others = list(launches[1:])
+    if (joined := next((each for each in recent if each.others == others), None)) is None:
+        joined = _Joined(launches, compiler)
+        recent[:] = [joined, *recent[:3]]
+    return joined
 
 
 def _encoded(launch: Launch, compiler: Compiler) -> _Encoded:

@@ -165,11 +165,12 @@ class _State:
         self.words = aligned_zeros(8 * (_LEFT + threads * _LINE)).view(np.int64)
         self.words[[_THREADS, _YIELD]] = threads, _yield_address()
         self.address = self.words.ctypes.data
+        self.reserved = 0  # floats of scratch for each thread
         self._threads = threads
 
     def reserve(self, scratch: int) -> None:
         if scratch > self.words[_SCRATCH_SIZE]:
-            size = round_up(scratch, 1024)
+            size = self.reserved = round_up(scratch, 1024)
             self._scratch = aligned_zeros(4 * size * self._threads)
             self.words[[_SCRATCH, _SCRATCH_SIZE]] = self._scratch.ctypes.data, size
 
@@ -195,6 +196,17 @@ class ThreadPool:
                 jobs = jobs[own.words[_JOBS_RUN] :]
             if len(jobs):
                 self._run_with_workers(jobs, scratch)
+
+    def run_alone(self, address: int, count: int, scratch: int) -> None:
+        """Run `count` jobs at `address` on the calling thread, with next to no overhead."""
+        try:
+            own = self._alone.pop()
+        except IndexError:
+            own = _State(1)
+        if scratch > own.reserved:
+            own.reserve(scratch)
+        self._main_loop(own.address, count, address)
+        self._alone.append(own)
 
     @contextmanager
     def _queued(self) -> Iterator[_State]:
@@ -233,6 +245,7 @@ class ThreadPool:
         self._lock, self._queue_lock = threading.Lock(), threading.Lock()
         self._queue: list[_State] = []
         self._spare: list[_State] = []
+        self._alone: list[_State] = []
         self._workers: list[threading.Thread] = []
         self._wake_up = threading.Event()
         self._closed = False

@@ -100,7 +100,7 @@ def test_new_lengths_and_streams_bind_an_old_plan_and_change_no_bit(recordings):
 
 
 def test_the_cache_stays_within_its_bytes(monkeypatch):
-    monkeypatch.setattr(plan_cache, "SPARE_BYTES", 0)
+    monkeypatch.setitem(plan_cache.SPARE_BYTES, True, 0)
     text = input_layers({"x": (1, 3)}) + layer("TanH")
     runner, sizes = Runner(text, "TEST", False), []
     for rows in range(2, 300):
