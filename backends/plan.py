@@ -14,6 +14,7 @@ from .ir.ops import Host, Op, Pause
 from .ir.printing import format_lowered
 from .ir.program import Program
 from .ir.sizes import concrete
+from .ir.speed import without_collections
 from .ir.tensor import Bounds, Buffer, Tensor, joined_bounds
 from .lowering import Lowering, PlanOptions
 from .passes.constant_folding import ConstantGroup
@@ -188,6 +189,7 @@ class Plan:
             constants.versions = [x.version for x in constants.sources]
         self._versions = [x.version for x in self._sources]
 
+    @without_collections()
     def _prepare(
         self, schedule: Schedule, placement: Placement, results: Mapping[Buffer, Any]
     ) -> list[Segment]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 from .ir.expr import Shape
 from .ir.program import Program
 from .ir.sizes import SizeTrace, concrete
+from .ir.speed import without_collections
 from .lowering import PlanOptions
 from .plan import Plan, Workspace
 
@@ -66,6 +67,7 @@ class PlanCache(Generic[T]):
         self._entries.move_to_end((key, shapes))
         return cast(T, entry[0])
 
+    @without_collections()
     def add(
         self,
         key: Hashable,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from typing import TypeAlias
 
 from .sizes import concrete
@@ -17,7 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Expr | float"
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     REAL = "real"
     INT = "int"
     BOOL = "bool"
@@ -101,7 +101,7 @@ class Expr:
         raise TypeError("an expression has no truth value; use where()")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Constant(Expr):
     """One number at every position. A Python int is an INT, a float a REAL."""
 
@@ -113,7 +113,7 @@ class Constant(Expr):
         return Kind.INT if isinstance(concrete(self.value), int) else Kind.REAL
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Apply(Expr):
     """`function` of `arguments`. Only a shift has a `literal`: its count of bits."""
 

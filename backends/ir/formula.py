@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Instruction(NamedTuple):
     literal: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Formula:
     """`instructions` and `outputs` define a kernel; `operands` and `constants` are passed in."""
 
@@ -81,21 +81,22 @@ class _Builder:
         )
 
 
-def nodes(values: Sequence[Expr]) -> Iterator[Expr]:
-    """Yield each distinct node once."""
-    seen: set[Expr] = set()
-    pending = list(reversed(values))
+def nodes(values: Sequence[Expr]) -> list[Expr]:
+    """Return each distinct node once, in depth-first order."""
+    seen: dict[Expr, None] = {}
+    pending = list(values)[::-1]
     while pending:
         node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            if isinstance(node, Apply):
-                pending.extend(reversed(node.arguments))
+        if type(node) is not Apply:
+            seen[node] = None
+        elif node not in seen:
+            seen[node] = None
+            pending += node.arguments[::-1]
+    return list(seen)
 
 
 def tensors(values: Sequence[Expr]) -> list[Tensor]:
-    return [node for node in nodes(values) if isinstance(node, Tensor)]
+    return [node for node in nodes(values) if type(node) is Tensor]
 
 
 def gathered(values: Sequence[Expr]) -> list[Tensor]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from functools import cached_property
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,7 @@ from .expr import Expr, Shape
 from .formula import Formula, tensors
 from .geometry import ConvGeometry, Window
 from .sizes import nodes_in
+from .speed import cached_property
 from .tensor import POSITIONS, Buffer, Tensor
 
 WRITTEN = {"written": True}
@@ -59,15 +60,22 @@ class Op:
 
     def _tensors(self, written: bool) -> list[Tensor]:
         found: list[Tensor] = []
-        for entry in fields(self):
-            if entry.metadata.get("written", False) == written:
-                value = getattr(self, entry.name)
-                if isinstance(value, Epilogue):
-                    found += value.operands
-                else:
-                    items = value if isinstance(value, tuple) else (value,)
-                    found += tensors([item for item in items if isinstance(item, Expr)])
+        for name in _field_names(cast(Any, type(self)), written):
+            value = getattr(self, name)
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, Epilogue):
+                found += value.operands
+            elif isinstance(value, tuple | Expr):
+                items = value if isinstance(value, tuple) else (value,)
+                found += tensors([item for item in items if isinstance(item, Expr)])
         return found
+
+
+@cache
+def _field_names(kind: Any, written: bool) -> list[str]:
+    """Return the names of an operation's outputs, or of its other fields."""
+    return [entry.name for entry in fields(kind) if entry.metadata.get("written", False) == written]
 
 
 @dataclass(frozen=True, eq=False)

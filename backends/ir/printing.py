@@ -61,7 +61,7 @@ class _Printer:
         return f"{self._formula(epilogue.value)} with {self._name(epilogue.result)} = {call}"
 
     def _formula(self, value: Expr) -> str:
-        parts = list(nodes([value]))
+        parts = nodes([value])
         if len(parts) <= _MAX_NODES:
             return self._expression(value)
         operands = ", ".join(self._name(x) for x in parts if isinstance(x, Tensor))

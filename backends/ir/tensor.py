@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 from math import inf, prod
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet, ref
 
 from .expr import Apply, Expr, Kind, Shape, broadcast_shapes, maximum, minimum, to_int
 from .sizes import Size, larger, smaller
+from .speed import cached_property
 
 T = TypeVar("T")
 Bounds = tuple[int, float]
@@ -132,7 +132,7 @@ POSITIONS = Buffer(2**31 - 1, DType.INT, persistent=True)
 """A buffer with no memory, in which each element is its own index."""
 
 
-@dataclass(frozen=True)
+@dataclass  # It is never changed, but a frozen class takes three times as long to make.
 class Tensor(Expr):
     """Strides and offset count elements. A stride is 0 on a broadcast axis and may be negative."""
 
@@ -140,6 +140,9 @@ class Tensor(Expr):
     shape: Shape
     strides: Shape
     offset: int = 0
+
+    def __hash__(self) -> int:
+        return hash(self.buffer) + hash(self.offset)
 
     @staticmethod
     def dense(
@@ -164,10 +167,11 @@ class Tensor(Expr):
     def size(self) -> int:
         return prod(self.shape)
 
-    @property
+    @cached_property
     def order(self) -> Shape:
         """Return the axes from slowest to fastest."""
-        return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
+        steps = [-abs(stride) for stride in self.strides]
+        return tuple(sorted(range(len(steps)), key=steps.__getitem__))
 
     @cached_property
     def is_row_major(self) -> bool:
@@ -200,6 +204,8 @@ class Tensor(Expr):
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Return whether the elements are contiguous in `order` (row-major if None)."""
         wanted = dense_strides(self.shape, order)
+        if wanted == self.strides:
+            return True
         return all(self.shape[a] == 1 or self.strides[a] == wanted[a] for a in range(self.rank))
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Tensor:

@@ -148,7 +148,9 @@ class _Uses:
 
     def add(self, index: int, op: Op) -> None:
         for indices in self._lists(op):
-            if not _any_within(indices, range(index, index + 1)):
+            if not indices or indices[-1] < index:
+                indices.append(index)
+            elif not _any_within(indices, range(index, index + 1)):
                 insort(indices, index)
 
     def remove(self, index: int, op: Op) -> None:
@@ -229,7 +231,7 @@ def _inlined(producer: Map, consumer: Op) -> Op | None:
         return None
     (target,), (value,) = producer.targets, producer.values
     values = consumer.values if isinstance(consumer, Map) else (consumer.value,)
-    if not _reads_in_place(values, target) or len(list(nodes([value, *values]))) > _MAX_NODES:
+    if not _reads_in_place(values, target) or len(nodes([value, *values])) > _MAX_NODES:
         return None
     if value.shape != target.shape:
         value = _widened(value, target)

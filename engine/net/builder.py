@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from ...backends.ir.program import Program
+from ...backends.ir.speed import without_collections
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
 from ...formats.models.blobs import from_proto
@@ -34,6 +35,7 @@ Classes = Mapping[str, type[Layer]]
 """Layer classes by type, which one net uses in place of the registry's."""
 
 
+@without_collections()
 def assemble(declarations: Sequence[Declaration], context: Context, classes: Classes) -> list[Node]:
     """Build the layers. This compiles nothing, and allocates only blobs that are given inline."""
     ops, shared = Program(), SharedParameters()

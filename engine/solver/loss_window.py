@@ -58,7 +58,8 @@ class LossWindow:
     def restore(self, losses: Sequence[float]) -> None:
         recent = losses[max(0, len(losses) - self._ring.size) :]
         self._count = len(recent)
-        self._session.backend.write(self._ring[: self._count], recent)
+        if recent:
+            self._session.backend.write(self._ring[: self._count], recent)
 
     def mean(self) -> float:
         return float(np.mean(self.losses()))

@@ -231,7 +231,7 @@ def test_a_dropped_net_frees_its_memory_at_once(kind, make_net, make_solver):
                 else:
                     owner.blobs["x"].reshape(batch, 3, 8, 8)
                 owner.forward()
-            executor = owner._inference.executor if kind == "dnn" else owner._executor
+            executor = owner._runner._built[1].executor if kind == "dnn" else owner._executor
         memories = executor.workspace.memory, executor.net.parameters[0].data.buffer.memory
         references = [weakref.ref(memory) for memory in memories]
         del owner, executor, memories

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
 from ...ir.formula import Formula, Instruction
 from ...ir.sizes import larger, smaller
@@ -29,8 +30,7 @@ class Spacing(Enum):
     STRIDED = 2
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     name: str
     element: str | None  # None for positions, which have no memory
     spacing: Spacing
@@ -115,7 +115,7 @@ class Block:
                 start.store(vector)
 
     def _run(self, access: Access, row: Index, column: Index) -> Pointer:
-        first = replace(access, name=access.interleaved[0])
+        first = access._replace(name=access.interleaved[0])
         return self._pointer(first, self._offset(first, row, column))
 
     def _stride(self, access: Access) -> Index:
@@ -168,7 +168,7 @@ def _interleaved_views(name: str, tensors: Mapping[str, Tensor], count: int) -> 
     return tuple(by_offset[offset] for offset in offsets) if is_whole else ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tiling:
     """The blocks of a launch. `outer` loops over them, and sets the offsets "row" and "column"."""
 

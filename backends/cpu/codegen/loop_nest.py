@@ -17,7 +17,7 @@ from .kernel import Argument, Arguments
 from .llvm_ir import Function, Int, Variable
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Axis:
     """A loop, and the stride by which an iteration moves each named offset. Others stay fixed."""
 
@@ -62,7 +62,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return result
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LoopNest:
     """Loops over `axes`, slowest first, split into tasks of `per_task` consecutive units."""
 

@@ -5,6 +5,7 @@ for a whole list takes a few NumPy calls, which is what makes a new input size c
 """
 
 from collections.abc import Sequence
+from ctypes import c_float, c_uint32
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -176,5 +177,5 @@ def _item_size(tensor: Tensor) -> int:
 
 
 def _float_bits(value: float, _: object) -> int:
-    with np.errstate(over="ignore"):
-        return int(np.float32(value).view(np.uint32))
+    """Return the bits of the nearest float32, which is infinite if the value is too large."""
+    return c_uint32.from_buffer(c_float(value)).value
