@@ -3,6 +3,7 @@
 Every case uses public interfaces only, and compares one of them with another, or with a peer.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -106,6 +107,29 @@ def _new_size_dnn(driver: Driver) -> list[Row]:
     ]
 
 
+def _blob_from_image(driver: Driver) -> list[Row]:
+    start = partial(driver.start, "predictors:blob_from_frame")
+    workers = {engine: start(engine=engine) for engine in ("cupresso", "opencv")}
+    ours, theirs = driver.milliseconds(workers).values()
+    return [_ratio("`blobFromImage` from 1080p over OpenCV's", (ours, theirs), "ms", at_most=2)]
+
+
+def _first_detection(driver: Driver) -> list[Row]:
+    """The first start fills the caches of kernels and of bytecode, as an install by pip has."""
+    folder = write_model("mobilenet_ssd", driver.folder)
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+
+    def seconds(engine: str) -> float:
+        options = {"folder": folder, "engine": engine, "variables": bytecode}
+        with driver.start("predictors:detect", **options) as worker:
+            return worker.cpu_seconds() if driver.settings.cpu_time else worker.start_seconds
+
+    _, *laps = ([seconds("cupresso"), seconds("opencv")] for _ in range(driver.settings.rounds + 1))
+    ours, theirs = map(statistics.median, zip(*laps, strict=True))
+    what = "Seconds from launch to MobileNet-SSD's first detection"
+    return [check(what, ours, at_most=0.3), _ratio("That start over OpenCV's", (ours, theirs), "s")]
+
+
 def _deep_net(driver: Driver) -> list[Row]:
     """Time `caffe train` from launch to its second iteration, with the kernels in the cache."""
 
@@ -176,6 +200,8 @@ _CASES = {
     **_for_each("forward", _forward, "squeezenet", "mobilenet_ssd", "resnet50"),
     **_for_each("new_size_step", _new_size_step, "resnet20", "small_fcn"),
     "new_size_dnn": _new_size_dnn,
+    "blob_from_image": _blob_from_image,
+    "first_detection": _first_detection,
     "deep_net": _deep_net,
     "tiny_net": _tiny_net,
     **_for_each("threads", _threads, "dnn", "net", "solver"),

@@ -6,6 +6,7 @@ first result is saved there as ENGINE.npz, by the names of the outputs.
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,37 @@ from image_sizes import images_of_new_sizes
 THREADS = int(os.environ["OMP_NUM_THREADS"])
 
 
-def _read_net(folder: str, engine: str) -> Any:
+def _dnn(engine: str) -> Any:
     if engine == "opencv":
         import cv2
 
         cv2.setNumThreads(THREADS)
-        dnn = cv2.dnn
-    else:
-        from caffe import dnn
-    return dnn.readNetFromCaffe(f"{folder}/deploy.prototxt", f"{folder}/weights.caffemodel")
+        return cv2.dnn
+    from caffe import dnn
+
+    return dnn
+
+
+def _read_net(folder: str, engine: str) -> Any:
+    files = f"{folder}/deploy.prototxt", f"{folder}/weights.caffemodel"
+    return _dnn(engine).readNetFromCaffe(*files)
+
+
+def blob_from_frame(engine: str) -> Callable[[], Any]:
+    """From a frame of 1080p video to the input of an SSD."""
+    frame = (np.arange(1080 * 1920 * 3) % 251).astype(np.uint8).reshape(1080, 1920, 3)
+    return partial(_dnn(engine).blobFromImage, frame, 1, (300, 300), (104, 177, 123))
+
+
+def detect(folder: str, engine: str) -> Callable[[], Any]:
+    """The worker's own first call is the first detection."""
+    net, frame = _read_net(folder, engine), np.full((480, 640, 3), 128, np.uint8)
+
+    def predict() -> Any:
+        net.setInput(_dnn(engine).blobFromImage(frame, 1 / 255, (300, 300)))
+        return net.forward()
+
+    return predict
 
 
 def through_dnn(folder: str, engine: str) -> Callable[[], Any]:

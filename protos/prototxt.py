@@ -94,8 +94,7 @@ def parse_net(
     other unknown field goes there too, and draws a warning and not an error.
     """
     own = {*own_types, *user_classes}
-    known = None if known_types is None else {*known_types, *translated_types(), *own}
-    net = _parse_any_fork(text, name, pb.NetParameter(), known, own, warn)
+    net = _parse_any_fork(text, name, pb.NetParameter(), known_types, own, warn)
     upgrade_net(net.message, net.place)
     translate_layers(net.message, net.place, own, checkout)
     return net
@@ -166,6 +165,7 @@ def _parse_any_fork(
     text = translate_fields(_normalised(text, name), name, schema, own)
     with suppress(CupressoError):
         return _parse(text, name, message)
+    known = None if known is None else {*known, *translated_types(), *own}
     text = set_aside_foreign_fields(
         text, lambda kind: kind in own or (known is not None and kind not in known)
     )

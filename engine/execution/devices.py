@@ -1,7 +1,6 @@
 """Chooses the back end."""
 
 from ...backends.backend import Backend
-from ...backends.cuda import CudaBackend, GpuUnavailable
 from ..log import get_logger
 
 log = get_logger(__name__)
@@ -19,6 +18,8 @@ def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str 
     """
     backend: Backend
     if gpu is not None:
+        from ...backends.cuda import CudaBackend, GpuUnavailable
+
         try:
             backend = CudaBackend(gpu, uses_tf32)
         except GpuUnavailable as reason:

@@ -111,10 +111,11 @@ def check_types(
     declarations: Sequence[Declaration], net: pb.NetParameter, more_types: Iterable[str] = ()
 ) -> None:
     """If a type of these layers is unknown, the error lists those of the net's other phases too."""
-    known = {*layer_types(), *user_classes, *more_types}
-    unknown = [layer for layer in declarations if layer.spec.type not in known]
-    if not unknown:
+    given = {*user_classes, *more_types}
+    rest = (layer for layer in declarations if layer.spec.type not in given)
+    if not (unknown := [layer for layer in rest if layer.spec.type not in layer_types()]):
         return
+    known = {*layer_types(), *given}
     in_any_phase = [spec.type for spec in net.layer if spec.type and spec.type not in known]
     first, *others = dict.fromkeys([unknown[0].spec.type, *in_any_phase])
     hint = did_you_mean(first, sorted(known))

@@ -44,7 +44,7 @@ class Deployment:
                     self.inputs[top] = shapes[n % len(shapes)] if shapes else None
 
     def check_types(self) -> None:
-        check_types(self._declarations, self.source.message, opencv_classes())
+        check_types(self._declarations, self.source.message, opencv_classes(self.source.message))
 
     def build(self, shapes: Mapping[str, Shape], weights: Weights | None, backend: Backend) -> Net:
         """Build the net and load its weights. `shapes` replace those of the file."""
@@ -70,7 +70,7 @@ class Deployment:
                 name = spec.top[found.index(None)]
                 raise CupressoError(f'{self.source.place}: the input "{name}" has no shape yet.')
             spec.input_param.CopyFrom(pb.InputParameter(shape=[pb.BlobShape(dim=x) for x in found]))
-        source, classes = Parsed(message, self.source.place), {**opencv_classes(), **classes}
+        source, classes = Parsed(message, self.source.place), {**opencv_classes(message), **classes}
         with quiet():
             return Net(source, self._state, Session(backend, 0), classes=classes)
 

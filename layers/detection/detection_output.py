@@ -128,7 +128,8 @@ class DetectionOutput(HostLayer):
         least = param.confidence_threshold if param.HasField("confidence_threshold") else -inf
         most, edge = nms.top_k if nms.HasField("top_k") else -1, int(not param.normalized_bbox)
         found = [np.empty((0, self._columns), np.float32)]
-        for label in np.unique(np.flatnonzero(scores > least) % param.num_classes).tolist():
+        counts = np.bincount(np.flatnonzero(scores > least) % param.num_classes)
+        for label in np.flatnonzero(counts).tolist():
             if label == param.background_label_id:
                 continue
             chosen = best_first(scores[:, label], least, most)

@@ -11,7 +11,6 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cupresso.backends.cuda import device_count
 from cupresso.backends.ir.expr import Shape
 from cupresso.backends.reference import ReferenceBackend
 from cupresso.errors import CupressoError
@@ -337,6 +336,8 @@ class Net:
 
 def getAvailableTargets(be: int) -> NDArray[np.int32] | tuple[()]:
     """Return the targets that a Caffe net can use with this back end."""
+    from cupresso.backends.cuda import device_count
+
     if be in (DNN_BACKEND_DEFAULT, DNN_BACKEND_OPENCV):
         return np.array([DNN_TARGET_CPU], np.int32)
     if be == DNN_BACKEND_CUDA and device_count():

@@ -16,6 +16,7 @@ from cupresso.protos.checkout import adopted_checkout
 from cupresso.protos.limits import MAX_BYTES
 from cupresso.protos.prototxt import decode_text
 
+from ..collector import collector_paused
 from .arguments import text
 from .custom import custom_classes
 from .description import Description
@@ -32,6 +33,7 @@ _EXTENSIONS = (".prototxt", ".caffemodel", ".caffemodel.h5")
 
 
 @raises_opencv_errors
+@collector_paused()
 def readNetFromCaffe(
     prototxt: Given | None = None,
     caffeModel: Given | None = None,

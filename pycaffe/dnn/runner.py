@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from cupresso.engine.log import quiet
 from cupresso.engine.net.graph import Value
 from cupresso.errors import CupressoError
 
+from ..collector import collector_paused
 from .arguments import Array
 from .custom import custom_classes
 from .description import Description, Pin
@@ -64,6 +66,10 @@ class Runner:
         return Graph(self.description, self.weights, custom, {**self.shapes, **shapes}, backend)
 
     def run(self, inputs: Mapping[str, Array], pins: tuple[Pin, ...]) -> list[Array]:
+        with nullcontext() if self._built else collector_paused():
+            return self._run(inputs, pins)
+
+    def _run(self, inputs: Mapping[str, Array], pins: tuple[Pin, ...]) -> list[Array]:
         graph, inference = self._build(inputs)
         start = time.perf_counter_ns()
         given, wanted = self._request(inputs, pins)

@@ -7,7 +7,7 @@ import pytest
 import caffe
 from cupresso.backends.ir import expr, tensor
 from cupresso.backends.ir.program import Program
-from cupresso.layers.core.registry import layer_types
+from cupresso.layers.core import registry
 
 from support.nets import input_layers, normal
 from support.training import ROOT
@@ -19,7 +19,7 @@ LAYER, TESTS, PYTHON_LAYER, PROTOTXT = re.findall(r"```\w+\n(.*?)```", PAGE, re.
 
 @pytest.mark.parametrize("name", [*QUICK, pytest.param(ON_THE_EMULATOR, marks=pytest.mark.slow)])
 def test_the_layer_passes_its_tests(name, monkeypatch):
-    monkeypatch.setitem(layer_types(), "UnitLength", None)  # so that it is gone afterwards
+    monkeypatch.setitem(registry._classes, "UnitLength", None)  # so that it is gone afterwards
     exec(
         LAYER,
         {

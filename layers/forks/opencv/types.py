@@ -1,5 +1,6 @@
 """The class of each layer type in a net that is built for prediction."""
 
+from ....protos import caffe_pb2 as pb
 from ....protos.foreign import user_classes
 from ...activation.prelu import PReLU
 from ...common.softmax import Softmax
@@ -28,7 +29,9 @@ EXTRA_TYPES: dict[str, type[Layer]] = {
 _BROADCASTING: dict[str, type[Layer]] = {"Eltwise": BroadcastingEltwise, "Scale": BroadcastingScale}
 
 
-def opencv_classes() -> dict[str, type[Layer]]:
+def opencv_classes(net: pb.NetParameter) -> dict[str, type[Layer]]:
     """Return the classes that come before the registry's. A user's own class keeps its type."""
-    extra = {kind: found for kind, found in EXTRA_TYPES.items() if kind not in layer_types()}
-    return {kind: x for kind, x in (extra | _BROADCASTING).items() if kind not in user_classes}
+    used = {spec.type for spec in net.layer} - user_classes.keys()
+    extra = {kind for kind in used & EXTRA_TYPES.keys() if kind not in layer_types()}
+    classes = {kind: found for kind, found in _BROADCASTING.items() if kind in used}
+    return classes | {kind: EXTRA_TYPES[kind] for kind in extra}
