@@ -86,3 +86,22 @@ def test_installed_package_runs_the_demo_outside_the_checkout(source, wheel, tmp
 
     output = run("env/bin/caffe", "demo", cwd=tmp_path)
     assert float(re.search(r"test accuracy = ([\d.]+)", output)[1]) >= 0.95
+
+
+def test_a_program_frozen_by_pyinstaller_needs_no_flag(wheel, tmp_path):
+    run(sys.executable, "-Pm", "venv", "env", cwd=tmp_path)
+    run("env/bin/python", "-m", "pip", "install", wheel, "pyinstaller>=6", cwd=tmp_path)
+    (tmp_path / "app.py").write_text(
+        "import caffe\n"
+        "net = caffe.dnn.readNetFromCaffe(b'''input: 'x' input_shape { dim: 2 }\n"
+        "    layer { name: 'y' type: 'ReLU' bottom: 'x' top: 'y' }''')\n"
+        "net.setInput([-1, 2])\n"
+        "print(net.forward().tolist(), len(caffe.layer_type_list()))\n"
+    )
+    run("env/bin/pyinstaller", "app.py", cwd=tmp_path)
+    expected = run("env/bin/python", "app.py", cwd=tmp_path)
+    assert expected.startswith("[0.0, 2.0] ")
+    assert run("dist/app/app", cwd=tmp_path) == expected
+    backends = tmp_path / "dist/app/_internal/cupresso/backends"
+    assert list(backends.rglob("gemm.cuh"))
+    assert list(backends.rglob("compiler.py"))
