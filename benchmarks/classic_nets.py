@@ -156,7 +156,8 @@ def mobilenet(x: Top) -> Top:
     return _dense(_averaged(_mobilenet_features(x)[-1]), 1000)
 
 
-def mobilenet_ssd(x: Top, classes: int = 21, thinning: int = 1) -> Top:
+def mobilenet_ssd_heads(x: Top, classes: int, thinning: int = 1) -> tuple[Top, Top, Top]:
+    """Return the offsets, the scores and the prior boxes."""
     features = _mobilenet_features(x, thinning)[11::2]
     for width in (full // thinning for full in (256, 128, 128, 64)):
         features.append(_normalised(_normalised(features[-1], width), 2 * width, 3, 2))
@@ -170,7 +171,12 @@ def mobilenet_ssd(x: Top, classes: int = 21, thinning: int = 1) -> Top:
         larger = {"max_size": size + 45, "aspect_ratio": [2, 3]} if priors else {"aspect_ratio": 2}
         settings = {"min_size": size, "clip": False, "variance": [0.1, 0.1, 0.2, 0.2], **larger}
         priors.append(layers.PriorBox(y, x, prior_box_param=settings))
-    scores = layers.Softmax(layers.Reshape(head(classes), shape={"dim": [0, -1, classes]}), axis=2)
+    return head(4), head(classes), layers.Concat(*priors, axis=2)
+
+
+def mobilenet_ssd(x: Top, classes: int = 21, thinning: int = 1) -> Top:
+    offsets, scores, priors = mobilenet_ssd_heads(x, classes, thinning)
+    scores = layers.Softmax(layers.Reshape(scores, shape={"dim": [0, -1, classes]}), axis=2)
     settings = {"num_classes": classes, "share_location": True, "background_label_id": 0}
     settings |= {
         "code_type": params.PriorBox.CENTER_SIZE,
@@ -178,7 +184,7 @@ def mobilenet_ssd(x: Top, classes: int = 21, thinning: int = 1) -> Top:
         "confidence_threshold": 0.25,
     }
     settings["nms_param"] = {"nms_threshold": 0.45, "top_k": 100}
-    bottoms = head(4), layers.Flatten(scores), layers.Concat(*priors, axis=2)
+    bottoms = offsets, layers.Flatten(scores), priors
     return layers.DetectionOutput(*bottoms, detection_output_param=settings)
 
 

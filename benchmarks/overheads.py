@@ -10,6 +10,7 @@ from functools import partial
 from threading import Timer as Alarm
 
 import classic_nets
+import ssd_training
 from deploy_models import write_model, write_random
 from driver import CommandTimer, Driver, caffe_programs
 from processes import ContenderError
@@ -171,6 +172,23 @@ def _tiny_net(driver: Driver) -> list[Row]:
     return [_ratio(what, (times["ours"], times["caffe"]), "ms", at_most=5)]
 
 
+def _augmentation(driver: Driver) -> list[Row]:
+    """The difference includes the cores that the augmentation takes from the step."""
+    net = ssd_training.training_net(driver.folder / "scenes_lmdb")
+    augmented, repeated = (
+        driver.write(solver_for(each)) for each in (net, ssd_training.with_input_layer(net))
+    )
+    workers = {
+        "augmented": driver.start("pycaffe_calls:steps", solver=augmented, count=4),
+        "repeated": driver.start(
+            "ssd_training:steps_on_one_batch", solver=repeated, source=augmented, count=4
+        ),
+    }
+    with_it, without = (total / 4 for total in driver.milliseconds(workers).values())
+    what = "The time that augmentation adds to a step over the whole step, MobileNet-SSD at batch 8"
+    return [_ratio(what, (with_it - without, with_it), "ms", at_most=0.2)]
+
+
 def _threads(interface: str, driver: Driver) -> list[Row]:
     """This is always in wall-clock time, so it needs two idle cores."""
     if interface == "solver":
@@ -204,6 +222,7 @@ _CASES = {
     "first_detection": _first_detection,
     "deep_net": _deep_net,
     "tiny_net": _tiny_net,
+    "augmentation": _augmentation,
     **_for_each("threads", _threads, "dnn", "net", "solver"),
 }
 CASES = list(_CASES)
