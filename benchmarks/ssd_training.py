@@ -28,8 +28,12 @@ _TRANSFORM = {
     "expand_param": {"prob": 0.5, "max_expand_ratio": 4},
     "distort_param": {
         **{f"{name}_prob": 0.5 for name in ("brightness", "contrast", "hue", "saturation")},
-        **{"brightness_delta": 32, "contrast_lower": 0.5, "contrast_upper": 1.5},
-        **{"hue_delta": 18, "saturation_lower": 0.5, "saturation_upper": 1.5},
+        "brightness_delta": 32,
+        "contrast_lower": 0.5,
+        "contrast_upper": 1.5,
+        "hue_delta": 18,
+        "saturation_lower": 0.5,
+        "saturation_upper": 1.5,
     },
 }
 

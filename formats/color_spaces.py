@@ -30,7 +30,7 @@ def bgr_to_hsv(pixels: Pixels) -> Pixels:
 
 
 def hsv_to_bgr(pixels: Pixels) -> Pixels:
-    """Hues from 180 on go round the wheel again."""
+    """Convert to BGR. Hues from 180 on wrap around the colour wheel."""
     hue, saturation, value = pixels
     brightest = value.astype(np.float32)
     spread = brightest * saturation * np.float32(1 / 255)
@@ -54,14 +54,14 @@ def ycrcb_to_bgr(pixels: Pixels) -> Pixels:
 
 
 def _descale(values: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Rounds numbers that have 14 binary places."""
+    """Round numbers that have 14 binary places."""
     return (values + (1 << 13)) >> 14
 
 
 def _scaled_quotient(
     dividend: NDArray[np.integer], divisor: Pixels, scale: int
 ) -> NDArray[np.int32]:
-    """scale * dividend / divisor, and 0 where the divisor is 0."""
+    """Return scale * dividend / divisor, and 0 where the divisor is 0."""
     product = _reciprocals(scale).take(divisor) * dividend
     return np.asarray((product + (1 << (_SHIFT - 1))) >> _SHIFT)
 

@@ -138,7 +138,7 @@ def encode_image(pixels: Pixels, extension: str, **options: Any) -> bytes:
 
 
 def saturate(values: NDArray[Any]) -> Pixels:
-    """Rounds to the nearest byte, as OpenCV does. `values` may be overwritten."""
+    """Round to the nearest byte, as OpenCV does. `values` may be overwritten."""
     if values.dtype.kind == "f":
         np.rint(values, out=values)
     return values.clip(0, 255, out=values).astype(np.uint8)

@@ -42,7 +42,7 @@ def resample(pixels: Pixels, height: int, width: int, method: Interpolation) -> 
 
 
 def _mix(plane: NDArray[Any], taps: Taps) -> NDArray[np.float32]:
-    """New rows, each a weighted sum of old ones. The edge rows repeat beyond the plane."""
+    """Return new rows, each a weighted sum of old ones. The edge rows repeat beyond the plane."""
     sources, weights = taps
     gathered = plane.take(sources.T.astype(np.intp), axis=0, mode="clip")
     return np.asarray(np.einsum("ntw,tn->nw", gathered, weights.astype(np.float32)))
@@ -67,14 +67,14 @@ def _covered(old: int, new: int) -> Taps:
 
 
 def _straddled(old: int, new: int) -> Taps:
-    """OpenCV's area filter for an image that grows along either axis, which has two taps."""
+    """Return the two taps of OpenCV's area filter for an image that grows along either axis."""
     first = np.floor(np.arange(new) * _step(old, new))
     beyond = (np.arange(1, new + 1) - (first + 1) * (new / old)).astype(np.float32).clip(0) % 1
     return np.stack([first, first + 1]), np.stack([1 - beyond, beyond])
 
 
 def _cubic(old: int, new: int) -> Taps:
-    """Keys' kernel with a = -0.75."""
+    """Return the taps of Keys' kernel with a = -0.75."""
     sources, d = _neighbours(old, new, reach=2)
     near, far = (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4)
     return sources, np.where(d <= 1, near, far)

@@ -128,7 +128,7 @@ def _resized(pixels: Pixels, flags: _Flags) -> Pixels:
 
 
 def _normalized(marked: MarkedObject, height: float, width: float) -> pb.NormalizedBBox:
-    """A box may overhang its image, which then clips it, so long as its centre is inside."""
+    """Check a box and scale it to the image. It may overhang so long as its centre is inside."""
     left, top, right, bottom = marked.corners
     if fault := box_fault(marked.corners, width, height):
         raise CupressoError(f"{marked.place}: {fault} The image is {width:g} by {height:g}.")

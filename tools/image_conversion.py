@@ -73,7 +73,7 @@ class Converted:
 
 
 def image_datum(name: str, pixels: Pixels, content: bytes | None, flags: ImageFlags) -> pb.Datum:
-    """`content` is that of the file `name`, or None if `pixels` are no longer what it holds."""
+    """Return a Datum. `content` is that of the file `name`, or None if `pixels` have changed."""
     datum = pb.Datum(encoded=flags.encoded or bool(flags.encoding))
     extension = PurePath(name).suffix.lower().removeprefix(".")
     encoding = flags.encoding or extension
@@ -91,7 +91,7 @@ def image_datum(name: str, pixels: Pixels, content: bytes | None, flags: ImageFl
 
 @dataclass(frozen=True)
 class ListConversion(Generic[EntryT]):
-    """`convert` makes the record of one entry of the list. It runs on several threads."""
+    """Writes a database, calling `convert` on several threads for the record of each entry."""
 
     root: str
     list_path: str

@@ -57,7 +57,7 @@ def decode_annotated(raw: bytes, channels: Channels) -> AnnotatedImage:
 
 
 def encode_annotated(datum: pb.Datum, boxes: Sequence[pb.NormalizedBBox] | None) -> bytes:
-    """Boxes are grouped by their labels. With None, the record is one for classification."""
+    """Encode a record, with its boxes grouped by label. None gives one for classification."""
     record = pb.AnnotatedDatum(datum=datum)
     if boxes is not None:
         record.type = pb.AnnotatedDatum.BBOX
@@ -71,7 +71,7 @@ def encode_annotated(datum: pb.Datum, boxes: Sequence[pb.NormalizedBBox] | None)
 
 
 def box_fault(corners: Sequence[float], width: float, height: float) -> str | None:
-    """Why a box cannot be an object of an image of this size. It may be empty, or overhang."""
+    """Return why a box cannot belong to an image of this size. It may be empty or overhang."""
     left, top, right, bottom = corners
     if not all(map(math.isfinite, corners)):
         fact = "has a corner that is not a finite number"

@@ -118,6 +118,8 @@ def _parse_xml(path: str) -> ElementTree.Element:
 def _label(value: object, field: str, labels: Labels, place: str) -> int:
     if value is None:
         raise CupressoError(f"{place}: {field} is missing.")
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a category_id
+        value = int(value)
     name = str(value) if str(value) in labels else str(value).strip()
     if name not in labels:
         hint = did_you_mean(name[:200], labels)
@@ -142,7 +144,7 @@ def _is_set(value: object) -> bool:
 
 
 def _size(height: object, width: object, path: str) -> tuple[float, float] | None:
-    """Labelling tools write 0, or nothing, if they could not read the image's size."""
+    """Return None for 0 or nothing, which labelling tools write if they cannot read an image."""
     if not height or not width:
         return None
     size = _number(height, "the height", path), _number(width, "the width", path)

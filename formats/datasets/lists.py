@@ -94,7 +94,7 @@ def _count_labels(text: str) -> int:
 
 
 def whole_number(text: str) -> int | None:
-    """None unless the text is a 32-bit integer."""
+    """Parse a 32-bit integer, or return None."""
     match = _LABEL.fullmatch(text)
     return int(match[1]) if match and -(1 << 31) <= int(match[1]) < 1 << 31 else None
 
@@ -157,6 +157,6 @@ def fingerprint(*facts: object) -> bytes:
 def numbered_lines(
     path: StrPath, expected: str, may_be_empty: bool = False
 ) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, each after its number."""
+    """Return (line number, stripped text) for each line that is not blank."""
     lines = map(str.strip, read_text(path, expected, may_be_empty).split("\n"))
     return [(number, text) for number, text in enumerate(lines, start=1) if text]

@@ -24,6 +24,12 @@ LABEL_MAP = """item { name: "cat" label: 1 } item { name: "dog" label: 2 }
 # Label, number within the class, corners, difficult.
 EXPECTED = [[2, 0, 0.125, 0.25, 0.5, 1, 0], [2, 1, 0, 0, 1, 0.5, 0], [1, 0, 0.25, 0.5, 0.25, 1, 0]]
 OBJECTS = [(2, 5, 5, 20, 20), (1, 10, 10, 10, 20), (2, 0, 0, 40, 10)]
+# Recorded from the convert_annoset of weiliu89/caffe, commit 4817bf8.
+FORKS_RECORD = bytes.fromhex(
+    "0a1b080310011802220600010203040528ffffffffffffffffff01380010001a3a0802121a080012160d000000"
+    "0015000000001d0000003f250000803f3000121a080112160d0000000015000000001d0000803f250000803f30"
+    "001a1e0801121a080012160d0000003f15000000001d0000803f250000803f3000"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +88,14 @@ def test_each_format_gives_the_same_objects_grouped_by_class(kind, start):
     np.testing.assert_array_equal(stored().pixels, IMAGE)
 
 
+def test_a_record_has_the_bytes_that_the_fork_writes():
+    save_bgr("a.png", np.arange(6, dtype=np.uint8).reshape(3, 1, 2))
+    assert convert("2 0 0 1 1\n1 1 0 2 1\n2 0 0 2 1\n", "txt") == 0
+    assert records() == {b"00000000_a.png": FORKS_RECORD}
+    rows = [[2, 0, 0, 0, 0.5, 1, 0], [2, 1, 0, 0, 1, 1, 0], [1, 0, 0.5, 0, 1, 1, 0]]
+    assert decode_annotated(FORKS_RECORD, Channels.STORED).objects.tolist() == rows
+
+
 def test_what_pascal_voc_and_labelling_tools_write_converts():
     part = voc_object("head", 1, 1, 2, 2).replace("object", "part")
     person = voc_object(" cat\n", 2.5, 0, 41, 20, more=f"{part}<difficult>1</difficult>")
@@ -92,7 +106,7 @@ def test_what_pascal_voc_and_labelling_tools_write_converts():
 
 def test_what_coco_holds_converts():
     crowd = {"category_id": 17, "bbox": [39.5, 0, 1.5, 20], "iscrowd": 1, "segmentation": {}}
-    assert convert(coco(crowd, {"category_id": 17, "bbox": [40, 5, 0, 0]}), "json") == 0
+    assert convert(coco(crowd, {"category_id": 17.0, "bbox": [40, 5, 0, 0]}), "json") == 0
     assert stored().objects[:, -1].tolist() == [1, 0]
 
 
@@ -213,6 +227,7 @@ def test_get_image_size_writes_names_or_their_numbers(capsys):
             [("none_of_the_above", 0, "background"), ("cat", 1, "cat")],
         ),
         ("cat \t4\r\n", [], [("cat", 4, "cat")]),
+        ('"a","1","b, c",\n,,,\n', ["--delimiter=,"], [("a", 1, "b, c")]),
         ("10,9,traffic light\n", ["--delimiter=,;"], [("10", 9, "traffic light")]),
     ],
 )

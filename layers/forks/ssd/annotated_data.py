@@ -90,7 +90,7 @@ class AnnotatedData(Data):
         size: tuple[int, ...],
         is_mirrored: bool,
     ) -> Objects:
-        """After transform_param's own crop and mirror. `corner` and `size` are (y, x)."""
+        """Return the objects after crop_size and mirror. `corner` and `size` are (y, x)."""
         param = self.spec.transform_param
         window = np.array([corner, corner + size]) / image.pixels.shape[1:]
         objects = seen_through(image.objects, window[:, ::-1].ravel(), param)

@@ -9,7 +9,7 @@ from .....formats.images import Pixels, saturate
 
 
 def plain_image(shape: Shape, color: Sequence[float]) -> Pixels:
-    """`color` has one value, one for each channel, or none for black."""
+    """Return an image of `color`, which has one value, one for each channel, or none."""
     image = np.empty(shape, np.uint8)
     image[...] = saturate(np.array(color or [0], np.float32)).reshape(-1, 1, 1)
     return image

@@ -12,7 +12,7 @@ _HUE, _SATURATION = 0, 1
 def distort(
     pixels: Pixels, param: pb.DistortionParameter, generator: np.random.Generator
 ) -> Pixels:
-    """Contrast changes either before saturation and hue or after them, at random."""
+    """Distort an image. Contrast changes before saturation and hue or after them, at random."""
 
     def draw(probability: float, low: float, high: float) -> float | None:
         return generator.uniform(low, high) if generator.random() < probability else None

@@ -16,7 +16,7 @@ _CLIP_LIMIT = 4  # times the mean height of a tile's histogram
 
 
 def add_noise(pixels: Pixels, param: pb.NoiseParameter, generator: np.random.Generator) -> Pixels:
-    """Every filter that is set, in the fork's order."""
+    """Apply every filter that is set, in the fork's order."""
     is_color = len(pixels) == 3
     if param.decolorize and is_color:
         pixels = bgr_to_ycrcb(pixels)[:1].repeat(3, axis=0)
@@ -43,7 +43,7 @@ def add_noise(pixels: Pixels, param: pb.NoiseParameter, generator: np.random.Gen
 
 
 def _blur(pixels: Pixels) -> Pixels:
-    """A Gaussian of 7 by 7 pixels with a deviation of 1.5."""
+    """Blur with a Gaussian of 7 by 7 pixels with a deviation of 1.5."""
     weights = np.exp(-(np.arange(-3, 4, dtype=np.float32) ** 2) / (2 * 1.5**2))
     values = np.pad(pixels, ((0, 0), (3, 3), (3, 3)), "reflect")
     for axis in (1, 2):
@@ -53,7 +53,7 @@ def _blur(pixels: Pixels) -> Pixels:
 
 
 def _erode(pixels: Pixels) -> Pixels:
-    """The minimum of each pixel and its four neighbours."""
+    """Take the minimum of each pixel and its four neighbours."""
     padded = np.pad(pixels, ((0, 0), (1, 1), (1, 1)), "edge")
     vertical = np.minimum(padded[:, :-2, 1:-1], padded[:, 2:, 1:-1])
     horizontal = np.minimum(padded[:, 1:-1, :-2], padded[:, 1:-1, 2:])
@@ -79,7 +79,7 @@ def _on_luma(pixels: Pixels, change: Callable[[Pixels], Pixels]) -> Pixels:
 
 
 def _equalize(plane: Pixels) -> Pixels:
-    """Spreads the levels by their ranks, from 0 for the darkest to 255."""
+    """Spread the levels by their ranks, from 0 for the darkest to 255."""
     ranks = np.bincount(plane.ravel(), minlength=256).cumsum()
     ranks -= ranks[plane.min()]
     if not ranks[-1]:
@@ -88,7 +88,7 @@ def _equalize(plane: Pixels) -> Pixels:
 
 
 def _equalize_tiles(plane: Pixels) -> Pixels:
-    """CLAHE: a table of levels for each tile, blended between the four nearest tiles."""
+    """Apply CLAHE, which equalises each tile and blends between the four nearest tiles."""
     padded = plane
     if any(side % _TILES for side in plane.shape):  # OpenCV then pads both axes.
         padded = np.pad(plane, [(0, _TILES - side % _TILES) for side in plane.shape], "reflect")
@@ -103,7 +103,7 @@ def _equalize_tiles(plane: Pixels) -> Pixels:
 
 
 def _limited_table(tile: Pixels) -> Pixels:
-    """Equalises a histogram whose peaks have been cut off and dealt out among all levels."""
+    """Return the table that equalises a tile, once its histogram's peaks are spread out."""
     limit = max(_CLIP_LIMIT * tile.size // 256, 1)
     counts = np.bincount(tile.ravel(), minlength=256).clip(max=limit)
     each, rest = divmod(tile.size - int(counts.sum()), 256)
@@ -114,7 +114,7 @@ def _limited_table(tile: Pixels) -> Pixels:
 
 
 def _nearest_tiles(length: int, tile: int) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-    """The tile before each pixel and the one after it, each with its weight."""
+    """Return the tile before each pixel and the one after it, each with its weight."""
     before, fraction = np.divmod(np.arange(length) / tile - 0.5, 1)
     return [
         (before.clip(0).astype(np.intp), 1 - fraction),

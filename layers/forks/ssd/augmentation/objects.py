@@ -17,14 +17,14 @@ def areas(boxes: Boxes) -> NDArray[Any]:
 
 
 def shared_areas(first: Boxes, second: Boxes) -> NDArray[Any]:
-    """Of the intersections. The two broadcast against each other."""
+    """Return the areas of the intersections. The two broadcast against each other."""
     starts = np.maximum(first[..., :2], second[..., :2])
     stops = np.minimum(first[..., 2:], second[..., 2:])
     return areas(np.concatenate([starts, stops], axis=-1))
 
 
 def share_of(part: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
-    """part / whole, and 0 where the part is empty."""
+    """Return part / whole, and 0 where the part is empty."""
     return np.asarray(np.divide(part, whole, out=np.zeros_like(part), where=part > 0))
 
 
@@ -35,7 +35,7 @@ def with_boxes(objects: Objects, boxes: Boxes) -> Objects:
 
 
 def seen_through(objects: Objects, window: Boxes, param: pb.TransformationParameter) -> Objects:
-    """The objects that `window` shows and emit_constraint keeps, relative to the window."""
+    """Return the objects that `window` shows and emit_constraint keeps, relative to it."""
     window = window.astype(np.float32)
     if param.HasField("emit_constraint"):
         objects = objects[_are_emitted(objects[:, CORNERS], window, param.emit_constraint)]

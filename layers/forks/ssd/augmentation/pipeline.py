@@ -17,7 +17,7 @@ from .sampling import choose_crop
 def augment(
     pixels: Pixels, objects: Objects, spec: pb.LayerParameter, generator: np.random.Generator
 ) -> tuple[Pixels, Objects]:
-    """Where the crop lies is chosen first, so that only the pixels that it shows are distorted."""
+    """Augment one image. The crop is chosen first, so that only its pixels are distorted."""
     param = spec.transform_param
     _check_colors(param, len(pixels))
     image_size = np.array(pixels.shape[:0:-1])  # Sizes and places are (x, y), in pixels.

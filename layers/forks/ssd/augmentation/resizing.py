@@ -21,7 +21,7 @@ def resize_image(pixels: Pixels, param: _Resize, generator: np.random.Generator)
 
 
 def resize_objects(objects: Objects, pixels: Pixels, param: _Resize) -> Objects:
-    """`pixels` is the image before it is resized. Only padding moves a box within it."""
+    """Move the boxes as padding moves the image. `pixels` is the image before it is resized."""
     boxes = objects[:, CORNERS].clip(0, 1)
     if param.resize_mode == _Resize.FIT_LARGE_SIZE_AND_PAD:
         height, width = _fitted_size(pixels, param)
@@ -31,7 +31,7 @@ def resize_objects(objects: Objects, pixels: Pixels, param: _Resize) -> Objects:
 
 
 def rescale_objects(objects: Objects, height: int, width: int, param: _Resize) -> Objects:
-    """Corners as fractions of height_scale and width_scale, if those apply, not of the image."""
+    """Express the corners as fractions of height_scale and width_scale, if those apply."""
     if param.resize_mode == _Resize.FIT_SMALL_SIZE and param.height_scale and param.width_scale:
         factors = np.tile([width / param.width_scale, height / param.height_scale], 2)
         return with_boxes(objects, objects[:, CORNERS] * factors)
@@ -39,7 +39,7 @@ def rescale_objects(objects: Objects, height: int, width: int, param: _Resize) -
 
 
 def _fitted_size(pixels: Pixels, param: _Resize) -> tuple[np.float32, np.float32]:
-    """Before any padding. The fork works in float32, which decides how a size is rounded."""
+    """Return the size before padding, in float32, so that it rounds as the fork's does."""
     height, width = np.float32(param.height), np.float32(param.width)
     if param.resize_mode == _Resize.WARP:
         return height, width

@@ -14,7 +14,7 @@ _TRIALS_AT_ONCE = 128
 def choose_crop(
     samplers: Sequence[pb.BatchSampler], boxes: Boxes, generator: np.random.Generator
 ) -> Boxes | None:
-    """One of all the crops that the samplers offer, if they offer any."""
+    """Draw one of all the crops that the samplers offer, if they offer any."""
     offered: list[Boxes] = []
     for sampler in samplers:
         if sampler.use_original_image:
@@ -43,7 +43,7 @@ def _draw(sampler: pb.Sampler, count: int, generator: np.random.Generator) -> Bo
 
 
 def _qualify(crops: Boxes, boxes: Boxes, constraint: pb.SampleConstraint) -> NDArray[np.bool_]:
-    """Whether some object is within the bounds for each crop.
+    """Return whether some object is within the bounds for each crop.
 
     As in the fork, only the first measure that has a bound decides.
     """
