@@ -73,8 +73,9 @@ def test_tops_are_the_resized_images_and_a_row_for_each_box(backend):
         [0, 2, 0, 0.5, 0.25, 1, 0.75, 1],
         [1, 1, 0, 0.25, 0, 0.5, 0.5, 0],
     ]
-    assert labels.tolist() == [[rows]]
-    assert nothing.tolist() == [[[[-1] * 8]]]
+    least = 8 if backend == "cuda" else 1  # A GPU gets rows of padding, so that shapes repeat.
+    assert labels.tolist() == [[rows + [[-1] * 8] * (least - len(rows))]]
+    assert nothing.tolist() == [[[[-1] * 8] * least]]
 
 
 @pytest.mark.parametrize(
