@@ -29,6 +29,7 @@ def _upsample_to(g: Graph, ctx: LayerContext) -> str:
         settings = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
     else:
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        settings["mode"] = "nearest"
     return g.add("Resize", ctx.x, "", "", g.join(g.sizes(ctx.x, 0, 2), sides), **settings)
 
 

@@ -13,6 +13,11 @@ def _split(g: Graph, ctx: LayerContext) -> Sequence[str]:
     return [ctx.x] * len(ctx.top_shapes)
 
 
+@converts("Gather")
+def _gather(g: Graph, ctx: LayerContext) -> Sequence[str]:
+    return ctx.bottoms
+
+
 @converts("Parameter")
 def _parameter(g: Graph, ctx: LayerContext) -> str:
     return g.value(ctx.weights[0])

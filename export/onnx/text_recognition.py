@@ -25,8 +25,10 @@ def _reverse(g: Graph, ctx: LayerContext) -> str:
 @converts("ReverseTime")
 def _reverse_time(g: Graph, ctx: LayerContext) -> str:
     lengths = g.to_int(g.reshape(ctx.bottoms[1], [-1]))
-    # ONNX Runtime clears a sequence of length 0 here, so the remaining steps are chosen below.
-    y = g.add("ReverseSequence", ctx.x, lengths, time_axis=0, batch_axis=1)
+    # OpenCV has no ReverseSequence.
+    mirrored = g.add("Max", g.add("Sub", g.add("Sub", lengths, 1), _step_numbers(g, ctx.x)), 0)
+    steps = g.add("Expand", g.widened(mirrored, 0, 2, ctx.rank - 2), g.sizes(ctx.x))
+    y = g.add("GatherElements", ctx.x, steps, axis=0)
     is_inside = g.widened(g.add("Less", _step_numbers(g, ctx.x), lengths), 0, 2, ctx.rank - 2)
     remaining = ctx.x if ctx.spec.reverse_time_param.copy_remaining else 0.0
     return g.add("Where", is_inside, y, remaining)

@@ -1,5 +1,6 @@
 """Checks of the numbers that scripts give. As in OpenCV, None stands for an argument's default."""
 
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,9 @@ def blob_from(value: Any, name: str) -> Array:
 
 def scalar(value: Any, name: str, default: float) -> tuple[float, ...]:
     """Return one or more finite numbers, which OpenCV calls a Scalar."""
-    array = numbers(default if value is None else value, name).astype(float).ravel()
+    if value is None or (type(value) is float and isfinite(value)):  # which is quick
+        return (float(default) if value is None else value,)
+    array = numbers(value, name).astype(float).ravel()
     if not np.isfinite(array).all():
         raise CupressoError(f"Expected finite numbers for {name}, but got {value}.")
     return tuple(array.tolist())

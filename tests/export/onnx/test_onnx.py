@@ -33,6 +33,7 @@ MORE = [
     Case("Clip", "clip_param { min: -0.5 max: 1 }", X),
     Case("Swish", "swish_param { beta: 2 }", X),
     Case("Maxout", "", X),
+    Case("Gather", "", X),
     Case("PSPNetBN", "bn_param { eps: 0.01 }", X),
     Case("PSPNetBN", "phase: TRAIN bn_param { momentum: 0.5 }", X),
     Case("Mask", "", MASKED),
@@ -52,6 +53,7 @@ ONLY_FOR_TRAINING = {"Accuracy", "Data", "HDF5Data", "HDF5Output", "ImageData", 
 ONLY_FOR_TRAINING |= {"BoxAnnotatorOHEM", "MarginInnerProduct", "SmoothL1LossOHEM"}
 ONLY_FOR_TRAINING |= {"DenseImageData", "ImageLabelmapData", "ImageSegData", "SegAccuracy"}
 ONLY_FOR_TRAINING |= {"LabelsequenceAccuracy", "SoftmaxWithLossOHEM"}
+ONLY_FOR_TRAINING |= {"AnnotatedData", "DetectionEvaluate", "TSNVideoData", "VideoData"}
 
 
 def export(prototxt, weights, *flags):
@@ -124,7 +126,7 @@ def test_random_nets_convert(folder, caplog):
             refused.append(f"{seed}: {caplog.messages[-1]}")
         else:
             used.update(spec.type for spec in layers)
-    assert [line for line in refused if "ONNX cannot hold" not in line] == []
+    assert [line for line in refused if "cannot be exported" not in line] == []
     assert len(refused) < 10
     used.update(case.kind for case in ACTIVATIONS + CONVERTIBLE)
     assert set(CONVERTERS) - used == {"ChannelsPReLU"}  # which is PReLU's converter
