@@ -1,5 +1,7 @@
 """Architecture search for time series, with mcfly's interface. See docs/search.md."""
 
+from typing import Any
+
 from ..errors import CupressoError, Diverged
 from . import find_architecture, modelgen, models, task
 from .find_architecture import (
@@ -39,3 +41,12 @@ __all__ = [
 ]
 
 register_former_names()
+
+
+def __getattr__(name: str) -> Any:
+    """Import the estimators only when they are used, since they need scikit-learn."""
+    if name not in ("TimeSeriesClassifier", "TimeSeriesRegressor"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import estimators
+
+    return getattr(estimators, name)

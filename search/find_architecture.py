@@ -14,8 +14,9 @@ from ..files import StrPath
 from .candidate.metrics import higher_is_better, metric_names, scores
 from .candidate.storage import make_folder
 from .data.arguments import check_count, new_seed
-from .data.dataset import Examples, unbatched
-from .data.series import Layout, as_series, common_layout
+from .data.batches import labelled
+from .data.dataset import Examples
+from .data.series import Layout, common_layout
 from .data.targets import LabelEncoder, encoder_for
 from .model import History, Model
 from .modelgen import generate_models
@@ -35,16 +36,22 @@ class _Splits:
 
     @staticmethod
     def of(given: Sequence[Any], task: str | None, outputs: int | None = None) -> "_Splits":
-        x, y = unbatched(given[0], given[1], "X_train")
-        x_val, y_val = unbatched(given[2], given[3], "X_val")
-        series, others = as_series(x, "X_train"), as_series(x_val, "X_val")
-        encoder, layout = encoder_for(y, "y_train", task, outputs), common_layout(series, others)
-        train = Examples.of(series, y, encoder, layout, ("X_train", "y_train"))
-        validation = Examples.of(others, y_val, encoder, layout, ("X_val", "y_val"))
+        first, second = (
+            labelled(given[0], given[1], "X_train"),
+            labelled(given[2], given[3], "X_val"),
+        )
+        encoder = encoder_for(first.y, "y_train", task, outputs)
+        layout = common_layout(first.series, second.series)
+        train = first.examples(encoder, layout, ("X_train", "y_train"))
+        validation = second.examples(encoder, layout, ("X_val", "y_val"))
         return _Splits(train, validation, encoder, layout)
 
     def subset(self, size: int | None, seed: int) -> "_Splits":
-        if size is None or check_count(size, "subset_size", least=2) >= len(self.train):
+        if (
+            size is None
+            or size == -1
+            or check_count(size, "subset_size", least=2) >= len(self.train)
+        ):
             return self
         return replace(self, train=self.train.split(size, np.random.default_rng(seed))[0])
 

@@ -13,12 +13,14 @@ from ..files import StrPath
 from ..protos import caffe_pb2 as pb
 from .candidate.design import Architecture, Design, TrainingConfig, written_architecture
 from .candidate.metrics import metric_names, scores
+from .candidate.net_builder import NetBuilder
 from .candidate.predictor import Predictor, build_net
 from .candidate.storage import Saved, read_model, write_model
 from .candidate.training import Training
 from .candidate.weights import Weights
 from .data.arguments import check_count, new_seed
-from .data.dataset import Examples, unbatched
+from .data.batches import Labelled, labelled, unlabelled
+from .data.dataset import Examples
 from .data.series import Floats, Layout, Series, as_series, check_layout, common_layout
 from .data.targets import LabelEncoder, as_task, encoder_for
 from .task import Task
@@ -76,7 +78,7 @@ class Model:
     def of(saved: Saved) -> "Model":
         design = saved.design
         shape = (None, design.layout.steps, design.layout.channels)
-        model = Model(lambda net, x: x, shape, design.coding.outputs, design.coding.task)
+        model = Model(_no_layers, shape, design.coding.outputs, design.coding.task)
         model._design, model._weights, model.columns = design, saved.weights, saved.columns
         model.recipe, model.metrics = saved.config, metric_names(saved.metrics, model.task)
         return model
@@ -101,23 +103,20 @@ class Model:
         validation_data: Any = None,
         validation_split: float = 0.0,
         class_weight: Mapping[Any, float] | None = None,
+        sample_weight: Any = None,
+        shuffle: bool = True,
         early_stopping_patience: int | None = None,
     ) -> History:
         """Continue from the current weights, with a fresh Adam optimiser at a constant rate."""
-        x, y = unbatched(x, y, "x")
-        series, others = as_series(x, "x"), None
-        if validation_data is not None:
-            is_pair = isinstance(validation_data, tuple | list) and len(validation_data) == 2
-            given = validation_data if is_pair else (validation_data, None)
-            x_val, y_val = unbatched(given[0], given[1], "validation_data")
-            others = as_series(x_val, "The validation data")
+        given = labelled(x, y, "x", sample_weight)
+        others = None if validation_data is None else _validation_data(validation_data)
         if self._design is None:
-            encoder = encoder_for(y, "y", self.task, self.outputs)
-            layout = common_layout(series, others or series)
-            self.build(layout, encoder, Examples.of(series, y, encoder, layout, ("x", "y")))
-        train, validation = self.examples(series, y), None
+            encoder = encoder_for(given.y, "y", self.task, self.outputs)
+            layout = common_layout(given.series, (others or given).series)
+            self.build(layout, encoder, given.examples(encoder, layout, ("x", "y")))
+        train, validation = self._examples(given), None
         if others:
-            validation = self.examples(others, y_val, ("The validation data", "The validation y"))
+            validation = self._examples(others, ("The validation data", "The validation y"))
         elif validation_split:
             kept = len(train) - round(validation_split * len(train))
             if not 0 < kept < len(train):
@@ -128,11 +127,13 @@ class Model:
         weights = self.design.coding.class_weights(class_weight)
         batch_size = check_count(32 if batch_size is None else batch_size, "batch_size")
         self.recipe = replace(self.recipe, batch_size=batch_size, class_weights=weights)
-        return self.train(train, validation, epochs, early_stopping_patience, bool(verbose))
+        return self.train(
+            train, validation, epochs, early_stopping_patience, bool(verbose), shuffle
+        )
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int | str = 0) -> Floats:
         """Return an array of (series, outputs): class probabilities, or predicted values."""
-        return self._predict(as_series(x, "x").fitted_to(self.design.layout, "x"))
+        return self._predict(unlabelled(x, "x").fitted_to(self.design.layout, "x"))
 
     def predict_labels(self, x: Any) -> NDArray[Any]:
         if self.task is Task.regression:
@@ -146,12 +147,17 @@ class Model:
         batch_size: int | None = None,
         verbose: int | str = 0,
         *,
+        sample_weight: Any = None,
         return_dict: bool = False,
     ) -> Any:
         """Return the loss and then each metric, as a list or a dict."""
-        examples = self.examples(*unbatched(x, y, "x"))
-        found = scores(self._predict(examples.series), examples.targets, self.metrics)
+        examples = self._examples(labelled(x, y, "x", sample_weight))
+        found = self._scores(self._predict(examples.series), examples)
         return found if return_dict else list(found.values())
+
+    def get_weights(self) -> list[Floats]:
+        """Return a copy of each blob of each layer, in the order and the shapes of Caffe's net."""
+        return [blob.data.copy() for layer in self.saved.weights for blob in layer.blobs.values()]
 
     def summary(self) -> None:
         """Print each layer's type, its top's shape for one series, and its parameter count."""
@@ -196,16 +202,16 @@ class Model:
             check_layout(layout, wanted, "The training data")
             self._design = Design.of(self._architecture, wanted, encoder, train)
 
-    def examples(self, x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> Examples:
-        return Examples.of(x, y, self.design.coding, self.design.layout, names)
+    def examples(self, x: Any, y: Any) -> Examples:
+        return self._examples(labelled(x, y, "x"))
 
-    def start(self, train: Examples) -> Training:
+    def start(self, train: Examples, shuffle: bool = True) -> Training:
         """Start a training. Each call uses a new seed for its batches and dropout."""
         if train.targets.ndim == 1 and train.targets.min() < 0:
             raise CupressoError(f"Training takes only the model's classes: {self.labels}.")
         seed, self.seed, self._predictor = self.seed, new_seed(self.seed), None
         gc.collect()  # The last candidate's solver has cycles, and would otherwise linger.
-        return Training(self.design, self.recipe, train, seed, self.gpu, self._weights)
+        return Training(self.design, self.recipe, train, seed, self.gpu, self._weights, shuffle)
 
     def finish(self, training: Training) -> None:
         self._weights = training.weights()
@@ -217,21 +223,21 @@ class Model:
         epochs: int,
         patience: int | None,
         verbose: bool,
+        shuffle: bool = True,
     ) -> History:
         if patience is not None and validation is None:
             raise CupressoError("Early stopping needs validation data.")
         check_count(epochs, "The number of epochs")
         self.recipe, self.history = replace(self.recipe, decay_steps=0), History()
-        training = self.start(train)
+        training = self.start(train, shuffle)
         for epoch in range(epochs):
-            batches = [training.step() for _ in range(training.epoch_steps)]
-            outputs, targets = map(np.concatenate, zip(*batches, strict=True))
+            batches = [(*training.step(), training.last_rows) for _ in range(training.epoch_steps)]
+            outputs, targets, rows = map(np.concatenate, zip(*batches, strict=True))
             found = {}
             if validation:
-                found = scores(
-                    training.predict(validation.series), validation.targets, self.metrics
-                )
-            own = scores(outputs, targets, self.metrics, self.recipe.class_weights)
+                found = self._scores(training.predict(validation.series), validation)
+            weights = None if train.weights is None else train.weights[rows]
+            own = scores(outputs, targets, self.metrics, self.recipe.class_weights, weights)
             self.history.add(epoch, own, found)
             if verbose:
                 print(f"Epoch {epoch + 1}/{epochs}: {self.history.latest()}", flush=True)
@@ -241,6 +247,12 @@ class Model:
                     break
         self.finish(training)
         return self.history
+
+    def _examples(self, given: Labelled, names: tuple[str, str] = ("x", "y")) -> Examples:
+        return given.examples(self.design.coding, self.design.layout, names)
+
+    def _scores(self, outputs: Floats, examples: Examples) -> dict[str, float]:
+        return scores(outputs, examples.targets, self.metrics, weights=examples.weights)
 
     def _predict(self, series: Series) -> Floats:
         self._predictor = self._predictor or Predictor.of(self.design, self.saved.weights, self.gpu)
@@ -259,6 +271,22 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_predictor": None}
+
+
+def _validation_data(given: Any) -> Labelled:
+    """Read (x, y), (x, y, sample weights) or batches of those."""
+    if not _has_two_or_three_items(given) or all(map(_has_two_or_three_items, given)):
+        return labelled(given, None, "The validation data")
+    return labelled(given[0], given[1], "The validation data", *given[2:])
+
+
+def _has_two_or_three_items(given: Any) -> bool:
+    return isinstance(given, tuple | list) and len(given) in (2, 3)
+
+
+def _no_layers(net: NetBuilder, x: str) -> str:
+    """Stand in for the architecture of a model whose layers are built already."""
+    return x
 
 
 def load_model(path: StrPath) -> Model:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,15 @@ class Design:
     def inputs(self) -> list[str]:
         return ["data", "mask"] if self.layout.is_masked else ["data"]
 
-    def input_layer(self, batch: int, is_labelled: bool = False) -> pb.LayerParameter:
+    def input_layer(
+        self, batch: int, is_labelled: bool = False, is_weighted: bool = False
+    ) -> pb.LayerParameter:
         steps, channels = self.layout.steps, self.layout.channels
         shapes = {"data": [batch, channels, steps], "mask": [batch, 1, steps]}
         shapes["label"] = [batch] if self.coding.labels else [batch, self.coding.outputs]
         tops = [*self.inputs, "label"] if is_labelled else self.inputs
+        if is_weighted:
+            shapes["sample_weight"], tops = [batch], [*tops, "sample_weight"]
         settings = pb.InputParameter(shape=[pb.BlobShape(dim=shapes[top]) for top in tops])
         return pb.LayerParameter(name="input", type="Input", top=tops, input_param=settings)
 
@@ -75,12 +80,15 @@ class Design:
 
     def training_net(self, source: pb.LayerParameter, config: TrainingConfig) -> pb.NetParameter:
         net = NetBuilder(self.layout, self.coding.outputs, self.coding.task)
+        fitted = "scores" if self.coding.labels else "output"
+        if "sample_weight" in source.top:
+            fitted = _with_weighted_gradient(net, fitted)
         if self.coding.labels:
             weights = {"class_weight": config.class_weights}
-            net.add("SoftmaxWithLoss", "scores", "label", name="loss", loss_param=weights)
+            net.add("SoftmaxWithLoss", fitted, "label", name="loss", loss_param=weights)
         else:
             units = [1 / np.array(self.spreads)]
-            pair = [net.fixed("Scale", x, units, name=f"unit_{x}") for x in ("output", "label")]
+            pair = [net.fixed("Scale", x, units, name=f"unit_{x}") for x in (fitted, "label")]
             net.add("EuclideanLoss", *pair, name="loss", loss_weight=[2 / self.coding.outputs])
             net.add("Power", "output", name="prediction")  # so that it is an output of the net
         return pb.NetParameter(layer=[source, *self.layers, *net.layers])
@@ -94,6 +102,17 @@ class Design:
             settings.use_global_stats, settings.moving_average_fraction = False, 1
         del net.layer[max(places, default=0) + 1 :]
         return net if places else None
+
+
+def _with_weighted_gradient(net: NetBuilder, x: str) -> str:
+    """Add layers that keep x, but multiply the gradient of each series by its sample weight.
+
+    They compute c + weight * (x - c), where c is a copy of x that passes no gradient.
+    """
+    copy = net.add("Power", x, name="weighting_copy", propagate_down=[False])
+    zero = net.add("Eltwise", x, copy, name="weighting_zero", eltwise_param={"coeff": [1, -1]})
+    scaled = net.add("Scale", zero, "sample_weight", name="weighting", scale_param={"axis": 0})
+    return net.add("Eltwise", copy, scaled, name="weighted")
 
 
 def solver_for(config: TrainingConfig, **fields: Any) -> pb.SolverParameter:
@@ -111,14 +130,14 @@ def written_architecture(given: str | pb.NetParameter) -> Architecture:
     layers = parse_net(given, "layers").message.layer if isinstance(given, str) else given.layer
     if not any("scores" in layer.top for layer in layers):
         raise CupressoError('The layers must read the blob "series", and end in the top "scores".')
+    return partial(_add_written_layers, list(layers))
 
-    def architecture(net: NetBuilder, x: str) -> str:
-        net.layers[-1].top[0] = "series"
-        for layer in net.layers:  # so that no name of ours clashes with one of the user's
-            layer.name = f"input_{layer.name}"
-            for blobs in (layer.bottom, layer.top):
-                blobs[:] = [b if b in ("data", "mask", "series") else f"input_{b}" for b in blobs]
-        net.layers += layers
-        return "scores"
 
-    return architecture
+def _add_written_layers(layers: Sequence[pb.LayerParameter], net: NetBuilder, x: str) -> str:
+    net.layers[-1].top[0] = "series"
+    for layer in net.layers:  # so that no name of ours clashes with one of the user's
+        layer.name = f"input_{layer.name}"
+        for blobs in (layer.bottom, layer.top):
+            blobs[:] = [b if b in ("data", "mask", "series") else f"input_{b}" for b in blobs]
+    net.layers += layers
+    return "scores"

@@ -55,15 +55,23 @@ def higher_is_better(name: str) -> bool:
 
 
 def scores(
-    outputs: Floats, targets: Floats, names: Sequence[str], class_weights: Sequence[float] = ()
+    outputs: Floats,
+    targets: Floats,
+    names: Sequence[str],
+    class_weights: Sequence[float] = (),
+    weights: Floats | None = None,
 ) -> dict[str, float]:
-    """Return the loss (cross-entropy or mean squared error), followed by each metric."""
+    """Return the loss (cross-entropy or mean squared error), followed by each metric.
+
+    As in Keras, the weights of classes and of samples scale only the loss.
+    """
     found = outputs.astype(np.float64)
     if targets.ndim == 2:
         wanted = targets.astype(np.float64)
-        loss = _squared(found, wanted)
+        losses = np.square(found - wanted).mean(1)
     else:
         wanted = np.equal.outer(targets, np.arange(found.shape[1])).astype(np.float64)
         losses = -np.log(np.maximum((found * wanted).sum(1), _MIN_PROBABILITY))
-        loss = float(np.mean(losses * (wanted @ class_weights if class_weights else 1)))
+        losses *= wanted @ class_weights if class_weights else 1
+    loss = float(np.mean(losses if weights is None else losses * weights))
     return {"loss": loss} | {name: _METRICS[name](found, wanted) for name in names}

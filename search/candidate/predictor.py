@@ -71,8 +71,8 @@ def check_output(net: Net, design: Design) -> None:
         )
 
 
-def feed(executor: Executor, series: Series, targets: Floats | None = None) -> None:
-    arrays: dict[str, Any] = {"data": series.values.transpose(0, 2, 1), "label": targets}
+def feed(executor: Executor, series: Series, **others: Floats | None) -> None:
+    arrays: dict[str, Any] = {"data": series.values.transpose(0, 2, 1), **others}
     for top in executor.net.nodes[0].tops:
         executor.feed(top, series.mask[:, None] if top.name == "mask" else arrays[top.name])
 

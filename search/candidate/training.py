@@ -32,15 +32,17 @@ class Training:
         seed: int,
         gpu: int | None = None,
         start: Weights | None = None,
+        shuffle: bool = True,
     ) -> None:
         self._examples, self._generator = examples, np.random.default_rng(seed)
         # Equal batches need only one plan, and never give BatchNorm a tiny last batch.
         self.epoch_steps = -(-len(examples) // config.batch_size)
         self._batch = batch = -(-len(examples) // self.epoch_steps)
-        self._batches = self._endless_batches()
+        self._batches = self._endless_batches(shuffle)
         others = [design.predicting_net(1), *filter(None, [design.measuring_net(batch)])]
         spec = solver_for(config, max_iter=_NEVER, random_seed=seed, test_net_param=others)
-        spec.train_net_param.CopyFrom(design.training_net(design.input_layer(batch, True), config))
+        source = design.input_layer(batch, True, is_weighted=examples.weights is not None)
+        spec.train_net_param.CopyFrom(design.training_net(source, config))
         spec.test_iter[:] = [1] * len(others)
         spec.test_interval, spec.test_initialization = _NEVER, False
         with quiet():
@@ -50,6 +52,7 @@ class Training:
         check_output(solver.test_nets[0], design)
         self._predictor = Predictor(solver.testers[0])
         self._is_measured = start is not None
+        self.last_rows: Rows = np.arange(0)  # the examples of the latest step
 
     @property
     def steps(self) -> int:
@@ -61,8 +64,9 @@ class Training:
 
     def step(self) -> tuple[Floats, Floats]:
         """Train on one batch, and return its outputs and targets."""
-        batch = self._examples[next(self._batches)]
-        feed(self._solver.executor, batch.series, batch.targets)
+        self.last_rows = next(self._batches)
+        batch = self._examples[self.last_rows]
+        feed(self._solver.executor, batch.series, label=batch.targets, sample_weight=batch.weights)
         self._is_measured = False
         self._solver.step()
         self._solver.session.error_flag.check()
@@ -105,15 +109,15 @@ class Training:
             executor.run(executor.forward_pass)
         self._is_measured = True
 
-    def _epoch(self, generator: np.random.Generator) -> Rows:
+    def _epoch(self, generator: np.random.Generator | None) -> Rows:
         """Return a row of indices for each batch. The last row is padded from the first."""
-        return np.resize(
-            generator.permutation(len(self._examples)), (self.epoch_steps, self._batch)
-        )
+        count = len(self._examples)
+        order = generator.permutation(count) if generator else np.arange(count)
+        return np.resize(order, (self.epoch_steps, self._batch))
 
-    def _endless_batches(self) -> Iterator[Rows]:
+    def _endless_batches(self, shuffle: bool) -> Iterator[Rows]:
         while True:
-            yield from self._epoch(self._generator)
+            yield from self._epoch(self._generator if shuffle else None)
 
 
 def _finite(values: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """Series together with their targets, and stratified samples of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .targets import LabelEncoder
 class Examples:
     series: Series
     targets: Floats  # as `LabelEncoder.encode` gives them
+    weights: Floats | None = None  # a factor for the loss of each series
 
     @staticmethod
     def of(
@@ -32,27 +33,26 @@ class Examples:
         return len(self.targets)
 
     def __getitem__(self, rows: Rows | slice) -> "Examples":
-        return Examples(self.series[rows], self.targets[rows])
+        weights = None if self.weights is None else self.weights[rows]
+        return Examples(self.series[rows], self.targets[rows], weights)
+
+    def weighted(self, given: Any, name: str) -> "Examples":
+        """Return the examples with these sample weights, unless they are None."""
+        if given is None:
+            return self
+        weights = np.ravel(given)
+        is_numbers = weights.dtype.kind in "fiub" and len(weights) == len(self)
+        if not (is_numbers and np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+            raise CupressoError(
+                f"The sample weights of {name} must be {len(self)} finite numbers of at least 0, "
+                "one for each series, and not all 0."
+            )
+        return replace(self, weights=weights.astype(np.float32))
 
     def split(self, count: int, generator: np.random.Generator) -> tuple["Examples", "Examples"]:
         """Return a stratified sample of `count`, and the rest. No class repeats until all occur."""
         order = _stratified_order(self.targets, generator)
         return self[np.sort(order[:count])], self[np.sort(order[count:])]
-
-
-def unbatched(x: Any, y: Any, name: str) -> tuple[Any, Any]:
-    """Return (x, y). If `y` is None, join the batches in `x`, each a pair of series and labels."""
-    if y is not None:
-        return x, y
-    try:
-        batches = x if hasattr(x, "__iter__") else map(x.__getitem__, range(len(x)))
-        pairs = [(part, labels) for _, (part, labels) in zip(range(len(x)), batches, strict=False)]
-        series = [one for part, _ in pairs for one in part]
-        return series, np.concatenate([labels for _, labels in pairs])
-    except (AttributeError, TypeError, ValueError) as error:
-        raise CupressoError(
-            f"With no labels, {name} must be a sequence of (X, y) batches that has a length."
-        ) from error
 
 
 def _stratified_order(targets: Floats, generator: np.random.Generator) -> Rows:

@@ -29,6 +29,7 @@ class CNN(Family):
         x: str,
         filters: Sequence[int],
         fc_hidden_nodes: int,
+        *,
         further_fc_hidden_nodes: Sequence[int] = (),
     ) -> str:
         for count in filters:

@@ -118,9 +118,17 @@ class Family:
 
         return drawn | self.draw(draw) | ({"stride": stride} if stride > 1 else {})
 
-    def create_model(
+    def create_model(self, *values: Any, **keywords: Any) -> Model:
+        """Take the arguments of `add_layers`, then the two rates and the task, as mcfly does."""
+        parameters = list(signature(self.add_layers).parameters.values())[2:]
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        names += [*_RATES, "task"]
+        if len(values) > len(names):
+            raise CupressoError(f"{self.model_name}.create_model takes {', '.join(names)}.")
+        return self._create_model(**dict(zip(names, values, strict=False)), **keywords)
+
+    def _create_model(
         self,
-        *,
         task: str = Task.classification,
         learning_rate: float = 0.01,
         regularization_rate: float = 0.01,

@@ -22,9 +22,9 @@ class InceptionTime(Family):
         x: str,
         filters_number: int,
         network_depth: int = 6,
-        max_kernel_size: int = 20,
         use_residual: bool = True,
         use_bottleneck: bool = True,
+        max_kernel_size: int = 20,
     ) -> str:
         start, filters = x, filters_number
         for module in range(network_depth):

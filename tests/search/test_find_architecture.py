@@ -207,7 +207,7 @@ def test_nearest_neighbours_by_the_definition(k):
         ({"y_train": np.arange(30) * 3}, "could be classes or amounts"),
         ({"y_val": NAMES[Y_VAL]}, "labels that training has not"),
         ({"X_train": X[:, 0, 0]}, r"X_train has shape \(30,\)"),
-        ({"X_train": iter([]), "y_train": None}, "batches that has a length"),
+        ({"X_train": iter([]), "y_train": None}, "X_train gives no batches"),
         ({"outputpath": __file__}, "expected search results in JSON"),
     ],
 )
