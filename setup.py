@@ -27,7 +27,7 @@ subpackages = [
 with tempfile.TemporaryDirectory() as scratch:
     setup(
         package_dir={"cupresso": ".", "caffe": "pycaffe"},
-        packages=["cupresso", *subpackages, "caffe", "caffe.dnn", "caffe.proto"],
+        packages=["cupresso", *subpackages, "caffe", "caffe.dnn", "caffe.execution", "caffe.proto"],
         cmdclass={"build_py": BuildWithoutSetup},
         options={"build": {"build_base": scratch}},
     )

@@ -24,7 +24,7 @@ from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net
 from cupresso.spelling import did_you_mean
 
-from .executor import Callback, ScriptBlob, ScriptExecutor
+from .execution.executor import Callback, ScriptBlob, ScriptExecutor
 from .layer import Layer, layer_view
 from .runtime import current_backend, follow_seed, next_seed
 

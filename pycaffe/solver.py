@@ -12,7 +12,7 @@ from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import Parsed, read_solver
 
 from .attributes import assignable_property
-from .executor import ScriptExecutor
+from .execution.executor import ScriptExecutor
 from .net import Net, Path
 from .runtime import current_backend, next_seed
 

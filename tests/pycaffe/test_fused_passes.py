@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import caffe
-from caffe.history import Backup
-from caffe.replay import ReplayStage
+from caffe.execution.history import Backup
+from caffe.execution.replay import ReplayStage
 from cupresso.engine.execution.stages import HostStage
 
 from support.nets import assert_close, input_layers, layer, normal
@@ -145,7 +145,7 @@ def test_a_loop_of_steps_copies_no_weights_and_repeats_no_pass(make_solver, text
     solver = make_solver(text)
     arena = solver._solver.optimiser.arena.weights.buffer
     with (
-        mock.patch("caffe.history.Backup", side_effect=Backup) as copies,
+        mock.patch("caffe.execution.history.Backup", side_effect=Backup) as copies,
         replays(solver.net) as spy,
     ):
         for _ in range(3):

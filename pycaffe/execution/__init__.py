@@ -1,0 +1,1 @@
+"""How pycaffe shows every blob of a net whose passes run fused."""
