@@ -7,6 +7,7 @@ from typing import Any
 from ...backends.ir.expr import Constant, Expr, total
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Buffer, Tensor
+from ...layers.core.blob import Blob
 from ...layers.core.layer import Affine, BackwardContext, Layer
 from ...layers.vision.convolution import Convolution
 from ..net.graph import Node, Value
@@ -76,9 +77,10 @@ class Recorder:
         Layers that run on the host look after the diffs of their own parameters.
         """
         ops = self.ops
-        stale = dict.fromkeys(self.net.parameters if overwrites else ())
-        for blob in self.net.host_parameters if overwrites else []:
-            stale.pop(blob, None)
+        stale: dict[Blob, None] = {}
+        if overwrites:
+            on_host = set(self.net.host_parameters)
+            stale = {blob: None for blob in self.net.parameters if blob not in on_host}
         for node in nodes:
             ops.mark(f"backward {node.number}")
             gradients = [self.gradient(top) for top in node.tops]

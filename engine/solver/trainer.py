@@ -76,10 +76,12 @@ class Trainer:
             self._optimiser.begin(iteration)
         for request in self._requests:
             self.executor.run(request)
+        self._check_flag()
         for callback in self.on_gradients_ready:
             callback()
         if not self._checks_in_pass:
             self.update(iteration)
+            self._check_flag()
         elif self._deferred is not None:
             plan = self._plan("apply", self._optimiser.record_update)
             if self.executor.recomputes:
@@ -98,6 +100,13 @@ class Trainer:
         """Run a forward pass alone, whose loss enters the window."""
         then = partial(self._window.record, fraction=1.0, is_first=True)
         self.executor.run(Request(self.executor.layers, then=then))
+
+    def _check_flag(self) -> None:
+        """Python code must not go on after an error. Other runs check later, and never wait."""
+        net = self.executor.net
+        is_script_on_cpu = self._deferred is not None and not net.backend.has_device_memory
+        if is_script_on_cpu or net.has_host_layers or self.has_callbacks:
+            net.context.session.error_flag.check()
 
     def _plan(self, name: str, record: Callable[[Program], None]) -> Plan:
         if name not in self._plans:

@@ -251,3 +251,13 @@ def test_the_demo_learns_and_leaves_nothing_behind(capsys):
     assert float(out.removeprefix("test accuracy = ")) >= 0.95
     assert "Resuming from" in err
     assert sorted(Path().iterdir()) == before
+
+
+def test_the_traced_example_of_the_manual_is_what_time_prints(folder, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    net, *listings = page.split("## A traced example")[1].split("## ")[0].split("```")[1::2]
+    Path("traced.prototxt").write_text(net)
+    assert run_main(main, "time", "--model=traced.prototxt", "--plan") == 0
+    printed = capsys.readouterr().out.split("The plan")
+    for listing, text in zip(listings, printed, strict=True):
+        assert set(listing.strip().splitlines()) <= set(text.splitlines())
