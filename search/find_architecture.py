@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import CupressoError, Diverged
 from ..files import StrPath
-from .candidate.metrics import higher_is_better, metric_names, scores
+from .candidate.metrics import error_of_mean, higher_is_better, metric_names, scores
 from .candidate.storage import make_folder
 from .data.arguments import check_count, new_seed
 from .data.batches import labelled
@@ -148,7 +148,21 @@ def find_best_architecture(
             f"{found[metric][best]:.4g}. Try more epochs, more models or a larger subset.",
             stacklevel=2,
         )
+    if not encoder.labels:
+        _compare_with_mean(splits, metric, found[metric][best], verbose)
     return model, hyperparameters, model_type, baseline
+
+
+def _compare_with_mean(splits: _Splits, metric: str, error: float, verbose: bool) -> None:
+    mean = error_of_mean(splits.train.targets, splits.validation.targets, metric)
+    if verbose:
+        print(f"Validation {metric} of always predicting the mean: {mean:.4g}")
+    if mean <= error:
+        warnings.warn(
+            f"The best model is no better than always predicting the mean: its {metric} is "
+            f"{error:.4g}, and the mean's {mean:.4g}.",
+            stacklevel=3,
+        )
 
 
 def kNN_performance(

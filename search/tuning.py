@@ -14,7 +14,7 @@ import numpy as np
 from ..engine.log import progress_bar
 from ..errors import CupressoError, Diverged
 from ..files import StrPath
-from .candidate.metrics import metric_names, scores
+from .candidate.metrics import error_of_mean, metric_names, scores
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples
 from .data.series import Floats, as_series
@@ -47,6 +47,7 @@ class Tuned:
     results: list[Result]
     best: dict[str, float]
     baseline: dict[str, float]
+    mean_baseline: float | None = None  # in regression, the MSE of predicting the training mean
 
 
 def tune(
@@ -95,8 +96,10 @@ def tune(
         raise Diverged("Every candidate has diverged. Lower the range of the learning rate.")
     model = tuner.finish(chosen, _FINISHING * seconds) if ensemble else None
     best = {name: chosen[0]["metrics"][f"val_{name}"][-1] for name in tuner.metrics}
-    marked = [result | {"chosen": result["number"] in tuner.trained} for result in results]
-    return Tuned(model, marked, best, tuner.baseline())
+    members = [tuner.trained.count(result["number"]) for result in results]
+    marked = [x | {"chosen": n > 0, "members": n} for x, n in zip(results, members, strict=True)]
+    mean = None if encoder.labels else error_of_mean(tuner.train.targets, tuner.validation.targets)
+    return Tuned(model, marked, best, tuner.baseline(), mean)
 
 
 class _Tuner:

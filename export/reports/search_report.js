@@ -2,7 +2,10 @@
 
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
 const FACTS = ["metrics", "modeltype", "status", "number", "epochs", "seconds", "started", "steps",
-  "score", "confusion", "chosen", "hyperparameters"];
+  "score", "confusion", "chosen", "members", "hyperparameters"];
+const MAX_FILE_BYTES = 64 << 20;
+// The confusion matrix: the most classes that fit beside a chart, and that get a count in each cell.
+const [FEW_CLASSES, MAX_COUNTED_CLASSES] = [10, 100];
 
 const byId = (id) => document.getElementById(id);
 const unique = (values) => [...new Set(values)];
@@ -15,6 +18,7 @@ const inert = (text) => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;"
 let models = [];
 let families = [];
 let sorting = null;
+let drawnFilters = "";
 
 function element(tag, text = "", properties = {}) {
   return Object.assign(document.createElement(tag), { textContent: text }, properties);
@@ -46,6 +50,7 @@ function load({ results, headlines = [], confusion = null }) {
   families = unique(models.map((model) => model.family)).sort();
   sorting = null;
   byId("headlines").replaceChildren(...headlines.map((line) => element("span", line)));
+  byId("outcome").replaceChildren(...outcome().map((line) => element("p", line)));
   byId("families").replaceChildren(...families.map((family) => {
     const label = element("label", ` ${family}`);
     label.style.color = colourOf(family);
@@ -62,6 +67,27 @@ function load({ results, headlines = [], confusion = null }) {
   fillSelect("parameter", [["", "any"], ...parameters.map((name) => [name, name])]);
   drawConfusion(confusion);
   clearFilters();
+}
+
+function nameOf(model) {
+  return `candidate ${model.number} (${model.family})`;
+}
+
+// Return sentences on the winner and the ensemble. mcfly's results have neither scores nor members.
+function outcome() {
+  const ranked = models.filter(({ result }) => result.status === "complete" && isNumber(result.score))
+    .sort((a, b) => a.result.score - b.result.score);
+  if (!ranked.length) return [];
+  const [winner] = ranked;
+  const predicted = winner.result.confusion ? "probabilities" : "values";
+  const members = ranked.filter((model) => model.result.chosen).map((model) =>
+    nameOf(model) + (model.result.members > 1 ? ` trained ${model.result.members} times` : ""));
+  return [
+    `Winner: ${nameOf(winner)}, with a score of ${shown(winner.result.score)}.`,
+    ...(members.length ? [`Ensemble (the final model): ${members.join(", ")}.`] : []),
+    `The score is the mean squared error of the predicted ${predicted} on the validation set. `
+      + "The lowest score of a complete training wins.",
+  ];
 }
 
 function clearFilters() {
@@ -86,19 +112,30 @@ function colourOf(family) {
   return COLOURS[families.indexOf(family) % COLOURS.length];
 }
 
-function plot(id, traces, xaxis, yaxis) {
+function plot(id, traces, xaxis, yaxis, size = {}) {
   const axis = ({ title, ...rest }) => ({ title: { text: inert(title), standoff: 12 }, automargin: true, ...rest });
   const layout = {
     xaxis: axis(xaxis), yaxis: axis(yaxis), showlegend: false, hovermode: "closest",
-    margin: { l: 50, r: 10, t: 24, b: 44 },
+    margin: { l: 50, r: 10, t: 24, b: 44 }, ...size,
   };
-  const config = { displaylogo: false, responsive: true, modeBarButtons: [["resetScale2d", "toImage"]] };
+  const config = { displaylogo: false, responsive: !size.width, modeBarButtons: [["resetScale2d", "toImage"]] };
   return Plotly.react(id, traces, layout, config);
 }
 
+function filterValues() {
+  return JSON.stringify([...byId("filters").elements].map((control) => [control.value, control.checked]));
+}
+
+// Leaving a field fires "change". Drawing again then would replace the row that is being clicked.
+function drawIfChanged() {
+  if (filterValues() !== drawnFilters) draw();
+}
+
 function draw() {
+  drawnFilters = filterValues();
   const [chosen, metric] = [filtered(), byId("metric").value];
   byId("count").textContent = `${chosen.length} of ${models.length}`;
+  byId("empty").hidden = chosen.length > 0;
   for (const id of ["low", "high"]) byId(id).disabled = byId("parameter").value === "";
   drawCurves("validation", chosen, `val_${metric}`);
   drawCurves("training", chosen, metric);
@@ -143,20 +180,41 @@ function drawConfusion(confusion) {
   const labels = confusion.labels.map(inert);
   const z = labels.map(() => labels.map(() => 0));
   for (const [actual, predicted, count] of confusion.counts) z[actual][predicted] = count;
+  const isLarge = labels.length > FEW_CLASSES;
+  byId("confusion-section").classList.toggle("wide", isLarge);
   const trace = {
-    type: "heatmap", x: labels, y: labels, z, showscale: false,
-    colorscale: [[0, "#ffffff"], [1, "#0072b2"]], texttemplate: labels.length <= 20 ? "%{z}" : "",
+    type: "heatmap", x: labels, y: labels, z, showscale: false, xgap: 1, ygap: 1,
+    colorscale: [[0, "#f7f9fb"], [1, "#0072b2"]], textfont: { size: 11 },
     hovertemplate: "%{y} taken for %{x}: %{z}<extra></extra>",
   };
-  plot("confusion", [trace], { title: "predicted", type: "category" },
-    { title: "true", type: "category", autorange: "reversed" });
+  if (labels.length <= MAX_COUNTED_CLASSES) {
+    trace.text = z.map((row) => row.map((count) => (count || !isLarge ? String(count) : "")));
+    trace.texttemplate = "%{text}";
+  }
+  const axis = { type: "category", dtick: 1, showgrid: false };
+  plot("confusion", [trace], { title: "predicted", ...axis },
+    { title: "true", autorange: "reversed", ...axis }, confusionSize(confusion));
+}
+
+// Return a size in pixels that has room for every label, and for the longest count in each cell.
+function confusionSize({ labels, counts }) {
+  const longest = (values) => values.reduce((most, value) => Math.max(most, String(value).length), 0);
+  const margin = 80 + 7 * longest(labels);
+  const cell = labels.length > MAX_COUNTED_CLASSES ? 15
+    : Math.max(26, 6 + 7 * longest(counts.map(([, , count]) => count)));
+  return {
+    width: Math.max(440, margin + cell * labels.length),
+    height: Math.max(320, margin + Math.min(cell, 26) * labels.length),
+  };
 }
 
 function drawTable(chosen, metric) {
   const rates = ["learning_rate", "regularization_rate"];
+  const hasScores = models.some((model) => isNumber(model.result.score));
   const columns = new Map([
     ["model", (model) => model.number],
     ["family", (model) => model.family],
+    ...(hasScores ? [["score", (model) => model.result.score]] : []),
     [`val_${metric}`, (model) => lastOf(model, `val_${metric}`)],
     [metric, (model) => lastOf(model, metric)],
     ["val_loss", (model) => lastOf(model, "val_loss")],
@@ -166,16 +224,20 @@ function drawTable(chosen, metric) {
     ["shape", (model) => model.settings.filter(([name]) => !rates.includes(name))
       .map(([name, value]) => `${name} ${JSON.stringify(value)}`).join(", ")],
   ]);
-  const order = columns.has(sorting?.name) ? sorting : { name: `val_${metric}`, sign: isGain(metric) ? -1 : 1 };
+  const bestFirst = hasScores ? { name: "score", sign: 1 } : { name: `val_${metric}`, sign: isGain(metric) ? -1 : 1 };
+  const order = columns.has(sorting?.name) ? sorting : bestFirst;
   byId("headings").replaceChildren(...[...columns.keys()].map((name) => {
     const heading = element("th");
     if (name === order.name) heading.setAttribute("aria-sort", order.sign > 0 ? "ascending" : "descending");
-    heading.append(element("button", name, {
+    const button = element("button", "", {
       onclick() {
         sorting = { name, sign: name === order.name ? -order.sign : 1 };
         drawTable(chosen, metric);
       },
-    }));
+    });
+    // A long name may wrap after each underscore.
+    button.append(...name.split(/(?<=_)/).flatMap((part) => [element("wbr"), part]).slice(1));
+    heading.append(button);
     return heading;
   }));
   const key = columns.get(order.name);
@@ -193,26 +255,32 @@ function drawTable(chosen, metric) {
   }));
 }
 
-function parseResults(text) {
-  // Python writes these three, which JSON does not have. Strings are matched so that they stay.
-  const results = JSON.parse(text.replace(/("(?:[^"\\]|\\.)*")|-?\bInfinity\b|\bNaN\b/g,
-    (_, string) => string ?? "null"));
-  if (!Array.isArray(results) || !results.every((result) => result?.metrics)) {
-    throw new Error("it is not a list of models with their metrics");
+// Return the results in a file, or null if it holds anything else.
+async function readResults(file) {
+  if (file.size > MAX_FILE_BYTES) return null;
+  try {
+    // Python writes these three, which JSON does not have. Strings are matched so that they stay.
+    const results = JSON.parse((await file.text()).replace(/("(?:[^"\\]|\\.)*")|-?\bInfinity\b|\bNaN\b/g,
+      (_, string) => string ?? "null"));
+    const hasCurves = (result) => Object.values(result?.metrics ?? {}).some(Array.isArray);
+    return Array.isArray(results) && results.some(hasCurves) && results.every((result) => result?.metrics)
+      ? results : null;
+  } catch {
+    return null;
   }
-  return results;
 }
 
-byId("file").onchange = async ({ target: { files: [file] } }) => {
+byId("file").onchange = async ({ target }) => {
+  const [file] = target.files;
   if (!file) return;
-  try {
-    load({ results: parseResults(await file.text()), headlines: [file.name] });
-    byId("problem").textContent = "";
-  } catch (error) {
-    byId("problem").textContent = `${file.name} cannot be shown: ${error.message}`;
-  }
+  target.value = ""; // Otherwise picking the same file again fires no event.
+  const results = await readResults(file);
+  byId("problem").textContent = results ? "" : `${file.name} does not hold the results of a search. `
+    + `Choose a search's results.json, or mcfly's results file, of at most ${MAX_FILE_BYTES >> 20} MiB.`;
+  if (results) load({ results, headlines: [file.name] });
 };
-byId("filters").oninput = byId("filters").onchange = draw;
+// After Back, a browser may restore the controls without any event of theirs.
+window.onpageshow = byId("filters").oninput = byId("filters").onchange = drawIfChanged;
 byId("filters").onsubmit = (event) => event.preventDefault();
 byId("clear").onclick = clearFilters;
 load(JSON.parse(byId("data").textContent));

@@ -54,6 +54,11 @@ def higher_is_better(name: str) -> bool:
     return _METRICS.get(name) is _accuracy
 
 
+def error_of_mean(known: Floats, targets: Floats, name: str = "mean_squared_error") -> float:
+    """Return a regression's metric if the mean of the `known` targets is predicted every time."""
+    return _METRICS[name](known.mean(0, np.float64), targets.astype(np.float64))
+
+
 def scores(
     outputs: Floats,
     targets: Floats,

@@ -153,6 +153,12 @@ def test_it_warns_only_if_the_nearest_neighbour_is_better(rate, is_beaten):
     assert any("1-NN beats" in str(each.message) for each in caught) == is_beaten
 
 
+def test_a_regression_warns_if_the_mean_is_as_good():
+    settings = {"model_types": Linear, "rates": [0.05], "number_of_models": 1, "verbose": False}
+    with pytest.warns(UserWarning, match=r"always predicting the mean: .* the mean's 0\.6667"):
+        search.find_best_architecture(X, Y + 0.5, X_VAL, 2.5 - Y_VAL, **settings)
+
+
 def test_train_models_on_samples_takes_batches_and_returns_what_mcfly_does():
     models = search.generate_models(X.shape, 3, 2, Linear, metrics=["acc", "mae"], seed=0)
     batches = [(X[n : n + 7], np.eye(3)[Y[n : n + 7]]) for n in range(0, 30, 7)]

@@ -15,7 +15,7 @@ from ...formats.atomic import write_file
 from ...formats.series.series import read_series
 from ...formats.series.series_file import SeriesFile
 from ...formats.series.series_table import TableHints
-from ...search.candidate.metrics import higher_is_better, metric_names, scores
+from ...search.candidate.metrics import error_of_mean, higher_is_better, metric_names, scores
 from ...search.candidate.ownership import (
     MODEL_FILES,
     TRAINING_FILES,
@@ -128,12 +128,18 @@ def _search(flags: _Flags) -> None:
             title = "The final model on the test set"
             confusion = Confusion.of(title, encoder.labels, test.targets, outputs.argmax(1))
     lines = [_line("1-NN", metric, theirs), _line(part, metric, ours)]
+    mean = tuned.mean_baseline
+    if mean is not None:
+        mean = error_of_mean(train.targets, test.targets) if test else mean
+        lines.insert(1, _line("mean", metric, mean))
     write_file(
         folder / "report.html", search_report(tuned.results, lines[::-1], confusion).encode()
     )
     log.info("The model and report.html are in %s", folder)
     if theirs > ours if higher_is_better(metric) else theirs < ours:
         log.warning("1-NN beats the model. Try a larger --budget, or more data.")
+    if mean is not None and mean <= ours:
+        log.warning("The model is no better than always predicting the mean of the training data.")
     print(*lines, sep="\n")
 
 

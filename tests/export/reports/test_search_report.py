@@ -1,6 +1,7 @@
 """The report of a search, in headless Chromium."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -33,8 +34,25 @@ RESULTS = [
 
 
 class Page:
-    def __init__(self, browser):
-        self.browser = browser
+    def __init__(self, browser, folder):
+        self.browser, self.folder = browser, folder
+
+    def show(self, results, headlines=(), confusion=None):
+        path = self.folder / "report.html"
+        path.write_text(search_report(results, headlines, confusion), "utf-8")
+        self.browser.get(path.as_uri())
+
+    def pick(self, name, content, selector, awaited):
+        """Open a file with this content, and wait for a text to appear."""
+        from selenium.webdriver.support.wait import WebDriverWait
+
+        (self.folder / name).write_text(content)
+        self.all("#file")[0].send_keys(str(self.folder / name))
+        WebDriverWait(self.browser, 20).until(lambda _: awaited in self.texts(selector)[0])
+
+    def boxes(self, selector):
+        script = "return arguments[0].map(x => x.getBoundingClientRect().toJSON())"
+        return self.browser.execute_script(script, self.all(selector))
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
@@ -59,9 +77,9 @@ class Page:
 @pytest.fixture
 def page(browser, tmp_path):
     confusion = Confusion.of(HOSTILE, ["a", HOSTILE], [0, 0, 1, 1, 1, -1], [0, 1, 1, 1, 1, 0])
-    (tmp_path / "report.html").write_text(search_report(RESULTS, [HOSTILE], confusion), "utf-8")
-    browser.get((tmp_path / "report.html").as_uri())
-    yield Page(browser)
+    page = Page(browser, tmp_path)
+    page.show(RESULTS, [HOSTILE], confusion)
+    yield page
     # A script's error would be logged, and so would an attempt to load anything.
     assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
 
@@ -104,16 +122,77 @@ def test_names_stay_text(page):
 
 
 def test_it_opens_mcflys_results_with_their_bare_nan(page, tmp_path):
-    from selenium.webdriver.support.wait import WebDriverWait
-
     theirs = [result("NaN net", 0.1, [0.5, float("nan")]), result("CNN", 0.01, [0.6])]
-    (tmp_path / "mcfly.json").write_text(json.dumps(theirs))
-    (tmp_path / "other.json").write_text("{}")
-    for name, selector in (("other.json", "#problem"), ("mcfly.json", "#headlines")):
-        page.all("#file")[0].send_keys(str(tmp_path / name))
-        WebDriverWait(page.browser, 20).until(lambda _, n=name, s=selector: n in page.texts(s)[0])
+    page.pick("mcfly.json", json.dumps(theirs), "#headlines", "mcfly.json")
     assert (page.models(), page.texts("#rows td:nth-child(2)")) == ([1, 0], ["CNN", "NaN net"])
 
     search.write_report(tmp_path / "mcfly.json", tmp_path / "theirs.html")
     page.browser.get((tmp_path / "theirs.html").as_uri())
     assert page.models() == [1, 0]
+
+
+def test_it_names_the_winner_and_the_ensemble_and_sorts_by_their_score(page):
+    facts = [
+        {"status": "complete", "score": 0.02, "chosen": True, "members": 2},
+        {"status": "complete", "score": 0.03, "chosen": True, "members": 1},
+        {"status": "diverged", "score": None},
+        {"status": "pruned", "score": 0.01},
+    ]
+    page.show([each | more for each, more in zip(RESULTS, facts, strict=True)])
+    assert page.texts("#outcome p")[:2] == [
+        "Winner: candidate 0 (CNN), with a score of 0.02.",
+        "Ensemble (the final model): candidate 0 (CNN) trained 2 times, candidate 1 (CNN).",
+    ]
+    assert page.texts("#rows td:nth-child(3)") == ["0.01", "0.02", "0.03", ""]
+
+
+@pytest.mark.parametrize("count", [18, 60])
+def test_no_labels_or_counts_of_a_large_confusion_matrix_overlap(page, count):
+    labels, classes = [f"activity {n}" for n in range(count)], [*range(count)] * 1000
+    page.show(RESULTS, confusion=Confusion.of("Test", labels, classes, classes))
+    assert page.texts("#confusion .xtick text") == labels
+    assert page.texts("#confusion .ytick text") == labels[::-1]
+    rows, cells = page.boxes("#confusion .ytick text"), page.boxes("#confusion .heatmap-label")
+    assert len(cells) == count
+    assert all(upper["bottom"] <= lower["top"] for lower, upper in pairwise(rows))
+    assert all(one["right"] <= other["left"] for one, other in pairwise(cells))
+
+
+def test_filters_agree_with_the_charts_after_back(page):
+    # A listener for "unload" keeps the page out of the cache that would preserve it whole.
+    page.browser.execute_script("addEventListener('unload', () => {})")
+    page.click("#model option[value='3']")
+    page.browser.get("about:blank")
+    page.browser.back()
+    selected = page.all("#model")[0].get_property("value")
+    assert page.models() == ([3] if selected else [1, 3, 0, 2])
+
+
+def test_the_first_click_after_typing_a_range_counts_and_an_empty_selection_says_so(page):
+    page.click("#parameter option[value=learning_rate]")
+    page.all("#low")[0].send_keys("0.001")
+    page.click("#rows tr")
+    assert page.models() == [1]
+    assert not page.all("#empty")[0].is_displayed()
+    page.click("#families input[value=CNN]")
+    assert page.models() == []
+    assert page.all("#empty")[0].is_displayed()
+
+
+def test_a_file_is_read_each_time_and_a_wrong_one_changes_nothing(page):
+    for count in (1, 2):
+        page.pick("results.json", json.dumps(RESULTS[:count]), "#count", f"of {count}")
+        assert page.all("#file")[0].get_property("value") == ""
+    for number, text in enumerate(["id,label\n1,a", "[]", "[null]", '[{"metrics": 3}]']):
+        page.pick(f"{number}.json", text, "#problem", f"{number}.json does not hold the results")
+        assert page.models() == [1, 0]
+
+
+def test_no_column_is_cut_off_at_1280_pixels(page):
+    curves = dict.fromkeys(("loss", "val_loss"), (0.0001234,))
+    curves |= dict.fromkeys(("root_mean_squared_error", "val_root_mean_squared_error"), (123456,))
+    wide = result("DeepConvLSTM", 1.234e-5, [], filters=[100] * 30, score=0.0001234, seconds=12.34)
+    page.browser.set_window_size(1280, 1200)
+    page.show([wide | {"metrics": curves, "status": "complete"}])
+    (table,), (body,) = page.boxes("table"), page.boxes("body")
+    assert table["right"] <= body["right"] <= 1280

@@ -74,6 +74,17 @@ def test_regression_prints_the_rmse_of_what_predict_gives(caffe):
     assert float(re.search(r"test RMSE = (\S+)", out)[1]) == pytest.approx(error, 1e-4)
 
 
+def test_a_regression_is_compared_with_the_mean_of_the_training_targets(caffe):
+    np.savez("rising.npz", X=X, y=Y + 0.5)
+    np.savez("falling.npz", X=X_TEST, y=3.5 - Y_TEST)
+    _, out, err = caffe("search", "--train=rising.npz", "--test=falling.npz", "--output=a", *QUICK)
+    expected = np.sqrt(np.mean((3.5 - Y_TEST - 1.5) ** 2))
+    assert float(re.search(r"mean RMSE = (\S+)", out)[1]) == pytest.approx(expected, 1e-5)
+    assert "no better than always predicting the mean" in err
+    _, out, err = caffe("search", "--train=rising.npz", "--output=a", *QUICK)
+    assert ("mean RMSE" in out, "no better" in err) == (True, False)
+
+
 def test_balanced_weighs_each_class_alike(caffe):
     np.savez("skewed.npz", X=X[5:20], y=Y[5:20])
     caffe("search", "--train=skewed.npz", "--output=out", "--balanced", *QUICK)
