@@ -64,6 +64,9 @@ def tune(
     model_types: ModelTypes = tuple(FAMILIES),
     class_weight: Mapping[Any, float] | None = None,
     gpu: int | None = None,
+    groups: Any = None,
+    validation_data: tuple[Any, Any] | None = None,
+    channels_first: bool | None = None,
     **ranges: Any,
 ) -> Tuned:
     """Search for `budget` seconds or for a number of `trials`, then train the best on all of X."""
@@ -73,12 +76,18 @@ def tune(
     most_trials = inf if trials is None else check_count(trials, "The number of trials")
     check_count(ensemble, "The ensemble's size", least=0)
     series, encoder = as_series(X, "X"), encoder_for(y, "y", task)
-    examples = Examples.of(series, y, encoder, series.layout, ("X", "y"))
+    examples = Examples.of(series, y, encoder, series.layout, ("X", "y")).grouped(groups)
+    validation = None
+    if validation_data is not None:
+        names = "The validation data", "The validation y"
+        validation = Examples.of(*validation_data, encoder, series.layout, names)
     shapes = (len(series), series.layout.steps, series.layout.channels), encoder.outputs
     space = SearchSpace(
         model_types, shapes, metric_names(None, encoder.task), ranges, is_quick=True
     )
     tuner = _Tuner(examples, encoder, space, seed, encoder.class_weights(class_weight), gpu)
+    if validation:
+        tuner.train, tuner.validation = examples, validation
     identity = {
         "data": digest_of(examples),
         "labels": encoder.labels,
