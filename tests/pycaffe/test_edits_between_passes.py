@@ -534,7 +534,14 @@ def record():
     return read_packed(RECORD)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+# The emulator compiles kernels for each scenario, so most of its runs are marked slow.
+CASES = [(name, "cpu") for name in SCENARIOS] + [
+    pytest.param(name, "gpu", marks=[pytest.mark.slow] if number % 12 else [])
+    for number, name in enumerate(SCENARIOS)
+]
+
+
+@pytest.mark.parametrize(("name", "mode"), CASES, indirect=["mode"])
 def test_a_script_sees_what_it_sees_in_caffe(name, record, folder, mode):
     job = SCENARIOS[name]
     results = run_script(job.script, **job.settings)

@@ -80,8 +80,8 @@ KERNEL_BUGS = {
     ),
     "an index that overflows": (
         add_up,
-        "sharing.splits * sharing.lanes;",
-        "sharing.lanes * 0x40000000;",
+        "partition.splits * partition.lanes;",
+        "partition.lanes * 0x40000000;",
         "signed overflow",
     ),
     "a field that the host leaves out": (
