@@ -14,6 +14,7 @@ from .find_architecture import (
 from .model import History, Model, load_model
 from .modelgen import generate_models
 from .old_pickles import register_former_names
+from .reading import SeriesData, read_series
 from .task import Task
 from .tuner.results import write_report
 from .tuning import Tuned, tune
@@ -23,6 +24,7 @@ __all__ = [
     "Diverged",
     "History",
     "Model",
+    "SeriesData",
     "Task",
     "Tuned",
     "findBestArchitecture",
@@ -34,6 +36,7 @@ __all__ = [
     "load_model",
     "modelgen",
     "models",
+    "read_series",
     "task",
     "train_models_on_samples",
     "tune",

@@ -12,7 +12,7 @@ from ..errors import CupressoError
 from ..extras import import_optional
 from .data.arguments import check_count
 from .data.collection import read_collection
-from .data.series import Floats
+from .data.series import Floats, Source
 from .models import FAMILIES
 from .task import Task
 from .tuner.space import ModelTypes
@@ -62,7 +62,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.model_, self.results_ = tuned.model, tuned.results
         self.columns_ = collection.columns
         if collection.has_named_channels:
-            self.model_.columns = collection.columns
+            self.model_.source = Source(collection.columns)
 
     def _outputs(self, X: Any) -> Floats:
         check_is_fitted(self)

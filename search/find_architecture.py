@@ -16,7 +16,7 @@ from .candidate.storage import make_folder
 from .data.arguments import check_count, new_seed
 from .data.batches import labelled
 from .data.dataset import Examples
-from .data.series import Layout, common_layout
+from .data.series import Layout, Source, common_layout, warn_of_swapped_axes
 from .data.targets import LabelEncoder, encoder_for
 from .model import History, Model
 from .modelgen import generate_models
@@ -35,11 +35,17 @@ class _Splits:
     layout: Layout
 
     @staticmethod
-    def of(given: Sequence[Any], task: str | None, outputs: int | None = None) -> "_Splits":
-        first, second = (
-            labelled(given[0], given[1], "X_train"),
-            labelled(given[2], given[3], "X_val"),
-        )
+    def of(
+        given: Sequence[Any],
+        task: str | None,
+        outputs: int | None = None,
+        channels_first: bool | None = False,
+    ) -> "_Splits":
+        source = Source(channels_first=bool(channels_first))
+        first = labelled(given[0], given[1], "X_train", source=source)
+        second = labelled(given[2], given[3], "X_val", source=first.series.source)
+        if channels_first is None:
+            warn_of_swapped_axes(first.series, "X_train")
         encoder = encoder_for(first.y, "y_train", task, outputs)
         layout = common_layout(first.series, second.series)
         train = first.examples(encoder, layout, ("X_train", "y_train"))
@@ -115,6 +121,7 @@ def find_best_architecture(
     seed: int | None = None,
     batch_size: int = 20,
     early_stopping_patience: int | str | None = "auto",
+    channels_first: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Model, Hyperparameters, str, float]:
     """Return the best model, its hyperparameters, its type, and the score of 1-NN.
@@ -122,7 +129,8 @@ def find_best_architecture(
     `kwargs` go to `generate_models`.
     """
     seed = new_seed() if seed is None else seed
-    splits = _Splits.of((X_train, y_train, X_val, y_val), task).subset(subset_size, new_seed(seed))
+    splits = _Splits.of((X_train, y_train, X_val, y_val), task, channels_first=channels_first)
+    splits = splits.subset(subset_size, new_seed(seed))
     encoder, layout = splits.encoder, splits.layout
     metrics = metric_names(metric, encoder.task) + metric_names(
         kwargs.pop("metrics", metric), encoder.task

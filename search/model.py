@@ -21,7 +21,7 @@ from .candidate.weights import Weights
 from .data.arguments import check_count, new_seed
 from .data.batches import Labelled, labelled, unlabelled
 from .data.dataset import Examples
-from .data.series import Floats, Layout, Series, as_series, check_layout, common_layout
+from .data.series import Floats, Layout, Series, Source, as_series, check_layout, common_layout
 from .data.targets import LabelEncoder, as_task, encoder_for
 from .task import Task
 
@@ -68,7 +68,7 @@ class Model:
         self.metrics = metric_names(metrics, self.task)
         self.seed = new_seed()
         self.gpu: int | None = None
-        self.columns: Sequence[str] = ()
+        self.source = Source()
         self.history = History()
         self._design: Design | None = None
         self._weights: Weights | None = None
@@ -79,7 +79,7 @@ class Model:
         design = saved.design
         shape = (None, design.layout.steps, design.layout.channels)
         model = Model(_no_layers, shape, design.coding.outputs, design.coding.task)
-        model._design, model._weights, model.columns = design, saved.weights, saved.columns
+        model._design, model._weights, model.source = design, saved.weights, saved.source
         model.recipe, model.metrics = saved.config, metric_names(saved.metrics, model.task)
         return model
 
@@ -108,8 +108,9 @@ class Model:
         early_stopping_patience: int | None = None,
     ) -> History:
         """Continue from the current weights, with a fresh Adam optimiser at a constant rate."""
-        given = labelled(x, y, "x", sample_weight)
-        others = None if validation_data is None else _validation_data(validation_data)
+        given = labelled(x, y, "x", sample_weight, self.source)
+        source = given.series.source if self._design is None else self.source
+        others = None if validation_data is None else _validation_data(validation_data, source)
         if self._design is None:
             encoder = encoder_for(given.y, "y", self.task, self.outputs)
             layout = common_layout(given.series, (others or given).series)
@@ -133,7 +134,7 @@ class Model:
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int | str = 0) -> Floats:
         """Return an array of (series, outputs): class probabilities, or predicted values."""
-        return self._predict(unlabelled(x, "x").fitted_to(self.design.layout, "x"))
+        return self._predict(unlabelled(x, "x", self.source).fitted_to(self.design.layout, "x"))
 
     def predict_labels(self, x: Any) -> NDArray[Any]:
         if self.task is Task.regression:
@@ -151,7 +152,7 @@ class Model:
         return_dict: bool = False,
     ) -> Any:
         """Return the loss and then each metric, as a list or a dict."""
-        examples = self._examples(labelled(x, y, "x", sample_weight))
+        examples = self._examples(labelled(x, y, "x", sample_weight, self.source))
         found = self._scores(self._predict(examples.series), examples)
         return found if return_dict else list(found.values())
 
@@ -191,7 +192,7 @@ class Model:
     def saved(self) -> Saved:
         if self._weights is None:
             raise CupressoError("The model has not been trained. Call fit first.")
-        return Saved(self.design, self._weights, self.recipe, self.metrics, self.columns)
+        return Saved(self.design, self._weights, self.recipe, self.metrics, self.source)
 
     def build(self, layout: Layout, encoder: LabelEncoder, train: Examples) -> None:
         """Build the layers for this data, unless they have been built already."""
@@ -201,9 +202,10 @@ class Model:
             wanted = Layout(layout.steps if is_masked else steps or 0, channels or 0, is_masked)
             check_layout(layout, wanted, "The training data")
             self._design = Design.of(self._architecture, wanted, encoder, train)
+            self.source = train.series.source
 
     def examples(self, x: Any, y: Any) -> Examples:
-        return self._examples(labelled(x, y, "x"))
+        return self._examples(labelled(x, y, "x", source=self.source))
 
     def start(self, train: Examples, shuffle: bool = True) -> Training:
         """Start a training. Each call uses a new seed for its batches and dropout."""
@@ -272,12 +274,17 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_predictor": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        columns = state.pop("columns", ())  # as version 0.1.0 pickled them
+        self.__dict__.update({"source": Source(tuple(columns))} | state)
 
-def _validation_data(given: Any) -> Labelled:
+
+def _validation_data(given: Any, source: Source) -> Labelled:
     """Read (x, y), (x, y, sample weights) or batches of those."""
     if not _has_two_or_three_items(given) or all(map(_has_two_or_three_items, given)):
-        return labelled(given, None, "The validation data")
-    return labelled(given[0], given[1], "The validation data", *given[2:])
+        return labelled(given, None, "The validation data", source=source)
+    weights = given[2] if len(given) == 3 else None
+    return labelled(given[0], given[1], "The validation data", weights, source)
 
 
 def _has_two_or_three_items(given: Any) -> bool:

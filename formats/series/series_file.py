@@ -1,47 +1,26 @@
-"""The result of the time series readers, and their parsing of labels."""
+"""The result of the time series readers."""
 
-import logging
-import re
-import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-log = logging.getLogger(__name__)
-
-MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "null"))
-_NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+from .options import TableOptions
 
 
 @dataclass(frozen=True)
 class SeriesFile:
+    """`groups`, and each array in `ids` and `times`, has one value for each series."""
+
     series: Any  # an array of (series, steps, channels), or a list of (steps, channels)
     labels: NDArray[Any] | None
     task: str | None = None  # if the file declares it
-    label_column: str = ""  # of a table with no header: first, last or none
+    label_place: str = ""  # first or last, if no header names the labels
     columns: Sequence[str] = ()  # the header's names for the steps, or for the channels
-
-
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
-
-
-def labels_of(cells: Sequence[str], name: str) -> NDArray[Any]:
-    """Return the labels, as numbers if all are. Words that differ only in case are one class."""
-    if all(map(is_number, cells)):
-        return np.array([float(cell.replace(",", ".")) for cell in cells])
-    cells = [unicodedata.normalize("NFC", cell) for cell in cells]
-    spellings: dict[str, str] = {}
-    for cell, _ in Counter(cells).most_common():
-        # In handwriting, "a" and "A" are two classes.
-        if (usual := spellings.setdefault(_folded(cell), cell)) != cell:
-            log.warning('%s: the label "%s" is read as "%s".', name, cell, usual)
-    return np.array([spellings[_folded(cell)] for cell in cells])
-
-
-def _folded(label: str) -> str:
-    return label.casefold() if len(label) > 2 else label
+    options: TableOptions | None = None  # with which to read a later table in the same way
+    groups: NDArray[Any] | None = None  # The series of a group stay together in any split.
+    ids: tuple[tuple[str, NDArray[Any]], ...] = ()  # the name and values of each column of ids
+    times: tuple[NDArray[Any], NDArray[Any]] | None = None  # of the first and the last step
+    has_free_axes: bool = False  # Nothing in an .npz says which axis is the time.
+    notes: Sequence[str] = ()  # what was read and what was left out, for the log and the report

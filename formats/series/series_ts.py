@@ -1,5 +1,6 @@
 """The .ts format of the UEA and UCR archives: a header of @ lines, then a series on each line."""
 
+import codecs
 import re
 from typing import Any
 
@@ -7,17 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import CupressoError
-from .series_file import MISSING, SeriesFile, is_number, labels_of
+from .labels import MISSING_LABELS, labels_of
+from .numbers import MISSING, NumberFormat, is_number
+from .series_file import SeriesFile
 
-_DATA = re.compile(r"^[ \t]*@data[ \t]*\r?$", re.I | re.M)
+_DATA = re.compile(rb"(?:^|[\r\n])[ \t]*@data[ \t]*(?:[\r\n]|$)", re.I)
 _STAMPED = re.compile(r"\([^(),]*,([^(),]*)\)")
 
 
-def is_ts(text: str) -> bool:
-    return _DATA.search(text) is not None
+def is_ts(head: bytes) -> bool:
+    return b"@" in head and _DATA.search(head.removeprefix(codecs.BOM_UTF8)) is not None
 
 
-def parse_ts(text: str, name: str) -> SeriesFile:
+def parse_ts(text: str, name: str, given_task: str | None = None) -> SeriesFile:
     lines = ((n, line.strip()) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1))
     lines = ((n, line) for n, line in lines if line and not line.startswith("#"))
     header: dict[str, list[str]] = {}
@@ -50,7 +53,7 @@ def parse_ts(text: str, name: str) -> SeriesFile:
             raise CupressoError(
                 f"{name}:{number}: this series has {counts}. Is the line cut short?"
             )
-        if task and (labels[-1].lower() in ("", "?", "nan") or "," in labels[-1]):
+        if task and (labels[-1].lower() in MISSING_LABELS or "," in labels[-1]):
             raise CupressoError(f"{name}:{number}: the label is missing, or NaN.")
         if task == "regression" and not is_number(labels[-1]):
             raise CupressoError(f'{name}:{number}: the target "{labels[-1][:40]}" is not a number.')
@@ -61,7 +64,7 @@ def parse_ts(text: str, name: str) -> SeriesFile:
     declared = header.get("@classlabel", [])[1:]
     if len({label.casefold() for label in declared}) < len(set(declared)):
         return SeriesFile(series, np.array(labels), task)  # Their case tells them apart.
-    return SeriesFile(series, labels_of(labels, name), task)
+    return SeriesFile(series, labels_of(labels, name, given_task or task, NumberFormat()), task)
 
 
 def _series(channels: list[str], place: str) -> NDArray[Any]:

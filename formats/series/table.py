@@ -1,144 +1,195 @@
-"""Delimited text as people save it: any separator, decimal commas, titles and blank rows."""
+"""A table that pandas parses a chunk of rows at a time, and the arrays that are read from it."""
 
-import csv
-import io
-import logging
-import re
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ...errors import CupressoError
-from .series_file import MISSING, is_number
+from .numbers import NumberFormat, is_numeral
 
-log = logging.getLogger(__name__)
-
-_QUOTED = re.compile(r'"[^"]*"')
-_SAMPLED_ROWS, _MAX_TITLES = 50, 1000
-_TOTALS = ("total", "totals", "sum", "grand total")
+Rows = NDArray[np.intp]
+SAMPLED_CELLS = 100_000
 
 
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: list[str]  # with no empty ones at the end
-
-    def __getitem__(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
-@dataclass(frozen=True)
-class Table:
+class Table(ABC):
     name: str
     header: list[str]  # empty if there is none
-    rows: list[Row]
+    width: int
+    sample: list[list[str]]  # the cells of the first rows
+    separator = ""
+    row_noun = "line"
+
+    @abstractmethod
+    def chunks(self, texts: Collection[int], mark: str) -> Iterator[pd.DataFrame]:
+        """Yield the rows, indexed by their line. The columns `texts` keep their spelling."""
+
+    @abstractmethod
+    def ends(self, first: int, last: int) -> tuple[list[str], list[str], set[int]]:
+        """Return each row's cell in the column `first`, its last cell, and where those are."""
 
     @property
-    def width(self) -> int:
-        return max(len(row.cells) for row in self.rows)
+    def names(self) -> list[str]:
+        """The header, or else the numbers from 1, by which options then name the columns."""
+        return self.header or [str(column + 1) for column in range(self.width)]
 
-    def numbers(self, row: Row, cells: Sequence[str]) -> NDArray[np.float64]:
-        """Parse the cells as numbers, with NaN for a missing one."""
-        for cell in cells:
-            if not is_number(cell) and cell.lower() not in MISSING:
-                raise self.error(row, f'"{cell[:40]}" is not a finite number.')
-        return np.array(
-            [np.nan if c.lower() in MISSING else float(c.replace(",", ".")) for c in cells]
-        )
+    def sampled(self, columns: Sequence[int]) -> Iterator[str]:
+        return (row[column] for row in self.sample for column in columns if column < len(row))
 
-    def error(self, row: Row, message: str) -> CupressoError:
-        return CupressoError(f"{self.name}:{row.line}: {message}")
+    def error(self, line: int, message: str) -> CupressoError:
+        return CupressoError(f"{self.name}:{line}: {message}")
 
 
-def parse(text: str, name: str, names: Sequence[str]) -> Table:
-    """Parse a table. A row that holds one of `names` is the header, even if it has numbers."""
-    rows, start, named = _rows(text, name), 0, None
-    for start, row in enumerate(rows[:_MAX_TITLES]):
-        following = rows[start + 1 : start + _SAMPLED_ROWS]
-        if named is None and _has_name(row, following, names):
-            named = row
-        elif any(map(is_number, row.cells)) and (named or _is_data(row, following)):
-            break
-    else:
-        raise CupressoError(f"{name}: there are no rows of numbers at its start.")
-    header = (named or rows[start - 1]).cells if start else []
-    if not named and (2 * len(header) <= len(rows[start].cells) or len(header) == 1):
-        header = []  # only a title
-    elif all(map(is_number, header)):
-        line = rows[start - 1].line
-        log.warning("%s:%d: this row counts from 0, and is read as a header.", name, line)
-    table = Table(name, header, [row for row in rows[start:] if row.cells != header])
-    if rows[-1][0].lower() in _TOTALS and all(row[0] != rows[-1][0] for row in rows[:-1]):
-        raise table.error(rows[-1], "this looks like a row of totals. Remove it.")
-    _check_decimal_marks(table)
-    return table
+class FrameTable(Table):
+    """A DataFrame. A named index counts as columns, and an index of dates as the time."""
+
+    row_noun = "row"
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        if isinstance(frame.index, pd.DatetimeIndex | pd.TimedeltaIndex):
+            frame = frame.rename_axis("timestamp")
+        if any(frame.index.names):
+            frame = frame.reset_index(allow_duplicates=True)
+        self.name, self.header = "The DataFrame", list(map(str, frame.columns))
+        self.width = len(self.header)
+        if frame.empty:
+            raise CupressoError("The DataFrame is empty.")
+        self._frame = frame.set_axis(range(self.width), axis=1).reset_index(drop=True)
+        head = self._frame.head(SAMPLED_CELLS // 10 // self.width + 1)
+        # Only text shows a decimal mark.
+        self.sample = [[x if isinstance(x, str) else "" for x in row] for row in head.to_numpy()]
+
+    def chunks(self, texts: Collection[int], mark: str) -> Iterator[pd.DataFrame]:
+        yield self._frame.copy(deep=False)
+
+    def ends(self, first: int, last: int) -> tuple[list[str], list[str], set[int]]:
+        return Text.of(self._frame[first]).cells(), Text.of(self._frame[last]).cells(), {last}
+
+    def error(self, line: int, message: str) -> CupressoError:
+        return CupressoError(f"{self.name}, row {line}: {message}")
 
 
-def _rows(text: str, name: str) -> list[Row]:
-    stream = io.StringIO(text, newline=None)
-    lines = ["\n" if line.startswith("# ") else line for line in stream]
-    separator = _separator([line for line in lines if line.strip()][-_SAMPLED_ROWS:])
-    if separator == " ":
-        lines = [line.strip() + "\n" for line in lines]
-    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
-    try:
-        for record in reader:
-            cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                rows.append(Row(reader.line_num, cells))
-    except csv.Error as error:
-        raise CupressoError(f"{name}:{reader.line_num}: {error}. Is a quote left open?") from error
-    return rows
+@dataclass(frozen=True)
+class Text:
+    """A column of text. Row n holds `values[codes[n]]`, which is "" if the cell is empty."""
+
+    codes: NDArray[np.int32]
+    values: NDArray[np.object_]  # in the order of their first rows
+
+    @staticmethod
+    def of(column: Any) -> "Text":
+        codes, found = pd.factorize(column, use_na_sentinel=False)
+        cells = [
+            "" if is_missing else str(cell).strip()
+            for cell, is_missing in zip(found.tolist(), pd.isna(found), strict=True)
+        ]
+        merged, values = pd.factorize(np.array(cells, object))
+        return Text(merged.astype(np.int32)[codes], values)
+
+    @staticmethod
+    def joined(parts: Sequence["Text"]) -> "Text":
+        whole = Text.of(np.concatenate([part.values for part in parts]))
+        starts = np.cumsum([0, *(len(part.values) for part in parts[:-1])])
+        codes = [whole.codes[start:][x.codes] for start, x in zip(starts, parts, strict=True)]
+        return Text(np.concatenate(codes), whole.values)
+
+    def at(self, rows: Rows | slice | int) -> Any:
+        return self.values[self.codes[rows]]
+
+    def cells(self) -> list[str]:
+        return list(self.at(slice(None)))
 
 
-def _separator(lines: Sequence[str]) -> str:
-    """Detect the separator. If another one is present, commas are decimal marks."""
-    bare = [_QUOTED.sub("x", line).strip() for line in lines]
-    return next((x for x in "\t;|," if 2 * sum(x in line for line in bare) > len(bare)), " ")
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read, by their numbers from 0."""
+
+    numbers: Sequence[int] = ()
+    texts: Sequence[int] = ()
+    times: Sequence[int] = ()  # These are numbers if all their cells are, and otherwise text.
+    ends: Sequence[int] = ()  # A row's last cell is in one of these, and is taken out as text.
 
 
-def _has_name(row: Row, following: Sequence[Row], names: Sequence[str]) -> bool:
-    """Return whether `row` is a header, and not a narrow title or a row with a class "y"."""
-    is_wide = not following or 2 * len(row.cells) > len(following[-1].cells)
-    return is_wide and any(
-        cell.lower() in names
-        and all(other[n] != cell or other.cells == row.cells for other in following)
-        for n, cell in enumerate(row.cells)
+@dataclass(frozen=True)
+class Cells:
+    lines: NDArray[np.int32]
+    values: NDArray[np.float32]  # (rows, columns), with NaN where a value is missing
+    texts: dict[int, Text]  # The rows' last cells are under LAST.
+    times: list[pd.Series]
+
+
+LAST = -1
+
+
+def read_cells(table: Table, wanted: Wanted, style: NumberFormat) -> Cells:
+    lines, values = [], []
+    texts: dict[int, list[Text]] = {column: [] for column in wanted.texts}
+    times: list[list[pd.Series]] = [[] for _ in wanted.times]
+    for chunk in table.chunks({*wanted.texts, *wanted.ends}, style.mark):
+        for column in wanted.texts:
+            texts[column].append(Text.of(chunk[column]))
+        if wanted.ends:
+            texts.setdefault(LAST, []).append(_take_last_cells(chunk, list(wanted.ends)))
+        for column, parts in zip(wanted.times, times, strict=True):
+            parts.append(chunk[column].copy())
+        lines.append(chunk.index.to_numpy(np.int32))
+        values.append(_numbers(table, chunk[list(wanted.numbers)], style))
+    if not lines:
+        raise CupressoError(f"{table.name}: there are no rows of numbers in it.")
+    return Cells(
+        np.concatenate(lines),
+        np.concatenate(values),
+        {column: Text.joined(parts) for column, parts in texts.items()},
+        [pd.concat(parts, ignore_index=True) for parts in times],
     )
 
 
-def _is_data(row: Row, following: Sequence[Row]) -> bool:
-    if not following:
-        return True
-    numbers = [float(cell.replace(",", ".")) for cell in row.cells if is_number(cell)]
-    gaps = np.diff(numbers)
-    usual = sorted(map(_words, following))[len(following) // 2]
-    if _words(row) > usual:
-        # A header may name its columns by time or wavelength. A row with a typo is not one.
-        is_axis = bool((gaps > 0).all() or (gaps < 0).all())
-        return not is_axis and _words(row) < len(numbers)
-    counts_columns = len(numbers) > 3 and numbers[0] == 0 and bool((gaps == 1).all())
-    return not counts_columns and not len(row.cells) == 1 < len(following[-1].cells)
+def keys_of(cells: Cells, ids: Sequence[int]) -> NDArray[np.int32]:
+    """Number the different combinations of these ids, in the order of their first rows."""
+    keys = cells.texts[ids[0]].codes if ids else np.zeros(len(cells.lines), np.int32)
+    for column in ids[1:]:
+        text = cells.texts[column]
+        keys = pd.factorize(keys.astype(np.int64) * len(text.values) + text.codes)[0]
+    return keys.astype(np.int32, copy=False)
 
 
-def _words(row: Row) -> int:
-    return sum(not is_number(cell) and cell.lower() not in MISSING for cell in row.cells)
+def _take_last_cells(chunk: pd.DataFrame, columns: list[int]) -> Text:
+    cells = chunk[columns].to_numpy(object, copy=True)
+    places = np.arange(len(cells)), -1 - pd.notna(cells)[:, ::-1].argmax(1)
+    last = Text.of(cells[places])
+    cells[places] = None
+    chunk[columns] = cells
+    return last
 
 
-def _check_decimal_marks(table: Table) -> None:
-    """Refuse a file with both decimal marks, since one of them may separate thousands."""
-    found: dict[str, tuple[Row, str]] = {}
-    for row in table.rows:
-        for mark in {".", ","}.intersection("".join(row.cells)).difference(found):
-            if cell := next((cell for cell in row.cells if mark in cell and is_number(cell)), ""):
-                found[mark] = row, cell
-    if len(found) == 2:
-        raise table.error(
-            found[","][0],
-            f'"{found[","][1]}" has a comma, but "{found["."][1]}" on line {found["."][0].line} a '
-            "point. Use one decimal mark, and none between thousands.",
+def _numbers(table: Table, chunk: pd.DataFrame, style: NumberFormat) -> NDArray[np.float32]:
+    """Convert the chunk. Only the columns that pandas could not parse are read cell by cell."""
+    is_parsed = np.array([dtype.kind in "fiub" for dtype in chunk.dtypes], bool)
+    values = np.empty(chunk.shape, np.float32)
+    with np.errstate(over="ignore"):
+        values[:, is_parsed] = chunk.loc[:, is_parsed].to_numpy(np.float32, na_value=np.nan)
+        for place in np.flatnonzero(~is_parsed):
+            text = Text.of(chunk.iloc[:, place])
+            parsed = [np.inf if x is None else x for x in map(style.parse, text.values)]
+            values[:, place] = np.array(parsed)[text.codes]
+    if np.isinf(values).any():
+        row, place = np.argwhere(np.isinf(values))[0]
+        cell, name = str(chunk.iat[row, place]).strip(), table.names[chunk.columns[place]]
+        raise table.error(chunk.index[row], _not_a_number(cell, name, style))
+    return values
+
+
+def _not_a_number(cell: str, column: str, style: NumberFormat) -> str:
+    if is_numeral(cell) and style.parse(cell) is None:
+        return (
+            f'"{cell[:40]}" is not a number with the decimal mark "{style.mark}". Use one decimal '
+            "mark. If the other separates thousands, give --decimal=point or --decimal=comma."
         )
+    return (
+        f'"{cell[:40]}" is not a finite number. If the column "{column[:40]}" holds no '
+        "measurements, name it in --ignore, --label_column, --time_column or --group."
+    )

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
@@ -15,11 +16,12 @@ from ...files import StrPath, read_file
 from ...formats.atomic import atomic_path
 from ...formats.models import hdf5
 from ...formats.models.weights import read_weights, write_weights
+from ...formats.series.options import TableOptions
 from ...protos import caffe_pb2 as pb
 from ...protos.limits import MAX_BYTES
 from ...protos.prototxt import read_net
 from ..data.dataset import Examples
-from ..data.series import Layout
+from ..data.series import Layout, Source
 from ..data.targets import UNKNOWN, LabelEncoder
 from .design import Design, TrainingConfig, solver_for
 from .ownership import (
@@ -34,7 +36,8 @@ from .ownership import (
 )
 from .weights import Weights
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds how the data are read. A model that needs none of that is saved as version 1."""
 _STEPS = 1000
 
 
@@ -44,7 +47,7 @@ class Saved:
     weights: Weights
     config: TrainingConfig
     metrics: Sequence[str]
-    columns: Sequence[str] = ()  # the column names of the table that it was trained on
+    source: Source = field(default_factory=Source)
 
 
 def write_model(
@@ -57,9 +60,13 @@ def write_model(
     folder, design = make_folder(path), saved.design
     names = MODEL_FILES + TRAINING_FILES if examples else MODEL_FILES
     refuse_foreign_files(folder, names)
-    facts = {"version": VERSION, **asdict(design.coding), "layout": asdict(design.layout)}
+    facts = {
+        "version": _version_of(saved),
+        **asdict(design.coding),
+        "layout": asdict(design.layout),
+    }
     facts |= {"spreads": design.spreads, "recipe": asdict(saved.config), "metrics": saved.metrics}
-    facts |= {"columns": saved.columns, "searched": searched}
+    facts |= {**asdict(saved.source), "searched": searched}
     types = {layer.name: layer.type for layer in design.layers}
     layers = [
         replace(x, spec=pb.LayerParameter(name=x.name, type=types[x.name])) for x in saved.weights
@@ -123,12 +130,28 @@ def read_model(path: StrPath) -> Saved:
         config = TrainingConfig(
             **facts["recipe"] | {"class_weights": tuple(facts["recipe"]["class_weights"])}
         )
-        spreads, metrics, columns = (tuple(facts[x]) for x in ("spreads", "metrics", "columns"))
+        spreads, metrics, source = tuple(facts["spreads"]), tuple(facts["metrics"]), _source(facts)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise CupressoError(f"{folder / FACTS}: the file is damaged ({error!r}).") from error
     layers = [layer for layer in read_net(folder / NET).message.layer if layer.type != "Input"]
     weights = Weights(read_weights(folder / WEIGHTS))
-    return Saved(Design(layers, layout, encoder, spreads), weights, config, metrics, columns)
+    return Saved(Design(layers, layout, encoder, spreads), weights, config, metrics, source)
+
+
+def _version_of(saved: Saved) -> int:
+    """Return the oldest version whose readers would take this model's data in the right way."""
+    return 1 if saved.source == Source() else VERSION
+
+
+def _source(facts: Mapping[str, Any]) -> Source:
+    table = None
+    if stored := facts.get("table"):
+        lists = {key: tuple(map(str, stored[key])) for key in ("channels", "ignore")}
+        table = TableOptions(**stored | lists)
+        names = table.label_column, table.id_column, table.time_column, table.group
+        if not all(isinstance(x, str) for x in names) or (table.period or 0) < 0:
+            raise ValueError("the table's options are of the wrong type")
+    return Source(tuple(map(str, facts["columns"])), bool(facts.get("channels_first")), table)
 
 
 def make_folder(path: StrPath) -> Path:

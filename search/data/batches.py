@@ -1,6 +1,7 @@
 """Reads data that come in batches, as Keras takes them: from a generator or a Sequence."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -8,11 +9,12 @@ import numpy as np
 
 from ...errors import CupressoError
 from .dataset import Examples
-from .series import Layout, Series, as_series
+from .series import Layout, Series, Source, as_series, as_series_like
 from .targets import LabelEncoder
 
 # A generator that passes one of these limits is taken to be endless.
 _MAX_BATCHES, _MAX_BYTES = 100_000, 2 << 30
+_PLAIN = Source()
 
 
 class Labelled(NamedTuple):
@@ -25,13 +27,13 @@ class Labelled(NamedTuple):
         return examples.weighted(self.weights, names[0])
 
 
-def labelled(x: Any, y: Any, name: str, weights: Any = None) -> Labelled:
+def labelled(x: Any, y: Any, name: str, weights: Any = None, source: Source = _PLAIN) -> Labelled:
     """If `y` is None, join the batches in `x`, which are (X, y) or (X, y, sample weights)."""
     if y is not None:
-        return Labelled(as_series(x, name), y, weights)
+        return Labelled(as_series_like(x, name, source), y, weights)
     wanted = f"With no labels, {name} must give batches of (X, y) or of (X, y, sample weights)."
     try:
-        parts, *others = zip(*_read(x, name), strict=True)
+        parts, *others = zip(*_read(x, name, source), strict=True)
         joined = [np.concatenate(each) for each in others]
     except (TypeError, ValueError) as error:
         raise CupressoError(wanted) from error
@@ -42,26 +44,27 @@ def labelled(x: Any, y: Any, name: str, weights: Any = None) -> Labelled:
     return Labelled(_joined(parts, name), *joined)
 
 
-def unlabelled(x: Any, name: str) -> Series:
+def unlabelled(x: Any, name: str, source: Source = _PLAIN) -> Series:
     """Return the series of an array, a list, a generator or a Sequence. Labels are dropped."""
     is_batched = isinstance(x, Iterator) or hasattr(x, "__getitem__")
     if not is_batched or isinstance(x, Series | list | tuple | str) or hasattr(x, "__array__"):
-        return as_series(x, name)
-    return _joined([batch[0] for batch in _read(x, name)], name)
+        return as_series_like(x, name, source)
+    return _joined([batch[0] for batch in _read(x, name, source)], name)
 
 
-def _read(source: Any, name: str) -> list[list[Any]]:
+def _read(given: Any, name: str, source: Source) -> list[list[Any]]:
     """Return each batch's items. They are copies, since a generator may refill one array."""
-    is_sized = hasattr(source, "__len__")
-    if is_sized and not hasattr(source, "__iter__"):
-        source = map(source.__getitem__, range(len(source)))
+    is_sized = hasattr(given, "__len__")
+    if is_sized and not hasattr(given, "__iter__"):
+        given = map(given.__getitem__, range(len(given)))
     elif is_sized:  # Some repeat their batches for ever.
-        source = islice(source, len(source))
+        given = islice(given, len(given))
     batches, size = list[list[Any]](), 0
-    for batch in source:
+    for batch in given:
         x, *others = batch if isinstance(batch, tuple | list) else [batch]
-        series = as_series(x, f"{name}, batch {len(batches)}")
-        batches.append([Series(series.values.copy(), series.lengths), *map(np.array, others)])
+        series = as_series_like(x, f"{name}, batch {len(batches)}", source)
+        source = series.source if series.source.columns else source
+        batches.append([replace(series, values=series.values.copy()), *map(np.array, others)])
         size += series.values.nbytes
         if not is_sized and (len(batches) > _MAX_BATCHES or size > _MAX_BYTES):
             raise CupressoError(
@@ -74,4 +77,5 @@ def _read(source: Any, name: str) -> list[list[Any]]:
 
 
 def _joined(parts: Any, name: str) -> Series:
-    return as_series([one for part in parts for one in part.each()], name)
+    series = as_series([one for part in parts for one in part.each()], name)
+    return replace(series, source=parts[0].source)

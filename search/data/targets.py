@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import CupressoError
+from ...formats.series.labels import could_be_classes
+from ...formats.series.numbers import NumberFormat
 from ..task import Task
 from .series import Floats
 
@@ -17,7 +19,6 @@ log = logging.getLogger(__name__)
 Label = str | int | float
 UNKNOWN = -1
 """The number of a class that training has not seen. No prediction of it is right."""
-_FEW_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ class LabelEncoder:
         found, places = np.unique(y, return_inverse=True)
         texts = [str(_plain(label)) for label in found.tolist()]
         known = [exact.get(text, folded.get(text.casefold(), UNKNOWN)) for text in texts]
+        # A file's "007" is the class 7 of a model whose classes are numbers, and the reverse.
+        if _is_text(y) != isinstance(self.labels[0], str):
+            values = [_value_of(text) for text in exact]
+            for place, value in enumerate(map(_value_of, texts)):
+                if known[place] == UNKNOWN and value is not None and values.count(value) == 1:
+                    known[place] = values.index(value)
         if unknown := [text for text, n in zip(texts, known, strict=True) if n == UNKNOWN]:
             fact = f"{name} has labels that training has not: {', '.join(unknown[:5])}."
             if len(unknown) == len(texts):
@@ -113,8 +120,7 @@ def _guess_task(y: NDArray[Any], name: str) -> Task:
     if (y != np.round(y)).any():
         return Task.regression
     found = np.unique(y)
-    is_numbering = found[0] in (0, 1) and found[-1] - found[0] == len(found) - 1
-    if len(found) < len(y) and (len(found) <= _FEW_CLASSES or is_numbering):
+    if len(found) < len(y) and could_be_classes(found):
         return Task.classification
     raise CupressoError(
         f"{name} holds {len(found)} different whole numbers, which could be classes or amounts. "
@@ -148,6 +154,10 @@ def _is_text(y: NDArray[Any]) -> bool:
 
 def _is_one_hot(y: NDArray[Any]) -> bool:
     return not _is_text(y) and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+def _value_of(label: str) -> float | None:
+    return NumberFormat().parse(label.replace(",", "."))
 
 
 def _plain(label: Label) -> Label:

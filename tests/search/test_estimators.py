@@ -83,7 +83,7 @@ def test_a_classifier_pickles_matches_columns_and_exports_its_names(tmp_path):
     assert classifier.classes_.tolist() == sorted(NAMES)
     for layout in LAYOUTS.values():
         assert np.array_equal(classifier.predict(layout), NAMES[Y])
-    with pytest.raises(CupressoError, match=r"'ax', 'heat'.* needs \['ax', 'ay'"):
+    with pytest.raises(CupressoError, match='"ax", "heat", but needs "ax", "ay"'):
         classifier.predict([FRAMES[0].rename(columns={"ay": "heat"})])
     with pytest.raises(CupressoError, match=r"16 channel.* had 2 in fit"):
         classifier.predict(X)

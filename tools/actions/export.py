@@ -70,12 +70,15 @@ def main(argv: list[str]) -> None:
 
 
 def _of_saved_model(flags: _Flags) -> tuple[_Flags, dict[str, str]]:
-    """Return flags for the folder's net and weights, and its labels and columns as JSON."""
+    """Return flags for the folder's net and weights, and its metadata as JSON."""
     from ...search.candidate.ownership import NET, WEIGHTS
     from ...search.candidate.storage import read_model
 
     saved = read_model(flags.model)
-    facts = {"labels": saved.design.coding.labels, "columns": saved.columns}
+    facts: dict[str, object] = {"labels": saved.design.coding.labels}
+    facts["columns"], table = saved.source.columns, saved.source.table
+    if table and table.window:
+        facts |= {"window": table.window, "stride": table.stride or table.window}
     net, weights = (os.path.join(flags.model, name) for name in (NET, WEIGHTS))
     return (
         replace(flags, model=net, weights=flags.weights or weights),

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from ...export.drawing.layer_text import printable
 from ..flags import flag
 from ..reading_flags import ReadingFlags
+from ..series_flags import SeriesFlags
 
 
 @dataclass(frozen=True)
-class PredictFlags(ReadingFlags):
+class PredictFlags(SeriesFlags, ReadingFlags):
     model: str = flag("", "A deploy net's prototxt, or the folder that `caffe search` wrote.")
     weights: str = flag("", "The net's weights.")
     mean: str = flag("", "The mean to subtract: a number, one for each channel, or a mean file.")
@@ -21,13 +22,12 @@ class PredictFlags(ReadingFlags):
     threshold: str = flag("0.5", "The lowest score of a detection that is printed.")
     blob: str = flag("", "The output to read, if not the last.")
     json: bool = flag(False, "Print a JSON object on a line for each image or series.")
-    label_column: str = flag(
-        "", "In a table of series, a column to leave out: a name, first, last."
-    )
+    ids: bool | None = flag(None, "Print a table's ids and times before each label. Or --noids.")
     gpu: int | None = flag(None, "The number of a GPU to run on.")
 
 
-def show(text: object) -> None:
-    """Print text on one line, escaping what the locale cannot encode."""
+def show(*fields: object) -> None:
+    """Print the fields on one line with tabs between, escaping what the locale cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(str(text)).encode(encoding, "backslashreplace").decode(encoding))
+    line = "\t".join(printable(str(field)) for field in fields)
+    print(line.encode(encoding, "backslashreplace").decode(encoding))

@@ -12,9 +12,7 @@ from ...errors import CupressoError
 from ...export.reports.charts import import_plotly
 from ...export.reports.search_report import Confusion, search_report
 from ...formats.atomic import write_file
-from ...formats.series.series import read_series
-from ...formats.series.series_file import SeriesFile
-from ...formats.series.series_table import TableHints
+from ...formats.series.options import ReadOptions
 from ...search.candidate.metrics import error_of_mean, higher_is_better, metric_names, scores
 from ...search.candidate.ownership import (
     MODEL_FILES,
@@ -23,9 +21,7 @@ from ...search.candidate.ownership import (
     refuse_foreign_files,
 )
 from ...search.candidate.storage import make_folder, write_model
-from ...search.data.dataset import Examples
-from ...search.data.series import as_series
-from ...search.data.targets import LabelEncoder, encoder_for
+from ...search.data.targets import LabelEncoder, as_task
 from ...search.models import FAMILIES
 from ...search.tuner import neighbours
 from ...search.tuner.results import (
@@ -36,6 +32,8 @@ from ...search.tuner.results import (
 )
 from ...search.tuning import DEFAULT_BUDGET, Tuned, digest_of, tune
 from ..flags import flag, parse_flags, refuse_overwriting
+from ..series_flags import SeriesFlags
+from .search_inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +41,17 @@ _USAGE = """
 caffe search --train FILE [--test FILE] --output DIR
 caffe search --results FILE --output DIR
 
-Finds and trains a net for time series. Files are .ts, .tsv, CSV or .npz.
+Finds and trains a net for time series. Files are .ts, .tsv, CSV, .xlsx or .npz.
 """
 
 
 @dataclass(frozen=True)
-class _Flags:
+class _Flags(SeriesFlags):
     train: str = flag("", "The labelled series to learn from.")
     test: str = flag("", "Series to score the final model on. They play no part in its choice.")
+    validation: str = flag(
+        "", "Series to compare the candidates on, in place of a part of --train."
+    )
     output: str = flag("", "The folder for the model and the report. A search there is resumed.")
     budget: int | None = flag(
         None, f"Seconds for it all; {DEFAULT_BUDGET} unless --trials is given."
@@ -61,7 +62,8 @@ class _Flags:
     ensemble: int = flag(5, "The most candidates to train on all the data. 0 only searches.")
     families: str = flag(",".join(FAMILIES), "The kinds of net to try.")
     task: str = flag("", "classification or regression, if the labels leave a doubt.")
-    label_column: str = flag("", "In a table: the name of the labels' column, first or last.")
+    window: int | None = flag(None, "Cut a continuous recording into series of this many steps.")
+    group: str = flag("", "A column, such as the subject, whose series are held out together.")
     balanced: bool = flag(False, "Weigh each class alike, however few series it has.")
     storage: str = flag("", "A file or a database's URL for Optuna; DIR/study.log by default.")
     gpu: int | None = flag(None, "The number of a GPU to train on.")
@@ -85,7 +87,15 @@ def main(argv: list[str]) -> None:
 
 
 def _search(flags: _Flags) -> None:
-    train, test, encoder, file = _read(flags)
+    table = flags.table_options(flags.window, flags.group)
+    task = as_task(flags.task.lower()) if flags.task else None
+    inputs = Inputs(
+        flags.train, ReadOptions(table, flags.text_options(), task), flags.channels_first
+    )
+    train, file, encoder = inputs.train.examples, inputs.train.file, inputs.encoder
+    # These are read now, so that a mistake in them does not waste a search.
+    held = inputs.read(flags.validation) if flags.validation else None
+    test = inputs.read(flags.test).examples if flags.test else None
     folder, weights = make_folder(flags.output), None
     if flags.balanced and not encoder.labels:
         raise CupressoError("--balanced has no meaning in regression.")
@@ -108,10 +118,12 @@ def _search(flags: _Flags) -> None:
         model_types=[name.strip() for name in flags.families.split(",")],
         class_weight=weights,
         gpu=flags.gpu,
+        groups=file.groups,
+        validation_data=None if held is None else (held.examples.series, held.file.labels),
     )
     if tuned.model is None:
         return
-    tuned.model.columns = file.columns
+    tuned.model.source = train.series.source
     write_model(folder, tuned.model.saved, test or train, digest)
     write_results(folder / "results.json", tuned.results)
     (metric,) = metric_names(None, encoder.task)
@@ -132,9 +144,8 @@ def _search(flags: _Flags) -> None:
     if mean is not None:
         mean = error_of_mean(train.targets, test.targets) if test else mean
         lines.insert(1, _line("mean", metric, mean))
-    write_file(
-        folder / "report.html", search_report(tuned.results, lines[::-1], confusion).encode()
-    )
+    page = search_report(tuned.results, [*lines[::-1], *inputs.notes], confusion)
+    write_file(folder / "report.html", page.encode())
     log.info("The model and report.html are in %s", folder)
     if theirs > ours if higher_is_better(metric) else theirs < ours:
         log.warning("1-NN beats the model. Try a larger --budget, or more data.")
@@ -147,7 +158,7 @@ def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
     """Refuse to replace anything but the output of an earlier search of the same data."""
     folder = Path(flags.output)
     for name in (*MODEL_FILES, *TRAINING_FILES, "results.json", "report.html"):
-        refuse_overwriting(str(folder / name), [flags.train, flags.test, storage])
+        refuse_overwriting(str(folder / name), [flags.train, flags.validation, flags.test, storage])
     refuse_foreign_files(folder, MODEL_FILES + TRAINING_FILES)
     refuse_foreign_results(folder / "results.json")
     refuse_foreign_report(folder / "report.html")
@@ -161,41 +172,6 @@ def _refuse_to_lose_files(flags: _Flags, storage: str, digest: str) -> None:
             f"{folder} holds a model that is not from a search of {flags.train}. "
             "Move it away, or give another --output."
         )
-
-
-def _read(flags: _Flags) -> tuple[Examples, Examples | None, LabelEncoder, SeriesFile]:
-    """Read both files now, so that a mistake in the test file does not waste a search."""
-    first = read_series(flags.train, TableHints(flags.label_column))
-    files = [(flags.train, first)]
-    if flags.test:
-        hints = TableHints(flags.label_column, first.label_column, first.columns)
-        files.append((flags.test, read_series(flags.test, hints)))
-    for path, file in files:
-        if file.labels is None:
-            raise CupressoError(
-                f"{path}: there are no labels in it. In a table, give --label_column."
-            )
-    encoder = encoder_for(first.labels, flags.train, flags.task.lower() or first.task)
-    series = as_series(first.series, flags.train)
-    train, *test = (
-        Examples.of(
-            series if file is first else file.series,
-            file.labels,
-            encoder,
-            series.layout,
-            (path, path),
-        )
-        for path, file in files
-    )
-    layout = series.layout
-    task = f"{encoder.outputs} classes" if encoder.labels else "regression"
-    steps = f"up to {layout.steps}" if layout.is_masked else layout.steps
-    log.info(
-        "%d series of %s steps and %d channel(s); %s", len(series), steps, layout.channels, task
-    )
-    if layout.steps < layout.channels:
-        log.warning("%s has more channels than steps. Are its axes swapped?", flags.train)
-    return train, test[0] if test else None, encoder, first
 
 
 def _validation_confusion(tuned: Tuned, encoder: LabelEncoder) -> Confusion | None:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cupresso.errors import CupressoError
+from cupresso.formats.series.options import ReadOptions, TableOptions, Training
 from cupresso.formats.series.series import read_series
-from cupresso.formats.series.series_table import TableHints
 
 from support.peers import external_data
 
@@ -18,11 +18,11 @@ TS = "@classLabel true 1 2\n@data\n0.5,-1.25,3,7.5:1\n2.5,0.125,-4,1.5:2\n1.5,2,
 pytestmark = pytest.mark.usefixtures("folder")
 
 
-def read(text, name="series.csv", **hints):
+def read(text, name="series.csv", options=None, **table):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    file = read_series(name, TableHints(**hints))
+    file = read_series(name, options or ReadOptions(TableOptions(**table)))
     labels = None if file.labels is None else file.labels.tolist()
-    return [np.squeeze(each).tolist() for each in file.series], labels
+    return [np.squeeze(each).astype(float).round(6).tolist() for each in file.series], labels
 
 
 FORMS = {
@@ -88,13 +88,16 @@ def test_words_are_one_class_in_any_case_but_letters_are_not():
 
 def test_a_table_to_predict_may_have_labels_or_none():
     bare = "".join(line[2:] + "\n" for line in CLEAN.split())
-    assert read(bare, unlabelled_width=4) == read(bare, label_column="none") == (VALUES, None)
-    assert read(CLEAN, unlabelled_width=4)[0] == VALUES
+    options = ReadOptions(training=Training(4, 1), needs_labels=False)
+    assert read(bare, options=options) == read(bare, label_column="none") == (VALUES, None)
+    assert read(CLEAN, options=options)[0] == VALUES
 
 
 def test_columns_come_in_the_order_of_training():
     text = "id,b,a,label\n0,1,2,up\n0,3,4,up\n"
-    assert read(text, columns=["a", "b"])[0] == [[[2, 1], [4, 3]]]
+    assert read(text, options=ReadOptions(training=Training(2, 2, ["a", "b"])))[0] == [
+        [[2, 1], [4, 3]]
+    ]
 
 
 def test_a_class_called_y_is_no_header():
@@ -121,7 +124,7 @@ def test_the_label_column_can_be_named():
         (CLEAN + "Total,4.5,1,2,8.5\n", ":4: this looks like a row of totals"),
         ("id,v,label\n0,oops,a\n0,2,a\n", ':2: "oops" is not'),
         ("", "no rows of numbers"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not text in .* --encoding"),
         (b"PK\x03\x04 cut short", "cannot be read as an .npz"),
         (TS.replace("0.125", "?"), r":4: a value is missing \(NaN\)"),
         (TS.replace("1.5:2", "1.5"), ":4: "),
@@ -154,5 +157,5 @@ def test_the_archives_files_have_their_published_sizes():
                 int(channels),
             )
     ts, tsv = (read_series(folder / f"GunPoint/GunPoint_TRAIN.{x}") for x in ("ts", "tsv"))
-    np.testing.assert_allclose(np.squeeze(ts.series), tsv.series)
+    np.testing.assert_allclose(ts.series, tsv.series, 1e-6)
     np.testing.assert_array_equal(ts.labels, tsv.labels)
