@@ -59,7 +59,9 @@ def roles_of(table: Table, options: TableOptions, training: Training | None) -> 
     chosen = free.take_all(options.channels, "channels")
     # A column that a model was trained on keeps that role, whatever it is called.
     trained = {key_of(name) for name in training.columns} if training and not chosen else set()
-    reserved = free.take_if(lambda name: key_of(name) in trained)
+    reserved = free.take_if(lambda name: key_of(name) in trained) if trained else []
+    # No name of a role is a bare number, and a wide table has many of those.
+    reserved += free.take_if(str.isdecimal)
 
     if label is None and not is_placed:
         has_axes = "x" in map(key_of, table.header)

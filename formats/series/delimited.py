@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice, repeat
 from typing import IO
 
@@ -13,14 +14,15 @@ import pandas as pd
 
 from ...errors import CupressoError
 from .header import COMPARED_ROWS, MAX_TITLES, Row, find_header
-from .numbers import is_number
 from .table import SAMPLED_CELLS, Table
 
 MAX_CELLS, MAX_COLUMNS = 1 << 29, 200_000
 _QUOTED = re.compile(r'"[^"]*"')
-_HEAD_CHARACTERS = 1 << 19
-# Each chunk costs pandas some time for each column, so a wide table gets larger chunks.
-_CHUNK_CELLS, _MIN_CHUNK_ROWS = 200_000, 500
+_HEAD_CHARACTERS = 1 << 18
+_CHUNK_CHARACTERS, _MAX_QUOTED_LINES = 1 << 19, 100
+_WIDE = 64  # columns
+_BOM = "\N{BYTE ORDER MARK}"
+_MISSING = ("", "?", "nan", "NaN", "NAN")
 _TOTALS = ("total", "totals", "sum", "grand total")
 
 
@@ -43,31 +45,27 @@ class DelimitedTable(Table):
         self._columns = self._count_columns()
         sampled = islice(self._rows(head), SAMPLED_CELLS // self._columns + MAX_TITLES)
         rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in sampled]
-        self.header, start = find_header(rows, name, markers)
+        header, start = find_header(rows, name, markers)
+        self.header = header.cells if header else []
+        self._header_line = head[header.line - 1] if header else ""
         self._first_line = rows[start].line
         self.sample = [row.cells for row in rows[start:]]
         self.width = len(self.header) or self._columns
         self._columns = max(self._columns, self.width)
 
     def chunks(self, texts: Collection[int], mark: str) -> Iterator[pd.DataFrame]:
-        with self._open(self._first_line) as file:
-            reader = pd.read_csv(
-                file,
-                sep=r"\s+" if self.separator == " " else self.separator,
-                names=range(self._columns),
-                index_col=False,
-                dtype=dict.fromkeys(texts, object),
-                decimal=mark,
-                na_values=["", "?", "nan", "NaN", "NAN"],
-                keep_default_na=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,  # so that the index counts lines
-                low_memory=False,
-                chunksize=max(_CHUNK_CELLS // self._columns, _MIN_CHUNK_ROWS),
-            )
-            for chunk in reader:
-                chunk.index += self._first_line
-                chunk = self._data_rows(chunk)
+        number = self._first_line
+        with self._open(number) as file:
+            while lines := self._next_lines(file):
+                chunk = None
+                if self._columns >= _WIDE:
+                    chunk = self._parse_regular(lines, texts, mark)
+                if chunk is None:
+                    chunk = self._parse(lines, texts, mark)
+                chunk.index += number
+                number += len(lines)
+                if chunk[0].isna().any():
+                    chunk = chunk.dropna(how="all")
                 if len(chunk):
                     self._check(chunk)
                     yield chunk
@@ -87,7 +85,7 @@ class DelimitedTable(Table):
     def _open(self, first_line: int = 1) -> Iterator[IO[str]]:
         try:
             with io.TextIOWrapper(self._source(), self._encoding) as file:
-                if file.read(1) != "\N{BYTE ORDER MARK}":
+                if file.read(1) != _BOM:
                     file.seek(0)
                 for _ in range(first_line - 1):
                     file.readline()
@@ -135,25 +133,68 @@ class DelimitedTable(Table):
         except csv.Error as error:
             raise self.error(line, f"{error}. Is a quote left open?") from error
 
-    def _data_rows(self, chunk: pd.DataFrame) -> pd.DataFrame:
-        """Drop blank rows, comments, and the headers of files that were joined."""
-        first = chunk[0]
-        is_other = first.isna().to_numpy(copy=True)
-        if first.dtype.kind not in "fiub":
-            codes, cells = pd.factorize(first)
-            cells = [str(cell).strip().lstrip("\N{BYTE ORDER MARK}") for cell in cells.tolist()]
-            is_suspect = [x[:1] in ("", "#") or [x] == self.header[:1] for x in cells]
-            is_other |= np.isin(codes, np.flatnonzero(is_suspect))
-        suspects = chunk[is_other].dropna(how="all")
-        for line, row in zip(suspects.index, suspects.to_numpy(object), strict=True):
-            cells = ["" if pd.isna(cell) else str(cell).strip() for cell in row]
-            is_comment = cells[0].startswith("# ") or (cells[0], self.separator) == ("#", " ")
-            is_header = bool(self.header) and all(
-                is_number(name) or name == cell.lstrip("\N{BYTE ORDER MARK}")
-                for name, cell in zip(self.header, cells, strict=False)
+    def _next_lines(self, file: IO[str]) -> list[str]:
+        """Return a chunk's lines, with blanks for comments and for the headers of joined files."""
+        lines = file.readlines(_CHUNK_CHARACTERS * min(self._columns // _WIDE + 1, 8))
+        text = "".join(lines)
+        if text.count('"') % 2:  # A quoted cell goes on in the next line.
+            for line in islice(file, _MAX_QUOTED_LINES):
+                lines.append(line)
+                if line.count('"') % 2:
+                    break
+        header = self._header_line
+        if "# " not in text and not (header and header in text):
+            return lines
+        return ["\n" if x.startswith("# ") or x.lstrip(_BOM) == header else x for x in lines]
+
+    def _parse(self, lines: Sequence[str], texts: Collection[int], mark: str) -> pd.DataFrame:
+        return pd.read_csv(
+            io.BytesIO("".join(lines).encode()),
+            sep=r"\s+" if self.separator == " " else self.separator,
+            names=range(self._columns),
+            index_col=False,
+            dtype=dict.fromkeys(texts, object),
+            decimal=mark,
+            na_values=_MISSING,
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,  # so that the index counts lines
+            low_memory=False,
+        )
+
+    def _parse_regular(
+        self, lines: Sequence[str], texts: Collection[int], mark: str
+    ) -> pd.DataFrame | None:
+        """Parse full rows of plain numbers, or return None if there is anything else in them.
+
+        pandas takes some time for each column, so NumPy is many times faster in a wide table.
+        """
+        if mark != "." or not all(map(str.strip, lines)):
+            return None
+        cells: dict[int, list[str | None]] = {column: [] for column in texts}
+
+        def keep(column: int, cell: str) -> float:
+            cells[column].append(None if cell.strip() in _MISSING else cell)
+            return 0
+
+        try:
+            values = np.loadtxt(
+                lines,
+                delimiter=None if self.separator == " " else self.separator,
+                converters={column: partial(keep, column) for column in texts},
+                comments=None,
+                quotechar='"',
+                ndmin=2,
+                encoding=None,
             )
-            is_other[line - chunk.index[0]] = is_comment or is_header or not any(cells)
-        return chunk[~is_other] if is_other.any() else chunk
+        except ValueError:
+            return None
+        if values.shape != (len(lines), self._columns):
+            return None
+        chunk = pd.DataFrame(values, copy=False)
+        for column, own in cells.items():
+            chunk[column] = np.array(own, object)
+        return chunk
 
     def _check(self, chunk: pd.DataFrame) -> None:
         beyond = chunk.iloc[:, self.width :].notna().to_numpy()

@@ -22,8 +22,8 @@ class Row(NamedTuple):
     cells: list[str]  # with no empty ones at the end
 
 
-def find_header(rows: Sequence[Row], name: str, markers: Collection[str]) -> tuple[list[str], int]:
-    """Return the header, which is empty if there is none, and the place of the first data row."""
+def find_header(rows: Sequence[Row], name: str, markers: Collection[str]) -> tuple[Row | None, int]:
+    """Return the header, if there is one, and the place of the first data row."""
     start, named = 0, None
     for start, row in enumerate(rows[:MAX_TITLES]):
         following = [cells for _, cells in rows[start + 1 : start + COMPARED_ROWS]]
@@ -35,12 +35,13 @@ def find_header(rows: Sequence[Row], name: str, markers: Collection[str]) -> tup
             break
     else:
         raise CupressoError(f"{name}: there are no rows of numbers at its start.")
-    header = (named or rows[start - 1]).cells if start else []
-    if not named and (2 * len(header) <= len(rows[start].cells) or len(header) == 1):
-        return [], start  # There is at most a title.
-    if all(map(is_number, header)):
-        line = rows[start - 1].line
-        log.warning("%s:%d: this row counts from 0, and is read as a header.", name, line)
+    if not start:
+        return None, start
+    header = named or rows[start - 1]
+    if not named and (2 * len(header.cells) <= len(rows[start].cells) or len(header.cells) == 1):
+        return None, start  # There is only a title.
+    if all(map(is_number, header.cells)):
+        log.warning("%s:%d: this row counts from 0, and is read as a header.", name, header.line)
     return header, start
 
 
@@ -53,8 +54,9 @@ def _has_known_name(
         return False
     # "Date" and "Subject" also occur in titles, but then beside their values.
     is_all_names = len(cells) >= width and not any(map(_is_value, cells))
+    known = {*LABELS, *IDS, *markers}
     for place, cell in enumerate(cells):
-        is_known = key_of(cell) in (*LABELS, *IDS, *markers) or (
+        is_known = key_of(cell) in known or (
             is_all_names and (is_metadata(cell) or may_be_time(cell))
         )
         if is_known and all(row[place : place + 1] != [cell] or row == cells for row in following):
@@ -72,7 +74,7 @@ def _is_data(cells: list[str], following: Sequence[list[str]]) -> bool:
     numbers = [float(cell.replace(",", ".")) for cell in cells if is_number(cell)]
     gaps = np.diff(numbers)
     words = sum(map(is_word, cells))
-    if words > sorted(sum(map(is_word, row)) for row in following)[len(following) // 2]:
+    if words and words > sorted(sum(map(is_word, row)) for row in following)[len(following) // 2]:
         # A header may name its columns by time or wavelength. A row with a typo is not one.
         is_axis = bool((gaps > 0).all() or (gaps < 0).all())
         return not is_axis and words < len(numbers)

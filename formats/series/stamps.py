@@ -15,6 +15,7 @@ from .table import Text
 Seconds = NDArray[np.float64]
 
 _DAY = 86400
+_ISO_DATE = re.compile(r"\d{4}-\d\d-|\d{8}T")
 _DATE_AND_CLOCK = r"^(.*?)[\sT,_]*((?<!\d)\d{1,2}:\d\d.*)?$"
 _DAY_OR_MONTH_FIRST = r"(?<!\d)(\d{1,2})([-/.])(\d{1,2})\2(?:\d{4}|\d\d)$"
 _CLOCKS = ("%H:%M:%S.%f", "%H:%M:%S", "%H:%M", "%H:%M:%S:%f", "%M:%S.%f")
@@ -50,7 +51,7 @@ def readings_of(stamps: pd.Series, time_format: str, style: NumberFormat) -> lis
         return [stamps.to_numpy(np.float64, na_value=np.nan)]
     if stamps.dtype.kind == "m":
         return [stamps.dt.total_seconds().to_numpy(np.float64)]
-    if style.parse(str(stamps.iloc[0])) is None:
+    if stamps.dtype.kind == "M" or _ISO_DATE.match(str(stamps.iloc[0])):
         seconds = _parsed(stamps, "ISO8601")
         if not np.isnan(seconds).any():
             return [seconds]
