@@ -42,7 +42,7 @@ class DelimitedTable(Table):
             raise self._not_text()
         lines = [line for line in head if line.strip() and not line.startswith("# ")]
         self.separator = _separator(lines[: MAX_TITLES + COMPARED_ROWS][-COMPARED_ROWS:])
-        self._columns = self._count_columns()
+        self.height, self._columns = self._measure()
         sampled = islice(self._rows(head), SAMPLED_CELLS // self._columns + MAX_TITLES)
         rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in sampled]
         header, start = find_header(rows, name, markers)
@@ -102,8 +102,8 @@ class DelimitedTable(Table):
             "cp1252 or utf-16-le. Files of series are CSV, .tsv, .xlsx, .ts or .npz."
         )
 
-    def _count_columns(self) -> int:
-        """Return the most cells that a line may have. pandas pads every row to that many."""
+    def _measure(self) -> tuple[int, int]:
+        """Return the number of lines, and the most cells in one. pandas pads rows to that many."""
         with self._open() as file:
             if self.separator == " ":
                 counts = np.fromiter(map(len, map(str.split, file)), np.int32)
@@ -115,7 +115,7 @@ class DelimitedTable(Table):
                 f"{self.name}: it has {len(counts):,} lines of up to {columns:,} cells. A table "
                 f"may have {MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Give an .npz."
             )
-        return columns
+        return len(counts), columns
 
     def _rows(self, lines: Iterable[str]) -> Iterator[Row]:
         """Yield the rows that are neither blank nor comments."""

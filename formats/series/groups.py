@@ -39,6 +39,8 @@ def named_groups(
 
     Subjects that the user has not asked for are no groups if they are too few to hold any out.
     """
+    if roles.group is None and options.table.group and options.training is None:
+        raise CupressoError(f'{table.name}: the column "{options.table.group}" is empty.')
     if roles.group is None:
         return None, []
     groups, name = cells.texts[roles.group].at(rows).astype(str), table.names[roles.group]

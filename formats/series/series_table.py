@@ -33,7 +33,7 @@ def parse_table(table: Table, options: ReadOptions) -> SeriesFile:
     cells = read_cells(table, Wanted(roles.values, texts, roles.times, ends), style)
     label_style = _label_style(table, cells, roles, options)
     if has_steps:
-        roles = _without_row_numbers(table, cells, roles, options)
+        roles = _without_row_numbers(table, cells, _without_empty_ids(table, cells, roles), options)
         steps = StepTable(table, cells, roles, options, style)
         if settings.window:
             file = steps.windows(settings.window, label_style)
@@ -115,6 +115,17 @@ def _label_style(table: Table, cells: Cells, roles: Roles, options: ReadOptions)
         return NumberFormat()
     sample = chain(cells.texts[roles.label].values, table.sampled([*roles.values, *roles.times]))
     return number_format(sample, options.text.decimal, table.separator, table.name)
+
+
+def _without_empty_ids(table: Table, cells: Cells, roles: Roles) -> Roles:
+    """Drop a column of ids that is empty. One that is partly so is an error."""
+    ids = [column for column in roles.ids if any(cells.texts[column].values)]
+    for column in ids:
+        text = cells.texts[column]
+        if not all(text.values):
+            line = cells.lines[(text.values == "")[text.codes].argmax()]
+            raise table.error(line, f'"{table.names[column]}" is empty. Fill it in every row.')
+    return replace(roles, ids=ids, group=roles.group if roles.group in ids else None)
 
 
 def _without_row_numbers(table: Table, cells: Cells, roles: Roles, options: ReadOptions) -> Roles:

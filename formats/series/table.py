@@ -20,6 +20,7 @@ class Table(ABC):
     name: str
     header: list[str]  # empty if there is none
     width: int
+    height: int  # There are at most this many rows.
     sample: list[list[str]]  # the cells of the first rows
     separator = ""
     row_noun = "line"
@@ -55,7 +56,7 @@ class FrameTable(Table):
         if any(frame.index.names):
             frame = frame.reset_index(allow_duplicates=True)
         self.name, self.header = "The DataFrame", list(map(str, frame.columns))
-        self.width = len(self.header)
+        self.height, self.width = frame.shape
         if frame.empty:
             raise CupressoError("The DataFrame is empty.")
         self._frame = frame.set_axis(range(self.width), axis=1).reset_index(drop=True)
@@ -126,7 +127,8 @@ LAST = -1
 
 
 def read_cells(table: Table, wanted: Wanted, style: NumberFormat) -> Cells:
-    lines, values = [], []
+    lines, count = np.empty(table.height, np.int32), 0
+    values = np.empty((table.height, len(wanted.numbers)), np.float32)
     texts: dict[int, list[Text]] = {column: [] for column in wanted.texts}
     times: list[list[pd.Series]] = [[] for _ in wanted.times]
     for chunk in table.chunks({*wanted.texts, *wanted.ends}, style.mark):
@@ -136,14 +138,15 @@ def read_cells(table: Table, wanted: Wanted, style: NumberFormat) -> Cells:
             texts.setdefault(LAST, []).append(_take_last_cells(chunk, list(wanted.ends)))
         for column, parts in zip(wanted.times, times, strict=True):
             parts.append(chunk[column].copy())
-        lines.append(chunk.index.to_numpy(np.int32))
-        values.append(_numbers(table, chunk[list(wanted.numbers)], style))
-    if not lines:
+        rows = slice(count, count + len(chunk))
+        lines[rows], values[rows] = chunk.index, _numbers(table, chunk[list(wanted.numbers)], style)
+        count = rows.stop
+    if not count:
         raise CupressoError(f"{table.name}: there are no rows of numbers in it.")
     return Cells(
-        np.concatenate(lines),
-        np.concatenate(values),
-        {column: Text.joined(parts) for column, parts in texts.items()},
+        lines[:count],
+        values[:count],
+        {column: Text.joined(texts.pop(column)) for column in list(texts)},
         [pd.concat(parts, ignore_index=True) for parts in times],
     )
 

@@ -79,10 +79,9 @@ def _in_time(as_filed: Timeline, seconds: Seconds, options: ReadOptions) -> Time
         order = order[np.lexsort((ties, seconds[order], is_first.cumsum()))]
         steps = _steps(seconds, order, is_first)
     repeats = int(np.count_nonzero(steps == 0))
-    rising = steps[steps > 0]
-    if not rising.size:
+    if not (steps > 0).any():
         return Timeline(order, is_first, steps < 0, None, repeats)
-    period = float(np.quantile(rising, 0.5, method="lower", overwrite_input=True))
+    period = float(np.quantile(steps[steps > 0], 0.5, method="lower", overwrite_input=True))
     longest = (1 + _JITTER + (options.table.max_gap or 0)) * period
     return Timeline(order, is_first, (steps < 0) | (steps > longest), period, repeats)
 

@@ -1,10 +1,12 @@
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cupresso.errors import CupressoError
-from cupresso.formats.series.options import ReadOptions, TableOptions, Training
+from cupresso.formats.series import delimited
+from cupresso.formats.series.options import ReadOptions, TableOptions, TextOptions, Training
 from cupresso.formats.series.series import read_series
 
 from support.peers import external_data
@@ -49,6 +51,8 @@ FORMS = {
     "units under the header": "label,a,b,c,d\n,m,m,m,m\n" + CLEAN,
     "numbered steps out of order": "t10,t9,t8,t7,label\n"
     + "".join(",".join(x.split(",")[::-1]) + "\n" for x in CLEAN.split()),
+    "comments": "# A note, on 3 May\n" + CLEAN.replace("\n", "\n# 1,2\n", 1),
+    "joined files": "".join(f"\ufefflabel,a,b,c,d\n{x}\n" for x in CLEAN.split()),
     "label last": LABEL_LAST,
     "label last, named": "a,b,c,d,Target\n" + LABEL_LAST,
     "a step in each row": "id,time,value,label\n"
@@ -66,6 +70,74 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_files_as_people_save_them(form):
     assert read(FORMS[form]) == (VALUES, [1, 2, 1])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_parser_of_wide_tables_agrees_in_chunks_of_any_size(form, monkeypatch):
+    monkeypatch.setattr(delimited, "_WIDE", 2)
+    monkeypatch.setattr(delimited, "_CHUNK_CHARACTERS", 1)
+    assert read(FORMS[form]) == (VALUES, [1, 2, 1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_encodings_of_excel(encoding):
+    text = "id;temp °C;label\r\n1;1,5;café\r\n1;2,5;café\r\n"
+    assert read(text.encode(encoding)) == ([[1.5, 2.5]], ["café"])
+
+
+def test_another_encoding_can_be_named():
+    options = ReadOptions(text=TextOptions(encoding="cp1251"))
+    assert read("шип,1,2\n".encode("cp1251"), options=options)[1] == ["шип"]
+
+
+def test_a_mark_that_may_separate_thousands_needs_the_decimal_mark():
+    def values(text, decimal=""):
+        return read(text, options=ReadOptions(text=TextOptions(decimal=decimal)))[0]
+
+    for text in 'a,"1,971",850\n', "a\t1,971\t850\n", "a;1.971;850\n", 'a,"1,971",0.5\n':
+        with pytest.raises(CupressoError, match="--decimal=point"):
+            values(text)
+    assert values('a,"1,971",850\n', "point") == values("a;1.971;850\n", "comma") == [[1971, 850]]
+    assert values('a,"1,971",850\n', "comma") == [[1.971, 850]]
+    assert values("a;1,971;2,004\n") == [[1.971, 2.004]]
+    with pytest.raises(CupressoError, match='"1,5" is not a number'):
+        values('a,"1,5",850\n', "point")
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "expected"),
+    [
+        (["007", "7", "10"], None, ["007", "7", "10"]),
+        (["1.1", "1.10"], "classification", ["1.1", "1.10"]),
+        (["1.0000000e+00", "2.0", "2"], None, [1, 2, 2]),
+        (["1.10", "2.5"], None, [1.1, 2.5]),
+        (["007", "1.10"], "regression", [7, 1.1]),
+        (["NA", "EU"], None, ["NA", "EU"]),
+    ],
+)
+def test_classes_keep_their_spelling(cells, task, expected):
+    text = "label,t0,t1\n" + "".join(f"{cell},1,2\n" for cell in cells)
+    assert read(text, options=ReadOptions(task=task))[1] == expected
+
+
+def test_the_label_may_end_rows_of_any_length():
+    assert read("1,2,3,up\n4,5,down\n") == ([[1, 2, 3], [4, 5]], ["up", "down"])
+
+
+def test_only_tables_need_pandas(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    assert read(TS)[0] == VALUES
+    with pytest.raises(CupressoError, match=r'needs pandas.* extra "search"'):
+        read(CLEAN)
+
+
+def test_a_table_beyond_the_limits_is_refused():
+    with pytest.raises(CupressoError, match="200,000 columns"):
+        read("1," * 200_001)
+    with open("huge.csv", "wb") as file:
+        file.truncate((1 << 30) + 1)
+    with pytest.raises(CupressoError, match="limit of 1 GiB"):
+        read_series("huge.csv")
 
 
 def test_channels_and_unequal_lengths():
@@ -123,6 +195,8 @@ def test_the_label_column_can_be_named():
         ("id,v,label\n0,1,a\n0,2,b\n", ':3: the series "0" changes its label'),
         (CLEAN + "Total,4.5,1,2,8.5\n", ":4: this looks like a row of totals"),
         ("id,v,label\n0,oops,a\n0,2,a\n", ':2: "oops" is not'),
+        ("label,t0\n1.1,1\n1.10,2\n", '"1.1" and "1.10" are two classes or one amount'),
+        ('a,1,2\nb,"3,4\n', "quote left open"),
         ("", "no rows of numbers"),
         (CLEAN.encode("utf-16-le"), "not text in .* --encoding"),
         (b"PK\x03\x04 cut short", "cannot be read as an .npz"),
