@@ -41,7 +41,7 @@ def named_groups(
     """
     if roles.group is None and options.table.group and options.training is None:
         raise CupressoError(f'{table.name}: the column "{options.table.group}" is empty.')
-    if roles.group is None:
+    if roles.group is None or not options.needs_labels:
         return None, []
     groups, name = cells.texts[roles.group].at(rows).astype(str), table.names[roles.group]
     count = len(np.unique(groups))

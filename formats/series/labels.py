@@ -43,7 +43,8 @@ def labels_of(
 def could_be_classes(found: NDArray[Any]) -> bool:
     """Return whether these different, sorted numbers are whole, and few or counted from 0 or 1."""
     is_numbering = found[0] in (0, 1) and found[-1] - found[0] == len(found) - 1
-    return not (found % 1).any() and (len(found) <= _FEW_CLASSES or bool(is_numbering))
+    is_whole = np.array_equal(found, np.round(found))
+    return is_whole and (len(found) <= _FEW_CLASSES or bool(is_numbering))
 
 
 def _are_codes(numbers: Mapping[str, float], name: str, task: str | None) -> bool:

@@ -9,13 +9,16 @@ LABELS = ("label", "labels", "class", "class_label", "target", "category", "acti
 IDS = ("series_id", "sample_id", "case_id", "id", "series", "sample", "case", "instance")
 
 _NUMBERED = r"(_?(id|no|nr|num|number|index|name))?"
-_UNIT = r"(_(s|sec|secs|seconds|ms|millis|us|ns|min|minutes|h|hours|days|utc|local))?"
+_UNIT = (
+    r"(_in)?(_(s|secs?|seconds|ms|msec|millis|milliseconds|us|\u00b5s|ns|min|minutes|h|hours|days"
+    r"|hh|mm|ss|utc|local|unix|iso|idx|index|point))*"
+)
 _PART = re.compile(
     rf"(window|segment|sequence|recording|record|session|trial|run|repetition|file){_NUMBERED}"
 )
 _SUBJECT = re.compile(rf"(subject|subj|participant|user|person|patient|volunteer){_NUMBERED}")
 _TIME = re.compile(
-    rf"(time|time_?stamps?|date_?time)(_[a-z_]+)?|[a-z_]+_timestamp{_UNIT}|time_?step|step|date"
+    rf"time{_UNIT}|([a-z_]+_)?(time_?stamps?|date_?time)(_[a-z_]+)?|time_?step|step|date"
     rf"|(unix|epoch|elapsed|utc|local|arrival|creation|sample)_?time{_UNIT}"
     rf"|(seconds_)?elapsed{_UNIT}"
 )

@@ -98,6 +98,11 @@ def test_times_and_ids_are_no_channels_unless_chosen():
     np.testing.assert_allclose(chosen.reshape(80, 2), frame[["ay", "device_id"]], 1e-6)
 
 
+def test_a_duration_is_a_channel_and_not_the_time():
+    data = read("id,date,time in bed\n1,2024-03-02,6\n1,2024-03-01,8\n")
+    assert first_channels(data) == [[8, 6]]
+
+
 def test_ids_may_start_again_for_each_subject():
     data = read("subject,id,v,label\na,1,0,x\na,1,1,x\nb,1,2,x\nb,1,3,x\n")
     assert first_channels(data) == [[0, 1], [2, 3]]
