@@ -23,6 +23,7 @@ _TIME = re.compile(
     rf"|(seconds_)?elapsed{_UNIT}"
 )
 _SHORT_TIME = re.compile(rf"(t|ts|epoch|frame|seconds|secs?|ms|millis|milliseconds){_UNIT}")
+_IN_BRACKETS = re.compile(r"[(\[].*")
 _INDEX = re.compile(r"|index|idx|row|unnamed_\d+|.+_id")
 _SENSORS = ("ch", "chan", "channel", "sensor", "axis", "acc", "gyro", "emg", "eeg", "ecg", "lead")
 _MAX_LISTED = 12
@@ -52,7 +53,7 @@ def is_subject(name: str) -> bool:
 
 
 def is_time(name: str) -> bool:
-    return _TIME.fullmatch(words_of(name)) is not None
+    return _TIME.fullmatch(words_of(_IN_BRACKETS.sub("", name))) is not None
 
 
 def may_be_time(name: str) -> bool:

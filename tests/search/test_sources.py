@@ -20,6 +20,7 @@ def best_model(x, **keywords):
 
 @pytest.mark.filterwarnings("ignore:1-NN beats")
 def test_swapped_axes_draw_a_warning_and_a_model_remembers_their_order(caplog, tmp_path):
+    caplog.set_level("WARNING", "cupresso")
     best_model(AEON)
     assert "2 step(s) of 16 channels. If its axes are swapped, give channels_first" in caplog.text
     caplog.clear()

@@ -13,6 +13,11 @@ from cupresso.search import read_series
 pytestmark = pytest.mark.usefixtures("folder")
 
 
+@pytest.fixture(autouse=True)
+def only_warnings(caplog):
+    caplog.set_level("WARNING", "cupresso")
+
+
 def read(text, **keywords):
     Path("a.csv").write_text(text, "utf-8")
     return read_series("a.csv", **keywords)
