@@ -69,6 +69,8 @@ class MultiBoxLoss(Layer):
                 "share_location: true.",
                 _BLOCK,
             )
+        if self.spec.loss_param.HasField("ignore_label"):
+            self.warn("ignore_label has no effect, as in SSD.", "loss_param", "ignore_label")
         self._check_mining()
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:

@@ -38,6 +38,26 @@ def test_back_ends_agree(number, backend):
     check_backends_agree(*loss_case(LOSS_CASES[number]), [backend])
 
 
+@pytest.mark.parametrize(
+    ("settings", "divisor"),
+    [
+        ("normalization: FULL", 3 * PRIORS),
+        ("normalization: VALID", "matches"),
+        ("normalization: BATCH_SIZE", 3),
+        ("normalization: NONE ignore_label: 1", 1),
+        ("normalize: true", "matches"),
+        ("normalize: false", 3),
+    ],
+)
+def test_the_multibox_loss_is_divided_as_loss_param_says(settings, divisor, caplog):
+    summed = run_layers(*loss_case("| loss_param { normalization: NONE }"))
+    if divisor == "matches":  # Only the priors that match a box get a gradient for their offsets.
+        divisor = summed.gradients["offsets"].reshape(-1, 4).any(1).sum()
+    loss = run_layers(*loss_case(f"| loss_param {{ {settings} }}")).loss
+    assert loss == pytest.approx(summed.loss / divisor)
+    assert ("ignore_label has no effect" in caplog.text) == ("ignore_label" in settings)
+
+
 def test_a_batch_without_boxes_has_no_loss_and_no_gradient():
     text, inputs = loss_case("")
     result = run_layers(text, inputs | {"label": np.full((1, 1, 1, 8), -1)})
