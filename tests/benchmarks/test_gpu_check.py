@@ -153,7 +153,9 @@ def test_only_a_missing_peer_excuses_a_file_of_tests(missing, status, module, fo
     stage = gpu_check.Stage("it", "gpu_tests:run", ["layer", "test_relu.py"], 300)
     findings = gpu_check.run_stage(stage, folder)
     assert findings["status"] == status
-    assert "test_forks.py" in findings["summary"]
+    files = findings["left_out" if status == "passed" else "failures"]
+    assert "tests/layers/test_forks.py" in files
+    assert next(iter(files)) in findings["summary"]
 
 
 @pytest.mark.slow

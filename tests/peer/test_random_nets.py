@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from fnmatch import filter as matching
 
 import pytest
 
@@ -108,7 +107,7 @@ def test_every_block_of_the_schema_belongs_to_a_layer():
 
 @pytest.mark.parametrize("exemption", coverage.EXEMPTIONS, ids=lambda each: each.pattern)
 def test_an_exemption_is_for_cases_that_exist(exemption):
-    assert matching(coverage.every_case(), exemption.pattern)
+    assert any(map(exemption.covers, coverage.every_case()))
 
 
 @pytest.mark.slow
@@ -133,6 +132,6 @@ def test_what_caffe_cannot_judge_has_a_test_of_its_own(folder):
         built = {case for test in recorded if exemption.test in test for case in recorded[test]}
         if "Accuracy" in built:  # Ties are in the data, which no layer's settings show.
             built.add("Accuracy with ties")
-        exempted = matching(coverage.every_case(), exemption.pattern)
+        exempted = filter(exemption.covers, coverage.every_case())
         untested += [case for case in exempted if case not in built]
     assert not untested, "\n".join(untested)

@@ -192,6 +192,8 @@ def test_corpus_parses_wherever_caffe_does_and_fails_on_the_same_line():
         path, verdict = entry["path"], entry["caffe_parses"]
         if verdict == "yes" or "non ascii codepoint 239" in verdict:  # Caffe trips over a BOM.
             assert read(path).message.ByteSize() > 0
+        elif 'Unknown enumeration value of "CROP"' in verdict:  # We read that type, but not this.
+            assert "values: type: MULTI_STAGE_MEANFIELD (line 132)," in refusal(read, path)
         elif "has no field named" not in verdict:  # which may be one of a fork that we have
             line = int(refusal(read, path).removeprefix(f"{path}:").split(":")[0])
             # Caffe reports the token after the faulty one, which may be on a later line.

@@ -63,7 +63,7 @@ def test_every_deploy_net_has_caffes_shapes_before_any_kernel_or_activation_exis
 
 def test_a_deploy_net_builds_or_names_what_it_lacks():
     entries = [entry for entry in corpus_entries() if "deploy" in entry["kind"]]
-    failures = {}
+    failures, known = {}, {*layer_types(), *pb.V1LayerParameter.LayerType.keys()}
     for entry in entries:
         try:
             Net(
@@ -73,7 +73,7 @@ def test_a_deploy_net_builds_or_names_what_it_lacks():
             )
         except caffe.CupressoError as error:
             failures[entry["file"]] = message = str(error)
-            lacking = set(filter(None, entry["non_bvlc_types"].split(","))) - set(layer_types())
+            lacking = set(filter(None, entry["non_bvlc_types"].split(","))) - known
             assert all(kind in message for kind in lacking), message
             if entry["python_layers"] and not lacking:
                 assert "there is no module" in message

@@ -83,10 +83,13 @@ _V1_SETTINGS = {
     "CONVOLUTION": 'param: "w" blob_share_mode: PERMISSIVE blobs_lr: [1, 2] weight_decay: 3',
     "SOFTMAX_LOSS": "loss_weight: 0.3 loss_param { ignore_label: 2 } softmax_param { }",
 }
-EVERY_V1 = "".join(
-    f'layers {{ name: "{kind}" type: {kind} {_V1_SETTINGS.get(kind, "")} }}\n'
-    for kind, _ in pb.V1LayerParameter.LayerType.items()
-)
+_V1_LAYERS = {
+    number: f'layers {{ name: "{kind}" type: {kind} {_V1_SETTINGS.get(kind, "")} }}\n'
+    for kind, number in pb.V1LayerParameter.LayerType.items()
+}
+EVERY_V1 = "".join(_V1_LAYERS.values())
+# Forks' types have numbers from 10000 up, and Caffe cannot parse them.
+EVERY_V1_OF_CAFFE = "".join(text for number, text in _V1_LAYERS.items() if number < 10000)
 
 
 def old_weights(version):

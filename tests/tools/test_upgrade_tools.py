@@ -12,7 +12,7 @@ from cupresso.tools import (
 
 from support.commands import run_main
 from support.corpus import corpus_entries
-from support.old_nets import EVERY_V0, EVERY_V1, TODAY, V0, V1, old_weights
+from support.old_nets import EVERY_V0, EVERY_V1_OF_CAFFE, TODAY, V0, V1, old_weights
 from support.peers import external_data, run_real_caffe
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -71,7 +71,7 @@ def test_a_mistake_exits_1_and_writes_nothing(tool, content, arguments, words, c
 
 @pytest.mark.caffe
 def test_every_old_field_is_upgraded_to_the_bytes_that_caffe_writes():
-    for text in (V0, V1, EVERY_V0, EVERY_V1):
+    for text in (V0, V1, EVERY_V0, EVERY_V1_OF_CAFFE):
         assert_same_as_caffe(upgrade_net_proto_text, text.encode())
     for version in (0, 1):
         assert_same_as_caffe(upgrade_net_proto_binary, old_weights(version)[0])

@@ -127,16 +127,18 @@ def outcome(function, *arguments):
 def test_every_layer_gives_the_same_bits_with_symbolic_sizes(folder, caplog):
     caplog.set_level("ERROR", "cupresso")
     compared = 0
-    for seed in range(120):
+    for seed in range(150):
         net = random_net(seed, folder)
         bound, fresh = (Runner(prototxt(net, net.layers), net.phase, True) for _ in range(2))
         arrays = list(net.inputs.values())
         trials = [arrays]
-        for axis, size in enumerate(arrays[0].shape):
+        # A net that starts from a Parameter layer may have no input.
+        for axis, size in enumerate(arrays[0].shape if arrays else ()):
             if size and axis != 1:
                 trials += [resized(arrays, axis, size, size + more) for more in (2, 4)]
         for trial in [*trials, arrays]:
             expected = outcome(unbound, fresh, trial)
             np.testing.assert_equal(outcome(bound.results, trial), expected, f"seed {seed}")
             compared += not isinstance(expected, str)
+        assert not isinstance(expected, str), f"seed {seed} fails at its own sizes: {expected}"
     assert compared > 500

@@ -21,6 +21,7 @@ DATA_LAYERS = {
     *("Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData"),
     *("Python", "WindowData"),
     *("DenseImageData", "ImageLabelmapData", "ImageSegData"),
+    *("AnnotatedData", "TSNVideoData", "VideoData"),
 }
 # Caffe's backward pass reads what these overwrite when they follow, or are, in-place layers.
 _NEED_THEIR_TOP = {"Sigmoid", "TanH", "Exp", "Softmax", "ELU", "LRN", "MVN", "Power"}
@@ -53,18 +54,38 @@ class Exemption:
     reason: str
     test: str
 
+    def covers(self, case):
+        """A type covers its settings too, but no longer type: "BN" leaves "BNLL" to Caffe."""
+        return fnmatchcase(case, self.pattern) or fnmatchcase(case, f"{self.pattern} *")
+
 
 _NEW = "Caffe 1.0 does not have it"
 _RANDOM = "it draws random numbers, and not Caffe's"
+# The layers of forks that test_forks.py does not judge, and the tests that do.
+_TESTED_APART = {
+    "BoxAnnotatorOHEM": "test_the_hardest_regions_of_each_image_are_kept[cpu",
+    "CTCGreedyDecoder": "test_labels_give_the_accuracy_by_edit_distance_and_by_whole_sequences[cpu",
+    "ContinuationIndicator": "test_transpose_reverse_and_the_continuation_indicator",
+    "DetectionEvaluate": "test_rows_and_precisions_are_the_forks",
+    "Gather": "test_gather_passes_its_bottoms_on",
+    "LabelsequenceAccuracy": "test_labelsequence_accuracy_takes_the_batch_first",
+    "MultiBoxLoss": "test_the_multibox_loss_is_divided_as_loss_param_says",
+    "RefineDetectionOutput": "test_refinedet_is_ssd_on_the_priors",
+    "YoloDetectionOutput": "test_yolo_detections_agree_with_a_plain_loop",
+    "Yolov3DetectionOutput": "test_yolo_detections_agree_with_a_plain_loop",
+}
 EXEMPTIONS = [
-    Exemption("Clip*", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Clip"),
-    Exemption("Swish*", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
-    Exemption("Maxout*", _NEW, "test_maxout_takes_the_largest"),
-    Exemption("Mask*", _NEW, "test_padding_changes_no_result"),
-    Exemption("PSPNetBN*", _NEW, "test_pspnets_bn_follows_its_formula"),
-    Exemption("SegAccuracy*", _NEW, "test_seg_accuracy_follows_the_confusion_matrix"),
-    Exemption("Permute*", _NEW, "test_permute_transposes"),
-    *(Exemption(f"{kind}*", _NEW, "test_forks.py") for kind in FORK_LAYERS),
+    Exemption("Clip", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Clip"),
+    Exemption("Swish", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
+    Exemption("Maxout", _NEW, "test_maxout_takes_the_largest"),
+    Exemption("Mask", _NEW, "test_padding_changes_no_result"),
+    Exemption("PSPNetBN", _NEW, "test_pspnets_bn_follows_its_formula"),
+    Exemption("SegAccuracy", _NEW, "test_seg_accuracy_follows_the_confusion_matrix"),
+    Exemption("Permute", _NEW, "test_permute_transposes"),
+    *(
+        Exemption(kind, _NEW, test)
+        for kind, test in (dict.fromkeys(FORK_LAYERS, "test_forks.py") | _TESTED_APART).items()
+    ),
     Exemption("Pooling round_mode=FLOOR", _NEW, "test_pooling_follows_its_definition[cpu"),
     Exemption(
         "Pooling pool=STOCHASTIC",
@@ -120,7 +141,7 @@ def every_case():
 
 
 def required_cases():
-    return [c for c in every_case() if not any(fnmatchcase(c, e.pattern) for e in EXEMPTIONS)]
+    return [c for c in every_case() if not any(e.covers(c) for e in EXEMPTIONS)]
 
 
 def cases_in(net):
