@@ -25,6 +25,7 @@ from .leniency import skip_unknown_fields
 from .limits import MAX_BYTES, check_limits
 from .outline import COMMENT, STRING, outline
 from .place import SourceLocation
+from .pooling_lists import respell_pooling_lists
 from .translation import translate_fields, translate_layers, translated_types
 from .unknown_names import list_unknown
 from .upgrades import inline_nets, upgrade_net, upgrade_solver
@@ -163,6 +164,7 @@ def _parse_any_fork(
     """Reads forks' spellings, and sets aside the fields of layers that are not built in."""
     schema = cast(Descriptor, message.DESCRIPTOR)
     text = translate_fields(_normalised(text, name), name, schema, own)
+    text = respell_pooling_lists(text, own)
     with suppress(CupressoError):
         return _parse(text, name, message)
     known = None if known is None else {*known, *translated_types(), *own}

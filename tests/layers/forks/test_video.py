@@ -68,6 +68,8 @@ def test_each_spelling_of_a_3d_convolution_gives_its_formula(text):
     [
         ("Pooling3D", "pooling3d_param { kernel_size: 3 kernel_depth: 2 stride: 2 }"),
         ("NdPooling", f"pooling_param {{ {ND} }}"),
+        ("Pooling", "pooling_param { kernel_size: [2, 3, 3] stride: [1, 2, 2] pad: [0, 0, 0] }"),
+        ("Pooling", "pooling_param { stride: 1 stride: 2 kernel_size: [2, 3, 3] stride: 2 }"),
     ],
 )
 def test_each_spelling_of_3d_pooling_gives_its_formula(kind, settings, backend):
@@ -76,6 +78,12 @@ def test_each_spelling_of_3d_pooling_gives_its_formula(kind, settings, backend):
         window = X[:, :, t : t + 2, 2 * h : 2 * h + 3, 2 * w : 2 * w + 3]
         expected[:, :, t, h, w] = window.max(axis=(2, 3, 4))
     assert_close(run_layers(layer(kind, settings), {"x": X}, backend).tops["y"], expected)
+
+
+def test_two_sizes_for_pooling_stay_an_error_on_their_own_line():
+    lists = "pooling_param { kernel_size: [2,\n3,\n3]\nstride: 1 stride: 2 }"
+    with pytest.raises(CupressoError, match=r':4: .*"stride" is given twice'):
+        parse_net(layer("Pooling", lists))
 
 
 def test_deconvolution3d_has_its_own_stride_along_time():
