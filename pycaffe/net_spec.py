@@ -268,6 +268,7 @@ class Layers:
     Bias: LayerType
     BNLL: LayerType
     BoxAnnotatorOHEM: LayerType
+    BoxOutput: LayerType
     CenterLoss: LayerType
     ChannelNormalize: LayerType
     ChannelScale: LayerType
@@ -302,6 +303,7 @@ class Layers:
     InfogainLoss: LayerType
     InnerProduct: LayerType
     Input: LayerType
+    Insanity: LayerType
     Interp: LayerType
     LabelSpecificAdd: LayerType
     Log: LayerType

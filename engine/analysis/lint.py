@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _NEED_THEIR_TOP = {"ELU", "Exp", "LRN", "MVN", "Power", "Sigmoid", "Softmax", "Swish", "TanH"}
 _SAFE_IN_PLACE = {"BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Exp", "Flatten", "PReLU", "ReLU"}
 _SAFE_IN_PLACE |= {"ReLU6", "Scale", "Sigmoid", "Softmax", "TanH", "Threshold"}
-_SAFE_IN_PLACE |= {"BN", "PSPNetBN", "SeLuDropout"}
+_SAFE_IN_PLACE |= {"BN", "Insanity", "PSPNetBN", "SeLuDropout"}
 
 
 def warn_of_net(layers: Sequence[LayerSummary], iter_size: int = 1) -> None:

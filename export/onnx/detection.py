@@ -146,6 +146,45 @@ def _proposal(g: Graph, ctx: LayerContext) -> Sequence[str]:
     ]
 
 
+@converts("BoxOutput")
+def _box_output(g: Graph, ctx: LayerContext) -> Sequence[str]:
+    param = ctx.spec.box_output_param
+    rows = g.join(*(_box_candidates(g, ctx, n) for n in range(len(ctx.bottoms))), axis=1)
+    rows = g.add("Slice", rows, [-1], [-END], [1], [-1])
+    scores, indices = _best(g, g.add("Gather", rows, 4, axis=2), param.max_nms_num or -1, axis=1)
+    rows = g.add("GatherND", rows, g.add("Unsqueeze", indices, [2]), batch_dims=1)
+    limits = param.max_post_nms_num or END, param.iou_thr, _LOWEST
+    found = _suppress(g, g.cut(rows, 2, 0, 4), g.add("Unsqueeze", scores, [1]), 0, limits)
+    rows = g.add("GatherND", rows, g.add("Gather", found, [0, 2], axis=1))
+    rows = g.join(g.real(g.cut(found, 1, 0, 1)), rows, axis=1)
+    count, tops = g.add("Max", g.sizes(rows, 0, 1), [1]), []
+    for placeholder in ctx.layer.placeholders[: len(ctx.top_shapes)]:
+        padded = g.join(g.cut(rows, 1, 0, placeholder.size), placeholder)
+        tops.append(g.add("Unsqueeze", g.add("Slice", padded, [0], count, [0]), [2, 3]))
+    return tops
+
+
+def _box_candidates(g: Graph, ctx: LayerContext, index: int) -> str:
+    """Return (images, cells, 5): the corners and the score at each cell of one bottom."""
+    layer, param, x = ctx.layer, ctx.spec.box_output_param, ctx.bottoms[index]
+    field, rate = layer.fields[index], param.downsample_rate[index]
+    cells = g.reshape(g.add("Transpose", x, perm=[0, 2, 3, 1]), [0, -1, ctx.shapes[index][1]])
+    moves = g.add("Add", g.add("Mul", g.cut(cells, 2, -4), layer.deviations), layer.means)
+    moves = g.add("Max", g.add("Min", moves, layer.limits), -layer.limits)
+    places = g.affine(g.reshape(_cells(g, x), [-1, 2]), rate, rate / 2)
+    centres = g.add("Add", g.add("Mul", g.cut(moves, 2, 0, 2), field), places)
+    sizes = g.add("Mul", g.add("Exp", g.cut(moves, 2, 2)), field)
+    starts = g.add("Relu", g.add("Sub", centres, g.affine(sizes, 0.5, 0)))
+    image = g.affine(g.real(g.add("Gather", g.sizes(x), [3, 2])), rate, 0)
+    sizes = g.add("Min", sizes, g.add("Sub", image, starts))
+    best = g.add("ReduceMax", g.cut(cells, 2, 1, -4), axes=[2])
+    scores = g.add("Sub", best, g.cut(cells, 2, 0, 1))
+    is_small = g.add("Less", g.add("ReduceMin", sizes, axes=[2]), param.min_size)
+    is_dropped = g.add("Or", is_small, g.add("Less", scores, param.fg_thr))
+    scores = g.add("Where", is_dropped, -inf, scores)
+    return g.join(starts, g.add("Add", starts, sizes), scores, axis=2)
+
+
 def padded_regions(g: Graph, ctx: LayerContext) -> str:
     """Return the second bottom as (R, 5), widened by the `pad_ratio` of roi_pooling_param."""
     regions = g.reshape(ctx.bottoms[1], [-1, 5])

@@ -20,6 +20,7 @@ TOLERANCE = 1e-3  # relative L2, for nets hundreds of layers deep on an input of
 # A last bit can change what these choose, so each is tried on ONNX Runtime's own bottoms.
 _DISCONTINUOUS = (
     "ArgMax",
+    "BoxOutput",
     "CTCGreedyDecoder",
     "DetectionOutput",
     "Filter",

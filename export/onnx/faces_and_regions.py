@@ -11,6 +11,13 @@ def _mish(g: Graph, ctx: LayerContext) -> str:
     return g.add("Mul", ctx.x, g.add("Tanh", g.add("Softplus", ctx.x)))
 
 
+@converts("Insanity")
+def _insanity(g: Graph, ctx: LayerContext) -> str:
+    if ctx.layer.is_training:
+        raise Inconvertible("phase: TRAIN draws random numbers")
+    return g.add("LeakyRelu", ctx.x, alpha=ctx.layer.mean_slope)
+
+
 @converts("DarknetPooling")
 def _darknet_pooling(g: Graph, ctx: LayerContext) -> str:
     return g.add("MaxPool", ctx.x, kernel_shape=[2, 2], pads=[0, 0, 1, 1])

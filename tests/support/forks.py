@@ -188,7 +188,28 @@ _CONVERTED = [
     ),
 ]
 
+_FIELDS = "field_w: [20, 40] field_h: [28, 36] downsample_rate: [8, 16]"
+_MOVES = "bbox_reg_param { bbox_mean: [0.1, 0, -0.2, 0] bbox_std: [0.2, 0.3, 0.5, 0.4] }"
+BOX_OUTPUT_CASES = [
+    _beyond_opencv(
+        "BoxOutput",
+        f"box_output_param {{ {settings} {_FIELDS} }} {moves}",
+        # Rounding gives equal scores.
+        {"x": normal(2, 7, 6, 8).round(1), "coarser": normal(2, 7, 3, 4).round(1)},
+        "y z",
+        differentiable=False,
+    )
+    for settings, moves in [
+        ("fg_thr: 0", ""),
+        ("max_nms_num: 12 iou_thr: 0.3 field_whr: 1.5 field_xyr: 4 min_size: 22", _MOVES),
+        ("max_post_nms_num: 5 fg_thr: -5", _MOVES),
+        ("fg_thr: 50", ""),
+    ]
+]
+
 CASES = [
+    *BOX_OUTPUT_CASES,
+    _beyond_opencv("Insanity", "insanity_param { lb: 3 ub: 8 }", X),
     *_text_recognition(),
     *_CONVERTED,
     *_FACES_AND_REGIONS,

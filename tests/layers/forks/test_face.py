@@ -200,3 +200,21 @@ def test_centres_and_schedules_resume_exactly(folder):
     Path("run_iter_6.solverstate").unlink()
     caffe.get_solver("solver.prototxt").solve("run_iter_3.solverstate")
     assert_identical(weights_in("run_iter_6.caffemodel"), expected)
+
+
+@pytest.mark.parametrize(("low", "high"), [(3, 8), (-4, -2)])
+def test_insanity_divides_by_uniform_numbers_and_tests_with_their_mean_slope(low, high):
+    text, x = layer("Insanity", f"insanity_param {{ lb: {low} ub: {high} }}"), normal(200, 200)
+    trained = run_layers(text, {"x": x}).tops["y"]
+    np.testing.assert_array_equal(trained[x > 0], x[x > 0])
+    marks = np.linspace(0, 1, 11)
+    quantiles = np.quantile(x[x < 0] / trained[x < 0], marks)
+    np.testing.assert_allclose(quantiles, low + marks * (high - low), atol=0.06)
+    slope = np.mean(1 / (low + (np.arange(5000) + 0.5) / 5000 * (high - low)))
+    assert_close(run_layers(text, {"x": x}, phase="TEST").tops["y"], np.where(x > 0, x, x * slope))
+
+
+@pytest.mark.parametrize("bounds", ["lb: 10", "lb: 0", "lb: -1", "ub: inf", "lb: nan"])
+def test_insanity_refuses_bounds_that_give_no_slope(bounds):
+    with pytest.raises(CupressoError, match="Give lb below ub"):
+        run_layers(layer("Insanity", f"insanity_param {{ {bounds} }}"), {"x": normal(2, 3)})

@@ -64,6 +64,7 @@ _RANDOM = "it draws random numbers, and not Caffe's"
 # The layers of forks that test_forks.py does not judge, and the tests that do.
 _TESTED_APART = {
     "BoxAnnotatorOHEM": "test_the_hardest_regions_of_each_image_are_kept[cpu",
+    "BoxOutput": "test_box_output_agrees_with_a_plain_loop",
     "CTCGreedyDecoder": "test_labels_give_the_accuracy_by_edit_distance_and_by_whole_sequences[cpu",
     "ContinuationIndicator": "test_transpose_reverse_and_the_continuation_indicator",
     "DetectionEvaluate": "test_rows_and_precisions_are_the_forks",
