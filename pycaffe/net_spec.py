@@ -298,6 +298,7 @@ class Layers:
     HDF5Data: LayerType
     HDF5Output: LayerType
     HingeLoss: LayerType
+    HydraPooling: LayerType
     Im2col: LayerType
     ImageData: LayerType
     InfogainLoss: LayerType
@@ -336,6 +337,7 @@ class Layers:
     Reorg: LayerType
     Reshape: LayerType
     RNN: LayerType
+    RocketPooling: LayerType
     ROIAlign: LayerType
     ROIGridAlign: LayerType
     ROIPooling: LayerType

@@ -121,7 +121,9 @@ def join_sums(ops: Sequence[Op]) -> list[Op]:
         if not isinstance(op, Reduce) or op.reduction is not Reduction.SUM:
             continue
         whole = [x for x in op.reads if x.shape == op.shape and all(x.strides)]
-        keys = [(x, op.axes, op.target.strides) for x in whole]
+        # Otherwise they may share a tensor that is broadcast, as over several thresholds.
+        whole = whole or [x for x in op.reads if x.size > op.target.size and all(x.strides)][:1]
+        keys = [(x, op.shape, op.axes, op.target.strides) for x in whole]
         first = max((latest[key] for key in keys if key in latest), default=index)
         between = range(first, index)
         is_free = not uses.written([*op.reads, op.target], between)

@@ -11,6 +11,7 @@ from . import (  # noqa: F401 (they register)
     opencv,
     recurrence,
     segmentation,
+    series,
     shaping,
     text_recognition,
     windows,

@@ -118,6 +118,8 @@ def test_recording_changes_no_layer_of_any_type(folder, checked_types):
         layer("SegAccuracy", "seg_accuracy_param { reset: false }", "x mask"),
         layer("Maxout", "maxout_param { pieces: 2 }"),
         layer("Mask", "", "x mask"),
+        layer("RocketPooling", "", "x mask"),
+        layer("HydraPooling", "hydra_pooling_param { group_size: 2 }", "x mask"),
         layer("HDF5Output", 'hdf5_output_param { file_name: "out.h5" }', "x mask", ""),
     ]:
         build_net(input_layers({"x": (2, 4, 3), "mask": (2, 3)}) + text)

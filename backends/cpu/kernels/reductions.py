@@ -98,7 +98,7 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
     formula = Formula.of([part.value for part in parts], op.shape)
     spread = [0 if axis in op.axes else stride for axis, stride in enumerate(op.target.strides)]
     tensors = named_operands(formula, [part.target.view(op.shape, spread) for part in parts])
-    axes = axes_of(tensors, _leading_operand(op).order)
+    axes = axes_of(tensors, _loop_order(op))
     kept = [axis for axis in axes if axis[_TARGET]] or [ONCE]
     reduced = [axis for axis in axes if not axis[_TARGET]] or [ONCE]
 
@@ -139,10 +139,18 @@ def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:
     return [launch_blocks(kernel, formula, tensors, tiling), *later]
 
 
-def _leading_operand(op: Reduce) -> Tensor:
-    """Return the operand with the most memory to read, whose order the loops should follow."""
+def _loop_order(op: Reduce) -> list[int]:
+    """Return the axes in the memory order of the operand that has the most to read.
+
+    A kept axis over which that operand is broadcast loops around the two fastest, so that each
+    block is read again while it is in the cache.
+    """
     stored = [tensor for tensor in op.formula.operands if tensor.buffer is not POSITIONS]
-    return max(stored, key=lambda tensor: tensor.reach, default=Tensor.dense(op.shape))
+    leading = max(stored, key=lambda tensor: tensor.reach, default=Tensor.dense(op.shape))
+    order = list(leading.order)
+    repeated = [a for a in order if leading.strides[a] == 0 and a not in op.axes]
+    others = [axis for axis in order if axis not in repeated]
+    return order if len(others) < 3 else [*others[:-2], *repeated, *others[-2:]]
 
 
 def _next_round(op: Reduce, count: int) -> tuple[Tensor, list[Launch]]:

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("folder")
 X = {"x": normal(2, 4, 7, 6)}
 SEQUENCE = {"x": normal(5, 2, 3), "cont": (uniform(5, 2) > 0.3).astype(np.float32)}
 MASKED = {"x": normal(2, 3, 5), "mask": np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]], np.float32)}
+STATISTICS = "statistic: [MEAN_RUN, PROPORTION, MEAN_EXCESS, MEAN_POSITION]"
 MORE = [
     Case("Clip", "clip_param { min: -0.5 max: 1 }", X),
     Case("Swish", "swish_param { beta: 2 }", X),
@@ -37,6 +38,10 @@ MORE = [
     Case("PSPNetBN", "bn_param { eps: 0.01 }", X),
     Case("PSPNetBN", "phase: TRAIN bn_param { momentum: 0.5 }", X),
     Case("Mask", "", MASKED),
+    Case("RocketPooling", "", {"x": normal(2, 3, 5)}),
+    Case("RocketPooling", f"rocket_pooling_param {{ num_thresholds: 2 {STATISTICS} }}", MASKED),
+    Case("HydraPooling", "", {"x": normal(2, 16, 5)}),
+    Case("HydraPooling", "hydra_pooling_param { group_size: 3 margin: 0.5 }", MASKED),
     Case("BatchNorm", "batch_norm_param { eps: 0.01 }", MASKED),
     Case("Pooling", "pooling_param { pool: AVE global_pooling: true }", MASKED),
     Case("Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 }", X),

@@ -80,6 +80,8 @@ EXEMPTIONS = [
     Exemption("Swish", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
     Exemption("Maxout", _NEW, "test_maxout_takes_the_largest"),
     Exemption("Mask", _NEW, "test_padding_changes_no_result"),
+    Exemption("RocketPooling", _NEW, "test_rocket_pooling_gives_each_statistic"),
+    Exemption("HydraPooling", _NEW, "test_hydra_pooling_counts_the_largest"),
     Exemption("PSPNetBN", _NEW, "test_pspnets_bn_follows_its_formula"),
     Exemption("SegAccuracy", _NEW, "test_seg_accuracy_follows_the_confusion_matrix"),
     Exemption("Permute", _NEW, "test_permute_transposes"),
