@@ -16,7 +16,7 @@ from .data.series import Floats, Source
 from .models import FAMILIES
 from .task import Task
 from .tuner.space import ModelTypes
-from .tuning import tune
+from .tuning import DEFAULT_ENSEMBLE, tune
 
 import_optional("sklearn", "sklearn", "An estimator")
 
@@ -33,7 +33,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     budget: float | None = None
     trials: int | None = None
     sampler: str = "tpe"
-    ensemble: int = 5
+    ensemble: int = DEFAULT_ENSEMBLE
     model_types: ModelTypes = tuple(FAMILIES)
     ranges: Mapping[str, Any] | None = None
     channels_first: bool | None = None

@@ -209,11 +209,14 @@ class Model:
 
     def start(self, train: Examples, shuffle: bool = True) -> Training:
         """Start a training. Each call uses a new seed for its batches and dropout."""
-        if train.targets.ndim == 1 and train.targets.min() < 0:
-            raise CupressoError(f"Training takes only the model's classes: {self.labels}.")
+        self.check_classes(train)
         seed, self.seed, self._predictor = self.seed, new_seed(self.seed), None
         gc.collect()  # The last candidate's solver has cycles, and would otherwise linger.
         return Training(self.design, self.recipe, train, seed, self.gpu, self._weights, shuffle)
+
+    def check_classes(self, train: Examples) -> None:
+        if train.targets.ndim == 1 and train.targets.min() < 0:
+            raise CupressoError(f"Training takes only the model's classes: {self.labels}.")
 
     def finish(self, training: Training) -> None:
         self._weights = training.weights()

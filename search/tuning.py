@@ -1,42 +1,41 @@
-"""A search under a time budget, and the training of its best candidates on all the data."""
+"""A search under a time budget, from its trials to an ensemble of the best candidates."""
 
 import hashlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from math import inf
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from ..engine.log import progress_bar
 from ..errors import CupressoError, Diverged
 from ..files import StrPath
-from .candidate.metrics import error_of_mean, metric_names, scores
+from .candidate.metrics import error_of_mean, metric_names
 from .data.arguments import check_count, new_seed
 from .data.dataset import Examples
-from .data.series import Floats, as_series
-from .data.targets import LabelEncoder, encoder_for
-from .model import History, Model
-from .models import FAMILIES
-from .tuner import ensemble as ensembles
-from .tuner import neighbours
-from .tuner.annealing import ROUNDS, anneal
-from .tuner.results import Result, plain, result_of
+from .data.series import as_series, as_series_like
+from .data.targets import encoder_for
+from .model import Model
+from .models import FAMILIES, Rocket
+from .tuner import finals, neighbours
+from .tuner.ensemble import Member, merged, weigh
+from .tuner.problem import Problem
+from .tuner.results import Result, plain
 from .tuner.space import ModelTypes, SearchSpace
 from .tuner.study import Study
+from .tuner.trials import Trials, is_rocket, with_batch_that_fits
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BUDGET = 150
-# Fractions of the budget. The rest is for saving and scoring.
-_SEARCHING, _FINISHING = 0.35, 0.6
-_MIN_TRIALS = 8  # No trial takes more than this fraction (1 / 8) of the search's time.
-# (epochs, minimum steps) of a training, if time allows.
-_TRIAL_LENGTH, _FINAL_LENGTH = (20, 300), (100, 1500)
-_VALIDATION, _MAX_VALIDATED = 0.25, 1000
+DEFAULT_BUDGET, DEFAULT_ENSEMBLE = 150, 8
+# Fractions of the budget. What is not used is for saving and scoring.
+_USED, _ROCKETS = 0.92, 0.6
+_LONG_ROCKETS = 0.3, 10  # With nets to train, they get this fraction, or this many seconds.
+# Fractions of the time that the Rocket candidates leave. The final training gets the rest.
+_TRIALS, _ONE_FOLD, _SEVERAL_FOLDS = 0.22, 0.38, 0.5
+_MIN_NET_SECONDS = 8  # In less time, no net would earn a place beside the Rocket candidates.
+_NETS_BESIDE_ROCKETS = 2
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def tune(
     sampler: str = "tpe",
     storage: StrPath | None = None,
     seed: int = 0,
-    ensemble: int = 5,
+    ensemble: int = DEFAULT_ENSEMBLE,
     task: str | None = None,
     model_types: ModelTypes = tuple(FAMILIES),
     class_weight: Mapping[Any, float] | None = None,
@@ -70,176 +69,109 @@ def tune(
     **ranges: Any,
 ) -> Tuned:
     """Search for `budget` seconds or for a number of `trials`, then train the best on all of X."""
+    start = time.monotonic()
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
         raise CupressoError(f"The budget is {budget}, but must be a number of seconds above 0.")
     seconds = budget or (DEFAULT_BUDGET if trials is None else inf)
     most_trials = inf if trials is None else check_count(trials, "The number of trials")
     check_count(ensemble, "The ensemble's size", least=0)
-    series, encoder = as_series(X, "X"), encoder_for(y, "y", task)
+    series, encoder = as_series(X, "X", channels_first), encoder_for(y, "y", task)
     examples = Examples.of(series, y, encoder, series.layout, ("X", "y")).grouped(groups)
     validation = None
     if validation_data is not None:
         names = "The validation data", "The validation y"
-        validation = Examples.of(*validation_data, encoder, series.layout, names)
+        held = as_series_like(validation_data[0], names[0], series.source)
+        validation = Examples.of(held, validation_data[1], encoder, series.layout, names)
     shapes = (len(series), series.layout.steps, series.layout.channels), encoder.outputs
     space = SearchSpace(
         model_types, shapes, metric_names(None, encoder.task), ranges, is_quick=True
     )
-    tuner = _Tuner(examples, encoder, space, seed, encoder.class_weights(class_weight), gpu)
-    if validation:
-        tuner.train, tuner.validation = examples, validation
+    weights = encoder.class_weights(class_weight)
+    problem = Problem(examples, validation, encoder, space, seed, weights, gpu)
     identity = {
         "data": digest_of(examples),
         "labels": encoder.labels,
         "seed": seed,
         "ranges": ranges,
+        # Rocket's candidates are not sampled, so a search may gain them when it is resumed.
+        "model types": [name for name in space.families if name != Rocket.model_name],
+        "class weights": weights,
+        "groups": None if examples.groups is None else _digest(examples.groups.astype("<i8")),
+        "validation data": validation and digest_of(validation),
     }
-    identity |= {"model types": [*space.families], "class weights": tuner.class_weights}
+    baseline = neighbours.baseline(problem.train, problem.validation, encoder, problem.metrics)
     study = Study(storage, sampler, seed, plain(identity))
+    search = Trials(problem, study, most_trials)
+    left = _search(search, seconds, time.monotonic() - start)
 
-    tuner.search(study, _SEARCHING * seconds, most_trials)
-    results = study.results()
-    margin = 1 / len(tuner.validation) / encoder.outputs if encoder.labels else 0
-    chosen = ensembles.choose(results, max(ensemble, 1), margin)
-    if not chosen:
+    results = [x for x in study.results() if x["modeltype"] in space.families]
+    complete = [x for x in results if x["status"] == "complete"]
+    if not complete:
         raise Diverged("Every candidate has diverged. Lower the range of the learning rate.")
-    model = tuner.finish(chosen, _FINISHING * seconds) if ensemble else None
-    best = {name: chosen[0]["metrics"][f"val_{name}"][-1] for name in tuner.metrics}
-    members = [tuner.trained.count(result["number"]) for result in results]
-    marked = [x | {"chosen": n > 0, "members": n} for x, n in zip(results, members, strict=True)]
-    mean = None if encoder.labels else error_of_mean(tuner.train.targets, tuner.validation.targets)
-    return Tuned(model, marked, best, tuner.baseline(), mean)
-
-
-class _Tuner:
-    def __init__(
-        self,
-        examples: Examples,
-        encoder: LabelEncoder,
-        space: SearchSpace,
-        seed: int,
-        class_weights: Sequence[float],
-        gpu: int | None,
-    ) -> None:
-        self.examples, self.encoder, self.space, self.seed = examples, encoder, space, seed
-        self.class_weights, self.gpu = tuple(class_weights), gpu
-        self.metrics = metric_names(None, encoder.task)
-        self.trained: list[int] = []
-        held = min(max(round(_VALIDATION * len(examples)), 1), _MAX_VALIDATED)
-        # The training sample must have room for every class.
-        kept = max(len(examples) - held, len(encoder.labels), 2)
-        if kept >= len(examples):
-            raise CupressoError(f"{len(examples)} series are too few to keep any for validation.")
-        self.train, self.validation = examples.split(kept, np.random.default_rng(new_seed(seed)))
-        self.batch = 16 if len(examples) < 400 else 32 if len(examples) < 4000 else 64
-
-    def search(self, study: Study, seconds: float, most_trials: float) -> None:
-        start = time.monotonic() - study.seconds()  # A resumed search gets only the remaining time.
-        if done := len(study.results()):
-            log.info("Resuming after %d candidates", done)
-        is_timed = most_trials == inf
-        with progress_bar(
-            int(seconds if is_timed else most_trials), unit="s" if is_timed else ""
-        ) as bar:
-            shown = 0
-            while len(results := study.results()) < most_trials:
-                spent, time_limit = (
-                    time.monotonic() - start,
-                    seconds / min(_MIN_TRIALS, most_trials),
-                )
-                bar.update((reached := int(spent) if is_timed else len(results)) - shown)
-                shown = reached
-                if spent > seconds - time_limit / 2 and results:
-                    break
-                self._try(study, time_limit)
-
-    def finish(self, chosen: Sequence[Result], seconds: float) -> Model:
-        deadline, members = time.monotonic() + seconds, list[Model]()
-        steps = self._steps(len(self.examples), *_FINAL_LENGTH)
-        # A few members that are trained well beat many that are not.
-        costs = np.cumsum([steps / 2 * each["seconds"] / each["steps"] for each in chosen])
-        chosen = chosen[: max(1, int(costs.searchsorted(seconds)))]
-        with progress_bar(len(chosen) * ROUNDS, unit="") as bar:
-            for place, result in enumerate(chosen):
-                name, number = result["modeltype"], result["number"]
-                log.info("Training candidate %d (%s) on all the data", number, name)
-                paces = [each["seconds"] / each["steps"] for each in chosen[place:]]
-                time_limit = (deadline - time.monotonic()) * paces[0] / sum(paces)
-                drawn = {key: result[key] for key in result["hyperparameters"]}
-                model = self._model(name, drawn, new_seed(self.seed, place, 3), self.examples)
-                try:
-                    # `map` drops each yielded solver, which a loop variable would keep alive.
-                    for _ in map(bool, anneal(model, self.examples, steps, time_limit)):
-                        bar.update(1)
-                except Diverged:
-                    log.warning("Candidate %d has diverged, and is left out.", number)
-                else:
-                    members.append(model)
-                    self.trained.append(number)
-        if not members:
-            raise Diverged(
-                "The best candidates have diverged. Lower the range of the learning rate."
-            )
-        return ensembles.merged(members)
-
-    def baseline(self) -> dict[str, float]:
-        outputs = neighbours.predict(self.train, self.validation.series, self.encoder)
-        found = scores(outputs, self.validation.targets, self.metrics)
-        return {name: found[name] for name in self.metrics}
-
-    def _try(self, study: Study, seconds: float) -> None:
-        started, start = time.time(), time.monotonic()
-        trial, name = study.ask(self.space)
-        drawn = self.space.hyperparameters(name, new_seed(self.seed, trial.number, 1), trial)
-        model = self._model(name, drawn, new_seed(self.seed, trial.number, 2), self.train)
-        history, facts = History(), dict[str, Any](status="complete", score=None, steps=0)
-        steps = self._steps(len(self.train), *_TRIAL_LENGTH)
-        try:
-            for training, own in anneal(model, self.train, steps, seconds):
-                outputs = training.predict(self.validation.series)
-                found = scores(outputs, self.validation.targets, self.metrics)
-                history.add(training.steps / training.epoch_steps, own, found)
-                facts |= {"score": self._score(outputs), "steps": training.steps}
-                facts |= self._confusion(outputs)
-                trial.report(facts["score"], len(history.epoch))
-                if len(history.epoch) < ROUNDS - 1 and trial.should_prune():
-                    facts["status"] = "pruned"
-                    break
-        except Diverged:
-            facts |= {"status": "diverged", "score": None}
-        facts |= {"number": trial.number, "hyperparameters": [*drawn], "epochs": history.epoch}
-        facts |= {"started": started, "seconds": time.monotonic() - start}
-        study.tell(trial, result_of(name, drawn, history) | plain(facts))
-        outcome = history.latest() if facts["status"] == "complete" else facts["status"]
-        log.info("Candidate %d (%s), %.1f s: %s", trial.number, name, facts["seconds"], outcome)
-
-    def _model(self, name: str, drawn: dict[str, Any], seed: int, train: Examples) -> Model:
-        model = self.space.candidate(name, drawn, self.encoder.task, seed).model
-        model.build(self.examples.series.layout, self.encoder, train)
-        model.recipe = replace(
-            model.recipe, batch_size=self.batch, class_weights=self.class_weights
+    winner = min(complete, key=lambda x: x["score"])
+    left = min(left, start + _USED * seconds - time.monotonic())
+    model, facts = None, dict[int, dict[str, float]]()
+    if ensemble:
+        members, facts = _ensemble(
+            problem, search, results if ensemble > 1 else [winner], ensemble, left
         )
-        model.metrics, model.gpu = self.metrics, self.gpu
-        return model
+        model = merged([x.model for x in members], [x.weight for x in members])
+    marked = [x | facts.get(x["number"], {}) for x in results]
+    marked = [x | {"chosen": x.get("weight", 0) > 0} for x in marked]
+    best = {name: winner["metrics"][f"val_{name}"][-1] for name in problem.metrics}
+    targets = problem.train.targets, problem.validation.targets
+    return Tuned(model, marked, best, baseline, None if encoder.labels else error_of_mean(*targets))
 
-    def _steps(self, count: int, epochs: int, least: int) -> int:
-        return max(epochs * count // self.batch, least)
 
-    def _score(self, outputs: Floats) -> float:
-        """Return the MSE, or the Brier score: accuracy often ties, and outliers swamp the loss."""
-        targets = self.validation.targets
-        if not self.encoder.labels:
-            return scores(outputs, targets, [])["loss"]
-        errors = np.square(outputs - np.equal.outer(targets, np.arange(self.encoder.outputs)))
-        weights = np.take(self.class_weights, targets.astype(int)) if self.class_weights else 1
-        return float(np.mean(errors.mean(1) * weights) / np.mean(weights))
+def _search(search: Trials, seconds: float, spent: float) -> float:
+    """Run the trials, and return the seconds that are meant for the later stages."""
+    fraction, least = _LONG_ROCKETS
+    allowed = min(_ROCKETS * seconds, max(fraction * seconds, least) if search.has_nets else inf)
+    search.try_rockets(min(allowed, max(_USED * seconds - spent, 0)))
+    left = _USED * seconds - search.rocket_seconds() - spent
+    if search.has_nets and (left >= _MIN_NET_SECONDS or not search.rocket_seconds()):
+        search.try_nets(_TRIALS * left)
+    return (1 - _TRIALS) * left
 
-    def _confusion(self, outputs: Floats) -> dict[str, Any]:
-        """Count each pair of true and predicted class that occurs."""
-        if not self.encoder.labels:
-            return {}
-        pairs = np.stack([self.validation.targets.astype(int), outputs.argmax(1)], 1)
-        return {"confusion": np.column_stack(np.unique(pairs, axis=0, return_counts=True))}
+
+def _ensemble(
+    problem: Problem, search: Trials, results: list[Result], most: int, seconds: float
+) -> tuple[list[Member], dict[int, dict[str, float]]]:
+    """Return the trained members, and by candidate the cross-validated score and the weight."""
+    deadline = time.monotonic() + seconds
+    solved = {x["transform"]: x for x in results if is_rocket(x) and x["status"] == "complete"}
+    rockets = [search.rocket_member(result) for result in solved.values()]
+    chosen = finals.finalists(results, finals.FINALISTS)
+    if len(chosen) == 1 and not rockets:
+        model = problem.model_of(chosen[0], new_seed(problem.seed, 0, 3))
+        nets = [Member(chosen[0]["number"], with_batch_that_fits(model), [])]
+    else:
+        share = _ONE_FOLD if finals.fold_count(problem) == 1 else _SEVERAL_FOLDS
+        limit = share / (1 - _TRIALS) * (deadline - time.monotonic())
+        survivors = _NETS_BESIDE_ROCKETS if rockets else most
+        nets = finals.cross_validate(problem, chosen, survivors, limit)
+    pool, facts = [*nets, *rockets], dict[int, dict[str, float]]()
+    if folds := min((len(member.outputs) for member in pool), default=0):
+        errors = [problem.errors(member.outputs[:folds]) for member in pool]
+        for member, weight in zip(
+            pool, weigh(errors, most, not problem.encoder.labels), strict=True
+        ):
+            member.weight = float(weight)
+            facts[member.number] = {"cv_score": problem.score(member.outputs[:folds])}
+    nets, rockets = ([x for x in members if x.weight] for members in (nets, rockets))
+    members = [*finals.train_on_all(problem, nets, deadline - time.monotonic()), *rockets]
+    if not members:
+        raise Diverged("The best candidates have diverged. Lower the range of the learning rate.")
+    total = sum(member.weight for member in members)
+    for member in members:
+        facts.setdefault(member.number, {})["weight"] = member.weight / total
+    shares = (f"{x.number} ({x.weight / total:.0%})" for x in members)
+    log.info("The model is made of these candidates: %s", ", ".join(shares))
+    return members, facts
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def digest_of(examples: Examples) -> str:

@@ -2,7 +2,7 @@
 
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
 const FACTS = ["metrics", "modeltype", "status", "number", "epochs", "seconds", "started", "steps",
-  "score", "confusion", "chosen", "members", "hyperparameters"];
+  "score", "confusion", "chosen", "weight", "cv_score", "limit", "hyperparameters"];
 const MAX_FILE_BYTES = 64 << 20;
 // The confusion matrix: the most classes that fit beside a chart, and that get a count in each cell.
 const [FEW_CLASSES, MAX_COUNTED_CLASSES] = [10, 100];
@@ -45,11 +45,13 @@ function fillSelect(id, options) {
   byId(id).replaceChildren(...options.map(([value, text]) => element("option", text, { value })));
 }
 
-function load({ results, headlines = [], confusion = null }) {
+function load({ results, headlines = [], notes = [], confusion = null }) {
   models = results.map(modelOf);
   families = unique(models.map((model) => model.family)).sort();
   sorting = null;
   byId("headlines").replaceChildren(...headlines.map((line) => element("span", line)));
+  byId("notes").replaceChildren(...notes.map((line) => element("li", line)));
+  byId("data-read").hidden = !notes.length;
   byId("outcome").replaceChildren(...outcome().map((line) => element("p", line)));
   byId("families").replaceChildren(...families.map((family) => {
     const label = element("label", ` ${family}`);
@@ -70,7 +72,7 @@ function load({ results, headlines = [], confusion = null }) {
 }
 
 function nameOf(model) {
-  return `candidate ${model.number} (${model.family})`;
+  return `candidate ${model.number} (${model.result.transform ?? model.family})`;
 }
 
 // Return sentences on the winner and the ensemble. mcfly's results have neither scores nor members.
@@ -80,13 +82,16 @@ function outcome() {
   if (!ranked.length) return [];
   const [winner] = ranked;
   const predicted = winner.result.confusion ? "probabilities" : "values";
-  const members = ranked.filter((model) => model.result.chosen).map((model) =>
-    nameOf(model) + (model.result.members > 1 ? ` trained ${model.result.members} times` : ""));
+  const weightOf = ({ result }) => (isNumber(result.weight) ? result.weight : 0);
+  const members = models.filter((model) => model.result.chosen).sort((a, b) => weightOf(b) - weightOf(a))
+    .map((model) => nameOf(model) + (weightOf(model) ? ` at ${Math.round(100 * weightOf(model))}%` : ""));
+  const isWeighed = models.some(({ result }) => isNumber(result.cv_score));
   return [
     `Winner: ${nameOf(winner)}, with a score of ${shown(winner.result.score)}.`,
     ...(members.length ? [`Ensemble (the final model): ${members.join(", ")}.`] : []),
     `The score is the mean squared error of the predicted ${predicted} on the validation set. `
-      + "The lowest score of a complete training wins.",
+      + "The lowest score of a complete training wins."
+      + (isWeighed ? " The finalists' errors in cross-validation (cv_score) set their weights." : ""),
   ];
 }
 
@@ -214,7 +219,8 @@ function drawTable(chosen, metric) {
   const columns = new Map([
     ["model", (model) => model.number],
     ["family", (model) => model.family],
-    ...(hasScores ? [["score", (model) => model.result.score]] : []),
+    ...["score", "cv_score", "weight"].filter((name) => models.some((model) => isNumber(model.result[name])))
+      .map((name) => [name, (model) => model.result[name]]),
     [`val_${metric}`, (model) => lastOf(model, `val_${metric}`)],
     [metric, (model) => lastOf(model, metric)],
     ["val_loss", (model) => lastOf(model, "val_loss")],

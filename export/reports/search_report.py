@@ -31,10 +31,12 @@ def search_report(
     results: Sequence[Mapping[str, Any]],
     headlines: Sequence[str] = (),
     confusion: Confusion | None = None,
+    notes: Sequence[str] = (),
 ) -> str:
     data = {
         "results": results,
         "headlines": headlines,
+        "notes": notes,
         "confusion": confusion and asdict(confusion),
     }
     parts = {

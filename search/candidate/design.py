@@ -13,6 +13,7 @@ from ...protos.prototxt import parse_net
 from ..data.dataset import Examples
 from ..data.series import Layout
 from ..data.targets import LabelEncoder
+from .amplitude import faint_amplitudes
 from .net_builder import NetBuilder
 
 Architecture = Callable[[NetBuilder, str], str]
@@ -48,6 +49,7 @@ class Design:
         """Build the layers, standardising inputs and targets by the moments of `train`."""
         net, (mean, std) = NetBuilder(layout, encoder.outputs, encoder.task), train.series.moments()
         x = net.fixed("Scale", net.fixed("Bias", "data", [-mean]), [1 / std], name="scaled")
+        net.faint = faint_amplitudes(train.series)
         scores = architecture(net, net.masked(x))
         if encoder.labels:
             if scores != "scores":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ...formats.models.blobs import StoredBlob, to_proto
 from ...protos import caffe_pb2 as pb
@@ -26,6 +26,7 @@ class NetBuilder:
         self.steps, self.channels = layout.steps, layout.channels
         self.outputs, self.task = outputs, task
         self.masks = ["mask"] if layout.is_masked else []  # as further bottoms
+        self.faint: NDArray[np.float64] | None = None  # see amplitude.py
         self.layers: list[pb.LayerParameter] = []
         self._counts = Counter[str]()
 

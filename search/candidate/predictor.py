@@ -1,6 +1,7 @@
 """Runs series through a design's nets on the engine."""
 
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,16 @@ class Predictor:
             copy_layers([net], list(weights), "the model's weights")
         return Predictor(Executor(net), has_constant_weights=True)
 
+    @staticmethod
+    def batch_for(steps: int, count: int) -> int:
+        """Return the batch size that divides `count` series most evenly among the passes."""
+        passes = -(-count // max(1, min(_MAX_SERIES, _MAX_STEPS // steps)))
+        return -(-count // passes)
+
     def __call__(self, series: Series) -> Floats:
         """Predict in batches of one size, padding the last with repeats, so one plan serves."""
-        most = max(1, min(_MAX_SERIES, _MAX_STEPS // series.layout.steps))
-        passes = -(-len(series) // most)
-        outputs = []
-        for rows in np.resize(np.arange(len(series)), (passes, -(-len(series) // passes))):
+        batch, outputs = self.batch_for(series.values.shape[1], len(series)), []
+        for rows in np.resize(np.arange(len(series)), (-(-len(series) // batch), batch)):
             feed(self._executor, series[rows])
             self._executor.run(self._request)
             outputs.append(output_of(self._executor, len(rows)))
@@ -60,6 +65,12 @@ def build_net(design: Design, gpu: int | None = None) -> Net:
         net = Net(source, pb.NetState(phase=pb.TEST), Session(backend_for(gpu)))
     check_output(net, design)
     return net
+
+
+def activation_bytes(design: Design) -> int:
+    """Return the size of all the tops for one series, which bounds what a forward pass keeps."""
+    nodes = [node for node in build_net(design).nodes if node.layer.spec.type != "Split"]
+    return 4 * sum(prod(top.shape) for node in nodes for top in node.tops)
 
 
 def check_output(net: Net, design: Design) -> None:

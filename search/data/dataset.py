@@ -10,6 +10,16 @@ from ...errors import CupressoError
 from .series import Floats, Layout, Rows, Series, as_series
 from .targets import LabelEncoder
 
+_FOLDS, _MAX_HELD_OUT = 4, 1000
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Rows to train on and rows to score. The rest of a large held-out group is in neither."""
+
+    training: Rows
+    held_out: Rows
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -71,27 +81,39 @@ class Examples:
     def split(self, count: int, generator: np.random.Generator) -> tuple["Examples", "Examples"]:
         """Return a stratified sample of `count`, and the rest. No class repeats until all occur."""
         order = _stratified_order(self.targets, generator)
-        if self.groups is not None:
-            folds = self.folds(max(2, round(len(self) / max(len(self) - count, 1))), generator)
-            return self[np.flatnonzero(folds != 0)], self[np.flatnonzero(folds == 0)]
         return self[np.sort(order[:count])], self[np.sort(order[count:])]
 
-    def folds(self, count: int, generator: np.random.Generator) -> Rows:
-        """Return the fold of each series, for stratified cross-validation over whole groups."""
+    def folds(self, generator: np.random.Generator) -> list[Fold]:
+        """Return up to four folds for cross-validation. Each is stratified, or has whole groups."""
+        size = min(max(round(len(self) / _FOLDS), 1), _MAX_HELD_OUT)
+        if self.groups is None:
+            # The first fold's training part must have room for every class.
+            classes = len(np.unique(self.targets)) if self.targets.ndim == 1 else 0
+            size = len(self) - max(len(self) - size, classes, 2)
+            if size < 1:
+                raise CupressoError(f"{len(self)} series are too few to keep any for validation.")
+            order = _stratified_order(self.targets, generator)[::-1]
+            parts = np.split(order, range(size, len(order), size))[:_FOLDS]
+        else:
+            parts = [generator.permutation(x) for x in self._group_folds(generator) if len(x)]
+        everything = np.arange(len(self))
+        return [Fold(np.setdiff1d(everything, x), np.sort(x[:_MAX_HELD_OUT])) for x in parts]
+
+    def _group_folds(self, generator: np.random.Generator) -> list[Rows]:
+        """Deal each group, largest first, to the fold that has the least of its classes so far."""
         strata = np.unique(_strata(self.targets), return_inverse=True)[1]
-        groups = np.arange(len(self)) if self.groups is None else self.groups
-        groups = np.unique(groups, return_inverse=True)[1]
-        held = np.zeros((count, strata.max() + 1))
-        folds, shares = np.empty(len(self), np.intp), 1 / np.bincount(strata)
+        groups = np.unique(np.asarray(self.groups), return_inverse=True)[1]
         members = np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
         shuffled = [members[n] for n in generator.permutation(len(members))]
-        # Each group, largest first, goes to the fold that has the least of its classes so far.
+        folds, shares = np.empty(len(self), np.intp), 1 / np.bincount(strata)
+        held = np.zeros((_FOLDS, len(shares)))
         for rows in sorted(shuffled, key=len, reverse=True):
             own = np.bincount(strata[rows], shares[strata[rows]], len(shares))
-            fold = np.lexsort((held.sum(1), held @ own))[0]
+            folds[rows] = fold = np.lexsort((held.sum(1), held @ own))[0]
             held[fold] += own
-            folds[rows] = fold
-        return folds
+        # A fold that takes all of a class leaves none to learn it from, so it comes last.
+        order = (held > 1 - 1e-9).sum(1).argsort(kind="stable")
+        return [np.flatnonzero(folds == fold) for fold in order]
 
 
 def _strata(targets: Floats) -> NDArray[Any]:

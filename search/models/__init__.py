@@ -6,9 +6,10 @@ from .family import Family
 from .inception_time import InceptionTime
 from .lite import LITE
 from .resnet import ResNet
+from .rocket import Rocket
 
 FAMILIES: dict[str, type[Family]] = {
-    family.model_name: family for family in (CNN, DeepConvLSTM, ResNet, InceptionTime, LITE)
+    family.model_name: family for family in (CNN, DeepConvLSTM, ResNet, InceptionTime, LITE, Rocket)
 }
 
-__all__ = ["CNN", "FAMILIES", "LITE", "DeepConvLSTM", "Family", "InceptionTime", "ResNet"]
+__all__ = ["CNN", "FAMILIES", "LITE", "DeepConvLSTM", "Family", "InceptionTime", "ResNet", "Rocket"]

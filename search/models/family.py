@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from ...errors import CupressoError
+from ..candidate.amplitude import with_even_amplitudes
 from ..candidate.net_builder import NetBuilder
 from ..data.arguments import check_count, check_keywords, new_seed
 from ..model import Model
@@ -151,6 +152,8 @@ class Family:
         raise NotImplementedError
 
     def _layers(self, stride: int, shape: Hyperparameters, net: NetBuilder, x: str) -> str:
+        if self.is_quick:
+            x = with_even_amplitudes(net, x)
         return self.add_layers(net, net.shorten(x, stride, self.stem_filters), **shape)
 
     def _exponents(self, name: str) -> list[float]:

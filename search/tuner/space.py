@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -47,6 +48,11 @@ class SearchSpace:
             if isinstance(family, Family):
                 family.is_quick = is_quick
                 family.sample(RandomSampler(0))  # Report a bad range before training starts.
+
+    def without(self, name: str) -> "SearchSpace":
+        rest = copy(self)
+        rest.families = {key: each for key, each in self.families.items() if key != name}
+        return rest
 
     def family_for(self, number: int, seed: int) -> str:
         """Return the family of candidate `number`. Each round has every family, in a new order."""

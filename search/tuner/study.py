@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from optuna import Trial
 
 SAMPLERS = ("tpe", "random")
-_NAME = "cupresso"
+_NAME, _FIXED = "cupresso", "fixed"
 _VERSION = 1
 # Every family is tried this many times before TPE chooses among them.
 _ROUND_ROBIN_ROUNDS = 2
@@ -71,8 +71,10 @@ class Study:
         """Return a new trial and its family. They depend on the seed and the earlier trials."""
         samplers, trial = self._optuna.samplers, self._study.ask()
         seed, names = new_seed(self._seed, trial.number, 1), list(space.families)
-        if self._is_random or trial.number < _ROUND_ROBIN_ROUNDS * len(names):
-            family = {"family": space.family_for(trial.number, self._seed)}
+        earlier = self._study.get_trials(deepcopy=False)[: trial.number]
+        turn = sum(_FIXED not in each.user_attrs for each in earlier)
+        if self._is_random or turn < _ROUND_ROBIN_ROUNDS * len(names):
+            family = {"family": space.family_for(turn, self._seed)}
             with warnings.catch_warnings(action="ignore"):  # It calls itself experimental.
                 sampler = samplers.PartialFixedSampler(family, samplers.RandomSampler(seed))
         else:
@@ -80,10 +82,20 @@ class Study:
         self._study.sampler = sampler
         return trial, trial.suggest_categorical("family", names)
 
+    def ask_fixed(self) -> "Trial":
+        """Return a new trial whose settings are not sampled."""
+        trial: Trial = self._study.ask()
+        trial.set_user_attr(_FIXED, True)
+        return trial
+
     def tell(self, trial: "Trial", result: Result) -> None:
         states = self._optuna.trial.TrialState
         trial.set_user_attr("result", result)
-        if result["status"] == "pruned":
+        if (
+            _FIXED in trial.user_attrs
+        ):  # Only in this state do the sampler and the pruner ignore it.
+            self._study.tell(trial, state=states.FAIL)
+        elif result["status"] == "pruned":
             self._study.tell(trial, state=states.PRUNED)
         else:  # TPE learns from a divergence only if that counts as a bad score.
             self._study.tell(trial, float("inf") if result["score"] is None else result["score"])

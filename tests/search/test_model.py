@@ -36,8 +36,8 @@ def fitted(x=X, y=Y, epochs=15, **settings):
 
 
 @pytest.mark.parametrize("is_ragged", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_learns(family, is_ragged):
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "Rocket"])
+def test_every_family_of_nets_learns(family, is_ragged):
     stride = {"min_stride": 2} if is_ragged else {}
     ((model, _, name),) = search.generate_models(X.shape, 3, 1, family, seed=0, **TINY, **stride)
     history = model.fit(*waves(is_ragged=is_ragged), batch_size=10, epochs=25, verbose=False)

@@ -9,7 +9,7 @@ from cupresso import search
 from cupresso.errors import CupressoError
 from cupresso.search import tuning
 from cupresso.search.candidate.training import Training
-from cupresso.search.tuner import annealing, ensemble
+from cupresso.search.tuner import annealing, ensemble, finals, neighbours, trials
 
 from support.series import NAMES, TINY, shorten_tuning, waves
 
@@ -64,14 +64,14 @@ def test_an_interrupted_trial_costs_no_other(monkeypatch):
 
 
 def work(barrier):
-    real = tuning._Tuner._try
+    real = trials.Trials._try_net
 
-    def in_step(*arguments):
+    def in_step(*arguments, **keywords):
         barrier.wait(60)
-        real(*arguments)
+        real(*arguments, **keywords)
         barrier.wait(60)
 
-    tuning._Tuner._try = in_step
+    trials.Trials._try_net = in_step
     search.tune(X, Y, **QUICK | {"trials": 4, "ensemble": 0, "storage": "study.log"})
 
 
@@ -98,7 +98,7 @@ def test_one_candidate_is_in_memory_at_a_time(monkeypatch):
 
     monkeypatch.setattr(Training, "__init__", counted)
     search.tune(X, Y, trials=3, **QUICK)
-    assert counts == counts[:1] * 5
+    assert len(counts) > 4 and len(set(counts)) == 1
 
 
 def test_a_divergence_is_recorded_and_the_search_goes_on(monkeypatch):
@@ -130,13 +130,13 @@ def test_a_budget_ends_the_search_and_the_decay_in_time(monkeypatch):
         monotonic = time = staticmethod(lambda: clock[0])
 
     monkeypatch.setattr(Training, "step", step)
-    for module in (tuning, annealing):
+    for module in (tuning, trials, finals, annealing):
         monkeypatch.setattr(module, "time", Time)
-    shorten_tuning(monkeypatch, 1000, 1000)
-    tuned = search.tune(X, Y, budget=30, **QUICK)
-    assert 27 < clock[0] < 30
+    shorten_tuning(monkeypatch, 1000, 1000, held_out=15)
+    tuned = search.tune(X, Y, budget=150, **QUICK)
+    assert 135 < clock[0] < 150
     assert len(tuned.results) >= 8
-    assert rates[-1] < 0.001 and max(rates[-150:]) > 0.5
+    assert rates[-1] < 0.001 and max(rates[-450:]) > 0.5
 
 
 @pytest.mark.parametrize(
@@ -161,13 +161,94 @@ def test_without_optuna_the_error_names_the_extra(monkeypatch):
         search.tune(X, Y)
 
 
-@pytest.mark.parametrize(
-    ("candidates", "expected"),
-    [("a1.0 a1.1 a1.2 b1.3 c9.0", [0, 1, 3, 2]), ("a9.0 b1.0 b1.2", [1, 2, 1, 2])],
-)
-def test_an_ensemble_takes_close_candidates_and_prefers_other_families(candidates, expected):
+def test_the_finalists_are_the_best_of_each_family_even_if_it_was_pruned():
+    words = ["a1.0", "a1.1", "a1.2", "b1.3", "b0.5pruned", "c9.0pruned"]
     results = [
-        {"number": n, "modeltype": word[0], "score": float(word[1:]), "status": "complete"}
-        for n, word in enumerate(candidates.split())
+        {"number": n, "modeltype": x[0], "score": float(x[1:4]), "status": x[4:] or "complete"}
+        for n, x in enumerate(words)
     ]
-    assert [x["number"] for x in ensemble.choose(results, 4, 0)] == expected
+    results.append({"number": 6, "modeltype": "d", "score": None, "status": "diverged"})
+    assert [x["number"] for x in finals.finalists(results, 5)] == [0, 3, 5, 4, 1]
+
+
+def noise(*deviations, count):
+    return [np.random.default_rng(n).normal(0, x, (count, 1)) for n, x in enumerate(deviations)]
+
+
+def test_many_series_weigh_independent_errors_by_their_inverse_variances():
+    weights = ensemble.weigh(noise(1, 2, 30, count=100_000), 8, is_regression=True)
+    assert weights == pytest.approx([0.8, 0.2, 0], abs=0.01)
+    assert ensemble.weigh(noise(1, 2, 1.5, count=1000), 1, True).tolist() == [1, 0, 0]
+
+
+def test_a_few_series_do_not_choose_among_candidates_that_all_get_them_right():
+    weights = ensemble.weigh(noise(0.001, 0.05, 0.1, 1, count=20), 8, is_regression=False)
+    assert weights == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0], abs=0.04)
+
+
+def test_the_model_is_the_weighted_mean_of_its_members_and_a_resume_fits_them_again(monkeypatch):
+    shorten_tuning(monkeypatch, held_out=15)  # which takes two folds
+    settings = QUICK | {"model_types": ["Rocket", "CNN"], "ensemble": 8, "trials": 4}
+    x = X + np.random.default_rng(0).normal(0, (150, 0.0015), X.shape)
+    tuned = search.tune(x, Y, storage="study.log", **settings)
+    assert [x["modeltype"] for x in tuned.results] == ["Rocket", "Rocket", "CNN", "CNN"]
+    weights = [x["weight"] for x in tuned.results if x["chosen"]]
+    (mean,) = (layer for layer in tuned.model.design.layers if layer.name == "mean")
+    assert sorted(mean.eltwise_param.coeff) == pytest.approx(sorted(weights))
+    assert sum(weights) == pytest.approx(1)
+    resumed = search.tune(x, Y, storage="study.log", **settings)
+    np.testing.assert_array_equal(resumed.model.predict(X), tuned.model.predict(X))
+
+
+def test_a_study_with_no_rocket_gains_it_when_it_is_resumed():
+    settings = QUICK | {"storage": "study.log", "ensemble": 0}
+    search.tune(X, Y, **settings | {"model_types": "CNN", "trials": 1})
+    tuned = search.tune(X, Y, **settings | {"model_types": ["CNN", "Rocket"], "trials": 2})
+    assert [x["modeltype"] for x in tuned.results] == ["CNN", "Rocket"]
+
+
+def subjects():
+    """Noise, in which each subject has a pattern of their own and a label that it does not tell."""
+    generator, who = np.random.default_rng(0), np.repeat(np.arange(200), 4)
+    x = generator.normal(size=(200, 16, 1))[who] + generator.normal(0, 0.05, (800, 16, 1))
+    return x, who % 2, who
+
+
+def test_whole_groups_are_held_out():
+    x, y, who = subjects()
+    settings = {"model_types": "Rocket", "trials": 1, "ensemble": 0}
+    assert search.tune(x, y, **settings).best["accuracy"] > 0.9
+    assert search.tune(x, y, groups=who, **settings).best["accuracy"] < 0.65
+
+
+def test_given_validation_data_score_the_candidates_and_train_none():
+    x, y, _ = subjects()
+    held = x[160:], y[160:]
+    tuned = search.tune(x[:160], y[:160], model_types="Rocket", trials=1, validation_data=held)
+    assert tuned.best["accuracy"] == tuned.model.evaluate(*held)[1] < 0.75
+
+
+def test_a_net_that_is_too_slow_for_its_share_is_skipped(monkeypatch):
+    real, clock = Training.step, [0.0]
+
+    def step(training):
+        clock[0] += 5
+        return real(training)
+
+    class Time:
+        monotonic = time = staticmethod(lambda: clock[0] + next(ticks))
+
+    ticks = iter(np.arange(10**5) * 1e-4)
+    monkeypatch.setattr(Training, "step", step)
+    for module in (tuning, trials, finals, annealing):
+        monkeypatch.setattr(module, "time", Time)
+    tuned = search.tune(X, Y, budget=100, **QUICK | {"model_types": ["Rocket", "CNN"]})
+    assert {x["status"] for x in tuned.results if x["modeltype"] == "CNN"} == {"too slow"}
+    assert clock[0] < 40 and tuned.model.evaluate(X, Y)[1] == 1
+
+
+def test_the_baseline_of_a_large_set_is_scored_on_a_sample(monkeypatch, messages):
+    monkeypatch.setattr(neighbours, "_MAX_WORK", 100 * 75 * X[0].size)
+    tuned = search.tune(*waves(count=300), model_types="Rocket", trials=1, ensemble=0)
+    assert tuned.baseline == {"accuracy": 1}
+    assert "1-NN is scored on a sample: 75 series against 100." in messages()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cupresso.search import tuning
+from cupresso.search.tuner import finals, trials
 
 NAMES = np.array(["slow", "middling", "fast"])
 TINY = {
@@ -38,9 +38,10 @@ def waves(count=30, steps=16, seed=0, is_ragged=False):
     return x, y
 
 
-def shorten_tuning(monkeypatch, trial=30, final=60):
-    monkeypatch.setattr(tuning, "_TRIAL_LENGTH", (1, trial))
-    monkeypatch.setattr(tuning, "_FINAL_LENGTH", (1, final))
+def shorten_tuning(monkeypatch, trial=30, final=60, held_out=1):
+    monkeypatch.setattr(trials, "TRIAL_LENGTH", (1, trial))
+    monkeypatch.setattr(finals, "FINAL_LENGTH", (1, final))
+    monkeypatch.setattr(finals, "ENOUGH_HELD_OUT", held_out)
 
 
 def ts_text(x, labels, kind="@classLabel true"):

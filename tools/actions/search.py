@@ -30,7 +30,7 @@ from ...search.tuner.results import (
     write_report,
     write_results,
 )
-from ...search.tuning import DEFAULT_BUDGET, Tuned, digest_of, tune
+from ...search.tuning import DEFAULT_BUDGET, DEFAULT_ENSEMBLE, Tuned, digest_of, tune
 from ..flags import flag, parse_flags, refuse_overwriting
 from ..series_flags import SeriesFlags
 from .search_inputs import Inputs
@@ -59,8 +59,8 @@ class _Flags(SeriesFlags):
     trials: int | None = flag(None, "How many candidates. With no --budget, a run repeats exactly.")
     seed: int = flag(0, "Seeds the split, the candidates and their training; 0 by default.")
     sampler: str = flag("tpe", "tpe, which also prunes, or random.")
-    ensemble: int = flag(5, "The most candidates to train on all the data. 0 only searches.")
-    families: str = flag(",".join(FAMILIES), "The kinds of net to try.")
+    ensemble: int = flag(DEFAULT_ENSEMBLE, "The most members of the final model. 0 only searches.")
+    families: str = flag(",".join(FAMILIES), "The kinds of model to try.")
     task: str = flag("", "classification or regression, if the labels leave a doubt.")
     window: int | None = flag(None, "Cut a continuous recording into series of this many steps.")
     group: str = flag("", "A column, such as the subject, whose series are held out together.")
@@ -123,7 +123,6 @@ def _search(flags: _Flags) -> None:
     )
     if tuned.model is None:
         return
-    tuned.model.source = train.series.source
     write_model(folder, tuned.model.saved, test or train, digest)
     write_results(folder / "results.json", tuned.results)
     (metric,) = metric_names(None, encoder.task)
@@ -131,11 +130,8 @@ def _search(flags: _Flags) -> None:
     confusion = _validation_confusion(tuned, encoder)
     if test:
         outputs = tuned.model.predict(test.series)
-        nearest = neighbours.predict(train, test.series, encoder)
-        part, ours, theirs = (
-            "test",
-            *(scores(x, test.targets, [metric])[metric] for x in (outputs, nearest)),
-        )
+        part, ours = "test", scores(outputs, test.targets, [metric])[metric]
+        theirs = neighbours.baseline(train, test, encoder, [metric])[metric]
         if encoder.labels:
             title = "The final model on the test set"
             confusion = Confusion.of(title, encoder.labels, test.targets, outputs.argmax(1))
@@ -144,7 +140,7 @@ def _search(flags: _Flags) -> None:
     if mean is not None:
         mean = error_of_mean(train.targets, test.targets) if test else mean
         lines.insert(1, _line("mean", metric, mean))
-    page = search_report(tuned.results, [*lines[::-1], *inputs.notes], confusion)
+    page = search_report(tuned.results, lines[::-1], confusion, inputs.notes)
     write_file(folder / "report.html", page.encode())
     log.info("The model and report.html are in %s", folder)
     if theirs > ours if higher_is_better(metric) else theirs < ours:

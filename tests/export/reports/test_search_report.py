@@ -133,17 +133,18 @@ def test_it_opens_mcflys_results_with_their_bare_nan(page, tmp_path):
 
 def test_it_names_the_winner_and_the_ensemble_and_sorts_by_their_score(page):
     facts = [
-        {"status": "complete", "score": 0.02, "chosen": True, "members": 2},
-        {"status": "complete", "score": 0.03, "chosen": True, "members": 1},
+        {"status": "complete", "score": 0.02, "chosen": True, "weight": 0.25, "cv_score": 0.04},
+        {"status": "complete", "score": 0.03, "chosen": True, "weight": 0.75, "transform": "Hydra"},
         {"status": "diverged", "score": None},
         {"status": "pruned", "score": 0.01},
     ]
     page.show([each | more for each, more in zip(RESULTS, facts, strict=True)])
     assert page.texts("#outcome p")[:2] == [
         "Winner: candidate 0 (CNN), with a score of 0.02.",
-        "Ensemble (the final model): candidate 0 (CNN) trained 2 times, candidate 1 (CNN).",
+        "Ensemble (the final model): candidate 1 (Hydra) at 75%, candidate 0 (CNN) at 25%.",
     ]
     assert page.texts("#rows td:nth-child(3)") == ["0.01", "0.02", "0.03", ""]
+    assert page.texts("#rows td:nth-child(4)") == ["", "0.04", "", ""]
 
 
 @pytest.mark.parametrize("count", [18, 60])

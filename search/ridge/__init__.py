@@ -1,0 +1,1 @@
+"""Fixed kernels with pooled statistics, and a linear head that is fitted in closed form."""
