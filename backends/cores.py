@@ -1,7 +1,9 @@
 """How many cores this process may keep busy."""
 
 import os
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
@@ -9,6 +11,14 @@ _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _quota() or cores or 1)
+
+
+@cache
+def thread_pools() -> Any:
+    """Return threadpoolctl's controller of other libraries' threads, such as those of BLAS."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _quota() -> int | None:

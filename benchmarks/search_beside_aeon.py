@@ -60,7 +60,7 @@ def main() -> None:
     print(f"{'':20}{'seconds':>9}{'aeon':>9}{'ratio':>9}{'accuracy':>9}{'aeon':>9}")
     for file in parser.parse_args().files:
         read = map(search.read_series, (file, paired_test_file(file)))
-        train, test = ((each.X, np.asarray(each.y).astype(str)) for each in read)
+        train, test = ((each.X.each(), np.asarray(each.y).astype(str)) for each in read)
         seconds, accuracy = timed(ours, train, test)
         counts = {1, len(os.sched_getaffinity(0))}
         theirs = min(timed(partial(aeons, count), train, test) for count in counts)

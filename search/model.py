@@ -214,6 +214,10 @@ class Model:
         gc.collect()  # The last candidate's solver has cycles, and would otherwise linger.
         return Training(self.design, self.recipe, train, seed, self.gpu, self._weights, shuffle)
 
+    def free_net(self) -> None:
+        """Free the memory of the net that predicts. The next prediction builds it again."""
+        self._predictor = None
+
     def check_classes(self, train: Examples) -> None:
         if train.targets.ndim == 1 and train.targets.min() < 0:
             raise CupressoError(f"Training takes only the model's classes: {self.labels}.")

@@ -2,10 +2,10 @@ import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import cache
 from types import ModuleType
 from typing import Any, cast
 
+from ...backends.cores import thread_pools
 from ...protos import caffe_pb2 as pb
 from ...protos.dialects import TYPE_SPELLINGS
 from ...protos.foreign import fields_of, user_classes
@@ -34,13 +34,6 @@ class Phase(IntEnum):
 
     def __str__(self) -> str:
         return self.name
-
-
-@cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 @register("Python")
@@ -102,7 +95,7 @@ class Python(HostLayer):
         if not hasattr(self.instance, name):
             raise self.error(f"{type(self.instance).__name__} needs a method {name}.", _BLOCK)
         # After a GEMM, the threads of NumPy's BLAS spin on the cores that the next layers need.
-        with self._blamed(name), _thread_pools().limit(limits=1, user_api="blas"):
+        with self._blamed(name), thread_pools().limit(limits=1, user_api="blas"):
             getattr(self.instance, name)(*arguments)
 
     @contextmanager

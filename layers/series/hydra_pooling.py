@@ -28,7 +28,7 @@ class HydraPooling(Layer):
     settings = (_BLOCK,)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        param, steps = self.spec.hydra_pooling_param, Steps.of(self, ops, bottoms)
+        param, steps = self.spec.hydra_pooling_param, Steps.of(self, ops, bottoms, 0)
         (batch, _, length, channels), size = steps.x.shape, param.group_size
         if not 0 < size <= _MAX_RIVALS or channels % size:
             raise self.error(
@@ -36,13 +36,15 @@ class HydraPooling(Layer):
                 f"but is {size}.",
                 _BLOCK,
             )
+        if not param.margin >= 0:
+            raise self.error(f"the margin must be at least 0, but is {param.margin}.", _BLOCK)
         x = ops.reshape(steps.x, (batch, length, size, channels // size)).transpose(0, 2, 1, 3)
         rivals: list[Expr] = [x[:, n : n + 1] for n in range(size)]
         largest, smallest = ops.map_all(
             [maximum(reduce(maximum, rivals), 0), minimum(reduce(minimum, rivals), -param.margin)]
         )
-        wins = ops.sum(where(steps.only_real(equal(x, largest)), x, 0), 2)
-        losses = ops.sum(steps.only_real(equal(x, smallest) & (x < -param.margin)), 2)
+        wins = ops.sum(where(equal(x, largest), x, 0), 2)
+        losses = ops.sum(equal(x, smallest) & (x < -param.margin), 2)
         top = ops.empty((batch, 2, size, 1, channels // size))
         ops.assign_all([(top[:, 0], wins / steps.count), (top[:, 1], losses / steps.count)])
         return [ops.reshape(top, (batch, 2, channels))]

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from math import inf
 
 from ...backends.ir.expr import Expr, Shape, maximum, to_real, where
 from ...backends.ir.program import Program
@@ -45,12 +46,12 @@ class RocketPooling(Layer):
         return self.spec.rocket_pooling_param.statistic or [Statistic.PROPORTION]
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
-        steps, thresholds = Steps.of(self, ops, bottoms), self.blobs[0].data
+        steps, thresholds = Steps.of(self, ops, bottoms, -inf), self.blobs[0].data
         (batch, _, length, channels), x = steps.x.shape, steps.x
         if channels != thresholds.shape[1]:
             raise self.error(f"expected {thresholds.shape[1]} channels, but got {channels}.")
         level = thresholds[None, :, None]
-        is_above = steps.only_real(x > level)
+        is_above = x > level
         count = ops.sum(is_above, 2)
         sums: dict[int, Tensor] = {}
         # The sums come first, one after another, so that a back end can join them into one pass.
@@ -60,8 +61,7 @@ class RocketPooling(Layer):
             position = to_real(positions_along((1, 1, length, 1), 2)) + 0.5
             sums[Statistic.MEAN_POSITION] = ops.sum(where(is_above, position, 0), 2)
         if Statistic.MEAN_RUN in self.statistics:
-            later = steps[1:]
-            starts = later.only_real(later.x > level) & ~steps[:-1].only_real(x[:, :, :-1] > level)
+            starts = (x[:, :, 1:] > level) & ~(x[:, :, :-1] > level)
             sums[Statistic.MEAN_RUN] = ops.sum(starts, 2)
 
         def value(statistic: int) -> Expr:
@@ -71,7 +71,7 @@ class RocketPooling(Layer):
                 return sums[statistic] / maximum(count, 1)
             if statistic == Statistic.MEAN_POSITION:
                 return (sums[statistic] / steps.count - 0.5 * count) / maximum(count, 1)
-            runs = sums[statistic] + to_real(steps[:1].only_real(x[:, :, :1] > level))
+            runs = sums[statistic] + to_real(x[:, :, :1] > level)
             return count / steps.count / maximum(runs, 1)
 
         top = ops.empty((batch, len(self.statistics), *thresholds.shape))

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from ..data.series import Series
 from .net_builder import NetBuilder
 
-_MAX_SERIES = 1000
+_MAX_VALUES, _MIN_SERIES = 1 << 20, 64  # of the sample that is measured
 # Amplitudes differ widely if a quarter of the series are this many times fainter than a tenth are.
 _WIDE = 100
 
 
 def faint_amplitudes(series: Series) -> NDArray[np.float64] | None:
     """Return each channel's deviation in its faint series, or None if none differs widely."""
-    sample = series[:: -(-len(series) // _MAX_SERIES)]
-    deviations = np.array([x.std(0, np.float64) for x in sample.each()])
+    sample = series[:: -(-len(series) // max(_MAX_VALUES // series.values[0].size, _MIN_SERIES))]
+    deviations = sample.values.std(1, np.float64, where=sample.mask[:, :, None])
     faint, strong = np.quantile(deviations, [0.25, 0.9], axis=0)
     is_wide = (strong > _WIDE * faint) & (faint > 0)
     return np.where(faint > 0, faint, strong + (strong == 0)) if is_wide.mean() >= 0.5 else None

@@ -1,5 +1,6 @@
 """Runs series through a design's nets on the engine."""
 
+from collections.abc import Iterator
 from functools import cache
 from math import prod
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...backends.backend import Backend
+from ...backends.ir.geometry import divide_up
 from ...engine.execution.devices import open_backend
 from ...engine.execution.executor import Executor
 from ...engine.execution.stages import Request
 from ...engine.log import quiet
+from ...engine.net.graph import Value
 from ...engine.net.net import Net
 from ...engine.net.weights import copy_layers
 from ...errors import CupressoError
@@ -18,7 +21,7 @@ from ...layers.core.context import Session
 from ...protos import caffe_pb2 as pb
 from ...protos.place import SourceLocation
 from ...protos.prototxt import Parsed
-from ..data.series import Floats, Series
+from ..data.series import Floats, Rows, Series
 from .design import Design
 from .weights import Weights
 
@@ -30,10 +33,13 @@ _MAX_SERIES, _MAX_STEPS = 64, 1 << 13
 class Predictor:
     """Runs a net that has the design's inputs and output."""
 
-    def __init__(self, executor: Executor, has_constant_weights: bool = False) -> None:
-        self._executor = executor
+    def __init__(
+        self, executor: Executor, has_constant_weights: bool = False, keep: Value | None = None
+    ) -> None:
+        self._executor, self._batch = executor, 0
         constants = executor.weights if has_constant_weights else None
-        self._request = Request(executor.layers, constants=constants)
+        kept = frozenset([keep] if keep else [])
+        self._request = Request(executor.layers, keep=kept, constants=constants)
 
     @staticmethod
     def of(design: Design, weights: Weights, gpu: int | None) -> "Predictor":
@@ -42,20 +48,24 @@ class Predictor:
             copy_layers([net], list(weights), "the model's weights")
         return Predictor(Executor(net), has_constant_weights=True)
 
-    @staticmethod
-    def batch_for(steps: int, count: int) -> int:
-        """Return the batch size that divides `count` series most evenly among the passes."""
-        passes = -(-count // max(1, min(_MAX_SERIES, _MAX_STEPS // steps)))
-        return -(-count // passes)
-
     def __call__(self, series: Series) -> Floats:
-        """Predict in batches of one size, padding the last with repeats, so one plan serves."""
-        batch, outputs = self.batch_for(series.values.shape[1], len(series)), []
-        for rows in np.resize(np.arange(len(series)), (-(-len(series) // batch), batch)):
-            feed(self._executor, series[rows])
+        batches = self.run(series, np.arange(len(series)))
+        return np.vstack([output_of(self._executor, self._batch)[: len(x)] for x in batches])
+
+    def run(self, series: Series, rows: Rows) -> Iterator[Rows]:
+        """Run these rows, and yield those of each batch after its pass.
+
+        Batches have one size, so that one plan serves. The last is padded with repeats.
+        """
+        most = max(1, min(_MAX_SERIES, _MAX_STEPS // series.values.shape[1]))
+        even = divide_up(len(rows), divide_up(len(rows), most))
+        if not even / 4 <= self._batch <= 2 * even:  # Otherwise the last plan is good enough.
+            self._batch = even
+        for start in range(0, len(rows), self._batch):
+            own = rows[start : start + self._batch]
+            feed(self._executor, series[np.resize(own, self._batch)])
             self._executor.run(self._request)
-            outputs.append(output_of(self._executor, len(rows)))
-        return np.vstack(outputs)[: len(series)]
+            yield own
 
 
 def build_net(design: Design, gpu: int | None = None) -> Net:

@@ -2,32 +2,30 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from math import inf
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
+from ...backends.cores import thread_pools
 from ...engine.execution.executor import Executor
-from ...engine.log import quiet
 from ...engine.net.net import Net
 from ...errors import CupressoError, Diverged
 from ...formats.models.blobs import StoredBlob
 from ...formats.models.weights import StoredLayer
-from ...layers.core.context import Session
-from ...protos import caffe_pb2 as pb
-from ...protos.prototxt import Parsed
+from ...layers.core.layer import Layer
 from ...spelling import did_you_mean
 from ..candidate.metrics import scores
-from ..candidate.predictor import LOCATION, Predictor, backend_for
+from ..candidate.predictor import Predictor, build_net
 from ..candidate.weights import Weights
 from ..data.arguments import check_count
 from ..data.dataset import Examples, Fold
 from ..data.series import Floats, Rows
 from ..model import History, Model
 from .kernels import draw_kernels
-from .regression import Matrix, Ridge, fit_ridge
+from .regression import MAX_FITTED, Matrix, Ridge, fit_ridge
 from .transforms import CENTRED, FEATURES, STANDARDISED, TRANSFORMS, add_layers
 
 ENOUGH_HELD_OUT = 300  # series, to choose the penalty and the temperature
@@ -37,6 +35,9 @@ _MAX_VALUES, _MAX_RANK, _MIN_FEATURES = 1 << 25, 2560, 512
 # Rough speeds, of MiniRocket's usual features and of the solver. A deadline allows for others.
 _STEPS_PER_SECOND, _RANK_IN_A_SECOND = 400_000, 1200
 _MIN_ROWS = 256  # that are fitted, even after the deadline
+# After a call, the threads of NumPy's BLAS spin for longer than a small fit takes, and would take
+# the cores from the engine's threads. This is in multiplications.
+_MIN_PARALLEL_WORK = 10**10
 _TEMPERATURES = np.geomspace(0.5, 200, 32)
 
 
@@ -84,15 +85,16 @@ class RidgeModel(Model):
     def solve(
         self, train: Examples, folds: Sequence[Fold], deadline: float = inf
     ) -> dict[str, float]:
-        """Fit as many series as time and memory allow, and return the scores on those."""
+        """Fit as many series as time and memory allow, and return the scores of some of them."""
         generator = np.random.default_rng(self.seed)
         folds = folds[: -(-ENOUGH_HELD_OUT // len(folds[0].held_out))]
         held = np.concatenate([fold.held_out for fold in folds])
         others = np.setdiff1d(np.arange(len(train)), held)
         rows = np.concatenate([held, generator.permutation(others)])
-        executor = Executor(self._feature_net())
-        draw_kernels(executor, train.series, generator)
-        features = _features(executor, train, rows, len(held) + _MIN_ROWS, deadline)
+        executor = Executor(build_net(self.design, self.gpu))
+        with thread_pools().limit(limits=1, user_api="blas"):
+            draw_kernels(executor, train.series, generator)
+        features, predictor = _features(executor, train, rows, len(held) + _MIN_ROWS, deadline)
         rows = rows[: len(features)]
         ends = np.cumsum([0, *(len(fold.held_out) for fold in folds)])
         pairs = [
@@ -100,34 +102,33 @@ class RidgeModel(Model):
             for fold, start, stop in zip(folds, ends, ends[1:], strict=False)
         ]
         targets, weights = self._targets_and_weights(train, rows)
-        ridge = fit_ridge(features, targets, weights, pairs)
+        is_small = features.size * min(features.shape) < _MIN_PARALLEL_WORK
+        with thread_pools().limit(limits=1 if is_small else None, user_api="blas"):
+            ridge = fit_ridge(features, targets, weights, pairs)
         factor = 1.0
         if self.labels:
             factor = _temperature(
                 np.vstack(ridge.held_out), *(x[: len(held)] for x in (targets, weights))
             )
         self._store(executor.net, ridge, factor)
+        self._predictor = predictor
         self.held_out = [self._outputs(x * factor) for x in ridge.held_out]
         self.penalty = ridge.penalty
-        return scores(self._outputs(ridge.fitted * factor), train.targets[rows], self.metrics)
+        return scores(
+            self._outputs(ridge.fitted * factor), train.targets[rows[:MAX_FITTED]], self.metrics
+        )
 
-    def _feature_net(self) -> Net:
-        spec = self.design.predicting_net(1)
-        del spec.layer[[layer.name for layer in spec.layer].index(FEATURES) + 1 :]
-        spec.layer[-1].top[0] = "output"
-        with quiet():
-            state, session = pb.NetState(phase=pb.TEST), Session(backend_for(self.gpu))
-            return Net(Parsed(spec, LOCATION), state, session)
-
-    def _targets_and_weights(self, train: Examples, rows: Rows) -> tuple[Matrix, Matrix]:
+    def _targets_and_weights(self, train: Examples, rows: Rows) -> tuple[NDArray[Any], Matrix]:
         targets = train.targets[rows]
         weights = np.ones(len(rows)) if train.weights is None else train.weights[rows].astype(float)
         if not self.labels:
             spread, mean = self._target_scale()
             return (targets - mean) / spread, weights
-        one_hot = np.equal.outer(targets, np.arange(self.outputs)).astype(np.float64)
+        one_hot = np.equal.outer(targets, np.arange(self.outputs))
         class_weights = self.recipe.class_weights
-        return one_hot, weights * (one_hot @ class_weights if class_weights else 1)
+        return one_hot, weights * (
+            np.take(class_weights, targets.astype(int)) if class_weights else 1
+        )
 
     def _outputs(self, scores: Matrix) -> Floats:
         """Return what the layers after the head make of its scores."""
@@ -141,14 +142,14 @@ class RidgeModel(Model):
         return [np.array(blob.data) for blob in self.design.layers[-1].blobs]
 
     def _store(self, net: Net, ridge: Ridge, factor: float) -> None:
-        arrays = {x.name: [net.backend.read(blob.data) for blob in x.blobs] for x in net.layers}
-        head = next(x for x in self.design.layers if x.type == "InnerProduct")
-        arrays |= {CENTRED: [-ridge.mean], STANDARDISED: [ridge.gain]}
-        arrays[head.name] = [ridge.weights.T * factor, ridge.bias * factor]
-        if not self.labels:
-            arrays["output"] = self._target_scale()
-        self.recipe, self._predictor = replace(self.recipe, decay_steps=0), None
-        self._weights = Weights(_stored(name, own) for name, own in arrays.items())
+        """Write the fit into the net, and keep all its weights."""
+        layers = {layer.name: layer for layer in net.layers}
+        head = next(layer for layer in net.layers if layer.spec.type == "InnerProduct")
+        blobs = [*layers[CENTRED].blobs, *layers[STANDARDISED].blobs, *head.blobs]
+        arrays = -ridge.mean, ridge.gain, ridge.weights.T * factor, ridge.bias * factor
+        for blob, array in zip(blobs, arrays, strict=True):
+            net.backend.write(blob.data, np.asarray(array, np.float32))
+        self._weights = Weights(_stored(net, layer) for layer in net.layers)
 
 
 def most_features(transform: str, series: int, steps: int = 1, seconds: float = inf) -> int:
@@ -163,26 +164,26 @@ def most_features(transform: str, series: int, steps: int = 1, seconds: float = 
 
 def _features(
     executor: Executor, train: Examples, rows: Rows, least: int, deadline: float
-) -> Floats:
+) -> tuple[Floats, Predictor]:
     """Return the features of `rows`, or of as many of the first as time and memory allow."""
-    predictor = Predictor(executor, has_constant_weights=True)
-    (width,) = executor.net.outputs[0].shape[1:]
-    rows = rows[: max(_MAX_VALUES // width, least)]
-    features = np.empty((len(rows), width), np.float32)
-    batch = Predictor.batch_for(train.series.values.shape[1], len(rows))
-    for start in range(0, len(rows), batch):
-        if start >= least and time.monotonic() > deadline:
-            return features[:start]
-        own = rows[start : start + batch]
-        features[start : start + batch] = predictor(train.series[np.resize(own, batch)])[: len(own)]
+    (value,) = next(node for node in executor.net.nodes if node.layer.name == FEATURES).tops
+    predictor = Predictor(executor, has_constant_weights=True, keep=value)
+    rows = rows[: max(_MAX_VALUES // value.shape[1], least)]
+    features, done = np.empty((len(rows), value.shape[1]), np.float32), 0
+    for batch in predictor.run(train.series, rows):
+        features[done : done + len(batch)] = executor.read(value)[: len(batch)]
+        done += len(batch)
+        if done >= least and time.monotonic() > deadline:
+            break
+    features = features[:done]
     if not np.isfinite([features.min(), features.max()]).all():
         raise Diverged("The features are NaN or infinite. Look for huge values in the series.")
-    return features
+    return features, predictor
 
 
-def _stored(name: str, arrays: Sequence[ArrayLike]) -> StoredLayer:
-    blobs = (StoredBlob(np.array(each, np.float32, order="C")) for each in arrays)
-    return StoredLayer(name, dict(enumerate(blobs)))
+def _stored(net: Net, layer: Layer) -> StoredLayer:
+    blobs = (StoredBlob(net.backend.read(blob.data)) for blob in layer.blobs)
+    return StoredLayer(layer.name, dict(enumerate(blobs)))
 
 
 def _softmax(scores: Matrix) -> Matrix:

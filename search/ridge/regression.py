@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from ..data.series import Floats, Rows
 
 Matrix = NDArray[np.float64]
 _PENALTIES = np.logspace(-6, 2, 9)  # for features whose mean squared norm is 1
+MAX_FITTED = 1000  # rows whose outputs are returned
 _MAX_IN_FLOAT64 = 1 << 21  # values of the features
 
 
@@ -22,12 +24,12 @@ class Ridge:
     weights: Matrix
     bias: Matrix
     penalty: float
-    fitted: Matrix  # the outputs for the rows that it was fitted to
+    fitted: Matrix  # the outputs for the first rows that it was fitted to
     held_out: list[Matrix]  # those for each fold, from a fit without that fold
 
 
 def fit_ridge(
-    features: Floats, targets: Matrix, weights: Matrix, folds: Sequence[tuple[Rows, Rows]]
+    features: Floats, targets: NDArray[Any], weights: Matrix, folds: Sequence[tuple[Rows, Rows]]
 ) -> Ridge:
     """Fit all rows, with the penalty that predicts the folds best. This overwrites `features`.
 
@@ -38,29 +40,30 @@ def fit_ridge(
     roots = np.sqrt(weights / weights.mean())[:, None]
     mean, gain = _standardise(features, weights)
     features *= roots
-    basis, variances = _left_singular_vectors(features)
+    x = features.astype(np.float64) if features.size <= _MAX_IN_FLOAT64 else features
+    basis, variances = _left_singular_vectors(x)
     basis = np.hstack([basis, roots / np.sqrt(len(roots))], dtype=basis.dtype)
     # In this orthonormal basis, a penalty p adds p / variance to the diagonal of the normal matrix.
-    inverses, wanted = np.append(1 / variances, 0), targets * roots
-    moments = np.asarray(basis.T @ wanted.astype(basis.dtype), np.float64)
+    inverses, wanted = np.append(1 / variances, 0), np.multiply(targets, roots, dtype=basis.dtype)
+    moments = np.asarray(basis.T @ wanted, np.float64)
     outputs: list[list[Matrix]] = [[] for _ in _PENALTIES]
     for left_out, predicted in folds:
         part = basis[left_out].astype(np.float64)
         fits = _fits_without(part, moments - part.T @ wanted[left_out], inverses, basis[predicted])
         for own, fit in zip(outputs, fits, strict=True):
-            own.append(fit / roots[predicted])
+            own.append((fit / roots[predicted]).astype(basis.dtype))
     rows = np.concatenate([predicted for _, predicted in folds])
-    errors = [np.square(np.vstack(x) * roots[rows] - wanted[rows]).sum() for x in outputs]
+    errors = [np.square(np.vstack(own) * roots[rows] - wanted[rows]).sum() for own in outputs]
     best = int(np.nanargmin(errors))
     coefficients = moments / (1 + _PENALTIES[best] * inverses[:, None])
     dual = basis @ (coefficients * inverses[:, None]).astype(basis.dtype)
     return Ridge(
         mean,
         gain,
-        np.asarray(features.T.astype(basis.dtype, copy=False) @ dual, np.float64),
+        np.asarray((dual.T.astype(x.dtype) @ x).T, np.float64),
         coefficients[-1] / np.sqrt(len(roots)),
         float(_PENALTIES[best]),
-        basis @ coefficients.astype(basis.dtype) / roots,
+        basis[:MAX_FITTED] @ coefficients.astype(basis.dtype) / roots[:MAX_FITTED],
         outputs[best],
     )
 
@@ -99,9 +102,8 @@ def _standardise(features: Floats, weights: Matrix) -> tuple[Floats, Floats]:
     return mean + rest, gain
 
 
-def _left_singular_vectors(features: Floats) -> tuple[NDArray[np.floating], Matrix]:
+def _left_singular_vectors(x: NDArray[Any]) -> tuple[NDArray[np.floating], Matrix]:
     """Return those whose squared singular values are above the rounding errors, and these."""
-    x = features.astype(np.float64) if features.size <= _MAX_IN_FLOAT64 else features
     is_wide = len(x) <= x.shape[1]
     variances, vectors = np.linalg.eigh((x @ x.T if is_wide else x.T @ x).astype(np.float64))
     kept = variances > max(1e-9, np.finfo(x.dtype).eps) * variances[-1] + 1e-12

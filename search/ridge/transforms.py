@@ -5,7 +5,7 @@ A layer's name, less its number, says which values it gets.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from math import log2
+from math import ceil, log2
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,10 @@ def _multi_rocket(net: NetBuilder, x: str, count: int) -> Iterator[str]:
 def _rocket(net: NetBuilder, x: str, count: int, statistics: list[Any]) -> Iterator[str]:
     inputs = _with_differences(net, x)
     thresholds = max(1, count // (len(inputs) * len(statistics) * _ROCKET_KERNELS))
-    for each in inputs:
-        for dilation, share in _dilations(each.steps, _KERNEL, 2, thresholds).items():
+    for number, each in enumerate(inputs):
+        # The differences take the dilations that lie halfway between those of the series.
+        dilations = _dilations(each.steps, _KERNEL, 1, thresholds, offset=number / 2)
+        for dilation, share in dilations.items():
             y = _convolve(net, each.top, ROCKET, _ROCKET_KERNELS, dilation)
             settings = {"num_thresholds": max(1, int(share * thresholds)), "statistic": statistics}
             yield _pool_above_thresholds(net, y, each.masks, settings)
@@ -65,7 +67,7 @@ def _shapelets(net: NetBuilder, x: str, count: int) -> Iterator[str]:
     """Compare each window, standardised, with windows of the training data, as RDST does."""
     length, channels = min(_SHAPELET, net.steps), min(net.channels, _MAX_SHAPELET_CHANNELS)
     centring = np.tile(np.eye(length) - 1 / length, (channels, 1))[:, None]
-    dilations = _dilations(net.steps, length, 1.5, count // 64)
+    dilations = _dilations(net.steps, length, 2, count // 64)
     for dilation in dilations:
         window = {"kernel_size": [length], "dilation": [dilation], "bias_term": False}
         settings = {"num_output": len(centring), "group": channels, **window}
@@ -98,10 +100,10 @@ class Transform:
 
 
 TRANSFORMS: Mapping[str, Transform] = {
-    "MiniRocket": Transform(_mini_rocket, 12288, 1),
-    "Shapelets": Transform(_shapelets, 3072, 0.7),
-    "Hydra": Transform(_hydra, 6144, 1),
-    "MultiRocket": Transform(_multi_rocket, 49152, 3),
+    "MiniRocket": Transform(_mini_rocket, 10240, 1),
+    "Shapelets": Transform(_shapelets, 8192, 1.5),
+    "Hydra": Transform(_hydra, 6144, 1.3),
+    "MultiRocket": Transform(_multi_rocket, 49152, 3.5),
     "Linear": Transform(_linear, 6144, 0.2),
 }
 
@@ -134,11 +136,17 @@ def _shortened_mask(net: NetBuilder, mask: str, length: int, dilation: int) -> s
     return net.fixed("Convolution", mask, [last], convolution_param=settings | {"bias_term": False})
 
 
-def _dilations(steps: int, length: int, per_octave: float, most: int) -> dict[int, float]:
-    """Return dilations from 1 to the largest that fits, each with its share of the features."""
+def _dilations(
+    steps: int, length: int, per_octave: float, most: int, offset: float = 0
+) -> dict[int, float]:
+    """Return dilations from 1 to the largest that fits, each with its share of the features.
+
+    They are evenly spaced in octaves, and all but the first lie `offset` of a space lower.
+    """
     octaves = log2(max((steps - 1) / max(length - 1, 1), 1))
-    count = max(1, min(int(per_octave * octaves) + 1, most))
-    dilations = np.logspace(0, octaves, count, base=2).astype(int)
+    count = max(1, min(ceil(per_octave * octaves) + 1, most))
+    places = (np.arange(count) - offset).clip(0) / max(count - 1, 1)
+    dilations = (2 ** (octaves * places) + 1e-9).astype(int)
     found, repeats = np.unique(dilations, return_counts=True)
     return dict(zip(found.tolist(), (repeats / count).tolist(), strict=True))
 

@@ -60,7 +60,9 @@ def cross_validate(
         # The rest of its time is for the predictions.
         if not _train(model, problem.training_part(fold), steps, 0.9 * limit, number):
             return None
-        return Member(number, model, [model.predict(problem.held_out[fold].series)])
+        outputs = model.predict(problem.held_out[fold].series)
+        model.free_net()
+        return Member(number, model, [outputs])
 
     if chosen:
         names = ", ".join(f"{x['number']} ({x['modeltype']})" for x in chosen)

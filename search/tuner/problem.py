@@ -84,7 +84,9 @@ class Problem:
         """Fit to all the data. Return the training scores, and the outputs for `held_out`."""
         own = model.solve(self.examples, self.folds, deadline)
         given = self.given_validation
-        return own, [model.predict(given.series)] if given else model.held_out
+        outputs = [model.predict(given.series)] if given else model.held_out
+        model.free_net()
+        return own, outputs
 
     def errors(self, outputs: Sequence[Floats]) -> Floats:
         """Return the errors of the first folds' outputs, scaled by the class weights' roots."""

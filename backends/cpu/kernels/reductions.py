@@ -78,7 +78,8 @@ class ReduceKernel(BlockKernel):
 
     def _combine(self, total: Vector, value: Vector) -> Vector:
         if self.reduction is Reduction.SUM:
-            return total + value
+            # A total is never -0. Told so, LLVM turns a sum of `where(c, x, 0)` into a masked add.
+            return total.binary("fadd nsz", value)
         return value.where(value > total, total)
 
     def _reduced_to(self, vector: Vector, lanes: int) -> Vector:
