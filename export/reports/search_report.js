@@ -161,7 +161,7 @@ function drawCurves(id, chosen, curve) {
 }
 
 function drawRates(chosen, curve) {
-  const scored = chosen.filter((model) => lastOf(model, curve) !== null);
+  const scored = chosen.filter((model) => lastOf(model, curve) !== null && isNumber(model.result.learning_rate));
   const values = scored.map((model) => lastOf(model, curve));
   const trace = {
     x: scored.map((model) => model.result.learning_rate),
@@ -219,7 +219,7 @@ function drawTable(chosen, metric) {
   const columns = new Map([
     ["model", (model) => model.number],
     ["family", (model) => model.family],
-    ...["score", "cv_score", "weight"].filter((name) => models.some((model) => isNumber(model.result[name])))
+    ...["score", "cv_score"].filter((name) => models.some((model) => isNumber(model.result[name])))
       .map((name) => [name, (model) => model.result[name]]),
     [`val_${metric}`, (model) => lastOf(model, `val_${metric}`)],
     [metric, (model) => lastOf(model, metric)],

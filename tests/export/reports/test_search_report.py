@@ -194,6 +194,6 @@ def test_no_column_is_cut_off_at_1280_pixels(page):
     curves |= dict.fromkeys(("root_mean_squared_error", "val_root_mean_squared_error"), (123456,))
     wide = result("DeepConvLSTM", 1.234e-5, [], filters=[100] * 30, score=0.0001234, seconds=12.34)
     page.browser.set_window_size(1280, 1200)
-    page.show([wide | {"metrics": curves, "status": "complete"}])
+    page.show([wide | {"metrics": curves, "status": "complete", "cv_score": 0.0001234}])
     (table,), (body,) = page.boxes("table"), page.boxes("body")
     assert table["right"] <= body["right"] <= 1280
