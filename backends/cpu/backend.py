@@ -22,6 +22,7 @@ from .runtime.memory import aligned_zeros
 from .runtime.thread_pool import pool_for
 from .winograd import lowering as winograd
 from .winograd import staged as winograd_stages
+from .winograd.rewrites import rewritten
 
 
 class CpuBackend(Backend):
@@ -50,6 +51,8 @@ class CpuBackend(Backend):
                 return lower_matmul(op, self.machine)
             case ops.Sums():
                 return lower_reduce(*op.parts)
+            case ops.Convolve() | ops.ConvolveGradients() if dense := rewritten(op, self.machine):
+                return [part for each in dense for part in self.lower(each)]
             case ops.Convolve():
                 return list(self._method(op, op.x.shape[0]).lower_convolve(op, self.machine))
             case ops.ConvolveGradients():

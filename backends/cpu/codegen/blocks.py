@@ -65,6 +65,21 @@ class Block:
         stops = [self.columns // lanes * lanes for lanes in (*widths, 1)]
         return list(zip([0, *stops], stops, (*widths, 1), strict=False))
 
+    def overlapping_spans(self, widest: int, start: Index = 0) -> list[tuple[Index, Index, int]]:
+        """Return (start, stop, width) for loops of which only the widest that fits has any work.
+
+        Its last vector overlaps the one before it: take each column from `overlapped`.
+        """
+        widths, spans = sorted({widest, min(widest, 4), 1}, reverse=True), []
+        for wider, lanes in zip([None, *widths], widths, strict=False):
+            fits = self.columns >= lanes
+            fits = fits if wider is None else fits & (self.columns < wider)
+            spans.append((start, fits.select(self.columns, self.columns * 0), lanes))
+        return list(spans)
+
+    def overlapped(self, column: Int, lanes: int) -> Int:
+        return column.at_most(self.columns - lanes)
+
     def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
         def read(instruction: Instruction, distance: Vector | None = None) -> Vector:
             access = self._kernel.accesses[instruction.literal]

@@ -113,11 +113,13 @@ def _by_group(weights: Tensor, groups: int) -> Tensor:
 
 
 def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[Launch]]:
-    padded, launches = _padded(x, geometry.window.pad, geometry.window.reach)
+    padded, launches = zero_padded(x, geometry.window.pad, geometry.window.reach)
     return _Patches.of(padded, geometry.window, geometry.groups), launches
 
 
-def _padded(x: Tensor, before: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, list[Launch]]:
+def zero_padded(
+    x: Tensor, before: Sequence[int], sizes: Sequence[int]
+) -> tuple[Tensor, list[Launch]]:
     """Pad each spatial axis with `before` zeros in front, and behind up to at least `sizes`."""
     shape = [
         larger(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)
@@ -204,7 +206,7 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
     last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
     firsts = [_first_outputs(window, a) for a in spatial]
     before = [max([0, *(-output for _, output in axis.values())]) for axis in firsts]
-    dy, launches = _padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
+    dy, launches = zero_padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
     weights = _by_group(op.weights, groups).transpose(0, 2, 1, *range(3, 3 + window.rank))
     common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
     fused = op.epilogue if prod(window.stride) == 1 else None

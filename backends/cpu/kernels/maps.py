@@ -27,11 +27,16 @@ _STRIDED_COLUMNS = 64
 
 @dataclass(frozen=True)
 class MapKernel(BlockKernel):
+    is_in_place: bool  # Then no column may be computed twice, so vectors cannot overlap.
+
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
-        with self.blocks(code, arguments) as block, code.loop(0, block.rows) as row:
-            for start, stop, lanes in block.spans(machine.lanes):
-                with code.loop(start, stop, lanes) as column:
-                    block.store(row, column, block.evaluate(row, column, lanes))
+        with self.blocks(code, arguments) as block:
+            spans = (block.spans if self.is_in_place else block.overlapping_spans)(machine.lanes)
+            with code.loop(0, block.rows) as row:
+                for start, stop, lanes in spans:
+                    with code.loop(start, stop, lanes) as nominal:
+                        column = nominal if self.is_in_place else block.overlapped(nominal, lanes)
+                        block.store(row, column, block.evaluate(row, column, lanes))
 
 
 def assign(target: Tensor, value: Expr) -> Launch:
@@ -62,6 +67,8 @@ def lower_map(op: Map) -> Launch:
         rows.blocks(row_block, row=row_block),
         columns.blocks(column_block, column=column_block),
     ]
-    kernel = MapKernel(op.formula.instructions, op.formula.outputs, accesses)
+    written = {target.buffer for target in op.targets}
+    is_in_place = any(operand.buffer in written for operand in op.formula.operands)
+    kernel = MapKernel(op.formula.instructions, op.formula.outputs, accesses, is_in_place)
     tiling = Tiling(outer, rows, columns, row_block, column_block)
     return launch_blocks(kernel, op.formula, tensors, tiling)

@@ -44,9 +44,11 @@ class ReduceKernel(BlockKernel):
         # Several vectors at once use whole cache lines, and hide the latency of each sum.
         count = len(self.outputs)
         is_strided = any(access.spacing is Spacing.STRIDED for access in self.accesses[:-count])
-        widths = [width] if is_strided else [(4 if count <= 2 else 2) * width, width]
-        for start, stop, lanes in block.spans(*widths):
-            with code.loop(start, stop, lanes) as column:
+        unrolled = [] if is_strided else block.spans((4 if count <= 2 else 2) * width)[:1]
+        rest = block.overlapping_spans(width, unrolled[0][1] if unrolled else 0)
+        for start, stop, lanes in (*unrolled, *rest):
+            with code.loop(start, stop, lanes) as nominal:
+                column = block.overlapped(nominal, lanes)
                 totals = [Variable(self._identity(code, lanes)) for _ in self.outputs]
                 best_row = Variable(code.constant(0, lanes, "i32"))
                 with code.loop(0, block.rows) as row:

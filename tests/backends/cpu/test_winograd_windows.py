@@ -25,6 +25,7 @@ LAYERS = {
     "7x7 in ragged parts": (4, 16, 20, 7, 3, 1, WinogradForward),
     "3x3 in stages": (4, 90, 10, 3, 1, 1, WinogradOutputTransform),
     "6x6 in stages": (4, 48, 15, 6, 2, 1, WinogradOutputTransform),
+    "dilated": (4, 16, 15, 3, 2, 1, WinogradForward),
 }
 
 
@@ -33,8 +34,9 @@ class Convolution:
 
     def __init__(self, name, backend, is_transposed):
         batch, channels, size, side, pad, groups, self._kernel = LAYERS[name]
-        output = size + 2 * pad - side + 1
-        window = Window(*((n, n) for n in (size, output, side, 1, pad, 1)))
+        dilation = 2 if name == "dilated" else 1
+        output = size + 2 * pad - dilation * (side - 1)
+        window = Window(*((n, n) for n in (size, output, side, 1, pad, dilation)))
         self._geometry = ConvGeometry(window, groups, is_deconvolution=is_transposed)
         self._backend, self._is_transposed = backend, is_transposed
         self.shape = (batch, channels, *(window.output if is_transposed else window.input))
@@ -158,3 +160,18 @@ def test_both_layers_keep_a_nan_in_its_windows(kind):
     expected = np.zeros(x.shape, bool)
     expected[:, :, 5:8, 4:7] = True
     np.testing.assert_array_equal(np.isnan(run_layers(text, {"x": x}, "cpu").tops["y"]), expected)
+
+
+def test_a_3d_convolution_takes_winograds_algorithm_and_keeps_a_nan_in_its_windows():
+    backend, ops = backend_named("cpu"), Program()
+    geometry = ConvGeometry(Window(*((n,) * 3 for n in (8, 8, 3, 1, 1, 1))))
+    x = normal(1, 16, 8, 8, 8)
+    x[0, 5, 3, 4, 0] = np.nan
+    inputs = (variable(backend, each) for each in (x, normal(16, 16, 3, 3, 3)))
+    y = ops.keep(ops.convolve(*inputs, geometry))
+    plan = Plan(ops, Workspace(backend))
+    assert any(isinstance(op.kernel, WinogradForward) for op in plan.ops)
+    plan.run()
+    expected = np.zeros(y.shape, bool)
+    expected[:, :, 2:5, 3:6, :2] = True
+    np.testing.assert_array_equal(np.isnan(backend.read(y)), expected)
