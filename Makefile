@@ -54,7 +54,7 @@ proto: .venv/installed-test
 docs: .venv/installed
 	$(RUN) docs/catalogue.py
 
-bench: all $(BENCH_VENV)/installed-bench
+bench: all $(BENCH_VENV)/has-openvino
 	$(BENCH_VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
 
 # A GPU machine may have no network, so a Python that has everything already is used as it is.
@@ -93,6 +93,11 @@ clean:
 .venv/bench/installed-bench: .venv/installed
 	$(RUN) -m venv $(@D)
 	$(@D)/bin/python -P -m pip install --disable-pip-version-check -q -e ".[bench]"
+	@touch $@
+
+# Without its dependencies, since one of them sends usage data. It needs only NumPy.
+$(BENCH_VENV)/has-openvino: $(BENCH_VENV)/installed-bench
+	$(@D)/bin/python -P -m pip install --disable-pip-version-check -q --no-deps openvino==2026.5.1
 	@touch $@
 
 $(TOOLS): | .venv/installed

@@ -10,34 +10,34 @@ from caffe import NetSpec, layers, params
 from caffe.net_spec import Top
 from cupresso.protos import caffe_pb2 as pb
 
-_FILLED: dict[str, Any] = {"weight_filler": {"type": "msra"}}
+FILLED: dict[str, Any] = {"weight_filler": {"type": "msra"}}
 
 
-def _convolution(x: Top, outputs: int, kernel: int = 1, stride: int = 1, **others: Any) -> Top:
+def convolution(x: Top, outputs: int, kernel: int = 1, stride: int = 1, **others: Any) -> Top:
     settings = {"num_output": outputs, "kernel_size": kernel, "stride": stride, "pad": kernel // 2}
-    return layers.Convolution(x, **settings | others, **_FILLED)
+    return layers.Convolution(x, **settings | others, **FILLED)
 
 
-def _rectified(x: Top, *sizes: int, **others: Any) -> Top:
-    return layers.ReLU(_convolution(x, *sizes, **others), in_place=True)
+def rectified(x: Top, *sizes: int, **others: Any) -> Top:
+    return layers.ReLU(convolution(x, *sizes, **others), in_place=True)
 
 
-def _normalised(x: Top, *sizes: int, rectifies: bool = True, **others: Any) -> Top:
-    y = layers.BatchNorm(_convolution(x, *sizes, bias_term=False, **others), in_place=True)
+def normalised(x: Top, *sizes: int, rectifies: bool = True, **others: Any) -> Top:
+    y = layers.BatchNorm(convolution(x, *sizes, bias_term=False, **others), in_place=True)
     y = layers.Scale(y, bias_term=True, in_place=True)
     return layers.ReLU(y, in_place=True) if rectifies else y
 
 
-def _pooled(x: Top, kernel: int = 3, stride: int = 2, pad: int = 0) -> Top:
+def pooled(x: Top, kernel: int = 3, stride: int = 2, pad: int = 0) -> Top:
     return layers.Pooling(x, pool=params.Pooling.MAX, kernel_size=kernel, stride=stride, pad=pad)
 
 
-def _averaged(x: Top) -> Top:
+def averaged(x: Top) -> Top:
     return layers.Pooling(x, pool=params.Pooling.AVE, global_pooling=True)
 
 
-def _dense(x: Top, outputs: int) -> Top:
-    return layers.InnerProduct(x, num_output=outputs, **_FILLED)
+def dense(x: Top, outputs: int) -> Top:
+    return layers.InnerProduct(x, num_output=outputs, **FILLED)
 
 
 def _contrasted(x: Top) -> Top:
@@ -46,83 +46,83 @@ def _contrasted(x: Top) -> Top:
 
 def squeezenet(x: Top) -> Top:
     """Build SqueezeNet 1.1."""
-    x = _rectified(x, 64, 3, 2, pad=0)
+    x = rectified(x, 64, 3, 2, pad=0)
     for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
-        x = _pooled(x)
+        x = pooled(x)
         for width in stage:
-            x = _rectified(x, width)
-            x = layers.Concat(_rectified(x, 4 * width), _rectified(x, 4 * width, 3))
-    return _averaged(_rectified(layers.Dropout(x, in_place=True), 1000))
+            x = rectified(x, width)
+            x = layers.Concat(rectified(x, 4 * width), rectified(x, 4 * width, 3))
+    return averaged(rectified(layers.Dropout(x, in_place=True), 1000))
 
 
 def googlenet(x: Top) -> Top:
-    x = _contrasted(_pooled(_rectified(x, 64, 7, 2)))
-    x = _contrasted(_rectified(_rectified(x, 64), 192, 3))
+    x = _contrasted(pooled(rectified(x, 64, 7, 2)))
+    x = _contrasted(rectified(rectified(x, 64), 192, 3))
     for stage in INCEPTION_STAGES:
-        x = _pooled(x)
-        for ones, before_threes, threes, before_fives, fives, pooled in stage:
+        x = pooled(x)
+        for ones, before_threes, threes, before_fives, fives, projected in stage:
             x = layers.Concat(
-                _rectified(x, ones),
-                _rectified(_rectified(x, before_threes), threes, 3),
-                _rectified(_rectified(x, before_fives), fives, 5),
-                _rectified(_pooled(x, 3, 1, 1), pooled),
+                rectified(x, ones),
+                rectified(rectified(x, before_threes), threes, 3),
+                rectified(rectified(x, before_fives), fives, 5),
+                rectified(pooled(x, 3, 1, 1), projected),
             )
-    return _dense(layers.Dropout(_averaged(x), dropout_ratio=0.4, in_place=True), 1000)
+    return dense(layers.Dropout(averaged(x), dropout_ratio=0.4, in_place=True), 1000)
 
 
 def resnet50(x: Top) -> Top:
-    x = _pooled(_normalised(x, 64, 7, 2))
+    x = pooled(normalised(x, 64, 7, 2))
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
             stride = 2 if block == 0 and width > 64 else 1
-            skip = x if block else _normalised(x, 4 * width, 1, stride, rectifies=False)
-            y = _normalised(_normalised(x, width, 1, stride), width, 3)
-            y = _normalised(y, 4 * width, rectifies=False)
+            skip = x if block else normalised(x, 4 * width, 1, stride, rectifies=False)
+            y = normalised(normalised(x, width, 1, stride), width, 3)
+            y = normalised(y, 4 * width, rectifies=False)
             x = layers.ReLU(layers.Eltwise(skip, y), in_place=True)
-    return _dense(_averaged(x), 1000)
+    return dense(averaged(x), 1000)
 
 
 def resnet20(x: Top) -> Top:
     """Build ResNet-20 for CIFAR-10, with a projection where the size changes."""
-    x = _normalised(x, 16, 3)
+    x = normalised(x, 16, 3)
     for width in (16, 32, 64):
         for block in range(3):
             stride = 2 if block == 0 and width > 16 else 1
-            skip = x if stride == 1 else _normalised(x, width, 1, stride, rectifies=False)
-            y = _normalised(_normalised(x, width, 3, stride), width, 3, rectifies=False)
+            skip = x if stride == 1 else normalised(x, width, 1, stride, rectifies=False)
+            y = normalised(normalised(x, width, 3, stride), width, 3, rectifies=False)
             x = layers.ReLU(layers.Eltwise(skip, y), in_place=True)
-    return _dense(_averaged(x), 10)
+    return dense(averaged(x), 10)
 
 
 def small_fcn(x: Top) -> Top:
     """Five convolutions that give a score to each patch of an image."""
     for width, stride in ((8, 2), (16, 2), (16, 1), (16, 1)):
-        x = _rectified(x, width, 3, stride)
-    return _convolution(x, 2)
+        x = rectified(x, width, 3, stride)
+    return convolution(x, 2)
 
 
 def small_mlp(x: Top) -> Top:
-    return _dense(layers.ReLU(_dense(x, 40), in_place=True), 2)
+    return dense(layers.ReLU(dense(x, 40), in_place=True), 2)
 
 
 def _classifier(x: Top) -> Top:
     for _ in range(2):
-        x = layers.Dropout(layers.ReLU(_dense(x, 4096), in_place=True), in_place=True)
-    return _dense(x, 1000)
+        x = layers.Dropout(layers.ReLU(dense(x, 4096), in_place=True), in_place=True)
+    return dense(x, 1000)
 
 
 def alexnet(x: Top) -> Top:
-    x = _pooled(_contrasted(_rectified(x, 96, 11, 4, pad=0)))
-    x = _pooled(_contrasted(_rectified(x, 256, 5, group=2)))
-    x = _rectified(_rectified(_rectified(x, 384, 3), 384, 3, group=2), 256, 3, group=2)
-    return _classifier(_pooled(x))
+    x = pooled(_contrasted(rectified(x, 96, 11, 4, pad=0)))
+    x = pooled(_contrasted(rectified(x, 256, 5, group=2)))
+    x = rectified(rectified(rectified(x, 384, 3), 384, 3, group=2), 256, 3, group=2)
+    return _classifier(pooled(x))
 
 
 def vgg16(x: Top) -> Top:
     for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(depth):
-            x = _rectified(x, width, 3)
-        x = _pooled(x, 2)
+            x = rectified(x, width, 3)
+        x = pooled(x, 2)
     return _classifier(x)
 
 
@@ -138,32 +138,32 @@ def lstm(x: Top, steps: int = 100, batch: int = 32) -> Top:
         settings = {"num_output": 256, "weight_filler": {"type": "xavier"}}
         x = layers.LSTM(x, goes_on, recurrent_param=settings)
     _, last = layers.Slice(x, axis=0, slice_point=steps - 1, ntop=2)
-    return _dense(layers.Reshape(last, shape={"dim": [batch, -1]}), 10)
+    return dense(layers.Reshape(last, shape={"dim": [batch, -1]}), 10)
 
 
 def _mobilenet_features(x: Top, thinning: int = 1) -> list[Top]:
     """`thinning` divides the number of channels of every layer."""
-    features, channels = [_normalised(x, 32 // thinning, 3, 2)], 32
+    features, channels = [normalised(x, 32 // thinning, 3, 2)], 32
     for outputs in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
         stride = 2 if outputs > max(channels, 64) else 1
-        y = _normalised(features[-1], channels // thinning, 3, stride, group=channels // thinning)
-        features.append(_normalised(y, outputs // thinning))
+        y = normalised(features[-1], channels // thinning, 3, stride, group=channels // thinning)
+        features.append(normalised(y, outputs // thinning))
         channels = outputs
     return features
 
 
 def mobilenet(x: Top) -> Top:
-    return _dense(_averaged(_mobilenet_features(x)[-1]), 1000)
+    return dense(averaged(_mobilenet_features(x)[-1]), 1000)
 
 
 def mobilenet_ssd_heads(x: Top, classes: int, thinning: int = 1) -> tuple[Top, Top, Top]:
     """Return the offsets, the scores and the prior boxes."""
     features = _mobilenet_features(x, thinning)[11::2]
     for width in (full // thinning for full in (256, 128, 128, 64)):
-        features.append(_normalised(_normalised(features[-1], width), 2 * width, 3, 2))
+        features.append(normalised(normalised(features[-1], width), 2 * width, 3, 2))
 
     def head(each: int) -> Top:
-        maps = [_convolution(y, each * (6 if n else 3)) for n, y in enumerate(features)]
+        maps = [convolution(y, each * (6 if n else 3)) for n, y in enumerate(features)]
         return layers.Concat(*(layers.Flatten(layers.Permute(y, order=[0, 2, 3, 1])) for y in maps))
 
     priors = []
@@ -200,9 +200,9 @@ def deep_resnet(images: tuple[int, ...], blocks: int) -> pb.NetParameter:
         x = y = spec[f"block{block}"]
         for width, kernel in ((8, 1), (8, 3), (images[1], 1)):
             y = layers.Scale(layers.BatchNorm(y), bias_term=True, in_place=True)
-            y = _convolution(layers.ReLU(y, in_place=True), width, kernel, bias_term=False)
+            y = convolution(layers.ReLU(y, in_place=True), width, kernel, bias_term=False)
         spec[f"block{block + 1}"] = layers.Eltwise(x, y)
-    scores = _dense(_averaged(spec[f"block{blocks}"]), 10)
+    scores = dense(averaged(spec[f"block{blocks}"]), 10)
     spec["loss"] = layers.SoftmaxWithLoss(scores, spec["label"])
     return spec.to_proto()
 

@@ -39,6 +39,7 @@ class Settings:
     round_seconds: float = 0.2
     cpu_time: bool = False  # Processor time in place of wall-clock time, for a busy machine
     compile: bool = False
+    seed: int = 0  # of the generated nets
     avx2: bool = False
 
 

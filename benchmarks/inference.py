@@ -1,4 +1,4 @@
-"""One image through `caffe.dnn`, beside OpenCV 4 and ONNX Runtime.
+"""One image through `caffe.dnn`, beside OpenCV 4, ONNX Runtime and OpenVINO.
 
 Four well-known nets have random weights. Trained models join them if CUPRESSO_TEST_DATA names a
 folder that has models/NAME/ with deploy.prototxt, weights.caffemodel and io.npz.
@@ -41,6 +41,12 @@ def measure(case: str, driver: Driver) -> Row:
             raise
         row["opencv_error"] = " ".join(str(error).partition("cv2.error: ")[2].split())
         print(f"OpenCV cannot run {case}: {row['opencv_error']}")
+    try:
+        workers["openvino"] = driver.start("predictors:through_openvino", folder=folder)
+    except ContenderError as error:
+        if "Exception from src/" not in str(error):  # OpenVINO's own refusals say this.
+            raise
+        print(f"OpenVINO cannot run {case}: {error}")
     for peer in workers.keys() - {"cupresso"}:
         compare(folder, net, peer)
     row["milliseconds"] = times = driver.milliseconds(workers)
@@ -75,18 +81,21 @@ def _detections(net: pb.NetParameter) -> list[str]:
 
 
 def tables(rows: Rows) -> str:
-    lines, ratios = [], {"opencv": [], "onnxruntime": []}
+    lines, ratios, over_fastest = [], {"opencv": [], "onnxruntime": [], "openvino": []}, []
     for case, row in rows.items():
         times = dict(row["milliseconds"])
         times["onnxruntime"] = min(times["onnxruntime"], times["twin"])
         cells = [figure(times.get(engine)) or "cannot run" for engine in ("cupresso", *ratios)]
-        lines.append([case, row["weights"], *cells])
+        fastest = min(times[peer] for peer in ratios.keys() & times.keys())
+        over_fastest.append(fastest / times["cupresso"])
+        lines.append([case, row["weights"], *cells, f"{over_fastest[-1]:.2f}"])
         for peer in ratios.keys() & times.keys():
             ratios[peer].append(times[peer] / times["cupresso"])
     labels = "Speed ratio, geometric mean", "Speed ratio, median"
-    for label, *cells in zip(labels, *map(averages, ratios.values()), strict=True):
+    for label, *cells in zip(labels, *map(averages, (*ratios.values(), over_fastest)), strict=True):
         lines.append([label, "", "", *cells])
-    paragraphs = [table(["Model", "Weights", "ms", "OpenCV's", "ONNX Runtime's"], lines)]
+    header = ["Model", "Weights", "ms", "OpenCV's", "ONNX Runtime's", "OpenVINO's"]
+    paragraphs = [table([*header, "Speed ratio to the fastest"], lines)]
     if starts := [row["start"] for row in rows.values() if "start" in row]:
         warm, cold = (max(start[cache] for start in starts) for cache in ("warm", "cold"))
         paragraphs.append(

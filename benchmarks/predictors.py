@@ -1,4 +1,4 @@
-"""What workers time for inference: `caffe.dnn`, OpenCV and ONNX Runtime.
+"""What workers time for inference: `caffe.dnn`, OpenCV, ONNX Runtime and OpenVINO.
 
 Each function takes a folder as deploy_models.py writes it, and imports only its own engine. The
 first result is saved there as ENGINE.npz, by the names of the outputs.
@@ -89,3 +89,21 @@ def through_onnx_runtime(folder: str, engine: str, knows_sizes: bool) -> Callabl
     names = [output.name for output in session.get_outputs()]
     np.savez(f"{folder}/{engine}.npz", **dict(zip(names, session.run(names, inputs), strict=True)))
     return lambda: session.run(names, inputs)
+
+
+def through_openvino(folder: str) -> Callable[[], Any]:
+    """It is told the input's sizes, and kept to float32: by default it would use bf16."""
+    import openvino
+
+    image, core = np.load(f"{folder}/input.npy"), openvino.Core()
+    model = core.read_model(f"{folder}/model.onnx")
+    model.reshape(list(image.shape))
+    settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(model, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
+    predict = partial(
+        compiled.create_infer_request().infer, image, share_inputs=True, share_outputs=True
+    )
+    # An output has several names, of which all but the blob's have a number.
+    results = {min(port.names, key=lambda x: "#" in x): y for port, y in predict().items()}
+    np.savez(f"{folder}/openvino.npz", **results)
+    return predict

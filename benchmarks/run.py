@@ -22,6 +22,7 @@ import results
 import scaling
 import sparse_product
 import training
+import varied
 from driver import Driver, Settings, caffe_programs
 from processes import ContenderError
 from workloads import ROOT
@@ -29,7 +30,16 @@ from workloads import ROOT
 # Each is a module with CASES, measure(case, driver) and tables(rows).
 PARTS = {
     module.__name__: module
-    for module in (training, footprint, inference, overheads, maxout, sparse_product, scaling)
+    for module in (
+        training,
+        varied,
+        footprint,
+        inference,
+        overheads,
+        maxout,
+        sparse_product,
+        scaling,
+    )
 }
 PAGE = ROOT / "docs" / "performance.md"
 
@@ -42,7 +52,9 @@ def main() -> None:
         if not caffe_programs():
             print("CAFFE_REFERENCE is not set, so Caffe is left out.")
         rounds = 2 if arguments.quick else Settings.rounds
-        options = {name: getattr(arguments, name) for name in ("cpu_time", "compile", "avx2")}
+        options = {
+            name: getattr(arguments, name) for name in ("cpu_time", "compile", "avx2", "seed")
+        }
         settings = Settings(threads=arguments.threads, rounds=rounds, **options)
         failed = run(chosen, settings, arguments.results)
     if arguments.publish:
@@ -124,6 +136,8 @@ def describe(settings: Settings) -> str:
         facts.append(f"OMP_NUM_THREADS={settings.threads}")
     if settings.rounds != Settings.rounds:
         facts.append(f"only {settings.rounds} rounds")
+    if settings.compile:
+        facts.append("with `torch.compile`")
     if settings.cpu_time:
         facts.append("in processor time")
     return ", ".join(facts)
@@ -136,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("names", nargs="*", metavar="PART [CASE...]")
     parser.add_argument("--threads", type=int, default=Settings.threads)
+    parser.add_argument("--seed", type=int, default=Settings.seed, help="of the generated nets")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "bench", metavar="FOLDER")
     for flag, text in {
         "--publish": "write the stored results into docs/performance.md",

@@ -26,7 +26,9 @@ class Model(nn.Module):
         self._ports = [[[numbers[x] for x in xs] for xs in (n.bottoms, n.tops)] for n in nodes]
         self._steps = [_step(node, device, layout) for node in nodes]
         self._parts = nn.ModuleList(x for x in self._steps if isinstance(x, nn.Module))
-        self.to(device).to(memory_format=layout)
+        self.to(device)
+        for parameter in self.parameters():
+            parameter.data = _laid_out(parameter.data, layout)
 
         owned = list(self.parameters())
         pairs = [(layer, blob) for layer in net.layers for blob in layer.blobs]
@@ -78,21 +80,27 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
     layer, spec = node.layer, node.layer.spec
     shape = node.bottoms[0].shape if node.bottoms else ()
 
+    rank = len(shape) - 2
+
     def example() -> torch.Tensor:
-        x = torch.randn(shape, device=device)
-        return x.contiguous(memory_format=layout) if x.ndim == 4 else x
+        return _laid_out(torch.randn(shape, device=device), layout)
+
+    def of_rank(name: str) -> Any:
+        return getattr(nn, f"{name}{rank}d")
 
     match spec.type:
-        case "Convolution":
-            param = spec.convolution_param
-            window = _window(node, "convolution_param")
-            return nn.Conv2d(shape[1], param.num_output, *window, 1, param.group, param.bias_term)
+        case "Convolution" | "Deconvolution":
+            param, block = spec.convolution_param, "convolution_param"
+            kind = of_rank("Conv" if spec.type == "Convolution" else "ConvTranspose")
+            dilation = per_axis(layer, block, "dilation", rank, 1)
+            others = {"dilation": dilation, "groups": param.group, "bias": param.bias_term}
+            return kind(shape[1], param.num_output, *_window(node, block), **others)
         case "Pooling" if spec.pooling_param.pool == pb.PoolingParameter.MAX:
-            return nn.MaxPool2d(*_window(node, "pooling_param"), ceil_mode=True)
+            return of_rank("MaxPool")(*_window(node, "pooling_param"), ceil_mode=True)
         case "Pooling" if spec.pooling_param.global_pooling:
-            return nn.AdaptiveAvgPool2d(1)
+            return of_rank("AdaptiveAvgPool")(1)
         case "Pooling":
-            return nn.AvgPool2d(*_window(node, "pooling_param"), ceil_mode=True)
+            return of_rank("AvgPool")(*_window(node, "pooling_param"), ceil_mode=True)
         case "InnerProduct":
             return nn.Sequential(nn.Flatten(), nn.Linear(*layer.blobs[0].shape[::-1]))
         case "ReLU":
@@ -100,7 +108,7 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
         case "Dropout":
             return nn.Dropout(spec.dropout_param.dropout_ratio)
         case "BatchNorm":
-            return nn.BatchNorm2d(shape[1], spec.batch_norm_param.eps)
+            return of_rank("BatchNorm")(shape[1], spec.batch_norm_param.eps)
         case "Scale" if spec.scale_param.bias_term:
             return lambda x: x
         case "Bias" if layer.blobs[0].shape == shape[1:]:
@@ -130,6 +138,8 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
             return lambda x: x.permute(order)
         case "Reshape":
             sizes = node.tops[0].shape
+            if len(sizes) == 5:
+                return lambda x: _laid_out(x.reshape(sizes), layout)
             return lambda x: x.reshape(sizes)
         case "DummyData":
             value = spec.dummy_data_param.data_filler[0].value
@@ -138,9 +148,16 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
     raise ValueError(f"the PyTorch peer has no {spec.type} layer")
 
 
+def _laid_out(x: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    if x.ndim == 5 and layout == torch.channels_last:
+        return x.to(memory_format=torch.channels_last_3d)
+    return x.to(memory_format=layout) if x.ndim == 4 else x
+
+
 def _window(node: Node, block: str) -> tuple[Any, Any, Any]:
+    rank = len(node.bottoms[0].shape) - 2
     return (
-        per_axis(node.layer, block, "kernel_size", 2, None),
-        per_axis(node.layer, block, "stride", 2, 1),
-        per_axis(node.layer, block, "pad", 2, 0),
+        per_axis(node.layer, block, "kernel_size", rank, None),
+        per_axis(node.layer, block, "stride", rank, 1),
+        per_axis(node.layer, block, "pad", rank, 0),
     )

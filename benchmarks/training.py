@@ -29,7 +29,7 @@ def measure(case: str, driver: Driver) -> Row:
     if any(layer.type == "Convolution" for layer in solver.net_param.layer):
         workers["direct"] = start_ours(solver=driver.write(_without_winograd(solver)))
     with start_ours(solver=path) as fresh:  # The first worker may have compiled kernels.
-        megabytes = {"cupresso": _peak_of_two_steps(fresh)}
+        megabytes = {"cupresso": peak_of_two_steps(fresh)}
 
     plain = _AVX2 if settings.avx2 else {}
     tuned = plain | KEEP_MEMORY
@@ -40,8 +40,8 @@ def measure(case: str, driver: Driver) -> Row:
         "channels_last": start_peer(channels_last=True),
         "contiguous": start_peer(channels_last=False),
     }
-    megabytes["pytorch"] = min(map(_peak_of_two_steps, (twins | peers).values()))
-    peers, twins = (_fastest_variants(group, settings.round_seconds) for group in (peers, twins))
+    megabytes["pytorch"] = min(map(peak_of_two_steps, (twins | peers).values()))
+    peers, twins = (fastest_variants(group, settings.round_seconds) for group in (peers, twins))
     workers |= peers | twins
     if settings.compile:
         workers["compiled"] = start_peer(channels_last=True, compiled=True)
@@ -66,12 +66,12 @@ def _without_winograd(solver: pb.SolverParameter) -> pb.SolverParameter:
     return copy
 
 
-def _peak_of_two_steps(worker: Worker) -> float:
+def peak_of_two_steps(worker: Worker) -> float:
     worker.seconds_per_call(0)  # PyTorch makes its momentum only at the end of the first.
     return worker.megabytes()
 
 
-def _fastest_variants(peers: dict[str, Worker], seconds: float) -> dict[str, Worker]:
+def fastest_variants(peers: dict[str, Worker], seconds: float) -> dict[str, Worker]:
     laps = {
         name: worker.latest if worker.latest > seconds else worker.seconds_per_call(seconds)
         for name, worker in peers.items()

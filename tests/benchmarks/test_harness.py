@@ -156,6 +156,7 @@ def test_publishing_rewrites_only_the_tables_that_have_results(module, folder):
     ("part", "case"),
     [
         ("training", "paper_mlp"),
+        ("varied", "generated/0"),
         ("inference", "squeezenet"),
         ("overheads", "python_layer/lenet"),
         ("overheads", "new_size_step/small_fcn"),
@@ -165,8 +166,10 @@ def test_publishing_rewrites_only_the_tables_that_have_results(module, folder):
 )
 def test_a_case_runs_and_is_stored(module, folder, part, case, monkeypatch):
     monkeypatch.delenv("CAFFE_REFERENCE", raising=False)
-    if part == "training":
+    if part in ("training", "varied"):
         pytest.importorskip("torch")
+    if part == "inference":
+        pytest.importorskip("openvino")
     settings = module("driver").Settings(threads=1, rounds=1, round_seconds=0.01)
     assert module("run").run({part: [case]}, settings, folder) == []
     rows = json.loads((folder / f"{part}.json").read_text())

@@ -44,13 +44,21 @@ def test_every_published_net_is_checked(module):
     assert sorted(NETS) == sorted(module("workloads").RECIPES)
 
 
-@pytest.mark.parametrize("name", NETS)
+# Nets of other kinds, with small images
+VARIED = {"deeplab": (3, 33, 33), "c3d": (48, 16, 16), "unet": (3, 16, 16), "densenet": (3, 8, 8)}
+VARIED |= {"long_kernels": (6, 1, 64), "generated/3": (3, 40, 40), "generated/4": (3, 40, 40)}
+
+
+@pytest.mark.parametrize("name", [*NETS, *VARIED])
 def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, request):
     """Both use float64. In float32, rounding flips ReLUs, which moves deep nets' steps by 5%."""
     torch.set_default_dtype(torch.float64)
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     workloads, batch = module("workloads"), 32 if name == "lstm" else 4
-    recipe = replace(workloads.RECIPES[name], records=batch)
+    if name in VARIED:
+        recipe = replace(module("varied").recipe_of(name, 0), image=VARIED[name], records=batch)
+    else:
+        recipe = replace(workloads.RECIPES[name], records=batch)
     if name in SMALLER:
         recipe = replace(recipe, image=(3, SMALLER[name], SMALLER[name]))
     spec = workloads.without_tests(workloads.prepare(recipe, folder, noise=True))
@@ -78,7 +86,9 @@ def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, requ
         step, expected = our_end - our_start, (their_end - their_start).reshape(our_end.shape)
         if name == "lstm" and len(step) == 1024:  # PyTorch has the output gate last.
             step = np.concatenate([np.split(step, 4)[n] for n in (0, 1, 3, 2)])
-        assert_close(step, expected, 1e-5)
+        # A bias that leads linearly into a BatchNorm has only rounding errors for a gradient.
+        if max(abs(step).max(), abs(expected).max()) > 1e-15:
+            assert_close(step, expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", NETS)
