@@ -902,6 +902,9 @@ class LayerParameter(_message.Message):
     SELU_DROPOUT_PARAM_FIELD_NUMBER: _builtins.int
     BALANCED_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     LABEL_RANGE_PARAM_FIELD_NUMBER: _builtins.int
+    UNPOOLING_PARAM_FIELD_NUMBER: _builtins.int
+    TILING_PARAM_FIELD_NUMBER: _builtins.int
+    MASK_RESIZE_PARAM_FIELD_NUMBER: _builtins.int
     UNKNOWN_FIELDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
@@ -1128,6 +1131,12 @@ class LayerParameter(_message.Message):
     def balanced_loss_param(self) -> Global___BalancedLossParameter: ...
     @_builtins.property
     def label_range_param(self) -> Global___LabelRangeParameter: ...
+    @_builtins.property
+    def unpooling_param(self) -> Global___UnpoolingParameter: ...
+    @_builtins.property
+    def tiling_param(self) -> Global___TilingParameter: ...
+    @_builtins.property
+    def mask_resize_param(self) -> Global___MaskResizeParameter: ...
     def __init__(
         self,
         *,
@@ -1245,11 +1254,14 @@ class LayerParameter(_message.Message):
         selu_dropout_param: Global___SeLuDropoutParameter | None = ...,
         balanced_loss_param: Global___BalancedLossParameter | None = ...,
         label_range_param: Global___LabelRangeParameter | None = ...,
+        unpooling_param: Global___UnpoolingParameter | None = ...,
+        tiling_param: Global___TilingParameter | None = ...,
+        mask_resize_param: Global___MaskResizeParameter | None = ...,
         unknown_fields: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bbox_reg_param", b"bbox_reg_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "box_annotator_ohem_param", b"box_annotator_ohem_param", "box_output_param", b"box_output_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "hydra_pooling_param", b"hydra_pooling_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "insanity_param", b"insanity_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "rocket_pooling_param", b"rocket_pooling_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bbox_reg_param", b"bbox_reg_param", "bias_param", b"bias_param", "bn_param", b"bn_param", "box_annotator_ohem_param", b"box_annotator_ohem_param", "box_output_param", b"box_output_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "hydra_pooling_param", b"hydra_pooling_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "insanity_param", b"insanity_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "mask_resize_param", b"mask_resize_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "rocket_pooling_param", b"rocket_pooling_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "tiling_param", b"tiling_param", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "unpooling_param", b"unpooling_param", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bbox_reg_param", b"bbox_reg_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "box_annotator_ohem_param", b"box_annotator_ohem_param", "box_output_param", b"box_output_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "hydra_pooling_param", b"hydra_pooling_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "insanity_param", b"insanity_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "rocket_pooling_param", b"rocket_pooling_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "backward_math", b"backward_math", "backward_type", b"backward_type", "balanced_loss_param", b"balanced_loss_param", "batch_norm_param", b"batch_norm_param", "bbox_reg_param", b"bbox_reg_param", "bias_param", b"bias_param", "blobs", b"blobs", "bn_param", b"bn_param", "bottom", b"bottom", "box_annotator_ohem_param", b"box_annotator_ohem_param", "box_output_param", b"box_output_param", "center_loss_param", b"center_loss_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "continuation_indicator_param", b"continuation_indicator_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_center_param", b"crop_center_param", "crop_param", b"crop_param", "ctc_decoder_param", b"ctc_decoder_param", "ctc_loss_param", b"ctc_loss_param", "data_param", b"data_param", "dense_image_data_param", b"dense_image_data_param", "denseblock_param", b"denseblock_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "flip_param", b"flip_param", "forward_math", b"forward_math", "forward_type", b"forward_type", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "hydra_pooling_param", b"hydra_pooling_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "insanity_param", b"insanity_param", "interp_param", b"interp_param", "label_range_param", b"label_range_param", "label_specific_add_param", b"label_specific_add_param", "labelsequence_accuracy_param", b"labelsequence_accuracy_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "lstm_param", b"lstm_param", "margin_inner_product_param", b"margin_inner_product_param", "mask_resize_param", b"mask_resize_param", "maxout_param", b"maxout_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "normalize_bbox_param", b"normalize_bbox_param", "normalize_param", b"normalize_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "proposal_param", b"proposal_param", "psroi_pooling_param", b"psroi_pooling_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reorg_param", b"reorg_param", "reshape_param", b"reshape_param", "reverse_param", b"reverse_param", "reverse_time_param", b"reverse_time_param", "rocket_pooling_param", b"rocket_pooling_param", "roi_align_param", b"roi_align_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "seg_accuracy_param", b"seg_accuracy_param", "selu_dropout_param", b"selu_dropout_param", "selu_param", b"selu_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "smooth_l1_loss_param", b"smooth_l1_loss_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "tiling_param", b"tiling_param", "top", b"top", "transform_param", b"transform_param", "transpose_param", b"transpose_param", "type", b"type", "unknown_fields", b"unknown_fields", "unpooling_param", b"unpooling_param", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param", "yolo_detection_output_param", b"yolo_detection_output_param", "yolov3_detection_output_param", b"yolov3_detection_output_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3265,6 +3277,8 @@ class V1LayerParameter(_message.Message):
         VIDEO_DATA: V1LayerParameter._LayerType.ValueType  # 10253
         CROP: V1LayerParameter._LayerType.ValueType  # 10700
         INTERP: V1LayerParameter._LayerType.ValueType  # 10701
+        BN: V1LayerParameter._LayerType.ValueType  # 10900
+        UNPOOLING: V1LayerParameter._LayerType.ValueType  # 10901
 
     class LayerType(_LayerType, metaclass=_LayerTypeEnumTypeWrapper): ...
     NONE: V1LayerParameter.LayerType.ValueType  # 0
@@ -3313,6 +3327,8 @@ class V1LayerParameter(_message.Message):
     VIDEO_DATA: V1LayerParameter.LayerType.ValueType  # 10253
     CROP: V1LayerParameter.LayerType.ValueType  # 10700
     INTERP: V1LayerParameter.LayerType.ValueType  # 10701
+    BN: V1LayerParameter.LayerType.ValueType  # 10900
+    UNPOOLING: V1LayerParameter.LayerType.ValueType  # 10901
 
     class _DimCheckMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -3353,6 +3369,8 @@ class V1LayerParameter(_message.Message):
     HDF5_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     HINGE_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
+    BN_PARAM_FIELD_NUMBER: _builtins.int
+    UNPOOLING_PARAM_FIELD_NUMBER: _builtins.int
     IMAGE_DATA_PARAM_FIELD_NUMBER: _builtins.int
     INFOGAIN_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     INNER_PRODUCT_PARAM_FIELD_NUMBER: _builtins.int
@@ -3422,6 +3440,10 @@ class V1LayerParameter(_message.Message):
     @_builtins.property
     def interp_param(self) -> Global___InterpParameter: ...
     @_builtins.property
+    def bn_param(self) -> Global___BNParameter: ...
+    @_builtins.property
+    def unpooling_param(self) -> Global___UnpoolingParameter: ...
+    @_builtins.property
     def image_data_param(self) -> Global___ImageDataParameter: ...
     @_builtins.property
     def infogain_loss_param(self) -> Global___InfogainLossParameter: ...
@@ -3486,6 +3508,8 @@ class V1LayerParameter(_message.Message):
         hdf5_output_param: Global___HDF5OutputParameter | None = ...,
         hinge_loss_param: Global___HingeLossParameter | None = ...,
         interp_param: Global___InterpParameter | None = ...,
+        bn_param: Global___BNParameter | None = ...,
+        unpooling_param: Global___UnpoolingParameter | None = ...,
         image_data_param: Global___ImageDataParameter | None = ...,
         infogain_loss_param: Global___InfogainLossParameter | None = ...,
         inner_product_param: Global___InnerProductParameter | None = ...,
@@ -3505,9 +3529,9 @@ class V1LayerParameter(_message.Message):
         loss_param: Global___LossParameter | None = ...,
         layer: Global___V0LayerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "interp_param", b"interp_param", "layer", b"layer", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "bn_param", b"bn_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "interp_param", b"interp_param", "layer", b"layer", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "transform_param", b"transform_param", "type", b"type", "unpooling_param", b"unpooling_param", "window_data_param", b"window_data_param"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "blob_share_mode", b"blob_share_mode", "blobs", b"blobs", "blobs_lr", b"blobs_lr", "bottom", b"bottom", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exclude", b"exclude", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "interp_param", b"interp_param", "layer", b"layer", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "param", b"param", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "weight_decay", b"weight_decay", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "blob_share_mode", b"blob_share_mode", "blobs", b"blobs", "blobs_lr", b"blobs_lr", "bn_param", b"bn_param", "bottom", b"bottom", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exclude", b"exclude", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "interp_param", b"interp_param", "layer", b"layer", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "param", b"param", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "unpooling_param", b"unpooling_param", "weight_decay", b"weight_decay", "window_data_param", b"window_data_param"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3852,6 +3876,7 @@ class PriorBoxParameter(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     DENSER_PRIOR_BOXES_FIELD_NUMBER: _builtins.int
     DENSIFY_FIELD_NUMBER: _builtins.int
+    STRETCH_ONE_SIDE_FIELD_NUMBER: _builtins.int
     flip: _builtins.bool
     clip: _builtins.bool
     img_size: _builtins.int
@@ -3865,6 +3890,8 @@ class PriorBoxParameter(_message.Message):
     """Each box again, half a cell down."""
     densify: _builtins.bool
     """The boxes of FaceBoxes."""
+    stretch_one_side: _builtins.bool
+    """The boxes of SSTD."""
     @_builtins.property
     def min_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -3903,10 +3930,11 @@ class PriorBoxParameter(_message.Message):
         height: _abc.Iterable[_builtins.float] | None = ...,
         denser_prior_boxes: _builtins.bool | None = ...,
         densify: _builtins.bool | None = ...,
+        stretch_one_side: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["clip", b"clip", "denser_prior_boxes", b"denser_prior_boxes", "densify", b"densify", "flip", b"flip", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "offset", b"offset", "step", b"step", "step_h", b"step_h", "step_w", b"step_w"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["clip", b"clip", "denser_prior_boxes", b"denser_prior_boxes", "densify", b"densify", "flip", b"flip", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "offset", b"offset", "step", b"step", "step_h", b"step_h", "step_w", b"step_w", "stretch_one_side", b"stretch_one_side"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aspect_ratio", b"aspect_ratio", "clip", b"clip", "denser_prior_boxes", b"denser_prior_boxes", "densify", b"densify", "flip", b"flip", "height", b"height", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "max_size", b"max_size", "min_size", b"min_size", "offset", b"offset", "offset_h", b"offset_h", "offset_w", b"offset_w", "step", b"step", "step_h", b"step_h", "step_w", b"step_w", "variance", b"variance", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aspect_ratio", b"aspect_ratio", "clip", b"clip", "denser_prior_boxes", b"denser_prior_boxes", "densify", b"densify", "flip", b"flip", "height", b"height", "img_h", b"img_h", "img_size", b"img_size", "img_w", b"img_w", "max_size", b"max_size", "min_size", b"min_size", "offset", b"offset", "offset_h", b"offset_h", "offset_w", b"offset_w", "step", b"step", "step_h", b"step_h", "step_w", b"step_w", "stretch_one_side", b"stretch_one_side", "variance", b"variance", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -4725,6 +4753,7 @@ class BNParameter(_message.Message):
     MOMENTUM_FIELD_NUMBER: _builtins.int
     EPS_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    UNBIASED_VARIANCE_FIELD_NUMBER: _builtins.int
     bn_mode: Global___BNParameter.BNMode.ValueType
     """For BN."""
     momentum: _builtins.float
@@ -4732,6 +4761,8 @@ class BNParameter(_message.Message):
     eps: _builtins.float
     """For PSPNetBN."""
     frozen: _builtins.bool
+    """For PSPNetBN."""
+    unbiased_variance: _builtins.bool
     """For PSPNetBN."""
     @_builtins.property
     def scale_filler(self) -> Global___FillerParameter:
@@ -4760,14 +4791,129 @@ class BNParameter(_message.Message):
         momentum: _builtins.float | None = ...,
         eps: _builtins.float | None = ...,
         frozen: _builtins.bool | None = ...,
+        unbiased_variance: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler", "unbiased_variance", b"unbiased_variance"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bn_mode", b"bn_mode", "eps", b"eps", "frozen", b"frozen", "momentum", b"momentum", "scale_filler", b"scale_filler", "shift_filler", b"shift_filler", "slope_filler", b"slope_filler", "unbiased_variance", b"unbiased_variance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BNParameter: _TypeAlias = BNParameter  # noqa: Y015
+
+@_typing.final
+class UnpoolingParameter(_message.Message):
+    """DeconvNet's Unpooling, which is read as an Upsample."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _UnpoolMethod:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _UnpoolMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[UnpoolingParameter._UnpoolMethod.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        MAX: UnpoolingParameter._UnpoolMethod.ValueType  # 0
+        AVE: UnpoolingParameter._UnpoolMethod.ValueType  # 1
+        TILE: UnpoolingParameter._UnpoolMethod.ValueType  # 2
+
+    class UnpoolMethod(_UnpoolMethod, metaclass=_UnpoolMethodEnumTypeWrapper): ...
+    MAX: UnpoolingParameter.UnpoolMethod.ValueType  # 0
+    AVE: UnpoolingParameter.UnpoolMethod.ValueType  # 1
+    TILE: UnpoolingParameter.UnpoolMethod.ValueType  # 2
+
+    UNPOOL_FIELD_NUMBER: _builtins.int
+    UNPOOL_SIZE_FIELD_NUMBER: _builtins.int
+    UNPOOL_H_FIELD_NUMBER: _builtins.int
+    UNPOOL_W_FIELD_NUMBER: _builtins.int
+    KERNEL_SIZE_FIELD_NUMBER: _builtins.int
+    KERNEL_H_FIELD_NUMBER: _builtins.int
+    KERNEL_W_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    STRIDE_H_FIELD_NUMBER: _builtins.int
+    STRIDE_W_FIELD_NUMBER: _builtins.int
+    PAD_FIELD_NUMBER: _builtins.int
+    unpool: Global___UnpoolingParameter.UnpoolMethod.ValueType
+    unpool_size: _builtins.int
+    unpool_h: _builtins.int
+    unpool_w: _builtins.int
+    kernel_size: _builtins.int
+    """With a mask and a size, these change nothing."""
+    kernel_h: _builtins.int
+    kernel_w: _builtins.int
+    stride: _builtins.int
+    stride_h: _builtins.int
+    stride_w: _builtins.int
+    pad: _builtins.int
+    def __init__(
+        self,
+        *,
+        unpool: Global___UnpoolingParameter.UnpoolMethod.ValueType | None = ...,
+        unpool_size: _builtins.int | None = ...,
+        unpool_h: _builtins.int | None = ...,
+        unpool_w: _builtins.int | None = ...,
+        kernel_size: _builtins.int | None = ...,
+        kernel_h: _builtins.int | None = ...,
+        kernel_w: _builtins.int | None = ...,
+        stride: _builtins.int | None = ...,
+        stride_h: _builtins.int | None = ...,
+        stride_w: _builtins.int | None = ...,
+        pad: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w", "unpool", b"unpool", "unpool_h", b"unpool_h", "unpool_size", b"unpool_size", "unpool_w", b"unpool_w"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w", "unpool", b"unpool", "unpool_h", b"unpool_h", "unpool_size", b"unpool_size", "unpool_w", b"unpool_w"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnpoolingParameter: _TypeAlias = UnpoolingParameter  # noqa: Y015
+
+@_typing.final
+class MaskResizeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_HEIGHT_FIELD_NUMBER: _builtins.int
+    OUTPUT_WIDTH_FIELD_NUMBER: _builtins.int
+    FACTOR_HEIGHT_FIELD_NUMBER: _builtins.int
+    FACTOR_WIDTH_FIELD_NUMBER: _builtins.int
+    output_height: _builtins.int
+    output_width: _builtins.int
+    factor_height: _builtins.float
+    factor_width: _builtins.float
+    def __init__(
+        self,
+        *,
+        output_height: _builtins.int | None = ...,
+        output_width: _builtins.int | None = ...,
+        factor_height: _builtins.float | None = ...,
+        factor_width: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["factor_height", b"factor_height", "factor_width", b"factor_width", "output_height", b"output_height", "output_width", b"output_width"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["factor_height", b"factor_height", "factor_width", b"factor_width", "output_height", b"output_height", "output_width", b"output_width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MaskResizeParameter: _TypeAlias = MaskResizeParameter  # noqa: Y015
+
+@_typing.final
+class TilingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TILE_DIM_FIELD_NUMBER: _builtins.int
+    tile_dim: _builtins.int
+    def __init__(
+        self,
+        *,
+        tile_dim: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tile_dim", b"tile_dim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tile_dim", b"tile_dim"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TilingParameter: _TypeAlias = TilingParameter  # noqa: Y015
 
 @_typing.final
 class DenseImageDataParameter(_message.Message):

@@ -37,6 +37,7 @@ DIALECTS: dict[str, dict[str, str]] = {
 must hold. A path may have wildcards. A dialect with no files can only be chosen by name."""
 
 TYPE_SPELLINGS: dict[str, str] = {
+    "MaskPooling": "ChannelScale",
     "NdConvolution": "Convolution",
     "NdPooling": "Pooling",
 }
@@ -44,6 +45,7 @@ TYPE_SPELLINGS: dict[str, str] = {
 
 FIELD_SPELLINGS: dict[str, str] = {
     "layer.convolution3d_param": "convolution_param",
+    "layer.cudnn_batch_norm_param": "bn_param",
     "layer.pooling3d_param": "pooling_param",
     "convolution_param.hole": "dilation",
     "upsample_param.height_scale": "scale_h",
@@ -100,6 +102,8 @@ MEANINGS: dict[str, Callable[[LayerInNet], None]] = {
     "AutoCrop": edge_detection.settle_auto_crop,
     "BN": segmentation.settle_bn,
     "Crop": edge_detection.settle_crop,
+    "CuDNNBatchNorm": segmentation.settle_cudnn_batch_norm,
+    "Unpooling": segmentation.settle_deconvnet_unpooling,
     "DenseImageData": segmentation.settle_label_range,
     "ImageLabelmapData": edge_detection.settle_edge_data,
     "ImageSegData": segmentation.settle_label_range,

@@ -313,6 +313,7 @@ class Layers:
     LSTMUnit: LayerType
     MarginInnerProduct: LayerType
     Mask: LayerType
+    MaskResize: LayerType
     Maxout: LayerType
     MemoryData: LayerType
     Mish: LayerType
@@ -358,6 +359,7 @@ class Layers:
     TanH: LayerType
     Threshold: LayerType
     Tile: LayerType
+    Tiling: LayerType
     Upsample: LayerType
     UpsampleTo: LayerType
     WindowData: LayerType

@@ -1,7 +1,7 @@
 """Converters of the layers of SSD, Faster R-CNN and R-FCN."""
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -185,9 +185,16 @@ def _box_candidates(g: Graph, ctx: LayerContext, index: int) -> str:
     return g.join(starts, g.add("Add", starts, sizes), scores, axis=2)
 
 
+def region_rows(g: Graph, ctx: LayerContext) -> str:
+    """Return the second bottom as (R, 5)."""
+    if prod(ctx.shapes[1][1:]) != 5:
+        raise Inconvertible(f"the regions must be (R, 5), not {ctx.shapes[1]}")
+    return g.reshape(ctx.bottoms[1], [-1, 5])
+
+
 def padded_regions(g: Graph, ctx: LayerContext) -> str:
     """Return the second bottom as (R, 5), widened by the `pad_ratio` of roi_pooling_param."""
-    regions = g.reshape(ctx.bottoms[1], [-1, 5])
+    regions = region_rows(g, ctx)
     if not (ratio := ctx.spec.roi_pooling_param.pad_ratio):
         return regions
     sizes = g.affine(g.add("Sub", g.cut(regions, 1, 3), g.cut(regions, 1, 1, 3)), 1, 1)
@@ -262,7 +269,7 @@ def _rounded(g: Graph, x: str) -> str:
 @converts("PSROIPooling")
 def _psroi_pooling(g: Graph, ctx: LayerContext) -> str:
     """Compute each bin's mean as an Einsum with a weight vector for each axis and the image."""
-    param, regions = ctx.spec.psroi_pooling_param, g.reshape(ctx.bottoms[1], [-1, 1, 5])
+    param, regions = ctx.spec.psroi_pooling_param, g.reshape(region_rows(g, ctx), [-1, 1, 5])
     side, corners = param.group_size, g.cut(regions, 2, 1)
     corners = g.add("Add", _rounded(g, corners), [0.0, 0, 1, 1])
     corners = g.affine(corners, param.spatial_scale, 0)

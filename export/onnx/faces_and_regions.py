@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .detection import padded_regions
+from ...layers.forks.rcnn.mask_resize import sampled_count
+from .detection import padded_regions, region_rows
 from .graph import END, Graph, Inconvertible, LayerContext, converts
 
 
@@ -40,6 +41,20 @@ def _upsample_to(g: Graph, ctx: LayerContext) -> str:
     return g.add("Resize", ctx.x, "", "", g.join(g.sizes(ctx.x, 0, 2), sides), **settings)
 
 
+@converts("MaskResize")
+def _mask_resize(g: Graph, ctx: LayerContext) -> str:
+    sides, g.fixes_size = ctx.top_shapes[0][2:], True
+    settings = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    y = g.add("Resize", ctx.x, "", "", g.join(g.sizes(ctx.x, 0, 2), g.value(sides)), **settings)
+    rows, columns = (
+        np.arange(new) < sampled_count(old, new)
+        for old, new in zip(ctx.shapes[0][2:], sides, strict=True)
+    )
+    if rows.all() and columns.all():
+        return y
+    return g.add("Mul", y, np.outer(rows, columns).astype(np.float32))
+
+
 @converts("Flip")
 def _flip(g: Graph, ctx: LayerContext) -> str:
     param, y = ctx.spec.flip_param, ctx.x
@@ -73,7 +88,7 @@ def _label_specific_add(g: Graph, ctx: LayerContext) -> list[str]:
 
 @converts("ROIAlign")
 def _roi_align(g: Graph, ctx: LayerContext) -> str:
-    param, regions = ctx.spec.roi_align_param, g.reshape(ctx.bottoms[1], [-1, 5])
+    param, regions = ctx.spec.roi_align_param, region_rows(g, ctx)
     corners = g.affine(g.cut(regions, 1, 1), param.spatial_scale, 0)
     y = _sampled(g, ctx, corners, max(param.sampling_ratio, 0), param.aligned)
     if param.sampling_ratio > 0 or not param.aligned:
@@ -108,7 +123,7 @@ def _roi_grid_align(g: Graph, ctx: LayerContext) -> str:
 
 
 def _sampled(g: Graph, ctx: LayerContext, corners: str, samples: int, is_aligned: bool) -> str:
-    images = g.to_int(g.reshape(g.cut(g.reshape(ctx.bottoms[1], [-1, 5]), 1, 0, 1), [-1]))
+    images = g.to_int(g.reshape(g.cut(region_rows(g, ctx), 1, 0, 1), [-1]))
     return g.add(
         "RoiAlign",
         ctx.x,

@@ -105,6 +105,11 @@ def _reorg(g: Graph, ctx: LayerContext) -> str:
     return g.reshape(moved, [0, *moves.result[1:]])
 
 
+@converts("Tiling")
+def _tiling(g: Graph, ctx: LayerContext) -> str:
+    return g.add("DepthToSpace", ctx.x, blocksize=ctx.spec.tiling_param.tile_dim, mode="CRD")
+
+
 @converts("BatchReindex")
 def _batch_reindex(g: Graph, ctx: LayerContext) -> str:
     return g.add("Gather", ctx.x, g.to_int(ctx.bottoms[1]))

@@ -61,7 +61,8 @@ class PriorBox(Layer):
     `denser_prior_boxes`, from TextBoxes, repeats each box at the bottom edge of its cell.
     `densify` gives the boxes of FaceBoxes: the square of a `min_size` is one pixel smaller, and
     stands 4 by 4 times in a cell for size 32, and 2 by 2 times for size 64. Both are turned on for
-    a net whose convolutions predict that many boxes.
+    a net whose convolutions predict that many boxes. `stretch_one_side` gives the boxes of SSTD:
+    each ratio multiplies the width alone and then, with `flip`, each multiplies the height alone.
     """
 
     bottom_count = exactly(2)
@@ -120,5 +121,12 @@ class PriorBox(Layer):
             if param.max_size:
                 larger = sqrt(side * param.max_size[number])
                 boxes.append(((larger, larger), _CENTRED))
-            boxes += [((side * sqrt(r), side / sqrt(r)), _CENTRED) for r in aspect_ratios(param)]
+            boxes += [(size, _CENTRED) for size in self._oblongs(side)]
         return boxes
+
+    def _oblongs(self, side: float) -> list[Pair]:
+        param = self.spec.prior_box_param
+        if not param.stretch_one_side:
+            return [(side * sqrt(r), side / sqrt(r)) for r in aspect_ratios(param, param.flip)]
+        wide = [(side * ratio, side) for ratio in aspect_ratios(param, flip=False)]
+        return wide + [size[::-1] for size in wide] if param.flip else wide

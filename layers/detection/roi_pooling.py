@@ -25,7 +25,7 @@ class RegionLayer(Layer):
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         x, regions = bottoms
-        if x.rank != 4 or not regions.shape or regions.size != 5 * regions.shape[0]:
+        if x.rank != 4 or not regions.shape:
             raise self.error(
                 f"it takes (N, C, H, W) and regions of (R, 5), not {x.shape} and {regions.shape}."
             )
@@ -61,6 +61,9 @@ class RegionLayer(Layer):
 
     def _split_regions(self, regions: Array, image_count: int) -> tuple[list[int], Array]:
         """Returns the number of each region's image, and the corners as (R, 4)."""
+        # Forks build a net whose regions have any shape, since scripts reshape them before a pass.
+        if regions.size != 5 * len(regions):
+            raise self.error(f"the regions must be (R, 5), not {regions.shape}.")
         regions = regions.reshape(-1, 5).astype(np.float32)
         images = regions[:, 0]
         if not (np.isfinite(regions).all() and ((images >= 0) & (images < image_count)).all()):

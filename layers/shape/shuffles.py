@@ -29,6 +29,14 @@ class Moves:
         return y
 
 
+def depth_to_space(shape: Shape, side: int) -> Moves:
+    """Return the moves that spread each `side` ** 2 consecutive channels over a square."""
+    n, channels, height, width = shape
+    kept = channels // side**2
+    result = n, kept, height * side, width * side
+    return Moves((n, kept, side, side, height, width), (0, 1, 4, 2, 5, 3), result)
+
+
 class Shuffle(Layer):
     def moves(self, shape: Shape) -> Moves:
         raise NotImplementedError

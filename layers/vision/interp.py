@@ -39,14 +39,14 @@ class Interp(Layer):
         sizes = bottoms[1].shape[2:] if bottoms[1:] else self._sizes(inside.shape[2:])
         self.checked_shape((*x.shape[:2], *sizes))
         blends = [self._blend(ops, *pair) for pair in zip(inside.shape[2:], sizes, strict=True)]
-        return Forward([_resized(ops, inside, blends)], window)
+        return Forward([blended(ops, inside, blends)], window)
 
     def backward(self, ops: Program, context: BackwardContext[tuple[slice, ...]]) -> Gradients:
         (dy,), dx = context.gradients, ops.copy(zeros(context.bottoms[0].shape))
         window = context.saved
         pairs = zip(dx[window].shape[2:], dy.shape[2:], strict=True)
         ops.assign(
-            dx[window], _resized(ops, dy, [self._blend(ops, *pair).transpose() for pair in pairs])
+            dx[window], blended(ops, dy, [self._blend(ops, *pair).transpose() for pair in pairs])
         )
         return [dx]
 
@@ -65,8 +65,8 @@ class Interp(Layer):
         return ops.map(maximum(1 - abs(target * (old - 1) / max(new - 1, 1) - source), 0))
 
 
-def _resized(ops: Program, x: Tensor, blends: Sequence[Tensor]) -> Tensor:
-    """Resize by a matmul on the last axis, and a transpose, for each of the two axes."""
+def blended(ops: Program, x: Tensor, blends: Sequence[Tensor]) -> Tensor:
+    """Resize images by an (old, new) matrix for each of the two axes, with a matmul for each."""
     for blend in reversed(blends):
         rows = ops.reshape(ops.dense(x), (x.size // max(x.shape[3], 1), x.shape[3]))
         x = ops.reshape(ops.matmul(rows, blend), (*x.shape[:3], blend.shape[1])).transpose(

@@ -1,5 +1,6 @@
 """What HED, RCF and the first fully convolutional nets mean by Crop and by the sigmoid loss."""
 
+from .. import caffe_pb2 as pb
 from ..layer_in_net import LayerInNet
 from .coordinates import CannotAlign, aligning_offsets, is_padded_past_its_kernel
 
@@ -26,7 +27,7 @@ def settle_crop(layer: LayerInNet) -> None:
     if not any(offsets):
         return
     fact = f"with no crop_param, Caffe's Crop leaves this map shifted by {tuple(offsets)} pixels."
-    if not _dialects(layer) and _is_padded_for_alignment(layer):
+    if not _dialects(layer) and _is_padded_for_alignment(layer) and _all_can_align(layer):
         layer.warn(
             f"{fact} The net is padded as those of HED and FCN are, so its Crop layers align "
             'their bottoms as in those forks. For Caffe\'s meaning, write dialect: "caffe" at the '
@@ -91,6 +92,18 @@ def _is_padded_for_alignment(layer: LayerInNet) -> bool:
         and any(spec.type == "Deconvolution" for spec in layers)
         and not _has_crop_param(layer)
     )
+
+
+def _all_can_align(layer: LayerInNet) -> bool:
+    """The forks that align refuse a net if one Crop cannot. DSS's net is padded, but is Caffe's."""
+    trial = pb.NetParameter(layer=layer.net.layer)
+    for index, spec in enumerate(trial.layer):
+        if spec.type == "Crop":
+            try:
+                spec.crop_param.offset[:] = [min(x, 2**31) for x in aligning_offsets(trial, index)]
+            except CannotAlign:
+                return False
+    return True
 
 
 def _align(layer: LayerInNet) -> None:

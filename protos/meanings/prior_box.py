@@ -1,4 +1,4 @@
-"""SSD, TextBoxes and FaceBoxes each make other boxes from the same settings of PriorBox."""
+"""SSD, TextBoxes, FaceBoxes and SSTD each make other boxes from the same settings of PriorBox."""
 
 from collections import Counter
 from math import floor, isfinite
@@ -11,7 +11,7 @@ _FACEBOXES_SIZES = [32, 64, 128]  # They give 16 + 4 + 1 boxes there, and 3 in S
 
 
 def settle_prior_box(layer: LayerInNet) -> None:
-    """Tell TextBoxes and FaceBoxes by the number of boxes for which the net predicts offsets."""
+    """Tell the forks apart by the number of boxes for which the net predicts offsets."""
     param, predicted = layer.spec.prior_box_param, _predicted_boxes(layer.net)
     if "ssd" in layer.dialects:
         param.clip = param.HasField("clip") and param.clip
@@ -31,20 +31,31 @@ def settle_prior_box(layer: LayerInNet) -> None:
         param.densify = True
     if is_textboxes and not param.HasField("denser_prior_boxes"):
         param.denser_prior_boxes = True
+    if not param.HasField("stretch_one_side") and _is_sstd(layer, made, predicted):
+        param.stretch_one_side = True
 
 
-def aspect_ratios(param: pb.PriorBoxParameter) -> list[float]:
+def aspect_ratios(param: pb.PriorBoxParameter, flip: bool) -> list[float]:
     """Return the distinct ratios other than 1, each followed by its inverse if `flip` is set."""
     ratios = [1.0]
     for ratio in param.aspect_ratio:
         if ratio > 0 and all(abs(ratio - other) > 1e-6 for other in ratios):
-            ratios += [ratio, 1 / ratio] if param.flip else [ratio]
+            ratios += [ratio, 1 / ratio] if flip else [ratio]
     return ratios[1:]
+
+
+def _is_sstd(layer: LayerInNet, made: Counter[str], predicted: Counter[str]) -> bool:
+    """SSTD's net resizes masks, and flips even a ratio whose inverse is listed too."""
+    spec, param = layer.spec, layer.spec.prior_box_param
+    if not spec.bottom or not any(other.type == "MaskResize" for other in layer.net.layer):
+        return False
+    count = len(param.min_size) * (1 + 2 * len(aspect_ratios(param, flip=False)))
+    return param.flip and made[spec.bottom[0]] != count == predicted[spec.bottom[0]]
 
 
 def _boxes_per_cell(param: pb.PriorBoxParameter) -> int:
     """Count the boxes that SSD's own layer makes."""
-    sizes = len(param.min_size) * (1 + len(aspect_ratios(param))) + len(param.max_size)
+    sizes = len(param.min_size) * (1 + len(aspect_ratios(param, param.flip))) + len(param.max_size)
     return (len(param.width) or sizes) * max(len(param.offset_w), 1)
 
 

@@ -1,4 +1,4 @@
-"""What the forks of SegNet and PSPNet mean by BN, and what their layers leave unsaid."""
+"""What forks mean by batch normalisation and unpooling, and what their layers leave unsaid."""
 
 from .. import caffe_pb2 as pb
 from ..fields import given_fields
@@ -7,6 +7,8 @@ from .coordinates import window_of_pooling
 from .writers import KEEP_POSITIONS_AND_CHANNELS, writer_of
 
 _SEGNET_FIELDS = {"bn_mode", "scale_filler", "shift_filler"}
+_GENET_FIELDS = {"bias_filler", "eps", "frozen", "momentum", "scale_filler"}
+_GENET_MOMENTUM = 0.999
 _KEEP_CHANNELS = KEEP_POSITIONS_AND_CHANNELS | {"Crop", "Interp", "Pooling", "Upsample"}
 
 
@@ -22,6 +24,37 @@ def settle_bn(layer: LayerInNet) -> None:
         spec.bn_param.bn_mode = spec.bn_param.bn_mode
     else:
         spec.type = "PSPNetBN"
+
+
+def settle_cudnn_batch_norm(layer: LayerInNet) -> None:
+    """GENet's layer has the parameters of PSPNet's BN, but keeps an unbiased variance."""
+    spec, param = layer.spec, layer.spec.bn_param
+    if not spec.HasField("bn_param") or not set(given_fields(param)) <= _GENET_FIELDS:
+        raise layer.error(
+            "forks store the weights of CuDNNBatchNorm in different orders. Only GENet's is read, "
+            f"which has a cudnn_batch_norm_param with any of {', '.join(sorted(_GENET_FIELDS))}."
+        )
+    spec.type = "PSPNetBN"
+    param.slope_filler.CopyFrom(param.scale_filler)
+    param.ClearField("scale_filler")
+    param.unbiased_variance = True
+    if not param.HasField("momentum"):
+        param.momentum = _GENET_MOMENTUM
+
+
+def settle_deconvnet_unpooling(layer: LayerInNet) -> None:
+    """With a mask and a size, DeconvNet's Unpooling is SegNet's Upsample."""
+    spec, param = layer.spec, layer.spec.unpooling_param
+    height, width = param.unpool_size or param.unpool_h, param.unpool_size or param.unpool_w
+    if param.unpool != param.MAX or len(spec.bottom) != 2 or not (height and width):
+        raise layer.error(
+            "Unpooling needs unpool: MAX, a Pooling's mask as its second bottom, and either "
+            "unpool_size or unpool_h and unpool_w. Its other forms are not supported."
+        )
+    spec.type = "Upsample"
+    spec.upsample_param.upsample_h, spec.upsample_param.upsample_w = height, width
+    spec.ClearField("unpooling_param")
+    settle_unpooling(layer)
 
 
 def settle_unpooling(layer: LayerInNet) -> None:
@@ -90,7 +123,7 @@ def _is_segnets_without_fields(layer: LayerInNet) -> bool:
         return False
     return _is_segnet(layer) or any(
         _SEGNET_FIELDS.intersection(given_fields(spec.bn_param))
-        or (spec.type == "Upsample" and len(spec.bottom) == 2)
+        or (spec.type in ("Unpooling", "Upsample") and len(spec.bottom) == 2)
         for spec in layer.net.layer
     )
 

@@ -82,6 +82,7 @@ _V1_SETTINGS = {
     "WINDOW_DATA": f'window_data_param {_OLD_TRANSFORM} exclude {{ stage: "s" }}',
     "CONVOLUTION": 'param: "w" blob_share_mode: PERMISSIVE blobs_lr: [1, 2] weight_decay: 3',
     "SOFTMAX_LOSS": "loss_weight: 0.3 loss_param { ignore_label: 2 } softmax_param { }",
+    "UNPOOLING": 'bottom: ["x", "mask"] unpooling_param { unpool_size: 4 }',
 }
 _V1_LAYERS = {
     number: f'layers {{ name: "{kind}" type: {kind} {_V1_SETTINGS.get(kind, "")} }}\n'

@@ -8,7 +8,7 @@ from ....backends.ir.expr import Expr, Shape, maximum, to_int, to_real
 from ....backends.ir.program import Program
 from ....backends.ir.tensor import Tensor, gather, positions_along
 from ...core.layer import Count, at_least
-from ...shape.shuffles import Moves, Shuffle
+from ...shape.shuffles import Moves, Shuffle, depth_to_space
 from ...vision.upsample import unpool
 from .settings import OpenCVLayer
 
@@ -134,9 +134,9 @@ class DepthToSpace(OpenCVLayer, Shuffle):
         (n, c, h, w), side = shape, self.count("blocksize")
         if c % side**2:
             raise self.error(f"{c} channels do not divide into squares of side {side}.")
-        result = n, c // side**2, h * side, w * side
         if self.setting("mode", "DCR") == "CRD":
-            return Moves((n, result[1], side, side, h, w), (0, 1, 4, 2, 5, 3), result)
+            return depth_to_space(shape, side)
+        result = n, c // side**2, h * side, w * side
         return Moves((n, side, side, result[1], h, w), (0, 3, 4, 1, 5, 2), result)
 
 

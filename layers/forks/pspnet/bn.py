@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ....backends.ir.expr import Shape, sqrt
+from ....backends.ir.expr import Expr, Shape, maximum, sqrt
 from ....backends.ir.program import Program
 from ....backends.ir.tensor import Tensor
 from ....protos import caffe_pb2 as pb
@@ -16,6 +16,7 @@ class PSPNetBN(ScaledNorm):
     The parameters are a scale, a shift, a running mean and a running biased variance, each
     (1, C, 1, 1). TRAIN uses the batch's statistics, and keeps `momentum` of the running ones. TEST
     uses the running ones. So does a `frozen` layer, and none of its parameters changes.
+    With `unbiased_variance` the running variance is unbiased, as in GENet's CuDNNBatchNorm.
     """
 
     @property
@@ -40,7 +41,11 @@ class PSPNetBN(ScaledNorm):
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[BatchStatistics | None]:
         result, momentum = super().forward(ops, bottoms), self.spec.bn_param.momentum
         if result.saved and bottoms[0].size:
-            for index, measured in ((2, result.saved.mean), (3, result.saved.variance)):
+            variance: Expr = result.saved.variance
+            if self.spec.bn_param.unbiased_variance:
+                count = result.saved.part.count
+                variance = variance * (count / maximum(count - 1, 1.0))
+            for index, measured in ((2, result.saved.mean), (3, variance)):
                 running = self.per_channel(index)
                 new = ops.reshape(measured, running.shape)
                 ops.assign(running, running * momentum + new * (1 - momentum))

@@ -92,6 +92,13 @@ def test_a_stock_net_keeps_caffes_crop_and_hears_of_the_shift(caplog):
     assert "crop_param { offset: [1, 1] }" in caplog.text
 
 
+def test_a_padded_net_is_caffes_if_one_of_its_crops_cannot_align(caplog):
+    half_a_pixel = convolution("Convolution", "kernel_size: 2 pad: 1", "x", "d")
+    net = parse_net(INPUT + side_output() + half_a_pixel + layer("Crop", "", "d x", "z", "z"))
+    assert not any(spec.HasField("crop_param") for spec in net.message.layer)
+    assert "shifted by (7, 9) pixels. The forks of HED and FCN align" in caplog.text
+
+
 def test_offsets_follow_dilation_and_earlier_crops():
     text = INPUT + side_output("AutoCrop")
     text += convolution("Convolution", "kernel_size: 3 dilation: 2 pad: 5", "y", "d")

@@ -58,6 +58,19 @@ def test_faceboxes_tiles_each_cell_with_its_small_squares():
     assert priors_of(settings, 3).shape == (1, 2, 6 * 3 * 4)
 
 
+def test_sstd_stretches_the_widths_and_then_the_heights():
+    settings = "min_size: 10 aspect_ratio: [0.5, 2] clip: false"
+    resize = "mask_resize_param { output_height: 1 output_width: 1 }"
+    head = layer("Input", "input_param { shape { dim: [1, 1, 2, 2] } }", "", "mask", "mask")
+    head += layer("MaskResize", resize, "mask", "small", "small")
+    boxes = 1000 * priors_of(settings, 5, head)[0, 0].reshape(-1, 4)[:5]
+    expected = [(10, 10), (5, 10), (20, 10), (10, 5), (10, 20)]
+    np.testing.assert_allclose(boxes[:, 2:] - boxes[:, :2], expected, atol=1e-3)
+    assert priors_of(settings, 3, head).shape == (1, 2, 6 * 3 * 4)
+    with pytest.raises(caffe.CupressoError, match="18 prior boxes and 2 classes do not fit"):
+        priors_of(settings, 5)
+
+
 def test_textboxes_plus_plus_moves_each_corner_of_a_prior():
     inputs = {
         "offsets": np.array([[0, 0, 0, 0, 1, 0, 0, 1, -1, 0, 0, -1]]),

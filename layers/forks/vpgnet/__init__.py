@@ -1,0 +1,1 @@
+"""The layers of VPGNet, which finds lanes and road markings."""
