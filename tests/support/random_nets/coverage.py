@@ -185,7 +185,9 @@ def _settings(owner, message):
     for field in message.DESCRIPTOR.fields:
         value, is_given = getattr(message, field.name), field.name in given
         if choices := _choices(field):
-            if is_given or not _default_depends(owner, field.name):
+            if field.default_value == []:  # A repeated enum has a case for each entry.
+                yield from (f"{owner} {field.name}{choices[entry]}" for entry in value)
+            elif is_given or not _default_depends(owner, field.name):
                 yield f"{owner} {field.name}{choices[value]}"
         elif is_given and value not in (field.default_value, _NEUTRAL.get(field.name)):
             yield f"{owner} {field.name}"
