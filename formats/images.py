@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import struct
 from enum import Enum
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +28,7 @@ Pixels = NDArray[np.uint8]
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "JPEG2000", "SUN")
 
 _ORIENTATION_TAG = 0x0112
+_LEAST_SWAPPED_BYTES = 4096  # Below this, the calls of `mirrored` cost more than they save.
 
 # By file extension, with OpenCV's settings.
 ENCODINGS: dict[str, Any] = {
@@ -137,6 +139,18 @@ def encode_image(pixels: Pixels, extension: str, **options: Any) -> bytes:
     return content.getvalue()
 
 
+def mirrored(image: NDArray[Any]) -> NDArray[Any]:
+    """Return the image with left and right exchanged, as a view or a copy that is quick to read."""
+    if image.dtype != np.uint8 or image.size < _LEAST_SWAPPED_BYTES:
+        return image[:, :, ::-1]
+    # NumPy reverses bytes one at a time, but swaps the byte order of words many times faster.
+    flat, rest = image.reshape(-1), image.size % 8
+    if rest:
+        flat = np.concatenate([np.empty(8 - rest, np.uint8), flat])
+    backwards = np.ascontiguousarray(flat).view(">u8")[::-1].astype("<u8").view(np.uint8)
+    return backwards[: image.size].reshape(image.shape)[::-1, ::-1]
+
+
 def saturate(values: NDArray[Any]) -> Pixels:
     """Round to the nearest byte, as OpenCV does. `values` may be overwritten."""
     if values.dtype.kind == "f":
@@ -161,18 +175,29 @@ def resize(
     row_weights, column_weights = (
         np.rint(x * 2048).astype(np.int32) for x in (row_weights, column_weights)
     )
-    used, rows = np.unique(rows.ravel(), return_inverse=True)
-    lines = pixels.take(used, axis=1)
-    across = lines.take(columns[0], axis=2) * column_weights[0]
-    across += lines.take(columns[1], axis=2) * column_weights[1]
-    # Each shift drops the bits that OpenCV's 16-bit vector arithmetic drops.
-    across >>= 4
-    down = across.take(rows, axis=1)
-    down *= row_weights.reshape(-1, 1)
-    down >>= 16
-    return np.asarray((down[:, :height] + down[:, height:] + 2) >> 2, np.uint8)
+    if 2 * height < pixels.shape[1]:  # Only some of the old rows are used.
+        pixels, rows = pixels.take(rows.ravel(), axis=1), np.arange(2 * height).reshape(2, height)
+    resized = np.empty((len(pixels), height, width), np.uint8)
+    # A plane at a time stays in the cache. NumPy is fastest in place, and on operands of one type.
+    for plane, target in zip(pixels, resized, strict=True):
+        across, right = (plane.take(side, axis=1).astype(np.int32) for side in columns)
+        across *= column_weights[0]
+        right *= column_weights[1]
+        across += right
+        # Each shift drops the bits that OpenCV's 16-bit vector arithmetic drops.
+        across >>= 4
+        down = across.take(rows, axis=0)
+        down *= row_weights[:, :, None]
+        down >>= 16
+        total, below = down
+        total += below
+        total += 2
+        total >>= 2
+        target[...] = total
+    return resized
 
 
+@lru_cache(1024)
 def _taps(
     old: int, new: int, zoom: float | None, merge_at_edges: bool
 ) -> tuple[NDArray[np.intp], NDArray[Any]]:
@@ -214,8 +239,9 @@ def _planes(image: Image.Image) -> Pixels:
     if image.mode in ("1", "L"):
         return np.array(image.convert("L"))[np.newaxis]
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    red, green, blue, *alpha = (image if image.mode == mode else image.convert(mode)).split()
-    return np.stack([np.asarray(band) for band in (blue, green, red, *alpha)])
+    converted = image if image.mode == mode else image.convert(mode)
+    planes = bytearray().join(converted.tobytes("raw", band) for band in "BGRA"[: len(mode)])
+    return np.frombuffer(planes, np.uint8).reshape(len(mode), image.height, image.width)
 
 
 def _gray(planes: Pixels) -> Pixels:

@@ -40,6 +40,4 @@ def _convert(argv: list[str]) -> None:
             raise CupressoError(f"{path}: already exists. Remove it, or choose another folder.")
         parts[path] = [read_cifar_batch(Path(source, file)) for file in files]
     for path, batches in parts.items():
-        examples = (example for batch in batches for example in zip(*batch, strict=True))
-        count = sum(len(labels) for _, labels in batches)
-        write_images(path, backend, examples, count, key_digits=5)
+        write_images(path, backend, batches, key_digits=5)

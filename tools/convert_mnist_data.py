@@ -40,4 +40,4 @@ def _convert(argv: list[str]) -> None:
     flags, paths = parse_flags(_Flags, argv, _USAGE)
     backend = backend_named(flags.backend)
     images, labels = read_digits(paths, _USAGE)
-    write_images(paths[2], backend, zip(images, labels, strict=True), len(images), key_digits=8)
+    write_images(paths[2], backend, [(images, labels)], key_digits=8)

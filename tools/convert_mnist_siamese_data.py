@@ -27,8 +27,5 @@ def _convert(argv: list[str]) -> None:
     backend = backend_named(flags.backend)
     images, labels = read_digits(paths, _USAGE)
     pairs = np.random.default_rng(0).integers(len(images), size=(len(images), 2))
-    examples = (
-        (np.concatenate([images[first], images[second]]), int(labels[first] == labels[second]))
-        for first, second in pairs
-    )
-    write_images(paths[2], backend, examples, len(images), key_digits=8)
+    are_same = (labels[pairs[:, 0]] == labels[pairs[:, 1]]).astype(np.uint8)
+    write_images(paths[2], backend, [(images[pairs, 0], are_same)], key_digits=8)

@@ -15,7 +15,7 @@ from ..engine.net.net import Net
 from ..engine.net.weights import load_weights
 from ..errors import CupressoError
 from ..formats.databases.database import new_database
-from ..formats.databases.datum import Image, encode_datum
+from ..formats.databases.datum_framing import Image, encode_uniform
 from ..layers.core.context import Session
 from ..layers.core.registry import layer_types
 from ..protos import caffe_pb2 as pb
@@ -97,8 +97,9 @@ def _extract(executor: Executor, targets: list[tuple[str, str]], batches: int, k
             executor.run(request)
             executor.net.context.session.error_flag.check()
             for index, value in enumerate(values):
-                for sample in _samples(executor.read(value)):
-                    puts[index](b"%010d" % counts[index], encode_datum(sample, None))
+                samples = _samples(executor.read(value))
+                for record in encode_uniform(samples, [None] * len(samples)):
+                    puts[index](b"%010d" % counts[index], record)
                     counts[index] += 1
             bar.update(1)
     for (name, _), count in zip(targets, counts, strict=True):

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from ..engine.log import progress_bar
 from ..errors import CupressoError
+from ..formats.allocator import keep_freed_memory
 from ..formats.databases.database import write_database
 from ..formats.databases.store import Record
 from ..formats.datasets.lists import ListedImage
@@ -100,6 +101,7 @@ class ListConversion(Generic[EntryT]):
 
     def write(self, entries: Sequence[EntryT], target: str) -> None:
         logger.info("A total of %d images.", len(entries))
+        keep_freed_memory()
         entries = list(entries)
         if self.flags.shuffle:
             logger.info("Shuffling data")

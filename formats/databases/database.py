@@ -14,8 +14,8 @@ from .store import Database, Record
 
 LMDB, LEVELDB = pb.DataParameter.LMDB, pb.DataParameter.LEVELDB
 
-# A transaction stays in memory until it commits.
-_TRANSACTION_BYTES = 8 << 20
+# A transaction stays in memory until it commits, and a small one stays in the processor's cache.
+_TRANSACTION_BYTES = 1 << 20
 
 
 def open_database(path: str, backend: int | None) -> Database:

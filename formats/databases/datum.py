@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -12,13 +10,9 @@ from numpy.typing import NDArray
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos import partial_messages_pb2 as partial_pb
-from ...protos.fields import given_fields
 from ..decoders import decode_all
 from ..images import Channels, decode_image
-
-Image = NDArray[Any]  # (C, H, W), uint8 or float32
-
-_LONGEST_ENDING = 13  # bytes, for a negative label and `encoded: false`
+from .datum_framing import Image, Images, decode_uniform, encode_uniform
 
 
 class BadRecord(CupressoError):
@@ -50,8 +44,8 @@ def encode_labels(labels: Sequence[int]) -> bytes:
 
 def decode_batch(
     raws: Sequence[bytes], channels: Channels = Channels.STORED, label_count: int = 1
-) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
-    """Return images and labels. Images of one shape and type come as one (N, C, H, W) array.
+) -> tuple[Images, NDArray[np.float32]]:
+    """Return images, as a list or as one (N, C, H, W) array, and labels.
 
     `channels` applies to encoded images only. The first invalid record raises BadRecord. Each
     record must hold `label_count` labels, and several come as an (N, label_count) array.
@@ -69,15 +63,14 @@ def decode_batch(
 
 def _decode_batch(
     raws: Sequence[bytes], channels: Channels, label_count: int
-) -> tuple[Sequence[Image] | Image, NDArray[np.float32]]:
-    if label_count == 1 and (batch := _decode_uniform(raws)) is not None:
+) -> tuple[Images, NDArray[np.float32]]:
+    if label_count == 1 and (batch := decode_uniform(raws)) is not None:
         return batch
     datums = _parse(raws)
     labels = np.array([_labels(raw, label_count) for raw in raws], np.float32)
     each = decode_all if datums[0].encoded else map
     images = list(each(lambda n: image_of(datums[n], raws[n], channels), range(len(raws))))
-    alike = len({(image.shape, image.dtype) for image in images}) == 1
-    return (np.stack(images) if alike else images), labels
+    return images, labels
 
 
 def _labels(raw: bytes, count: int) -> int | list[int]:
@@ -93,52 +86,9 @@ def _labels(raw: bytes, count: int) -> int | list[int]:
     return labels[0] if count == 1 else labels
 
 
-def _decode_uniform(raws: Sequence[bytes]) -> tuple[Image, NDArray[np.float32]] | None:
-    """Decode a uniform batch by parsing only its first record, or return None for any other.
-
-    In a uniform batch, each record is the same header, then pixels as bytes, and at most a label.
-    """
-    (first,) = _parse(raws[:1])
-    if first.encoded or not first.data:
-        return None
-    image = image_of(first, raws[0], Channels.STORED)
-    bare = pb.Datum(
-        channels=first.channels, height=first.height, width=first.width, data=first.data
-    )
-    stop = bare.ByteSize()
-    start = stop - image.size
-    if {raw[:start] for raw in raws} != {bare.SerializeToString()[:start]}:
-        return None
-    labels = [_label_in(raw[stop : stop + _LONGEST_ENDING + 1]) for raw in raws]
-    pixels = bytearray().join([raw[start:stop] for raw in raws])
-    if None in labels or len(pixels) != len(raws) * image.size:
-        return None
-    return np.frombuffer(pixels, np.uint8).reshape(-1, *image.shape), np.array(labels, np.float32)
-
-
-@lru_cache(1 << 15)
-def _label_in(ending: bytes) -> int | None:
-    """Return the label in a record's last bytes, or None if they set any other field."""
-    try:
-        datum = pb.Datum.FromString(ending)
-    except DecodeError:
-        return None
-    is_plain = not datum.encoded and given_fields(datum).keys() <= {"label", "encoded"}
-    is_short = len(ending) <= _LONGEST_ENDING and count_labels(ending) == 1
-    return datum.label if is_plain and is_short else None
-
-
 def encode_datum(image: Image, label: int | None) -> bytes:
     """uint8 pixels are stored as bytes, and any other type as floats."""
-    channels, height, width = image.shape
-    datum = pb.Datum(channels=channels, height=height, width=width)
-    if label is not None:
-        datum.label = int(label)
-    if image.dtype == np.uint8:
-        datum.data = image.tobytes()
-    else:
-        datum.float_data.extend(image.astype(np.float32).ravel().tolist())
-    return datum.SerializeToString()
+    return encode_uniform(image[np.newaxis], [None if label is None else int(label)])[0]
 
 
 def _parse(raws: Sequence[bytes]) -> list[pb.Datum]:

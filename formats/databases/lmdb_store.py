@@ -186,10 +186,11 @@ def _commit(environment: lmdb.Environment, batch: list[Record]) -> None:
     while True:
         try:
             with environment.begin(write=True) as transaction:
-                for key, value in batch:
-                    # Appending fills each page, but is refused for a key that is out of order.
-                    if not transaction.put(key, value, append=True):
-                        transaction.put(key, value)
+                # Appending fills each page, but is refused for a key that is out of order.
+                cursor = transaction.cursor()
+                given, added = cursor.putmulti(batch, append=True)
+                if added < given:
+                    cursor.putmulti(batch)
             return
         except lmdb.MapFullError:
             environment.set_mapsize(2 * environment.info()["map_size"])

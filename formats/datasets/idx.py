@@ -47,6 +47,8 @@ def _read(path: StrPath, axes: int) -> NDArray[np.uint8]:
         shape = struct.unpack(f">{axes}I", file.read(4 * axes))
         if not 0 < math.prod(shape) <= MAX_BYTES:
             raise wrong_kind(path, expected, f"it has the impossible shape {shape}")
+        if file is raw:
+            return np.frombuffer(content, np.uint8, math.prod(shape), raw.tell()).reshape(shape)
         values = file.read(math.prod(shape))
         file.read(1)  # gzip checks its CRC only at the end.
         return np.frombuffer(values, np.uint8).reshape(shape)

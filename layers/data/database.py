@@ -11,6 +11,7 @@ from ...backends.ir.tensor import DType, Tensor
 from ...errors import CupressoError
 from ...formats.databases.database import open_database
 from ...formats.databases.datum import BadRecord, count_labels, decode_batch
+from ...formats.databases.datum_framing import Images
 from ...formats.databases.store import Index, record_name
 from ...formats.datasets.lists import fingerprint
 from ...formats.images import Channels
@@ -20,7 +21,7 @@ from ..core.registry import register
 from .device_dataset import DeviceDataset
 from .image_stream import ImageStream, Labelled, Namer
 from .stream import Position
-from .transform import CroppedBatch, Images
+from .transform import CroppedBatch
 
 
 @register("Data")

@@ -85,11 +85,14 @@ class HDF5Data(Stream[Arrays]):
         self._load_with(0)
 
     def read(self, position: Position) -> tuple[Arrays, None]:
-        batch = [np.empty(blob.shape, np.float32) for blob in self.inputs]
-        done = 0
-        while done < self.batch_size:
-            done += self._copy_rows(position.records + done, [top[done:] for top in batch])
-        return batch, None
+        start, stop = position.records, position.records + self.batch_size
+        parts = []
+        while start < stop:
+            parts.append(self._rows_from(start, stop - start))
+            start += len(parts[-1][0])
+        if len(parts) == 1:
+            return parts[0], None
+        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)], None
 
     def stage(self, batch: Arrays) -> None:
         for blob, values in zip(self.inputs, batch, strict=True):
@@ -101,14 +104,13 @@ class HDF5Data(Stream[Arrays]):
         rows = np.concatenate([np.arange(run.start, run.stop) for run in runs])
         return f"{table.path}, row {rows[load.order[taken + number - load.first]]}"
 
-    def _copy_rows(self, start: int, targets: Arrays) -> int:
-        """Copy rows of one load from the position `start` on, and return how many were copied."""
+    def _rows_from(self, start: int, count: int) -> Arrays:
+        """Return up to `count` rows of one load from the position `start` on, perhaps as views."""
         load = self._load_with(start)
-        chosen = load.order[start - load.first :][: len(targets[0])]
+        span = slice(start - load.first, start - load.first + count)
+        rows = [x.take(load.order[span], 0) if self._shuffles else x[span] for x in load.arrays]
         with np.errstate(over="ignore"):
-            for target, array in zip(targets, load.arrays, strict=True):
-                target[: len(chosen)] = array[chosen]
-        return len(chosen)
+            return [array.astype(np.float32, copy=False) for array in rows]
 
     def _load_with(self, position: int) -> _Load:
         load, seed = self._load, self.context.session.seed

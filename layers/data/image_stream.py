@@ -10,10 +10,11 @@ from ...backends.ir.expr import Expr, Shape
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 from ...errors import CupressoError
+from ...formats.databases.datum_framing import Images
 from ...protos.fields import given_fields
 from ..core.blob import Blob
 from .stream import Position, Stream
-from .transform import CroppedBatch, Images, Transform, transform_mean
+from .transform import CroppedBatch, Transform, transform_mean
 
 Labelled = tuple[CroppedBatch, NDArray[np.float32]]
 Namer = Callable[[int], str]  # Names an image of a batch for an error message.

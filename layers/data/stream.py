@@ -3,13 +3,14 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import CupressoError
+from ...formats.allocator import keep_freed_memory
 from ...protos import caffe_pb2 as pb
 from .prefetch import Prefetcher
 from .source import Source
@@ -68,6 +69,7 @@ class Stream(Source, Generic[BatchT]):
                 raise self.error(f"set {name} in {self.block}.", self.block)
         self._orders: dict[tuple[int, int], NDArray[np.uint32]] = {}
         self.open()
+        keep_freed_memory(4 * sum(blob.size for blob in self.inputs))
         self._reader = Prefetcher(self._read_on, Position())
         self.context.record_namers.update(dict.fromkeys(self.spec.top, self.name_past_record))
 
@@ -142,8 +144,8 @@ class Stream(Source, Generic[BatchT]):
         return order
 
     def _read_on(self, position: Position) -> tuple[BatchT, Position]:
-        shard, (batches, records, key) = self.context.shard, astuple(position)
+        shard, batches, records = self.context.shard, position.batches, position.records
         batch, key = self.read(
-            Position(shard.number(batches), records + shard.rank * self.batch_size, key)
+            Position(shard.number(batches), records + shard.rank * self.batch_size, position.key)
         )
         return batch, Position(batches + 1, records + shard.count * self.batch_size, key)

@@ -5,7 +5,6 @@ part of the plan, so a batch is uploaded as bytes. For images that are already o
 host only chooses the `origins`, and the plan reads the pixels at the resulting `offsets`.
 """
 
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -15,13 +14,14 @@ from numpy.typing import NDArray
 from ...backends.ir.expr import Expr, Shape, to_real, where
 from ...backends.ir.tensor import DType, Tensor, gather, positions_along
 from ...errors import CupressoError
+from ...formats.databases.datum_framing import Images
+from ...formats.images import mirrored
 from ...formats.models.blobs import read_mean
 from ..core.blob import Blob, shape_problem
 from ..core.layer import Layer
 
 _BLOCK = "transform_param"
-_ORIGIN_SIZE = 6
-Images = Sequence[NDArray[Any]] | NDArray[Any]
+_ORIGIN_SIZE = 7
 Whole = NDArray[np.int64]
 
 
@@ -29,8 +29,8 @@ Whole = NDArray[np.int64]
 class CroppedBatch:
     """A batch of crops, and for each a row of `origins` that says where it came from.
 
-    That is its first pixel in the source's plane, the step along x, and the top, bottom, left and
-    right bounds of the part that is not padding.
+    That is its first pixel in the source's plane, the step along x, the top, bottom, left and
+    right bounds of the part that is not padding, and its first pixel in `_padded_and_mirrored`.
     """
 
     pixels: NDArray[Any]
@@ -69,14 +69,17 @@ class Transform:
         if is_for_segmentation and layer.spec.type != "ImageSegData":
             message = "only ImageSegData takes scale_factors, crop_height and crop_width here."
             raise layer.error(message, _BLOCK)
-        self._mean = mean
-        self._mean_blob = Blob(() if self._mean is None else self._mean.shape)
+        self._mean, self._mean_shape = mean, () if mean is None else mean.shape
         self.origins_blob = Blob((0, _ORIGIN_SIZE), dtype=DType.INT)
         self._crop = (param.crop_size or param.crop_h, param.crop_size or param.crop_w)
         if any(self._crop) and not all(self._crop):
             raise layer.error("give both crop_h and crop_w, or neither.", _BLOCK)
         self._moves_pixels = bool(any(self._crop) or param.mirror or param.pad)
         self._moves_mean = param.HasField("mean_file") and self._moves_pixels
+        self._mean_blob = Blob(self._mean_shape)
+        if self._moves_mean:
+            channels, *size = self._mean_shape
+            self._mean_blob = Blob((channels, 2, *(side + 2 * param.pad for side in size)))
         # With no mean, the host's zeros stay zeros.
         self._masks_padding = bool(param.pad) and self._mean is not None
 
@@ -100,14 +103,13 @@ class Transform:
         sizes = np.broadcast_to(np.array(shapes)[:, 1:], (count, 2))
         shape = self._output_shape(shapes[0])
         corners, steps = self.choose(sizes, shape, number)
-        return CroppedBatch(
-            _cut_at(images, sizes, corners, steps, shape), _origins(sizes, corners, steps, shape)
-        )
+        origins = _origins(sizes, corners, steps, shape, self._param.pad)
+        return CroppedBatch(_cut_at(images, corners, origins, shape), origins)
 
     def origins(self, whole: Shape, count: int, number: int) -> NDArray[np.int32]:
         """Return the origins that `crop` would choose for `count` images of the shape `whole`."""
         sizes, shape = np.broadcast_to(whole[1:], (count, 2)), self._output_shape(whole)
-        return _origins(sizes, *self.choose(sizes, shape, number), shape)
+        return _origins(sizes, *self.choose(sizes, shape, number), shape, self._param.pad)
 
     def offsets(self, whole: Shape, origins: Tensor) -> Expr:
         """Return, for each pixel of the batch, its offset in the source image's plane."""
@@ -139,7 +141,10 @@ class Transform:
         if self._moves_mean or self._masks_padding or not is_cropped:
             backend.write(self.origins_blob.data, cropped.origins)
         if self._mean is not None and not self._mean_blob.is_filled:
-            backend.write(self._mean_blob.data, self._mean)
+            mean = self._mean
+            if self._moves_mean:
+                mean = _padded_and_mirrored(mean, self._param.pad)
+            backend.write(self._mean_blob.data, mean)
             self._mean_blob.is_filled = True
 
     def apply(self, pixels: Expr, origins: Tensor, is_cropped: bool = True) -> Expr:
@@ -147,9 +152,7 @@ class Transform:
         if self._mean is not None:
             value = value - self._mean_under(origins)
         if self._masks_padding or (self._param.pad and not is_cropped):
-            _, _, top, bottom, left, right = _columns(origins)
-            y, x = (positions_along(pixels.shape, axis) for axis in (2, 3))
-            value = where((y >= top) & (y < bottom) & (x >= left) & (x < right), value, 0.0)
+            value = zero_outside(value, origins[:, 2:6])
         return value * self._param.scale
 
     def _mean_under(self, origins: Tensor) -> Expr:
@@ -157,16 +160,19 @@ class Transform:
         mean = self._mean_blob.data
         if not self._moves_mean:
             return mean
-        channels, height, width = mean.shape
-        index = self.offsets(mean.shape, origins)
-        return gather(mean.view((channels, 1, height * width), mean.strides), index, 2)
+        # One index chooses a whole window, so that a kernel reads each row as a vector.
+        channels, height, width = self._output_shape(self._mean_shape)
+        plane, _, row, _ = mean.strides
+        count = plane - (height - 1) * row - width + 1
+        windows = mean.view((count, channels, height, width), (1, plane, row, 1))
+        return gather(windows, _columns(origins)[-1], 0)
 
     def _output_shape(self, shape: Shape) -> Shape:
         param, layer, (channels, height, width) = self._param, self._layer, shape
-        if param.HasField("mean_file") and self._mean_blob.shape != shape:
-            message = f"the mean has shape {self._mean_blob.shape}, but an image has {shape}."
+        if param.HasField("mean_file") and self._mean_shape != shape:
+            message = f"the mean has shape {self._mean_shape}, but an image has {shape}."
             raise layer.error(f"{message} Compute it from these images.", _BLOCK, "mean_file")
-        if param.mean_value and self._mean_blob.shape[0] not in (1, channels):
+        if param.mean_value and self._mean_shape[0] not in (1, channels):
             message = f"mean_value is given {len(param.mean_value)} times for {channels} channels."
             raise layer.error(message, _BLOCK, "mean_value")
         padded = (channels, height + 2 * param.pad, width + 2 * param.pad)
@@ -182,32 +188,44 @@ class Transform:
         return (channels, *self._crop) if any(self._crop) else padded
 
 
-def _columns(origins: Tensor) -> list[Tensor]:
-    return [origins[:, column, None, None, None] for column in range(_ORIGIN_SIZE)]
+def zero_outside(images: Expr, bounds: Tensor) -> Expr:
+    """Keep a part of each image. A row of `bounds` is its top, bottom, left and right."""
+    top, bottom, left, right = _columns(bounds)
+    y, x = (positions_along(images.shape, axis) for axis in (2, 3))
+    return where((y >= top) & (y < bottom) & (x >= left) & (x < right), images, 0.0)
 
 
-def _inside(sizes: Whole, corners: Whole, shape: Shape) -> list[Whole]:
-    """Return the start and stop of each crop's unpadded part, before any mirroring."""
-    return [np.clip(edges - corners, 0, shape[1:]) for edges in (0, sizes)]
+def _columns(table: Tensor) -> list[Tensor]:
+    return [table[:, column, None, None, None] for column in range(table.shape[1])]
+
+
+def _padded_and_mirrored(mean: NDArray[np.float32], pad: int) -> NDArray[np.float32]:
+    """Return (C, 2, H, W): each padded plane, and then its mirror image."""
+    padded = np.pad(mean, [(0, 0), (pad, pad), (pad, pad)])
+    return np.stack([padded, padded[:, :, ::-1]], axis=1)
 
 
 def _cut_at(
-    images: Images, sizes: Whole, corners: Whole, steps: Whole, shape: Shape
+    images: Images, corners: Whole, origins: NDArray[np.int32], shape: Shape
 ) -> NDArray[Any]:
     """Return crops of `shape`, whose `corners` may lie outside their images."""
     crops = np.zeros((len(images), *shape), np.result_type(*{image.dtype for image in images}))
-    offsets = np.column_stack([corners, *_inside(sizes, corners, shape), steps]).tolist()
-    for crop, image, place in zip(crops, images, offsets, strict=True):
-        y, x, top, left, bottom, right, step = place
-        inside = image[:, y + top : y + bottom, x + left : x + right]
-        crop[:, :, ::step][:, top:bottom, left:right] = inside
+    places = np.column_stack([corners, origins[:, 1:6]]).tolist()
+    for crop, image, place in zip(crops, images, places, strict=True):
+        y, x, step, top, bottom, left, right = place
+        if step < 0:
+            image, x = mirrored(image), image.shape[2] - shape[2] - x
+        crop[:, top:bottom, left:right] = image[:, y + top : y + bottom, x + left : x + right]
     return crops
 
 
-def _origins(sizes: Whole, corners: Whole, steps: Whole, shape: Shape) -> NDArray[np.int32]:
-    (starts, stops), width, is_mirrored = _inside(sizes, corners, shape), shape[2], steps < 0
-    firsts = corners[:, 0] * sizes[:, 1] + corners[:, 1] + np.where(is_mirrored, width - 1, 0)
-    lefts = np.where(is_mirrored, width - stops[:, 1], starts[:, 1])
-    rights = lefts + stops[:, 1] - starts[:, 1]
-    origins = np.column_stack([firsts, steps, starts[:, 0], stops[:, 0], lefts, rights])
-    return origins.astype(np.int32)
+def _origins(
+    sizes: Whole, corners: Whole, steps: Whole, shape: Shape, pad: int
+) -> NDArray[np.int32]:
+    (heights, widths), (y, x), (_, height, width) = sizes.T, corners.T, shape
+    is_mirrored = steps < 0
+    firsts = y * widths + x + is_mirrored * (width - 1)
+    x = np.where(is_mirrored, widths - width - x, x)  # in the mirror image
+    bounds = np.array([-y, heights - y, -x, widths - x]).T.clip(0, (height, height, width, width))
+    in_mean = (is_mirrored * (heights + 2 * pad) + y + pad) * (widths + 2 * pad) + x + pad
+    return np.column_stack([firsts, steps, bounds, in_mean]).astype(np.int32)

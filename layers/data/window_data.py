@@ -1,5 +1,6 @@
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -7,21 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...backends.ir.expr import Expr, to_real
+from ...backends.ir.program import Program
+from ...backends.ir.tensor import DType, Tensor
 from ...errors import CupressoError
 from ...formats.datasets.lists import ListedFiles, fingerprint
 from ...formats.datasets.rcnn_window_file import read_windows
 from ...formats.decoders import decode_all
-from ...formats.images import Channels, Pixels, decode_image, resize
+from ...formats.images import Channels, Pixels, decode_image, mirrored, resize
 from ..core.blob import Blob
 from ..core.layer import exactly
 from ..core.registry import register
 from .image_stream import warn_of_old_transform
 from .stream import Position, Stream
-from .transform import transform_mean
+from .transform import transform_mean, zero_outside
 
 log = logging.getLogger(__name__)
 
 Floats = NDArray[np.float32]
+# The crops, their labels, and the top, bottom, left and right of what each shows of its image.
+_Batch = list[NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class _Span:
 
 
 @register("WindowData")
-class WindowData(Stream[tuple[Floats, Floats]]):
+class WindowData(Stream[_Batch]):
     """R-CNN's samples: boxes drawn at random from a window file, each warped to crop_size.
 
     Tops: images (N, 3, crop_size, crop_size) in BGR order, and labels (N). Background windows come
@@ -49,8 +55,10 @@ class WindowData(Stream[tuple[Floats, Floats]]):
         self._size = size = self.spec.transform_param.crop_size
         self._check_settings()
         shape = self.checked_shape((self.batch_size, 3, size, size))
-        self.inputs = [Blob(shape), Blob(shape[:1])]
-        self._mean = np.broadcast_to(self._centre_of_mean(), shape[1:])
+        bounds = Blob((self.batch_size, 4), dtype=DType.INT)
+        self.inputs = [Blob(shape, dtype=DType.BYTE), Blob(shape[:1]), bounds]
+        self._mean = self._centre_of_mean()
+        self._mean_blob = Blob(self._mean.shape)
         with self.blaming_source():
             self._windows = windows = read_windows(self.source)
         log.info("Number of images: %d", len(windows.names))
@@ -64,14 +72,13 @@ class WindowData(Stream[tuple[Floats, Floats]]):
         is_random = self.is_training or self.spec.transform_param.mirror
         self.context.session.generator.bytes(4 * (4 if is_random else 2))
 
-    def read(self, position: Position) -> tuple[tuple[Floats, Floats], None]:
+    def read(self, position: Position) -> tuple[_Batch, None]:
         generator = self.generator(position.batches)
         chosen = np.concatenate([generator.choice(pool, count) for pool, count in self._pools])
-        mirrored = generator.integers(
-            2 if self.spec.transform_param.mirror else 1, size=len(chosen)
-        )
+        flips = generator.integers(2 if self.spec.transform_param.mirror else 1, size=len(chosen))
         images = self._windows.images[chosen]
-        crops = np.zeros(self.inputs[0].shape, np.float32)
+        crops = np.zeros(self.inputs[0].shape, np.uint8)
+        bounds = np.empty(self.inputs[2].shape, np.int32)
 
         def cut_from(image: int) -> None:
             name = self._windows.names[image]
@@ -79,14 +86,22 @@ class WindowData(Stream[tuple[Floats, Floats]]):
                 pixels = decode_image(self._content(name), Channels.COLOR, name)
                 for item in np.flatnonzero(images == image):
                     box = self._windows.boxes[chosen[item]]
-                    self._warp(pixels, box, bool(mirrored[item]), crops[item])
+                    bounds[item] = self._warp(pixels, box, bool(flips[item]), crops[item])
 
         decode_all(cut_from, np.unique(images).tolist())
-        return (crops, self._labels[chosen]), None
+        return [crops, self._labels[chosen], bounds], None
 
-    def stage(self, batch: tuple[Floats, Floats]) -> None:
+    def stage(self, batch: _Batch) -> None:
         for blob, values in zip(self.inputs, batch, strict=True):
             self.backend.write(blob.data, values)
+        if not self._mean_blob.is_filled:
+            self.backend.write(self._mean_blob.data, self._mean)
+            self._mean_blob.is_filled = True
+
+    def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
+        crops, labels, bounds = bottoms
+        values = (to_real(crops) - self._mean_blob.data) * self._param.scale
+        return [zero_outside(values, bounds), labels]
 
     def _check_settings(self) -> None:
         param = self._param
@@ -143,7 +158,8 @@ class WindowData(Stream[tuple[Floats, Floats]]):
                 raise self.error(f"{message} Change that or fg_fraction.", self.block)
             self._pools.append((np.flatnonzero(members), count))
 
-    def _warp(self, pixels: Pixels, box: Floats, is_mirrored: bool, crop: Floats) -> None:
+    def _warp(self, pixels: Pixels, box: Floats, is_mirrored: bool, crop: Pixels) -> list[int]:
+        """Fill the part of `crop` that lies within the image, and return its bounds."""
         _, height, width = pixels.shape
         left, top, right, bottom = self._with_context(box)
         across = _span(left, right, width, self._size, is_mirrored)
@@ -154,8 +170,8 @@ class WindowData(Stream[tuple[Floats, Floats]]):
         place = np.s_[:, down.target, across.target]
         if crop[place].size:
             warped = resize(pixels[:, down.source, across.source], *crop[place].shape[1:])
-            warped = warped[:, :, ::-1] if is_mirrored else warped
-            crop[place] = (warped - self._mean[place]) * np.float32(self._param.scale)
+            crop[place] = mirrored(warped) if is_mirrored else warped
+        return [down.target.start, down.target.stop, across.target.start, across.target.stop]
 
     def _with_context(self, box: Floats) -> list[int]:
         """Grow the box so that context_pad pixels surround it once it has been warped."""

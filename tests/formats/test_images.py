@@ -11,6 +11,7 @@ from cupresso.formats.images import (
     Channels,
     decode_image,
     encode_image,
+    mirrored,
     read_image,
     resize,
 )
@@ -157,3 +158,11 @@ def test_a_jpeg_that_lacks_pixels_stays_an_error(progressive):
     for length in range(20, len(content) - 8):
         with pytest.raises(CupressoError):
             decode_image(content[:length], Channels.COLOR)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("shape", [(1, 2, 3), (3, 64, 64), (3, 41, 43), (1, 1, 5000)])
+def test_mirroring_reverses_each_row(shape, dtype):
+    image = np.random.default_rng(0).integers(0, 256, shape).astype(dtype)
+    for view in (image, image[:, :, ::-1], image[:, :, 1:]):
+        np.testing.assert_array_equal(mirrored(view), np.flip(view, 2), strict=True)

@@ -99,6 +99,14 @@ def test_mean_counts_each_record_once(tmp_path, capsys):
     assert f"mean_value channel [0]: {images.mean():g}" in capsys.readouterr().err
 
 
+def test_mean_of_many_bright_images_and_a_float_one_does_not_overflow(tmp_path):
+    images = [np.full((1, 2, 2), 255, np.uint8)] * 600 + [np.full((1, 2, 2), 0.5)]
+    raws = [encode_datum(image, n) for n, image in enumerate(images)]
+    write_database(tmp_path / "db", [(b"%03d" % n, raw) for n, raw in enumerate(raws)])
+    assert run_main(compute_image_mean.main, tmp_path / "db", tmp_path / "mean") == 0
+    np.testing.assert_array_equal(read_mean(tmp_path / "mean"), np.float32(np.mean(images, 0)))
+
+
 def test_mean_of_unlike_images_is_refused(tmp_path, capsys):
     sizes = {b"a": (1, 2, 2), b"b": (1, 1, 2)}
     write_database(tmp_path / "db", [(k, encode_datum(np.ones(s), 0)) for k, s in sizes.items()])

@@ -29,7 +29,7 @@ def test_values_lie_in_channel_row_column_order(image, raw):
 
 
 @pytest.mark.parametrize("image", [PIXELS, FLOATS], ids=["bytes", "floats"])
-def test_like_images_are_stacked(image):
+def test_like_images_come_in_order_with_their_labels(image):
     images, labels = decode_batch([encode_datum(image, 0), encode_datum(image + 1, 999)])
     np.testing.assert_array_equal(images, np.stack([image, image + 1]), strict=True)
     np.testing.assert_array_equal(labels, np.float32([0, 999]), strict=True)
