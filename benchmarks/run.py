@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # `python -P` leaves it out.
 
+import data_path
 import footprint
 import inference
 import maxout
@@ -36,6 +37,7 @@ PARTS = {
         footprint,
         inference,
         overheads,
+        data_path,
         maxout,
         sparse_product,
         scaling,

@@ -160,6 +160,8 @@ def test_publishing_rewrites_only_the_tables_that_have_results(module, folder):
         ("inference", "squeezenet"),
         ("overheads", "python_layer/lenet"),
         ("overheads", "new_size_step/small_fcn"),
+        ("data_path", "lmdb/packed"),
+        ("data_path", "convert_mnist_data"),
         ("maxout", "100x1200"),
         ("sparse_product", "paper_mlp"),
     ],
