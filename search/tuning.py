@@ -79,6 +79,8 @@ def tune(
     examples = Examples.of(series, y, encoder, series.layout, ("X", "y")).grouped(groups)
     validation = None
     if validation_data is not None:
+        if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
+            raise CupressoError("validation_data must be a pair of X and y.")
         names = "The validation data", "The validation y"
         held = as_series_like(validation_data[0], names[0], series.source)
         validation = Examples.of(held, validation_data[1], encoder, series.layout, names)

@@ -10,7 +10,7 @@ from ..data.series import Series
 from .net_builder import NetBuilder
 
 _MAX_VALUES, _MIN_SERIES = 1 << 20, 64  # of the sample that is measured
-# Amplitudes differ widely if a quarter of the series are this many times fainter than a tenth are.
+# Amplitudes differ widely if a quarter of the series are this many times fainter than the strong.
 _WIDE = 100
 
 
@@ -19,6 +19,8 @@ def faint_amplitudes(series: Series) -> NDArray[np.float64] | None:
     sample = series[:: -(-len(series) // max(_MAX_VALUES // series.values[0].size, _MIN_SERIES))]
     deviations = sample.values.std(1, np.float64, where=sample.mask[:, :, None])
     faint, strong = np.quantile(deviations, [0.25, 0.9], axis=0)
+    # A few huge series, such as a sensor's glitches, can set the whole set's deviation too.
+    strong = np.maximum(strong, np.sqrt(np.square(deviations).mean(0)))
     is_wide = (strong > _WIDE * faint) & (faint > 0)
     return np.where(faint > 0, faint, strong + (strong == 0)) if is_wide.mean() >= 0.5 else None
 

@@ -92,6 +92,12 @@ def test_faint_series_are_told_apart_beside_strong_ones(family):
     assert tuned.model.evaluate(*scaled(1))[1] >= 0.95
 
 
+def test_one_huge_series_does_not_hide_the_others():
+    x, y = waves()
+    x[0] *= 1e12
+    assert fitted(x, y).evaluate(*waves(seed=1))[1] >= 0.9
+
+
 def test_class_weights_move_the_doubtful_series():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(200, 8, 1)), np.arange(200) % 2
