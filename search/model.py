@@ -1,6 +1,5 @@
 """A candidate, with the methods that scripts for mcfly call on a Keras model."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -211,7 +210,6 @@ class Model:
         """Start a training. Each call uses a new seed for its batches and dropout."""
         self.check_classes(train)
         seed, self.seed, self._predictor = self.seed, new_seed(self.seed), None
-        gc.collect()  # The last candidate's solver has cycles, and would otherwise linger.
         return Training(self.design, self.recipe, train, seed, self.gpu, self._weights, shuffle)
 
     def free_net(self) -> None:

@@ -34,11 +34,12 @@ class Training:
         start: Weights | None = None,
         shuffle: bool = True,
     ) -> None:
-        self._examples, self._generator = examples, np.random.default_rng(seed)
+        self._examples = examples
         # Equal batches need only one plan, and never give BatchNorm a tiny last batch.
         self.epoch_steps = -(-len(examples) // config.batch_size)
         self._batch = batch = -(-len(examples) // self.epoch_steps)
-        self._batches = self._endless_batches(shuffle)
+        generator = np.random.default_rng(seed) if shuffle else None
+        self._batches = _endless_batches(len(examples), batch, generator)
         others = [design.predicting_net(1), *filter(None, [design.measuring_net(batch)])]
         spec = solver_for(config, max_iter=_NEVER, random_seed=seed, test_net_param=others)
         source = design.input_layer(batch, True, is_weighted=examples.weights is not None)
@@ -103,21 +104,25 @@ class Training:
                 for blob in layer.blobs:
                     net.backend.write(blob.data, 0)
         # A separate generator keeps validation from changing the training.
-        epoch = self._epoch(np.random.default_rng(0))
+        epoch = _epoch(len(self._examples), self._batch, np.random.default_rng(0))
         for rows in epoch[: -(-_MAX_MEASURED // self._batch)]:
             feed(executor, self._examples.series[rows])
             executor.run(executor.forward_pass)
         self._is_measured = True
 
-    def _epoch(self, generator: np.random.Generator | None) -> Rows:
-        """Return a row of indices for each batch. The last row is padded from the first."""
-        count = len(self._examples)
-        order = generator.permutation(count) if generator else np.arange(count)
-        return np.resize(order, (self.epoch_steps, self._batch))
 
-    def _endless_batches(self, shuffle: bool) -> Iterator[Rows]:
-        while True:
-            yield from self._epoch(self._generator if shuffle else None)
+def _epoch(count: int, batch: int, generator: np.random.Generator | None) -> Rows:
+    """Return a row of indices for each batch. The last row is padded from the first."""
+    order = generator.permutation(count) if generator else np.arange(count)
+    return np.resize(order, (-(-count // batch), batch))
+
+
+def _endless_batches(
+    count: int, batch: int, generator: np.random.Generator | None
+) -> Iterator[Rows]:
+    # As a method, this would form a cycle that keeps a dropped training in memory.
+    while True:
+        yield from _epoch(count, batch, generator)
 
 
 def _finite(values: Floats) -> Floats:

@@ -101,7 +101,8 @@ def test_a_seed_always_gives_the_same_net(folder):
 
 def test_every_block_of_the_schema_belongs_to_a_layer():
     read = {block for layer in layer_types().values() for block in layer.settings}
-    read.add("transpose_param")  # A Transpose layer is read as a Permute layer.
+    # A Transpose layer is read as a Permute layer, and an Unpooling layer as an Upsample layer.
+    read |= {"transpose_param", "unpooling_param"}
     assert read == {name for name in coverage.LAYER_FIELDS if name.endswith("_param")}
 
 

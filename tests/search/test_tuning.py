@@ -97,7 +97,12 @@ def test_one_candidate_is_in_memory_at_a_time(monkeypatch):
         real(self, *arguments)
 
     monkeypatch.setattr(Training, "__init__", counted)
-    search.tune(X, Y, trials=3, **QUICK)
+    gc.collect()
+    gc.disable()  # Nothing may wait for a collection of cycles.
+    try:
+        search.tune(X, Y, trials=3, **QUICK)
+    finally:
+        gc.enable()
     assert len(counts) > 4 and len(set(counts)) == 1
 
 
