@@ -121,14 +121,6 @@ def footprint():
     return megabytes / 1000, len(os.listdir("/proc/self/fd")), threads
 
 
-@pytest.fixture
-def quiet():
-    """pytest would keep every line of the log in memory."""
-    caffe.init_log(1)
-    yield
-    caffe.init_log(0)
-
-
 def assert_flat(work, count):
     for _ in range(count // 10):
         work()
@@ -139,15 +131,28 @@ def assert_flat(work, count):
     assert growth[0] < 3 and growth[1] <= 0 and growth[2] <= 0, growth
 
 
-@pytest.mark.slow
-def test_a_hundred_thousand_iterations_leave_memory_and_files_flat(quiet):
-    write_noise("db")
+def a_hundred_thousand_iterations():
     settings = {"base_lr": 1e-4, "test_iter": 1, "test_interval": 100, "snapshot": 5000}
     assert_flat(build_solver(small_net(random=True), "cpu", **settings).step, 100_000)
 
 
-@pytest.mark.slow
-def test_a_thousand_nets_leave_memory_and_files_flat(quiet):
-    write_noise("db")
+def a_thousand_nets():
     Path("net.prototxt").write_text(small_net(random=True))
     assert_flat(lambda: caffe.Net("net.prototxt", caffe.TRAIN).forward(), 1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["a_hundred_thousand_iterations", "a_thousand_nets"])
+def test_long_use_leaves_memory_and_files_flat(use):
+    """Each has a new process, since the heap that earlier tests leave moves the resident size."""
+    write_noise("db")
+    folders = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    command = [sys.executable, "-P", __file__, use]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+if __name__ == "__main__":
+    caffe.init_log(1)
+    globals()[sys.argv[1]]()
