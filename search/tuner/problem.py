@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...export.reports.search_report import Confusion
 from ..candidate.metrics import metric_names, scores
 from ..data.arguments import new_seed
 from ..data.dataset import Examples, Fold
@@ -110,8 +111,7 @@ class Problem:
     def facts(self, outputs: Floats) -> dict[str, Any]:
         """Return the score, and the count of each pair of true and predicted class that occurs."""
         facts: dict[str, Any] = {"score": self.score([outputs])}
-        if self.encoder.labels:
-            pairs = np.stack([self.validation.targets.astype(int), outputs.argmax(1)], 1)
-            pairs = pairs[pairs[:, 0] >= 0]
-            facts["confusion"] = np.column_stack(np.unique(pairs, axis=0, return_counts=True))
+        if labels := self.encoder.labels:
+            confusion = Confusion.of("", labels, self.validation.targets, outputs.argmax(1))
+            facts["confusion"] = confusion.counts
         return facts

@@ -115,9 +115,7 @@ class Trials:
             facts |= problem.facts(outputs[0]) | {"regularization_rate": model.penalty}
             facts |= {"limit": seconds} if seconds < inf else {}
             self._solved[trial.number] = Member(trial.number, model, outputs)
-        self._record(
-            trial, result_of(Rocket.model_name, drawn, history), drawn, history, facts, clock
-        )
+        self._record(trial, Rocket.model_name, drawn, history, facts, clock)
 
     def _try_net(self, seconds: float, may_skip: bool) -> None:
         problem, clock = self._problem, (time.time(), time.monotonic())
@@ -140,12 +138,12 @@ class Trials:
             facts |= {"status": "diverged", "score": None}
         except TooSlow:
             facts |= {"status": "too slow", "score": None}
-        self._record(trial, result_of(name, drawn, history), drawn, history, facts, clock)
+        self._record(trial, name, drawn, history, facts, clock)
 
     def _record(
         self,
         trial: Any,
-        result: Result,
+        family: str,
         drawn: dict[str, Any],
         history: History,
         facts: dict[str, Any],
@@ -153,9 +151,9 @@ class Trials:
     ) -> None:
         facts |= {"number": trial.number, "hyperparameters": [*drawn], "epochs": history.epoch}
         facts |= {"started": clock[0], "seconds": time.monotonic() - clock[1]}
-        self._study.tell(trial, result | plain(facts))
+        self._study.tell(trial, result_of(family, drawn, history) | plain(facts))
         outcome = history.latest() if facts["status"] == "complete" else facts["status"]
-        name = drawn.get("transform", result["modeltype"])
+        name = drawn.get("transform", family)
         log.info("Candidate %d (%s), %.1f s: %s", trial.number, name, facts["seconds"], outcome)
 
     def _model_seed(self, number: int) -> int:
