@@ -2,11 +2,11 @@
 
 
 class CupressoError(RuntimeError):
-    """Its message gives the place, the fact and the remedy, and is shown with no traceback."""
+    """A mistake in a file, a flag or the data. The message says where it is and how to fix it."""
 
 
 class Diverged(CupressoError):
-    """Training has led to NaN or infinity."""
+    """Training has produced NaN or infinity."""
 
 
 def about_layer(location: object, name: str, message: str) -> str:

@@ -26,7 +26,14 @@ _checkout: Path | None = None
 
 
 def set_dialect(*names: str) -> None:
-    """Read nets as these forks of Caffe would, unless they name a dialect. No name undoes it."""
+    """Read nets with the meanings of these forks, unless a net names its own dialect.
+
+    Args:
+        *names: Dialects, such as "ssd" or "segnet". With none, the default is restored.
+
+    Raises:
+        CupressoError: A name is not a known dialect.
+    """
     global _chosen
     _chosen = _checked(names, "")
 

@@ -12,9 +12,21 @@ from .net_for_images import NetForImages
 
 
 class Classifier(NetForImages):
-    """A net that resizes images to `image_dims`, and classifies crops the size of its input.
+    """A net that resizes, crops and classifies images.
 
-    With no `image_dims`, a crop is the whole image. The other settings are Transformer's.
+    Args:
+        model_file: The path of a deploy net, whose first input is (batch, channels, height, width).
+        pretrained_file: The path of its weights.
+        image_dims: The (height, width) that images are resized to before they are cropped. By
+            default it is the input's size.
+        mean: A value for each channel or an image of (channels, height, width), to subtract.
+        input_scale: The factor that is applied after the mean.
+        raw_scale: The factor that is applied before the mean, usually 255.
+        channel_swap: The new order of the channels. (2, 1, 0) turns RGB into BGR.
+
+    Raises:
+        CupressoError: A file is missing or wrong.
+        ValueError: The net has no image input, or `mean` or `channel_swap` does not fit it.
     """
 
     def __init__(
@@ -34,10 +46,12 @@ class Classifier(NetForImages):
         )
 
     def predict(self, inputs: Iterable[io.Array], oversample: bool = True) -> io.Array:
-        """Return a row of scores for each image of shape (height, width, channels).
+        """Return the scores of the images, as an array of shape (images, classes).
 
-        With `oversample` it is the mean over the ten crops of `caffe.io.oversample`, and
-        otherwise that of the centre crop.
+        Args:
+            inputs: Images of shape (height, width, channels), as `caffe.io.load_image` gives.
+            oversample: Whether to average over the ten crops of `caffe.io.oversample`. Otherwise
+                only the centre crop is scored.
         """
         images = (io.resize_image(image, self.image_dims) for image in inputs)
         tens = (io.oversample([image], self.crop_dims) for image in images)

@@ -93,7 +93,12 @@ def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
 
 
 def crop(top_from: Top, top_to: Top) -> Top:
-    """Return a Crop layer that cuts `top_from` to the region that lies over `top_to`."""
+    """Return a Crop layer that cuts `top_from` to the region that lies over `top_to`.
+
+    Raises:
+        AssertionError: The tops differ in scale, or the offset is a fraction or negative.
+        RuntimeError: The tops have no common ancestor through layers that keep positions.
+    """
     axis, scale, shift = coord_map_from_to(top_from, top_to)
     offsets = np.round(-np.atleast_1d(shift))
     # pycaffe asserts these three, and scripts catch that.

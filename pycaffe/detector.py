@@ -18,10 +18,21 @@ Window = Sequence[float] | io.Array
 
 
 class Detector(NetForImages):
-    """A net that warps each window to the size of its input.
+    """A net that classifies windows of images, each warped to the size of its input.
 
-    The outer `context_pad` pixels of the input show what surrounds the window. The other settings
-    are Transformer's.
+    Args:
+        model_file: The path of a deploy net, whose first input is (batch, channels, height, width).
+        pretrained_file: The path of its weights.
+        mean: As for `Classifier`.
+        input_scale: As for `Classifier`.
+        raw_scale: As for `Classifier`.
+        channel_swap: As for `Classifier`.
+        context_pad: The width, in pixels of the input, of a border that shows the window's
+            surroundings.
+
+    Raises:
+        CupressoError: A file is missing or wrong.
+        ValueError: The net has no image input, or `context_pad` does not fit in it.
     """
 
     def __init__(
@@ -40,7 +51,15 @@ class Detector(NetForImages):
     def detect_windows(
         self, images_windows: Iterable[tuple[StrPath, Iterable[Window]]]
     ) -> list[dict[str, Any]]:
-        """Return a dict of "window", "prediction" and "filename" for each window of each image."""
+        """Return a dict with "window", "prediction" and "filename" for each window of each image.
+
+        Args:
+            images_windows: Pairs of an image's path and its windows. A window is (top, left,
+                bottom, right) in pixels.
+
+        Raises:
+            ValueError: A window lies outside its image.
+        """
         detections: list[dict[str, Any]] = []
         for filename, windows in images_windows:
             image, listed = io.load_image(filename), list(windows)
@@ -52,14 +71,17 @@ class Detector(NetForImages):
         return detections
 
     def detect_selective_search(self, image_fnames: Iterable[StrPath]) -> list[dict[str, Any]]:
-        """Run `detect_windows` on the proposals of selective_search_ijcv_with_python."""
+        """Run `detect_windows` on the proposals of selective search for the files `image_fnames`.
+
+        This needs the module `selective_search_ijcv_with_python`, which Cupresso does not include.
+        """
         proposer = importlib.import_module("selective_search_ijcv_with_python")
         paths = [os.path.abspath(name) for name in image_fnames]
         windows = proposer.get_windows(paths, cmd="selective_search_rcnn")
         return self.detect_windows(zip(paths, windows, strict=True))
 
     def crop(self, im: io.Array, window: Window) -> io.Array:
-        """Crop a window. With `context_pad` it is also warped, and padded with the mean."""
+        """Crop `window` from `im`. With `context_pad`, also warp it and pad it with the mean."""
         start, stop = np.array(window[:2], float), np.array(window[2:], float)
         if not self.context_pad:
             return _region(im, start, stop)

@@ -74,7 +74,18 @@ def draw_net_to_file(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> None:
-    """Draw in the format that the extension of `filename` names. ".raw" gives DOT source."""
+    """Draw a net with Graphviz.
+
+    Args:
+        caffe_net: The net's definition.
+        filename: The file to write. Its extension sets the format, and ".raw" gives DOT source.
+        rankdir: The direction of the drawing: "LR", "RL", "TB" or "BT".
+        phase: `caffe.TRAIN` or `caffe.TEST`. By default the layers of both are drawn.
+        display_lrm: Whether to show the `lr_mult` of weights and biases.
+
+    Raises:
+        CupressoError: The extra `draw` or Graphviz is not installed.
+    """
     graphviz.draw_to_file(_upgraded(caffe_net), filename, Options(rankdir, phase, display_lrm))
 
 

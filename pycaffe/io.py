@@ -24,7 +24,7 @@ _LUMINANCE = (0.2125, 0.7154, 0.0721)
 
 
 def blobproto_to_array(blob: caffe_pb2.BlobProto, return_diff: bool = False) -> Array:
-    """Return the blob's data, or its diff, as float64."""
+    """Return the data of `blob`, or with `return_diff` its diff, as float64 in its own shape."""
     name = "diff" if return_diff else "data"
     values = getattr(blob, name) or getattr(blob, f"double_{name}")
     if not values:
@@ -36,19 +36,31 @@ def blobproto_to_array(blob: caffe_pb2.BlobProto, return_diff: bool = False) -> 
 
 
 def array_to_blobproto(arr: Array, diff: Array | None = None) -> caffe_pb2.BlobProto:
+    """Return a BlobProto that holds `arr`, and `diff` if that is given in the same shape."""
     return to_proto(StoredBlob(np.asarray(arr), diff))
 
 
 def arraylist_to_blobprotovector_str(arraylist: Iterable[Array]) -> bytes:
+    """Return the arrays in `arraylist` as a serialised BlobProtoVector."""
     return caffe_pb2.BlobProtoVector(blobs=map(array_to_blobproto, arraylist)).SerializeToString()
 
 
 def blobprotovector_str_to_arraylist(str: bytes) -> list[Array]:
+    """Return the arrays in `str`, which is a serialised BlobProtoVector."""
     return list(map(blobproto_to_array, caffe_pb2.BlobProtoVector.FromString(str).blobs))
 
 
 def array_to_datum(arr: Array, label: int | None = None) -> caffe_pb2.Datum:
-    """Convert (channels, height, width) to a Datum: uint8 as bytes, other types as floats."""
+    """Convert an array to a Datum, which is the record of Caffe's databases.
+
+    Args:
+        arr: An array of shape (channels, height, width). uint8 is stored as bytes, and any other
+            type as floats.
+        label: The record's class.
+
+    Raises:
+        ValueError: The array does not have three axes.
+    """
     if arr.ndim != 3:
         raise ValueError(f"A Datum holds (channels, height, width), but got shape {arr.shape}.")
     channels, height, width = arr.shape
@@ -61,7 +73,11 @@ def array_to_datum(arr: Array, label: int | None = None) -> caffe_pb2.Datum:
 
 
 def datum_to_array(datum: caffe_pb2.Datum) -> Array:
-    """Return a new (channels, height, width) array of uint8 or float64."""
+    """Return the content of `datum` as a new (channels, height, width) array of uint8 or float64.
+
+    Raises:
+        ValueError: The Datum holds an encoded image file.
+    """
     if datum.encoded:
         raise ValueError(
             "This Datum holds an image file. Decode it: load_image(io.BytesIO(datum.data))."
@@ -73,10 +89,14 @@ def datum_to_array(datum: caffe_pb2.Datum) -> Array:
 
 
 class Transformer:
-    """Turns images into a net's input, and back.
+    """Converts images to a net's input, and back.
 
-    `inputs` gives each input's shape by name. The steps that have been set run in this order:
-    resize, transpose, channel swap, raw scale, mean, input scale.
+    The steps that have been set run in this order: resize, transpose, channel swap, raw scale,
+    mean, input scale. In every method, `in_` is the name of an input, and an unknown name or a
+    setting that does not fit the input's shape raises a ValueError.
+
+    Args:
+        inputs: The shape (batch, channels, height, width) of each input, by name.
     """
 
     def __init__(self, inputs: Mapping[str, Sequence[int]]) -> None:
@@ -88,7 +108,10 @@ class Transformer:
         self.input_scale: dict[str, float] = {}
 
     def preprocess(self, in_: str, data: Array) -> NDArray[np.float32]:
-        """Return one image as an item of the input `in_`. `data` is not changed."""
+        """Return the image `data`, of shape (height, width, channels), as one item of the input.
+
+        With the usual transpose, the result is (channels, height, width). `data` is not changed.
+        """
         sizes = self._shape(in_)[2:]
         item = np.array(data, np.float32)
         if item.shape[:2] != sizes:
@@ -106,7 +129,7 @@ class Transformer:
         return item
 
     def deprocess(self, in_: str, data: Array) -> Array:
-        """Undo all of `preprocess` but the resizing. `data` is an item, or a batch of one."""
+        """Undo all of `preprocess` except the resizing. `data` is one item, or a batch of one."""
         rank = len(self._shape(in_)) - 1
         image = np.array(data, np.result_type(data, np.float32))
         if image.ndim > rank and len(image) == 1:
@@ -124,26 +147,26 @@ class Transformer:
         return image.squeeze()
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
-        """Set the order of the axes. (2, 0, 1) puts the channels of an image first."""
+        """Set the `order` of the axes. (2, 0, 1) puts the channels of an image first."""
         axes = len(self._shape(in_)) - 1
         if len(order) != axes:
             raise ValueError(f'An item of "{in_}" has {axes} axes, but the order is {order}.')
         self.transpose[in_] = order
 
     def set_channel_swap(self, in_: str, order: Sequence[int]) -> None:
-        """Set the order of the first axis after the transpose. (2, 1, 0) turns RGB into BGR."""
+        """Set the `order` of the first axis after the transpose. (2, 1, 0) turns RGB into BGR."""
         channels = self._shape(in_)[1]
         if len(order) != channels:
             raise ValueError(f'"{in_}" has {channels} channel(s), but the order is {order}.')
         self.channel_swap[in_] = order
 
     def set_raw_scale(self, in_: str, scale: float) -> None:
-        """Set the factor before the mean. 255 takes `load_image`'s range to that of bytes."""
+        """Set the `scale` that is applied before the mean. 255 undoes that of `load_image`."""
         self._shape(in_)
         self.raw_scale[in_] = scale
 
     def set_mean(self, in_: str, mean: ArrayLike) -> None:
-        """Set the mean: a value for each channel, or a (C, H, W) image that is resized to fit."""
+        """Set the `mean`: a value for each channel, or a (C, H, W) image that is resized to fit."""
         channels, *sizes = self._shape(in_)[1:]
         given = np.asarray(mean)
         planes = given.reshape(-1, 1, 1) if given.ndim == 1 else np.array(given, ndmin=3)
@@ -160,7 +183,7 @@ class Transformer:
         self.mean[in_] = planes
 
     def set_input_scale(self, in_: str, scale: float) -> None:
-        """Set the factor that is applied after the mean."""
+        """Set the `scale` that is applied after the mean."""
         self._shape(in_)
         self.input_scale[in_] = scale
 
@@ -173,7 +196,15 @@ class Transformer:
 def load_image(
     filename: str | os.PathLike[str] | IO[bytes], color: bool = True
 ) -> NDArray[np.float32]:
-    """Load an image with values from 0 to 1: RGB, or without `color` one channel of luminance."""
+    """Load an image as float32 of shape (height, width, channels), with values from 0 to 1.
+
+    Args:
+        filename: A path or an open binary file. URLs are not supported.
+        color: Whether to return three channels in RGB order, or one channel of luminance.
+
+    Raises:
+        OSError: The file is missing, or is not an image.
+    """
     with Image.open(filename) as image:
         if image.mode == "F" or image.mode.startswith("I"):
             pixels = np.asarray(image) / (1 if image.mode == "F" else 65535)
@@ -187,10 +218,18 @@ def load_image(
 
 
 def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[np.float32]:
-    """Resize `im` to (height, width) by a spline: order 0 is nearest, 1 linear and 3 cubic.
+    """Resize an image, and return it as float32.
 
-    With one or three channels, it is blurred before it shrinks, and its border fades towards
-    its lowest value as it grows. With any other number, the corner pixels keep their values.
+    An image with one or three channels is blurred before it shrinks, and its border fades towards
+    its lowest value when it grows. With any other number, the corner pixels keep their values.
+
+    Args:
+        im: An array of shape (height, width, channels).
+        new_dims: The new (height, width).
+        interp_order: The order of the spline, up to 5: 0 is nearest, 1 linear and 3 cubic.
+
+    Raises:
+        ValueError: A shape or the order is not valid.
     """
     sizes = _checked_sizes(im, new_dims, interp_order)
     if im.shape[2] in (1, 3):
@@ -205,9 +244,16 @@ def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> NDArray[n
 
 
 def resize(image: Array, output_shape: Sizes, order: int = 1) -> NDArray[np.float64]:
-    """Resize as scikit-image's `resize` does, which scripts reach through Caffe's `caffe.io`.
+    """Resize an image as scikit-image's `resize` does, which Caffe's `caffe.io` exposes.
 
-    Only the height and the width can change. Unsigned integers are scaled to between 0 and 1.
+    Args:
+        image: An array of shape (height, width) or (height, width, channels). Unsigned integers are
+            scaled to between 0 and 1.
+        output_shape: The new (height, width). The number of channels cannot change.
+        order: The order of the spline, as in `resize_image`.
+
+    Raises:
+        ValueError: A shape or the order is not valid.
     """
     planes = np.atleast_3d(image)
     if planes.ndim != 3 or tuple(output_shape[2:]) not in ((), planes.shape[2:]):
@@ -231,7 +277,18 @@ def _checked_sizes(im: Array, new_dims: Sizes, interp_order: int) -> list[int]:
 
 
 def oversample(images: Iterable[Array], crop_dims: Sizes) -> NDArray[np.float32]:
-    """Return ten crops of each image: the corners and the centre, then their mirror images."""
+    """Cut ten crops from each image: the corners and the centre, and then their mirror images.
+
+    Args:
+        images: Arrays of shape (height, width, channels).
+        crop_dims: The (height, width) of a crop.
+
+    Returns:
+        An array of shape (10 * images, crop height, crop width, channels).
+
+    Raises:
+        ValueError: A crop is larger than an image.
+    """
     height, width = (int(size) for size in crop_dims[:2])
     crops = []
     for image in images:

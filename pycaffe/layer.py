@@ -12,15 +12,23 @@ from cupresso.protos.foreign import user_classes
 
 
 class Layer:
-    """Subclass it and write `setup`, `reshape`, `forward` and, to train through it, `backward`.
+    """The base class of layers that are written in Python.
 
-    `reshape` runs before every `forward`. `self.blobs.add_blob(*shape)` in `setup` adds a
-    parameter that the solver learns and snapshots hold.
+    A subclass defines `reshape(bottom, top)`, `forward(bottom, top)`, optionally `setup(bottom,
+    top)` and, to train through it, `backward(top, propagate_down, bottom)`. `bottom` and `top` are
+    lists of blobs, and `propagate_down[i]` says whether `bottom[i]` needs a gradient.
+
+    Attributes:
+        blobs: The layer's parameters. `self.blobs.add_blob(*shape)` in `setup` adds one, which the
+            solver trains and snapshots save.
+        param_str: The `param_str` of the layer's `python_param`.
+        fields: The layer's blocks of settings as dicts, including those that the schema lacks.
+        phase: `caffe.TRAIN` or `caffe.TEST`.
     """
 
     blobs: LiveParameters
     param_str: str
-    fields: dict[str, Any]  # the layer's blocks of settings, such as a fork's
+    fields: dict[str, Any]
     phase: int
     type = "Python"
 
@@ -28,16 +36,21 @@ class Layer:
         pass
 
     def setup(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
-        """Set up the layer. This runs once, when the net is built."""
+        """Check `bottom` and `top`, and add parameters. This runs once, when the net is built."""
 
     def reshape(self, bottom: Sequence[LiveBlob], top: Sequence[LiveBlob]) -> Any:
-        """Set the shapes of the tops."""
+        """Set the shapes of `top` from those of `bottom`. This runs before every `forward`."""
 
 
 def register_layer(layer_type: str, layer_class: type[Layer]) -> None:
-    """Make layers of this type run as Python layers of this class, from now on.
+    """Make a Python class implement a layer type, in all nets that are built from now on.
 
-    The class may replace a built-in type, other than Input and Split.
+    Args:
+        layer_type: The `type` that prototxt files give the layer. It may be a built-in one.
+        layer_class: A subclass of `caffe.Layer`.
+
+    Raises:
+        CupressoError: The type is Input or Split, which cannot be replaced.
     """
     if layer_type in ("Input", "Split"):
         raise CupressoError(f'"{layer_type}" cannot be replaced: nets add such layers themselves.')

@@ -35,10 +35,23 @@ Arrays = dict[str, NDArray[np.float32]]
 
 
 class Net:
-    """A net whose blobs and parameters are live NumPy arrays.
+    """A net that is built from a prototxt file, and whose blobs and parameters are NumPy arrays.
 
-    Scripts and subclasses keep attributes of their own on a net, so helpers have mangled names.
+    The old form `Net(network_file, weights, phase)` works too.
+
+    Args:
+        network_file: The path of the net's prototxt.
+        phase: `caffe.TRAIN` or `caffe.TEST`.
+        level: The level that the layers' `include` and `exclude` rules are matched against.
+        stages: The stages that those rules are matched against.
+        weights: The path of a `.caffemodel` or an HDF5 file. Layers are matched by name, and any
+            others are initialised by their fillers.
+
+    Raises:
+        CupressoError: A file is missing or wrong, or the weights match no layer.
     """
+
+    # Scripts and subclasses keep attributes of their own on a net, so helpers have mangled names.
 
     @overload
     def __init__(
@@ -86,48 +99,55 @@ class Net:
 
     @cached_property
     def blobs(self) -> OrderedDict[str, LiveBlob]:
-        """The blobs by name, from the bottom of the net to its top."""
+        """The blobs by name, in the order in which the net computes them."""
         return OrderedDict(
             (name, ScriptBlob(self._executor, name)) for name in self._executor.blobs
         )
 
     @cached_property
     def layers(self) -> list[Layer]:
+        """The layers in order, with the Split layers that the net has inserted."""
         return [layer_view(layer) for layer in self._executor.net.layers]
 
     @cached_property
     def layer_dict(self) -> OrderedDict[str, Layer]:
+        """The layers by name."""
         return OrderedDict(zip(self._layer_names, self.layers, strict=True))
 
     @cached_property
     def params(self) -> OrderedDict[str, LiveParameters]:
-        """The parameters of each layer that has any: weights first, then biases."""
+        """The parameter blobs of each layer that has any, by the layer's name: weights first."""
         layers = self._executor.net.layers
         return OrderedDict((layer.name, LiveParameters(layer)) for layer in layers if layer.blobs)
 
     @cached_property
     def inputs(self) -> list[str]:
+        """The names of the tops of the Input layers."""
         layers = self._executor.net.layers
         return [top for layer in layers if layer.spec.type == "Input" for top in layer.spec.top]
 
     @cached_property
     def outputs(self) -> list[str]:
+        """The names of the blobs that no layer reads."""
         return [value.name for value in self._executor.net.outputs]
 
     @cached_property
     def top_names(self) -> OrderedDict[str, list[str]]:
+        """The names of each layer's tops, by the layer's name."""
         return OrderedDict(
             (n.layer.name, [v.name for v in n.tops]) for n in self._executor.net.nodes
         )
 
     @cached_property
     def bottom_names(self) -> OrderedDict[str, list[str]]:
+        """The names of each layer's bottoms, by the layer's name."""
         return OrderedDict(
             (layer.name, [*layer.spec.bottom]) for layer in self._executor.net.layers
         )
 
     @cached_property
     def blob_loss_weights(self) -> OrderedDict[str, float]:
+        """Each blob's weight in the loss, by the blob's name."""
         return OrderedDict(
             (v.name, v.loss_weight) for n in self._executor.net.nodes for v in n.tops
         )
@@ -139,10 +159,23 @@ class Net:
         end: str | None = None,
         **kwargs: ArrayLike,
     ) -> Arrays:
-        """Run the layers from `start` to `end`, inclusive. Keywords set all the inputs first.
+        """Run a forward pass.
 
-        Return the outputs (or the tops of `end`) and `blobs`. They are live arrays, so copy any
-        that must outlast the next pass.
+        Args:
+            blobs: The names of further blobs to return.
+            start: The name of the first layer to run.
+            end: The name of the last layer to run.
+            **kwargs: An array for every input, in the shape of its blob. With none, the pass reads
+                what the input blobs hold.
+
+        Returns:
+            The net's outputs, or the tops of `end`, and `blobs`, by name. The next pass overwrites
+                these arrays, so copy any that you want to keep.
+
+        Raises:
+            CupressoError: Only some inputs are given, a shape does not fit, or a label is out of
+                range.
+            ValueError: `start` or `end` names no layer.
         """
         first, last = self.__number(start, 0), self.__number(end, len(self._layer_names) - 1)
         names = self.__names(self.outputs if end is None else self.top_names[end], blobs)
@@ -157,9 +190,22 @@ class Net:
         end: str | None = None,
         **kwargs: ArrayLike,
     ) -> Arrays:
-        """Run the layers from `start` down to `end`. Keywords set all the outputs' diffs first.
+        """Run a backward pass, which adds to the diffs of the parameters.
 
-        Return the diffs of the inputs (or of the bottoms of `end`) and of `diffs`.
+        The inputs get a gradient only if the prototxt says `force_backward: true`.
+
+        Args:
+            diffs: The names of further blobs whose diffs to return.
+            start: The name of the layer to start from, which is the one nearest to the loss.
+            end: The name of the last layer to run.
+            **kwargs: A diff for every output, in the shape of its blob.
+
+        Returns:
+            The diffs of the inputs, or of the bottoms of `end`, and of `diffs`, by name.
+
+        Raises:
+            CupressoError: Only some outputs are given, or a shape does not fit.
+            ValueError: `start` or `end` names no layer.
         """
         first, last = self.__number(start, len(self._layer_names) - 1), self.__number(end, 0)
         names = self.__names(self.inputs if end is None else self.bottom_names[end], diffs)
@@ -168,7 +214,19 @@ class Net:
         return {name: self.blobs[name].diff for name in names}
 
     def forward_all(self, blobs: Iterable[str] | None = None, **kwargs: ArrayLike) -> Arrays:
-        """Run any number of items in batches, and return copies of the outputs and `blobs`."""
+        """Run forward passes over any number of items, in batches of the net's size.
+
+        Args:
+            blobs: The names of further blobs to return.
+            **kwargs: An array of shape (items, ...) for every input.
+
+        Returns:
+            New arrays of shape (items, ...) for the outputs and `blobs`, by name. A scalar output
+                has one value for each batch.
+
+        Raises:
+            CupressoError: The arrays differ in their numbers of items, or do not fit their blobs.
+        """
         names = self.__names(self.outputs, blobs)
         batches = [_copies(self.forward(names, None, None, **b)) for b in self._batch(kwargs)]
         return self.__joined(batches, names, kwargs)
@@ -179,7 +237,17 @@ class Net:
         diffs: Iterable[str] | None = None,
         **kwargs: ArrayLike,
     ) -> tuple[Arrays, Arrays]:
-        """Like `forward_all`, with a backward pass. Keywords give inputs and outputs' diffs."""
+        """Like `forward_all`, with a backward pass after each forward pass.
+
+        Args:
+            blobs: The names of further blobs to return.
+            diffs: The names of further blobs whose diffs to return.
+            **kwargs: An array of shape (items, ...) for every input, and optionally a diff for
+                every output.
+
+        Returns:
+            Two dicts: the outputs and `blobs`, and the diffs of the inputs and `diffs`.
+        """
         data_names, diff_names = self.__names(self.outputs, blobs), self.__names(self.inputs, diffs)
         all_data, all_diffs = [], []
         for batch in self._batch(kwargs):
@@ -197,17 +265,26 @@ class Net:
         self._executor.reshape()
 
     def clear_param_diffs(self) -> None:
+        """Set the diffs of all parameters to zero."""
         net = self._executor.net
         for blob in net.parameters:
             net.backend.write(blob.diff, 0)
 
     def copy_from(self, weights: Path) -> None:
-        """Load the layers whose names match, from a binary proto or an HDF5 file."""
+        """Load the parameters of the layers whose names match. `load_hdf5` is the same method.
+
+        Args:
+            weights: The path of a `.caffemodel` or an HDF5 file.
+
+        Raises:
+            CupressoError: The file is missing or damaged, no layer matches, or a shape differs.
+        """
         load_weight_files([self._executor.net], [os.fsdecode(weights)])
 
     load_hdf5 = copy_from
 
     def save(self, path: Path) -> None:
+        """Write the parameters to `path` as a `.caffemodel`. The file is replaced atomically."""
         write_weights(
             os.fsdecode(path),
             self._executor.net.name,
@@ -216,6 +293,7 @@ class Net:
         )
 
     def save_hdf5(self, path: Path) -> None:
+        """Write the parameters to `path` as an HDF5 file. The file is replaced atomically."""
         write_weights(
             os.fsdecode(path), self._executor.net.name, stored_layers(self._executor.net), hdf5=True
         )
@@ -226,7 +304,16 @@ class Net:
         share_weights(self._executor.net, other._executor.net)
 
     def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
-        """Give the net's MemoryData layer the arrays to take its batches from."""
+        """Give the net's MemoryData layer the arrays to take its batches from.
+
+        Args:
+            data: An array of shape (items, channels, height, width). The number of items must be a
+                multiple of the batch size.
+            labels: An array with one label for each item.
+
+        Raises:
+            CupressoError: The net has no MemoryData layer, or a shape does not fit it.
+        """
         layers = [layer for layer in self._executor.net.layers if isinstance(layer, MemoryData)]
         if not layers:
             raise CupressoError(f"{self._executor.net.place}: the net has no MemoryData layer.")
@@ -235,16 +322,19 @@ class Net:
     _set_input_arrays = set_input_arrays
 
     def before_forward(self, callback: Callback) -> None:
-        """Call `callback` with each layer's index, before that layer's forward pass."""
+        """Call `callback(index)` before each layer's forward pass. This turns fusion off."""
         self._executor.before_forward.append(callback)
 
     def after_forward(self, callback: Callback) -> None:
+        """Call `callback(index)` after each layer's forward pass. This turns fusion off."""
         self._executor.after_forward.append(callback)
 
     def before_backward(self, callback: Callback) -> None:
+        """Call `callback(index)` before each layer's backward pass. This turns fusion off."""
         self._executor.before_backward.append(callback)
 
     def after_backward(self, callback: Callback) -> None:
+        """Call `callback(index)` after each layer's backward pass. This turns fusion off."""
         self._executor.after_backward.append(callback)
 
     # Scripts use Caffe's private names too.

@@ -70,7 +70,12 @@ class MissingTopError(AttributeError, KeyError):
 
 
 class NetSpec:
-    """Gives names to tops: `n.conv1 = ...`, or `n["conv1/3x3"] = ...`."""
+    """Builds a net in Python. Assigning a top to an attribute or an item gives it that name.
+
+    `caffe.layers.<Type>(*bottoms, **settings)` adds a layer and returns its top. The setting `ntop`
+    gives the number of tops, and `in_place=True` makes the tops overwrite the bottoms.
+    `caffe.params` holds the enums, such as `caffe.params.Pooling.MAX`.
+    """
 
     tops: OrderedDict[str, Any]
 
@@ -106,14 +111,15 @@ class NetSpec:
         return name in self.tops
 
     def keys(self) -> list[str]:
-        """Return the names of the tops, in order. This and the next two come from the SSD fork."""
+        """Return the names of the tops, in order. This comes from the SSD fork."""
         return list(self.tops)
 
     def vals(self) -> list[Top]:
+        """Return the named tops, in order. This comes from the SSD fork."""
         return list(self.tops.values())
 
     def update(self, name: str, params: Mapping[str, Any]) -> None:
-        """Change the settings of the layer that makes the top `name`."""
+        """Merge `params` into the settings of the layer with the top `name`, as in the SSD fork."""
         top = self.tops[name]
         (top.fn if isinstance(top, Top) else top).params.update(params)
 
@@ -121,7 +127,12 @@ class NetSpec:
         return [*super().__dir__(), *self.tops]
 
     def to_proto(self) -> caffe_pb2.NetParameter:
-        """Return the net of all the layers that lead to a named top."""
+        """Return the layers that lead to a named top, as a message whose `str` is a prototxt.
+
+        Raises:
+            AttributeError: A layer has a setting that its type does not know.
+            TypeError: A setting has the wrong type, or a name was given to several tops at once.
+        """
         for name, top in self.tops.items():
             if not isinstance(top, Top | Function):
                 raise TypeError(f'"{name}" must be one Top, but is a {type(top).__name__}.')

@@ -30,20 +30,22 @@ _nets: weakref.WeakSet[Net] = weakref.WeakSet()
 
 
 def set_mode_cpu() -> None:
+    """Run nets on the CPU from their next pass on. This is the default."""
     _shared.uses_gpu = _own.uses_gpu = False
 
 
 def set_mode_gpu() -> None:
-    """Move nets to the GPU at their next pass. With no usable GPU, they stay and log why."""
+    """Run nets on the GPU from their next pass on. With no usable GPU, log why and use the CPU."""
     _shared.uses_gpu = _own.uses_gpu = True
 
 
 def set_device(device: int) -> None:
+    """Choose the GPU that `set_mode_gpu` uses. `device` is its number, from 0."""
     _shared.device = _own.device = device
 
 
 def set_random_seed(seed: int) -> None:
-    """Seed the fillers of future nets, and the dropout of existing ones too."""
+    """Use `seed` for the fillers of future nets, and for the dropout of existing ones too."""
     seed = int(seed)  # NumPy's 32-bit integers would overflow below.
     _shared.seed = seed % 2**32
     for net in list(_nets):
@@ -77,15 +79,22 @@ def _backend(gpu: int | None) -> Backend:
 
 
 def layer_type_list() -> list[str]:
+    """Return the names of all layer types, both built in and registered."""
     return sorted({*layer_types(), *user_classes})
 
 
 def init_log(level: int = 0, stderr: bool = True) -> None:
-    """Set the log's level: 1 hides information, and 2 warnings too. It always goes to stderr."""
+    """Set how much is logged.
+
+    Args:
+        level: 0 logs everything, 1 hides information, and 2 hides warnings too.
+        stderr: It has no effect, since the log always goes to stderr.
+    """
     set_min_level(level)
 
 
 def log(message: str) -> None:
+    """Write `message` to the log, as information."""
     logger.info("%s", message)
 
 
@@ -97,16 +106,19 @@ class Timer:
         self._seconds = 0.0
 
     def start(self) -> None:
+        """Start the timer, unless it is running."""
         if self._started is None:
             current_backend().synchronize()
             self._started = time.perf_counter()
 
     def stop(self) -> None:
+        """Wait for the device, and stop the timer."""
         if self._started is not None:
             current_backend().synchronize()
             self._seconds, self._started = time.perf_counter() - self._started, None
 
     @property
     def ms(self) -> float:
+        """The elapsed milliseconds. Reading them stops the timer."""
         self.stop()
         return 1000 * self._seconds

@@ -20,7 +20,18 @@ logger = logging.getLogger("cupresso.pycaffe")
 
 
 class Solver:
-    """As in Caffe, `caffe.set_mode_gpu()` chooses the device here, and solver_mode does not."""
+    """Trains a net as a solver's prototxt describes. `caffe.get_solver` returns one.
+
+    The subclasses `SGDSolver`, `NesterovSolver`, `AdaGradSolver`, `RMSPropSolver`, `AdaDeltaSolver`
+    and `AdamSolver` use their own update rule, whatever `type` the file has. As in Caffe,
+    `caffe.set_mode_gpu()` chooses the device, and the file's `solver_mode` does not.
+
+    Args:
+        path: The path of the solver's prototxt.
+
+    Raises:
+        CupressoError: The solver, one of its nets or their data are missing or wrong.
+    """
 
     _type: ClassVar[str]
 
@@ -49,6 +60,7 @@ class Solver:
 
     @property
     def net(self) -> Net:
+        """The net that is trained."""
         return self._net
 
     @property
@@ -58,6 +70,7 @@ class Solver:
 
     @property
     def iter(self) -> int:
+        """The number of iterations that have been completed."""
         return self._solver.iteration
 
     @property
@@ -67,7 +80,7 @@ class Solver:
 
     @assignable_property
     def lr(self) -> float:
-        """The rate of the next update."""
+        """The learning rate of the next update."""
         schedule = copy.copy(self._solver.optimiser.schedule)
         schedule.advance(self.iter)
         return schedule.rate(self.iter)
@@ -85,11 +98,19 @@ class Solver:
 
     @assignable_property
     def stop_reason(self) -> str | None:
-        """Why the latest test ends the training, if it does. `solve` obeys it; `step` does not."""
+        """The reason for early stopping, or None. `solve` stops on it, but `step` does not."""
         return self._solver.watch.stop_reason if self._solver.watch else None
 
     def step(self, iterations: int) -> None:
-        """Run iterations, with any tests, displays and snapshots due. `max_iter` does not apply."""
+        """Train for some iterations, with the tests, log lines and snapshots that are due.
+
+        Args:
+            iterations: The number of updates. `max_iter` does not limit it.
+
+        Raises:
+            CupressoError: A label is out of range, a gradient is not finite, or the data cannot be
+                read.
+        """
         solver = self._entered()
         if self.param.snapshot or solver.watch:
             solver.prepare_snapshots()
@@ -104,7 +125,11 @@ class Solver:
         solver.check()
 
     def solve(self, state: Path | None = None) -> None:
-        """Train up to `max_iter`, after restoring `state` if it is given."""
+        """Train until `max_iter` or an early stop. It raises the same errors as `step`.
+
+        Args:
+            state: The path of a `.solverstate` to resume from.
+        """
         if state is not None:
             self.restore(state)
         self._entered().solve()
@@ -117,16 +142,30 @@ class Solver:
         solver.iteration += 1
 
     def snapshot(self) -> None:
+        """Save the weights and the solver's state under the solver's `snapshot_prefix`."""
         self._solver.prepare_snapshots()
         self._solver.snapshot()
 
     def restore(self, state: Path) -> None:
+        """Load a snapshot, so that training continues from it.
+
+        Args:
+            state: The path of a `.solverstate`. Its weights are looked for beside it.
+
+        Raises:
+            CupressoError: The snapshot is damaged, or belongs to another net or type of solver.
+        """
         self._solver.restore(os.fsdecode(state))
 
     def add_callback(
         self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
     ) -> None:
-        """Add functions that each iteration calls before its passes and before its update."""
+        """Add two functions, with no arguments, that every iteration calls.
+
+        Args:
+            on_start: It is called before the forward pass.
+            on_gradients_ready: It is called after the backward pass and before the update.
+        """
         self._trainer.on_start.append(on_start)
         self._trainer.on_gradients_ready.append(on_gradients_ready)
 
@@ -168,7 +207,14 @@ _CLASSES = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSol
 
 
 def get_solver(path: Path) -> Solver:
-    """Return a solver of the type that the file names."""
+    """Return a solver with the update rule that the file's `type` names.
+
+    Args:
+        path: The path of the solver's prototxt.
+
+    Raises:
+        CupressoError: The solver, one of its nets or their data are missing or wrong.
+    """
     source = read_solver(os.fsdecode(path))
     kind = next(each for each in _CLASSES if each._type == rule_class(source).__name__)
     solver = kind.__new__(kind)

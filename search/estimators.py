@@ -83,15 +83,31 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TimeSeriesClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """Searches for a net that classifies series. docs/search.md has the parameters and layouts.
+    """A scikit-learn classifier whose `fit` runs `tune`.
 
-    After `fit`, `model_` is the Model, `results_` the candidates and `classes_` the labels.
+    `budget`, `trials`, `sampler`, `ensemble`, `model_types` and `gpu` are as in `tune`. `ranges` is
+    a dict of its ranges, `random_state` is its seed, and `class_weight` is a dict or "balanced".
+    Arrays are (series, channels, steps) unless `channels_first` is False.
+
+    Attributes:
+        model_: The trained `Model`.
+        results_: A dict for each candidate.
+        classes_: The labels, in the order of the columns of `predict_proba`.
     """
 
     class_weight: Mapping[Any, float] | str | None = None
 
     def fit(self, X: Any, y: Any, **keywords: Any) -> Self:
-        """Search, and train the best candidates on all of X. `keywords` go to `tune`."""
+        """Search, and train the best candidates on all of the data.
+
+        Args:
+            X: (series, channels, steps), (series, steps), a list of series, or a DataFrame.
+            y: The labels, in the shape (series,).
+            **keywords: Further arguments of `tune`, such as `groups`.
+
+        Raises:
+            CupressoError: The data or a parameter are wrong.
+        """
         y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         classes, weights = np.unique(y), None
@@ -103,23 +119,37 @@ class TimeSeriesClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: Any) -> Floats:
-        """Return an array of (series, classes), in the order of `classes_`."""
+        """Return the probabilities for `X` as (series, classes), in the order of `classes_`."""
         outputs = self._outputs(X)
         return outputs[:, self.model_.design.coding.encode(self.classes_, "y").astype(int)]
 
     def predict(self, X: Any) -> NDArray[Any]:
+        """Return the most probable label of each series in `X`, in the shape (series,)."""
         best = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[best])
 
 
 class TimeSeriesRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """Searches for a net that predicts one or several numbers from a series.
+    """A scikit-learn regressor whose `fit` runs `tune`.
 
-    After `fit`, `model_` is the Model and `results_` the candidates.
+    It has the parameters of `TimeSeriesClassifier`, except `class_weight`.
+
+    Attributes:
+        model_: The trained `Model`.
+        results_: A dict for each candidate.
     """
 
     def fit(self, X: Any, y: Any, **keywords: Any) -> Self:
-        """Search, and train the best candidates on all of X. `keywords` go to `tune`."""
+        """Search, and train the best candidates on all of the data.
+
+        Args:
+            X: (series, channels, steps), (series, steps), a list of series, or a DataFrame.
+            y: The targets, in the shape (series,) or (series, targets).
+            **keywords: Further arguments of `tune`, such as `groups`.
+
+        Raises:
+            CupressoError: The data or a parameter are wrong.
+        """
         if y is None:
             raise CupressoError("y is None. Give one target, or a row of them, for each series.")
         self._fit(X, y, Task.regression, keywords)
@@ -127,7 +157,7 @@ class TimeSeriesRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Floats:
-        """Return a number or a row for each series, as y had in `fit`."""
+        """Return the predictions for `X`, as (series,) or (series, targets) like `y` in `fit`."""
         return self._outputs(X).reshape(-1, *self.target_shape_)
 
     def __sklearn_tags__(self) -> Any:

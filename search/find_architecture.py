@@ -84,9 +84,32 @@ def train_models_on_samples(
     *,
     early_stopping: bool | None = None,
 ) -> tuple[list[History], dict[str, list[float]], list[float]]:
-    """Return the histories, each metric's last validation values, and the validation losses.
+    """Train each candidate on a subset of the data, and score it on the validation data.
 
-    The values of a candidate that diverges are NaN.
+    Args:
+        X_train: The series: (series, steps, channels), (series, steps), or a list of any lengths.
+        y_train: A label, a one-hot row, a number or a row of numbers for each series.
+        X_val: The validation series.
+        y_val: Their labels or targets.
+        models: The candidates, as `generate_models` returns them.
+        nr_epochs: The number of epochs for each candidate.
+        subset_size: The number of training series to use, or None for all.
+        verbose: Whether to print the progress.
+        outputfile: A JSON file to which each candidate's results are appended.
+        model_path: A folder in which each candidate is saved.
+        early_stopping_patience: Stop after this many epochs with no lower validation loss. "auto"
+            is a tenth of `nr_epochs` and at most 5, and None never stops early.
+        batch_size: The largest batch size.
+        metric: The name of a further metric to report.
+        class_weight: A weight in the loss for each class, by label.
+        early_stopping: False turns early stopping off.
+
+    Returns:
+        The histories, each metric's last validation values, and the validation losses, all in the
+            order of `models`. The values of a candidate that diverges are NaN.
+
+    Raises:
+        CupressoError: The data or an argument are wrong.
     """
     if not models:
         raise CupressoError("There are no models to train.")
@@ -124,9 +147,36 @@ def find_best_architecture(
     channels_first: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Model, Hyperparameters, str, float]:
-    """Return the best model, its hyperparameters, its type, and the score of 1-NN.
+    """Run mcfly's random search: generate candidates, train each briefly, and return the best.
 
-    `kwargs` go to `generate_models`.
+    Args:
+        X_train: The series: (series, steps, channels), (series, steps), or a list of any lengths.
+        y_train: A label, a one-hot row, a number or a row of numbers for each series.
+        X_val: The validation series.
+        y_val: Their labels or targets.
+        verbose: Whether to print the progress.
+        number_of_models: The number of candidates.
+        nr_epochs: The number of epochs for each candidate.
+        subset_size: The number of training series to use, or None for all.
+        outputpath: A JSON file to which each candidate's results are appended.
+        model_path: A folder in which each candidate is saved.
+        metric: The metric that ranks the candidates. By default it is the accuracy or the mean
+            squared error.
+        class_weight: A weight in the loss for each class, by label.
+        task: "classification" or "regression". By default it is inferred from `y_train`.
+        seed: The seed of the subset, the candidates and their training.
+        batch_size: The largest batch size.
+        early_stopping_patience: As in `train_models_on_samples`.
+        channels_first: Whether arrays are (series, channels, steps).
+        **kwargs: Further arguments of `generate_models`, such as `model_types` or `gpu`.
+
+    Returns:
+        The best model, its hyperparameters, the name of its family, and the validation score of the
+            nearest-neighbour baseline (1-NN).
+
+    Raises:
+        CupressoError: The data or an argument are wrong.
+        Diverged: Every candidate has diverged.
     """
     seed = new_seed() if seed is None else seed
     splits = _Splits.of((X_train, y_train, X_val, y_val), task, channels_first=channels_first)
@@ -176,7 +226,16 @@ def _compare_with_mean(splits: _Splits, metric: str, error: float, verbose: bool
 def kNN_performance(
     X_train: Any, y_train: Any, X_val: Any, y_val: Any, k: int = 1, task: str | None = None
 ) -> float:
-    """Return the accuracy, or the mean squared error, of k-nearest neighbours."""
+    """Return the validation accuracy, or mean squared error, of k-nearest neighbours.
+
+    Args:
+        X_train: The series: (series, steps, channels), (series, steps), or a list of any lengths.
+        y_train: A label or target for each series.
+        X_val: The validation series.
+        y_val: Their labels or targets.
+        k: The number of neighbours.
+        task: "classification" or "regression". By default it is inferred from `y_train`.
+    """
     splits = _Splits.of((X_train, y_train, X_val, y_val), task)
     return splits.nearest(metric_names(None, splits.encoder.task)[0], check_count(k, "k"))
 

@@ -27,7 +27,13 @@ from .task import Task
 
 @dataclass
 class History:
-    """`history` has a value for each epoch under "loss", each metric, and those with "val_"."""
+    """The curves of a training, as in Keras.
+
+    Attributes:
+        history: A list with a value for each epoch under "loss", under each metric's name, and
+            under those names with the prefix "val_".
+        epoch: The numbers of the epochs.
+    """
 
     history: dict[str, list[float]] = field(default_factory=dict)
     epoch: list[float] = field(default_factory=list)
@@ -42,10 +48,19 @@ class History:
 
 
 class Model:
-    """`layers` is prototxt text or a NetParameter that leads from the blob "series" to "scores".
+    """A net for time series, with the methods that scripts for mcfly call on a Keras model.
 
-    "series" is (batch, channels, steps), standardised, and "scores" is (batch, outputs). `x_shape`
-    is (anything, steps, channels), with None for steps if the lengths differ.
+    A search or `load_model` returns one. You construct one only in a family of your own.
+
+    Args:
+        layers: Prototxt text or a NetParameter that leads from the blob "series", which is
+            standardised and (batch, channels, steps), to "scores", which is (batch, outputs).
+        x_shape: (any number, steps, channels), with None for the steps if lengths differ.
+        outputs: The number of classes or of regression targets.
+        task: "classification" or "regression".
+        learning_rate: Adam's learning rate.
+        regularization_rate: The factor of the L2 penalty on the weights.
+        metrics: The names of the metrics to report.
     """
 
     def __init__(
@@ -106,7 +121,25 @@ class Model:
         shuffle: bool = True,
         early_stopping_patience: int | None = None,
     ) -> History:
-        """Continue from the current weights, with a fresh Adam optimiser at a constant rate."""
+        """Train from the current weights, with a new Adam optimiser at a constant learning rate.
+
+        Args:
+            x: The series: (series, steps, channels), (series, steps), or a list of any lengths.
+            y: A label or target for each series. With None, `x` yields batches of (x, y).
+            batch_size: The largest batch size, by default 32.
+            epochs: The number of passes over the data.
+            verbose: Whether to print a line for each epoch.
+            validation_data: A pair (x, y) that is scored after each epoch.
+            validation_split: The fraction of `x` to hold out, if there is no `validation_data`.
+            class_weight: A weight in the loss for each class, by label.
+            sample_weight: A weight in the loss for each series.
+            shuffle: Whether each epoch has a new order.
+            early_stopping_patience: Stop after this many epochs with no lower validation loss.
+
+        Raises:
+            CupressoError: The data do not fit the model, or have a class that it does not know.
+            Diverged: Training has produced NaN or infinity.
+        """
         given = labelled(x, y, "x", sample_weight, self.source)
         source = given.series.source if self._design is None else self.source
         others = None if validation_data is None else _validation_data(validation_data, source)
@@ -132,10 +165,24 @@ class Model:
         )
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int | str = 0) -> Floats:
-        """Return an array of (series, outputs): class probabilities, or predicted values."""
+        """Return the class probabilities or predicted values, in the shape (series, outputs).
+
+        Args:
+            x: The series, in the same layout as in training.
+            batch_size: It is accepted as in Keras, and has no effect.
+            verbose: It is accepted as in Keras, and has no effect.
+
+        Raises:
+            CupressoError: The model is untrained, or the steps or channels do not fit it.
+        """
         return self._predict(unlabelled(x, "x", self.source).fitted_to(self.design.layout, "x"))
 
     def predict_labels(self, x: Any) -> NDArray[Any]:
+        """Return the most probable label of each series in `x`, in the shape (series,).
+
+        Raises:
+            CupressoError: The model is a regression model, or `predict` fails.
+        """
         if self.task is Task.regression:
             raise CupressoError("A regression model has no labels. Use predict.")
         return np.asarray(np.take(self.labels, self.predict(x).argmax(1)))
@@ -150,7 +197,16 @@ class Model:
         sample_weight: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        """Return the loss and then each metric, as a list or a dict."""
+        """Return the loss and then each metric.
+
+        Args:
+            x: The series, in the same layout as in training.
+            y: A label or target for each series. With None, `x` yields batches of (x, y).
+            batch_size: It is accepted as in Keras, and has no effect.
+            verbose: It is accepted as in Keras, and has no effect.
+            sample_weight: A weight in the loss for each series.
+            return_dict: Whether to return a dict by name, instead of a list.
+        """
         examples = self._examples(labelled(x, y, "x", sample_weight, self.source))
         found = self._scores(self._predict(examples.series), examples)
         return found if return_dict else list(found.values())
@@ -175,7 +231,16 @@ class Model:
         return sum(blob.size for blob in net.parameters if blob.lr_mult)
 
     def save(self, path: StrPath, data: tuple[Any, Any] | Examples | None = None) -> None:
-        """Write a folder. With `data`, a pair of X and y, also write the files for `caffe test`."""
+        """Write a folder that `load_model`, `caffe predict` and `caffe export` read.
+
+        Args:
+            path: The folder.
+            data: A pair (X, y). With it, the folder also gets the files for `caffe test`.
+
+        Raises:
+            CupressoError: The model is untrained, or saving would replace a file that Cupresso did
+                not write or that has been edited.
+        """
         examples = self.examples(*data) if isinstance(data, tuple | list) else data
         write_model(path, self.saved, examples)
 
@@ -302,5 +367,9 @@ def _no_layers(net: NetBuilder, x: str) -> str:
 
 
 def load_model(path: StrPath) -> Model:
-    """Read a folder that `Model.save` or `caffe search` has written."""
+    """Read the model in the folder `path`, which `Model.save` or `caffe search` has written.
+
+    Raises:
+        CupressoError: The folder is missing or damaged, or comes from a newer version.
+    """
     return Model.of(read_model(path))

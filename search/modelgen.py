@@ -26,7 +26,24 @@ def generate_models(
     number_of_classes: int | None = None,
     **ranges: Any,
 ) -> list[Candidate]:
-    """Return random, untrained candidates as (model, hyperparameters, type name)."""
+    """Return random, untrained candidates, each as (model, hyperparameters, family name).
+
+    Args:
+        x_shape: (series, steps, channels), with None for the steps if lengths differ.
+        number_of_output_dimensions: The number of classes or of regression targets.
+        number_of_models: The number of candidates.
+        model_types: The families, as names or classes. By default they are mcfly's four: CNN,
+            DeepConvLSTM, ResNet and InceptionTime.
+        task: "classification" or "regression".
+        metrics: The names of the metrics to report.
+        seed: The seed of the hyperparameters and the initial weights.
+        gpu: The number of a GPU. By default the CPU is used.
+        number_of_classes: The name of `number_of_output_dimensions` in older versions of mcfly.
+        **ranges: Ranges of hyperparameters, such as `cnn_max_layers=3`.
+
+    Raises:
+        CupressoError: A family or a keyword is unknown, or a range is empty.
+    """
     if "model_type" in ranges:  # the name in mcfly's older versions
         if model_types is not None:
             raise CupressoError("Give model_type or model_types, not both.")

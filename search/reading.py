@@ -23,15 +23,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SeriesData:
-    """`y`, `groups`, `start`, `end` and each array in `ids` have one value for each series."""
+    """The result of `read_series`. Each array has one entry for each series.
+
+    Attributes:
+        X: The series, which `tune` and `Model` accept. `X.values` is their array of shape (series,
+            steps, channels).
+        y: The labels or targets, if they were read.
+        groups: The groups that validation should keep together, such as subjects.
+        ids: The values of each id column, by the column's name.
+        start: The time of each window's first step, or its line if the table has no times.
+        end: The same for each window's last step.
+        notes: Sentences that say which columns were read and what was left out.
+    """
 
     X: Series
     y: NDArray[Any] | None
     groups: NDArray[Any] | None
-    ids: dict[str, NDArray[Any]]  # by the name of their column
-    start: NDArray[Any] | None  # the time of a window's first step, or else its line
+    ids: dict[str, NDArray[Any]]
+    start: NDArray[Any] | None
     end: NDArray[Any] | None
-    notes: Sequence[str]  # what was read, and what was left out
+    notes: Sequence[str]
 
 
 def read_series(
@@ -43,10 +54,21 @@ def read_series(
     channels_first: bool | None = None,
     **keywords: Any,
 ) -> SeriesData:
-    """Read a file or a DataFrame. `keywords` are the flags in docs/series-files.md.
+    """Read series, labels and groups from a file or a DataFrame, as `caffe search` does.
 
-    With `model`, the source is read as the model's training data were. Its labels are then left
-    out, and play no part in the cutting of windows, unless `labelled` is set.
+    Args:
+        source: A DataFrame, or the path of a `.ts`, an `.npz` or a table.
+        model: A trained model. The source is then read in the same way as its training data.
+        labelled: Whether to read labels, and to cut windows where they change. By default this is
+            done only when there is no `model`.
+        task: "classification" or "regression". By default it is inferred from the labels.
+        channels_first: Whether an `.npz` holds (series, channels, steps).
+        **keywords: The flags of `caffe search` for files: `window`, `stride`, `max_gap`, `missing`,
+            `group`, `label_column`, `id_column`, `time_column`, `channels`, `ignore`,
+            `series_in_rows`, `encoding`, `decimal` and `time_format`.
+
+    Raises:
+        CupressoError: The source cannot be read, is ambiguous, or lacks a column of `model`.
     """
     text = {field.name for field in fields(TextOptions)}
     check_keywords(keywords, text | {field.name for field in fields(TableOptions)} - {"period"})

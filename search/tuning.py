@@ -40,13 +40,21 @@ _NETS_BESIDE_ROCKETS = 2
 
 @dataclass(frozen=True)
 class Tuned:
-    """`best` and `baseline` are the validation scores of the best candidate and of 1-NN."""
+    """The result of `tune`.
 
-    model: Model | None  # None with `ensemble=0`
+    Attributes:
+        model: The trained ensemble, or None with `ensemble=0`.
+        results: A dict for each candidate, with its hyperparameters, curves and score.
+        best: The validation metrics of the best candidate, by name.
+        baseline: The same metrics for the nearest-neighbour baseline (1-NN).
+        mean_baseline: In regression, the mean squared error of always predicting the training mean.
+    """
+
+    model: Model | None
     results: list[Result]
     best: dict[str, float]
     baseline: dict[str, float]
-    mean_baseline: float | None = None  # in regression, the MSE of predicting the training mean
+    mean_baseline: float | None = None
 
 
 def tune(
@@ -68,7 +76,34 @@ def tune(
     channels_first: bool | None = None,
     **ranges: Any,
 ) -> Tuned:
-    """Search for `budget` seconds or for a number of `trials`, then train the best on all of X."""
+    """Search for the best models, and train an ensemble of them on all of the data.
+
+    This is the search that `caffe search` runs. It needs the extra `search`.
+
+    Args:
+        X: The series: (series, steps, channels), (series, steps), or a list of any lengths.
+        y: A label, a one-hot row, a number or a row of numbers for each series.
+        budget: The seconds for the search and the final training. With no `trials`, the default is
+            150.
+        trials: The number of candidates. With no `budget`, the result repeats bit for bit.
+        sampler: "tpe" or "random".
+        storage: A file or a database URL that keeps the trials, so that a search can be resumed or
+            shared between processes.
+        seed: The seed of the validation split, the candidates and their training.
+        ensemble: The largest number of members. 1 trains the winner alone, and 0 only searches.
+        task: "classification" or "regression". By default it is inferred from `y`.
+        model_types: The families to try, as names or classes.
+        class_weight: A weight in the loss for each class, by label.
+        gpu: The number of a GPU. By default the CPU is used.
+        groups: A group for each series, such as its subject. Validation holds out whole groups.
+        validation_data: A pair (X, y) to compare the candidates on, instead of a split.
+        channels_first: Whether arrays are (series, channels, steps).
+        **ranges: Ranges of hyperparameters, such as `cnn_max_layers=3`.
+
+    Raises:
+        CupressoError: The data or an argument are wrong, or `storage` holds another search.
+        Diverged: Every candidate has diverged.
+    """
     start = time.monotonic()
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
         raise CupressoError(f"The budget is {budget}, but must be a number of seconds above 0.")

@@ -19,47 +19,66 @@ from .synced_memory import Array, SyncedMemory
 
 
 class LiveBlob(ABC):
-    """`data` and `diff` are C-contiguous, writable and live: the next pass overwrites them."""
+    """An array of values and an array of gradients, which have the same shape.
+
+    Both are C-contiguous, writable and live: the next pass reads what you write into them, and then
+    overwrites them with its own results.
+    """
 
     @property
     @abstractmethod
     def plain_shape(self) -> Shape:
-        """Return the shape as a plain tuple, which is faster for the engine."""
+        """The shape as a plain tuple, which is faster for the engine."""
 
     @property
     def shape(self) -> IntVec:
+        """The sizes of the axes. Images are (batch, channels, height, width)."""
         return IntVec(self.plain_shape)
 
     @property
     def data(self) -> Array:
+        """The values, as float32. Write them with `blob.data[...] = values`."""
         return self._array(is_diff=False)
 
     @property
     def diff(self) -> Array:
+        """The gradient of the loss with respect to `data`."""
         return self._array(is_diff=True)
 
     @property
     def count(self) -> int:
+        """The number of elements."""
         return prod(self.plain_shape)
 
     @property
     def num(self) -> int:
+        """The size of axis 0. It is an error for a blob of more than four axes."""
         return self._legacy_size(0)
 
     @property
     def channels(self) -> int:
+        """The size of axis 1, or 1 if there is no such axis."""
         return self._legacy_size(1)
 
     @property
     def height(self) -> int:
+        """The size of axis 2, or 1 if there is no such axis."""
         return self._legacy_size(2)
 
     @property
     def width(self) -> int:
+        """The size of axis 3, or 1 if there is no such axis."""
         return self._legacy_size(3)
 
     def reshape(self, *sizes: SupportsIndex) -> None:
-        """Change the shape. Give the sizes one by one, as in `blob.reshape(*array.shape)`."""
+        """Change the shape. Read `data` and `diff` again afterwards, since they may be new arrays.
+
+        Args:
+            *sizes: The size of each axis, as in `blob.reshape(*array.shape)`.
+
+        Raises:
+            CupressoError: A size is negative, or the blob would be too large.
+        """
         self.set_shape(_as_shape(sizes))
 
     def __repr__(self) -> str:

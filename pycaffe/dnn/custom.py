@@ -19,9 +19,12 @@ _stacks: dict[str, list[type]] = {}
 
 
 def dnn_registerLayer(layer_type: str, layer_class: type) -> None:
-    """The class is built from (params, blobs), and has `getMemoryShapes` and `forward`.
+    """Make a class in OpenCV's style implement a layer type, in nets that have not yet run.
 
-    It serves every net that has not yet had its first `forward`.
+    Args:
+        layer_type: The `type` that prototxt files give the layer.
+        layer_class: A class that is built from (params, blobs), and has `getMemoryShapes` and
+            `forward`.
     """
     if not callable(layer_class):
         raise CupressoError(f"Expected a layer's class, but got {type(layer_class).__name__}.")
@@ -29,6 +32,7 @@ def dnn_registerLayer(layer_type: str, layer_class: type) -> None:
 
 
 def dnn_unregisterLayer(layer_type: str) -> None:
+    """Undo the latest registration for `layer_type`."""
     del _stacks.get(layer_type, [])[-1:]
 
 

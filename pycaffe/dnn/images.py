@@ -26,7 +26,7 @@ def blobFromImage(
     crop: bool = False,
     ddepth: int | None = _CV_32F,
 ) -> NDArray[Any]:
-    """(1, channels, height, width) of (image - mean) * scalefactor. `size` is (width, height)."""
+    """Return one `image` as a blob of (1, channels, height, width). See `blobFromImages`."""
     return blobFromImages([image], scalefactor, size, mean, swapRB, crop, ddepth)
 
 
@@ -40,7 +40,20 @@ def blobFromImages(
     crop: bool = False,
     ddepth: int | None = _CV_32F,
 ) -> NDArray[Any]:
-    """`mean` is in the blob's order of channels. With no `size`, the first image's is taken."""
+    """Resize images, and return (image - mean) * scalefactor as (images, channels, height, width).
+
+    Args:
+        images: Arrays of shape (height, width) or (height, width, channels).
+        scalefactor: The factor that is applied after the mean.
+        size: The blob's (width, height). By default it is the first image's.
+        mean: A value for each channel, in the blob's order of channels.
+        swapRB: Whether to swap the first and the third channel.
+        crop: Whether to keep the aspect ratio and crop the centre, instead of stretching.
+        ddepth: The blob's type: `cv2.CV_32F` or `cv2.CV_8U`.
+
+    Raises:
+        CupressoError: An image is None or has the wrong shape, or the size is not positive.
+    """
     frames = [as_image(image) for image in (images if isinstance(images, Iterable) else [images])]
     if len({frame.shape[2] for frame in frames}) != 1 or ddepth not in (None, _CV_8U, _CV_32F):
         raise CupressoError("Give images with one number of channels, and CV_32F or CV_8U.")
@@ -69,7 +82,19 @@ def NMSBoxes(
     eta: float | None = 1.0,
     top_k: int | None = 0,
 ) -> NDArray[np.int32] | tuple[()]:
-    """The indices of the boxes, each (left, top, width, height), that no better one overlaps."""
+    """Run non-maximum suppression, and return the indices of the boxes that remain, best first.
+
+    Args:
+        bboxes: An array of shape (boxes, 4), with rows of (left, top, width, height).
+        scores: A score for each box.
+        score_threshold: Only boxes with a higher score are considered.
+        nms_threshold: A box is dropped if its IoU with a better box that remains is above this.
+        eta: A factor below 1 lowers `nms_threshold` after each box that remains.
+        top_k: The largest number of boxes to consider, or 0 for all.
+
+    Raises:
+        CupressoError: The numbers of boxes and of scores differ.
+    """
     boxes = numbers(bboxes, "bboxes").astype(np.float64)
     given = numbers(scores, "scores").astype(np.float32).ravel()
     if boxes.size != 4 * len(given):

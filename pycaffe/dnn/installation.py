@@ -15,9 +15,12 @@ _MODELS = ("Model", "ClassificationModel", "DetectionModel", "KeypointsModel", "
 
 
 def install() -> None:
-    """Make `cv2.dnn` read Caffe's models through Cupresso. All other formats stay OpenCV's.
+    """Make `cv2.dnn` read Caffe's models through Cupresso. OpenCV still reads all other formats.
 
     Call it before any `from cv2.dnn import ...`. A second call changes nothing.
+
+    Raises:
+        CupressoError: OpenCV is not installed.
     """
     if (cv2 := opencv()) is None:
         raise CupressoError(f"caffe.dnn.install {NEEDS_OPENCV}")

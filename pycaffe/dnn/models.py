@@ -21,7 +21,13 @@ _IMAGE_INFO_SCALE = 1.6  # OpenCV's fixed guess at how much the image was resize
 
 @methods_raise_opencv_errors
 class Model:
-    """It takes a `Net`, or the paths of a prototxt and its weights in either order."""
+    """A net together with the preprocessing of its input image.
+
+    Args:
+        model: A `Net`, or the path of a prototxt or of its weights.
+        config: The path of the other of those two files.
+        network: Another name for `model`.
+    """
 
     def __init__(
         self,
@@ -44,13 +50,13 @@ class Model:
         swapRB: bool = False,
         crop: bool = False,
     ) -> None:
-        """Set all of them at once. As in OpenCV, one that is left out returns to its default."""
+        """Set all preprocessing, as in `blobFromImages`. What is left out gets its default."""
         self._size, self._mean = integers(size, "size"), scalar(mean, "mean", 0)
         self._scale: tuple[float, ...] = (number(scale, "scale", 1),)
         self._swaps, self._crops = swapRB, crop
 
     def setInputSize(self, size: Any = None, height: Any = None, *, width: Any = None) -> Self:
-        """Take (width, height), as a pair or as two arguments."""
+        """Set the input's (width, height), as a pair or as two arguments."""
         first = size if width is None else width
         self._size = integers(first if height is None else (first, height), "size")
         return self
@@ -60,7 +66,7 @@ class Model:
         return self
 
     def setInputScale(self, scale: ArrayLike) -> Self:
-        """Take one factor, or one for each channel."""
+        """Set `scale`, which is one factor, or one for each channel."""
         factors = scalar(scale, "scale", 1)
         self._scale = factors if any(factors[1:]) else factors[:1]
         return self
@@ -90,6 +96,11 @@ class Model:
         return self
 
     def predict(self, frame: NDArray[Any], outs: Any = None) -> tuple[Array, ...]:
+        """Run the net on `frame`, of shape (height, width, channels), and return its outputs.
+
+        Raises:
+            CupressoError: `frame` is not an image, or the input has no size yet.
+        """
         if not any(self._size):
             raise CupressoError("The input has no size yet. Call setInputSize first.")
         scale = self._scale[0] if len(self._scale) == 1 else 1
@@ -112,6 +123,8 @@ class Model:
 
 @methods_raise_opencv_errors
 class ClassificationModel(Model):
+    """A `Model` for a net whose one output holds the scores of classes."""
+
     _applies_softmax = False
 
     def setEnableSoftmaxPostProcessing(self, enable: bool) -> Self:
@@ -122,7 +135,7 @@ class ClassificationModel(Model):
         return self._applies_softmax
 
     def classify(self, frame: NDArray[Any]) -> tuple[int, float]:
-        """Return the best class and its score."""
+        """Return the best class of the image `frame`, and its score."""
         scores = self._only_output(frame).ravel()
         best = int(scores.argmax())
         score = 1 / np.exp(scores - scores[best]).sum() if self._applies_softmax else scores[best]
@@ -131,7 +144,7 @@ class ClassificationModel(Model):
 
 @methods_raise_opencv_errors
 class DetectionModel(Model):
-    """For a net that ends in DetectionOutput, which has suppressed overlapping boxes already."""
+    """A `Model` for a net that ends in a DetectionOutput layer."""
 
     _suppresses_across_classes = False
 
@@ -148,9 +161,15 @@ class DetectionModel(Model):
         confThreshold: float | None = 0.5,
         nmsThreshold: float | None = 0.0,
     ) -> tuple[Any, Any, Any]:
-        """Return the classes, the scores and the boxes, each (left, top, width, height).
+        """Return the classes, the scores and the boxes, each (left, top, width, height) in pixels.
 
-        As in OpenCV, `nmsThreshold` has no effect on such a net.
+        Args:
+            frame: An image of shape (height, width, channels).
+            confThreshold: The lowest score that is returned.
+            nmsThreshold: As in OpenCV, it has no effect, since DetectionOutput suppresses overlaps.
+
+        Raises:
+            CupressoError: The net does not end in DetectionOutput.
         """
         last = self._net.getLayer(len(self._net.getLayerNames()))
         if last.type != "DetectionOutput":
@@ -172,8 +191,10 @@ class DetectionModel(Model):
 
 @methods_raise_opencv_errors
 class SegmentationModel(Model):
+    """A `Model` for a net whose first output is (1, classes, height, width)."""
+
     def segment(self, frame: NDArray[Any], mask: Any = None) -> NDArray[np.uint8]:
-        """Return the best class of each pixel of the net's first output."""
+        """Return the best class of each pixel of `frame`, at the size of the net's output."""
         scores = self.predict(frame)[0]
         if scores.ndim != 4:
             raise CupressoError(f"Expected a map of scores, but the net gives {scores.shape}.")
@@ -182,8 +203,10 @@ class SegmentationModel(Model):
 
 @methods_raise_opencv_errors
 class KeypointsModel(Model):
+    """A `Model` for a net whose one output holds heat maps or the coordinates of points."""
+
     def estimate(self, frame: NDArray[Any], thresh: float | None = 0.5) -> Array:
-        """Return (x, y) of each point. A heat map whose peak is not above `thresh` gives -1."""
+        """Return (points, 2) of x and y in `frame`. A peak that is not above `thresh` gives -1."""
         output: Array = self._only_output(frame)[0]
         if output.ndim == 2:  # The net gives the points themselves.
             return output[:, :2].copy()

@@ -48,10 +48,11 @@ class _OwnInputs(threading.local):
 
 @methods_raise_opencv_errors
 class Net:
-    """Layers go by their names, or by numbers from 1. The net is built at its first `forward`.
+    """A net for inference, as `readNetFromCaffe` returns it. It is built at its first `forward`.
 
-    A thread's `forward` uses the inputs that this thread has set. For any other input, it uses
-    the latest that any thread has set.
+    A layer is identified by its name, or by its number from 1. Threads may share a net: `forward`
+    uses the inputs that its own thread has set, and for any other input the latest that any thread
+    has set.
     """
 
     def __init__(self, runner: Runner | None = None) -> None:
@@ -71,7 +72,18 @@ class Net:
         scalefactor: float | None = 1.0,
         mean: ArrayLike | None = None,
     ) -> None:
-        """Copies it. With no name, it is for the first input."""
+        """Set an input to a copy of (blob - mean) * scalefactor.
+
+        Args:
+            blob: An array, usually of shape (batch, channels, height, width). The shape may differ
+                from the prototxt's.
+            name: The input's name. By default it is the first input.
+            scalefactor: The factor that is applied after the mean.
+            mean: A value for each channel.
+
+        Raises:
+            CupressoError: The net has no such input.
+        """
         name = self._input_named(text(name, "the input's name") or next(iter(self._inputs), ""))
         scale, means = number(scalefactor, "scalefactor", 1), scalar(mean, "mean", 0)
         array = shifted_and_scaled(blob_from(blob, "the blob"), means, scale)
@@ -98,10 +110,15 @@ class Net:
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Array, ...]: ...
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the net. The last layer is the default, and the names of blobs work too.
+        """Run the layers that lead to the requested outputs, and return those as new arrays.
 
-        `forward(name)` returns a layer's first output, and `forward(names)` that of each layer.
+        `forward()` returns the first output of the last layer, `forward(name)` that of the named
+        layer, and `forward(names)` that of each layer in a list. The names of blobs work too.
         `forward(outputBlobs, name)` returns all outputs of one layer.
+
+        Raises:
+            CupressoError: A name or a layer's type is unknown, a shape does not fit, or a layer has
+                no weights.
         """
         given = _forward_arguments(args, kwargs)
         if given.get("outBlobNames") is not None:
@@ -132,13 +149,16 @@ class Net:
         return found
 
     def getLayerNames(self) -> tuple[str, ...]:
+        """Return the names of the layers, in order."""
         return tuple(entry.name for entry in self._description.entries[1:])
 
     def getLayerId(self, layer: str) -> int:
+        """Return the number of the layer with the name `layer`, or -1 if there is none."""
         description = self._description
         return description.numbers.get(layer, description.own_names.get(layer, -1))
 
     def getLayer(self, layerId: Any = None, *, layerName: str | None = None) -> Layer:
+        """Return a layer, which has `name`, `type` and `blobs`, by its number or its name."""
         found = self._number(layerId if layerName is None else layerName)
         return Layer(self, found, self._description.entries[found])
 
@@ -154,10 +174,12 @@ class Net:
         return np.array(registered or self._description.unconnected(), np.int32)
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        """Return the names of the layers that no other layer reads from."""
         entries = self._description.entries
         return tuple(entries[found].name for found in self.getUnconnectedOutLayers())
 
     def getParam(self, layer: Any = None, numParam: int = 0, *, layerName: Any = None) -> Array:
+        """Return a copy of a layer's parameter blob with the index `numParam`."""
         found = self._number(layer if layerName is None else layerName)
         blobs = self._blobs(found)
         return blobs[self._parameter_index(found, numParam, len(blobs))]
@@ -165,6 +187,7 @@ class Net:
     def setParam(
         self, layer: Any = None, numParam: int = 0, blob: Any = None, *, layerName: Any = None
     ) -> None:
+        """Replace a layer's parameter blob with the index `numParam` by `blob`."""
         found = self._number(layer if layerName is None else layerName)
         with self._lock:
             blobs = self._blobs(found)
@@ -203,7 +226,7 @@ class Net:
         )
 
     def getPerfProfile(self) -> tuple[int, LayerTimes]:
-        """Return the last pass in nanoseconds, which are OpenCV's ticks, and each layer's part."""
+        """Return the time of the last pass and of each layer, in nanoseconds (OpenCV's ticks)."""
         done = self._runner.latest
         return done.nanoseconds if done else 0, LayerTimes(partial(self._layer_times, done))
 
@@ -221,7 +244,7 @@ class Net:
         """Has no effect."""
 
     def setPreferableTarget(self, targetId: int) -> None:
-        """A CUDA target takes GPU 0, or warns and takes the CPU. Any other takes the CPU."""
+        """Use GPU 0 for a CUDA target if it is usable, and otherwise the CPU."""
         with self._lock:
             self._preferable_target = targetId
             self._runner.use_gpu(targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16))

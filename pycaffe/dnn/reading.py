@@ -41,7 +41,17 @@ def readNetFromCaffe(
     bufferProto: Given | None = None,
     bufferModel: Given | None = None,
 ) -> Net:
-    """Each is a path, or a buffer that holds the file."""
+    """Read a Caffe model for inference.
+
+    Args:
+        prototxt: The deploy net, as a path or as the file's bytes.
+        caffeModel: The weights, as a path or as the file's bytes.
+        bufferProto: Another name for `prototxt`.
+        bufferModel: Another name for `caffeModel`.
+
+    Raises:
+        CupressoError: A file is missing or damaged, or belongs to another framework.
+    """
     description = _read_description(bufferProto if prototxt is None else prototxt)
     stored, origin = _read_weights(bufferModel if caffeModel is None else caffeModel)
     weights = Weights(description.deployment.layers, stored, origin or description.name)

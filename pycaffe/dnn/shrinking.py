@@ -26,7 +26,17 @@ def shrinkCaffeModel(
     dst: str | os.PathLike[str],
     layersTypes: Sequence[str] | None = None,
 ) -> None:
-    """Copy a weight file, with half precision for Convolution and InnerProduct, or other types."""
+    """Copy a `.caffemodel`, and store its weights in half precision.
+
+    Args:
+        src: The file to read.
+        dst: The file to write.
+        layersTypes: The layer types to convert. By default they are Convolution and InnerProduct.
+
+    Raises:
+        CupressoError: `src` is not a binary weight file, or a weight is too large for half
+            precision.
+    """
     if is_hdf5(src, _EXPECTED):
         raise wrong_kind(src, _EXPECTED, "it is an HDF5 file")
     try:

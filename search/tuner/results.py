@@ -46,7 +46,15 @@ def append_results(path: StrPath, results: Sequence[Result]) -> None:
 
 
 def write_report(results_path: StrPath, html_path: StrPath) -> None:
-    """Render a results file, mcfly's or ours, as one HTML page that needs no network."""
+    """Draw the results of a search as one HTML page that needs no network.
+
+    Args:
+        results_path: A JSON file of results, from Cupresso or from mcfly.
+        html_path: The page to write.
+
+    Raises:
+        CupressoError: The results cannot be read, or `html_path` is another kind of file.
+    """
     refuse_foreign_report(html_path)
     write_file(html_path, search_report(plain(read_results(results_path))).encode())
 
