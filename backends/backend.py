@@ -1,7 +1,7 @@
 """What a back end provides, and the copying between its tensors and NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,13 @@ from .ir.ops import Op
 from .ir.sizes import Size, SizeTrace
 from .ir.tensor import Buffer, DType, Tensor
 from .memory_limit import host_capacity
+
+# NumPy has no bfloat16, and only kernels read such a buffer.
+_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
+    DType.BFLOAT16: np.dtype(np.uint16),
+    DType.INT: np.dtype(np.int32),
+    DType.BYTE: np.dtype(np.uint8),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Backend(ABC):
     joins_sums = False
     binds_sizes = False  # whether `lower` and `link` take symbolic sizes
     has_device_memory = False  # whether small data sets are worth uploading to it once
+    has_bfloat16 = False  # whether its hardware multiplies in bfloat16
 
     @abstractmethod
     def describe(self) -> str:
@@ -76,6 +84,10 @@ class Backend(ABC):
         """Rewrite `op` as operations that this back end has kernels for."""
         return [op]
 
+    def float32_tensors(self, op: Op) -> Iterable[Tensor]:
+        """Return the tensors of a fused operation that should not be stored in bfloat16."""
+        return [*op.reads, *op.writes]
+
     def tune(self, ops: Sequence[Op]) -> list[Op]:
         """Return the lowered operations autotuned for their shapes. The results do not change."""
         return list(ops)
@@ -98,7 +110,7 @@ class Backend(ABC):
     def dtype(self, buffer: Buffer) -> np.dtype[Any]:
         if buffer.dtype is DType.REAL:
             return self._real_dtype
-        return np.dtype(np.int32 if buffer.dtype is DType.INT else np.uint8)
+        return _NUMPY_TYPES[buffer.dtype]
 
     @cached_property
     def _real_dtype(self) -> np.dtype[Any]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from .backend import Backend
 from .ir.loop import Loop
 from .ir.ops import Mark, Matmul, Op, Pause
+from .ir.precision import Precision
 from .ir.program import Program
 from .ir.sizes import Guards
 from .ir.tensor import Buffer
 from .passes.constant_folding import ConstantGroup, hoist
 from .passes.fusion import join_sums, optimise
+from .passes.precision import assign_bfloat16
 from .schedule import Schedule
 
 _MAX_VARIANTS = 16  # of one operation, and of the whole
@@ -29,6 +31,7 @@ class PlanOptions:
     split: bool = False
     tunes: bool = False
     constants: Collection[Buffer] | None = None
+    precision: Precision = Precision.FLOAT32
 
 
 class Lowering:
@@ -44,6 +47,8 @@ class Lowering:
         if not options.split:
             ops = [op for op in ops if isinstance(op, Pause) or not isinstance(op, Mark)]
         ops = optimise(ops, program.kept, program.observed, backend.fuses)
+        if options.precision is Precision.BF16:
+            ops = assign_bfloat16(ops, program.kept, backend.float32_tensors)
         self.fused = join_sums(ops) if backend.joins_sums else ops
         self.persistent = list({x: None for op in ops for x in op.buffers if x.persistent})
         self.constants: frozenset[Buffer] | None = None

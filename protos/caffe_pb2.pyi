@@ -368,6 +368,19 @@ class SolverParameter(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _ComputePrecision:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ComputePrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SolverParameter._ComputePrecision.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FLOAT32: SolverParameter._ComputePrecision.ValueType  # 0
+        BF16: SolverParameter._ComputePrecision.ValueType  # 1
+
+    class ComputePrecision(_ComputePrecision, metaclass=_ComputePrecisionEnumTypeWrapper): ...
+    FLOAT32: SolverParameter.ComputePrecision.ValueType  # 0
+    BF16: SolverParameter.ComputePrecision.ValueType  # 1
+
     class _SnapshotFormat:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
@@ -465,6 +478,7 @@ class SolverParameter(_message.Message):
     DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _builtins.int
     WATCH_FIELD_NUMBER: _builtins.int
     PATHS_FROM_FILE_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
     EVAL_TYPE_FIELD_NUMBER: _builtins.int
     AP_VERSION_FIELD_NUMBER: _builtins.int
     SHOW_PER_CLASS_RESULT_FIELD_NUMBER: _builtins.int
@@ -513,6 +527,8 @@ class SolverParameter(_message.Message):
     decoupled_weight_decay: _builtins.bool
     paths_from_file: _builtins.bool
     """Whether net starts from this folder."""
+    precision: Global___SolverParameter.ComputePrecision.ValueType
+    """See docs/precision.md."""
     eval_type: _builtins.str
     """Or "detection"."""
     ap_version: _builtins.str
@@ -591,13 +607,14 @@ class SolverParameter(_message.Message):
         decoupled_weight_decay: _builtins.bool | None = ...,
         watch: Global___WatchParameter | None = ...,
         paths_from_file: _builtins.bool | None = ...,
+        precision: Global___SolverParameter.ComputePrecision.ValueType | None = ...,
         eval_type: _builtins.str | None = ...,
         ap_version: _builtins.str | None = ...,
         show_per_class_result: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

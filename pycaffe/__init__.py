@@ -38,6 +38,7 @@ from .runtime import (
     set_device,
     set_mode_cpu,
     set_mode_gpu,
+    set_precision,
     set_random_seed,
 )
 from .solver import (
@@ -100,6 +101,7 @@ __all__ = [
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",
+    "set_precision",
     "set_random_seed",
     "set_solver_count",
     "set_solver_rank",

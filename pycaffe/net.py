@@ -26,7 +26,7 @@ from cupresso.spelling import did_you_mean
 
 from .execution.executor import Callback, ScriptBlob, ScriptExecutor
 from .layer import Layer, layer_view
-from .runtime import current_backend, follow_seed, next_seed
+from .runtime import current_backend, current_precision, follow_seed, next_seed
 
 logger = logging.getLogger("cupresso.pycaffe")
 
@@ -82,7 +82,8 @@ class Net:
         state = source.message.state
         state.phase, state.level = phase, level
         state.stage.extend(stages or ())
-        net = engine.Net(source, state, Session(current_backend(), next_seed()))
+        session = Session(current_backend(), next_seed(), precision=current_precision())
+        net = engine.Net(source, state, session)
         if weights is not None:
             load_weight_files([net], [os.fsdecode(weights)])
         net.fill()

@@ -1,4 +1,4 @@
-"""Caffe's process-wide settings: the device, the seed and the log."""
+"""Caffe's process-wide settings: the device, the precision, the seed and the log."""
 
 import logging
 import threading
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from cupresso.backends.backend import Backend
+from cupresso.backends.ir.precision import Precision
 from cupresso.engine.execution.devices import open_backend
 from cupresso.engine.log import set_min_level
 from cupresso.engine.net.net import Net
@@ -21,6 +22,7 @@ logger = logging.getLogger("cupresso.pycaffe")
 class _Settings:
     uses_gpu: bool = False
     device: int = 0
+    precision: Precision = Precision.FLOAT32
     seed: int | None = None  # for the next net
 
 
@@ -42,6 +44,24 @@ def set_mode_gpu() -> None:
 def set_device(device: int) -> None:
     """Choose the GPU that `set_mode_gpu` uses. `device` is its number, from 0."""
     _shared.device = _own.device = device
+
+
+def set_precision(precision: str) -> None:
+    """Choose the precision of the nets and solvers that are made from now on.
+
+    A solver whose prototxt sets `precision` keeps that. Blobs are float32 arrays either way.
+
+    Args:
+        precision: "float32", or "bf16" to multiply in bfloat16 on hardware that can.
+
+    Raises:
+        CupressoError: The name is neither of those.
+    """
+    _shared.precision = Precision.named(precision, "set_precision")
+
+
+def current_precision() -> Precision:
+    return _shared.precision
 
 
 def set_random_seed(seed: int) -> None:

@@ -14,7 +14,7 @@ from cupresso.protos.prototxt import Parsed, read_solver
 from .attributes import assignable_property
 from .execution.executor import ScriptExecutor
 from .net import Net, Path
-from .runtime import current_backend, next_seed
+from .runtime import current_backend, current_precision, next_seed
 
 logger = logging.getLogger("cupresso.pycaffe")
 
@@ -50,6 +50,8 @@ class Solver:
         spec.type = self._type
         if spec.random_seed < 0 and (seed := next_seed()) is not None:
             spec.random_seed = seed
+        if not spec.HasField("precision"):
+            spec.precision = getattr(spec, current_precision().name)
         self._solver = engine.Solver(
             source, current_backend(), os.fsdecode(path), executor_class=ScriptExecutor
         )

@@ -1,6 +1,6 @@
 """The CPU back end. It lowers primitives to kernel launches, and runs them in one native call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import ModuleType
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..backend import Backend, Binding
 from ..ir import ops
+from ..ir.tensor import DType, Tensor
 from .kernels import conv_depthwise, conv_direct
 from .kernels.maps import lower_map
 from .kernels.matmul import lower_matmul
@@ -34,6 +35,7 @@ class CpuBackend(Backend):
         self.threads = threads or default_threads()
         self.machine = replace(host_machine(lanes), threads=self.threads)
         self.compiler = compiler_for(self.machine)
+        self.has_bfloat16 = self.machine.has_bfloat16
 
     def describe(self) -> str:
         return f"{self.machine.processor}, {self.machine.lanes} lanes, {self.threads} threads"
@@ -68,6 +70,17 @@ class CpuBackend(Backend):
                 return lower_scatter_add(op)
         return [op]
 
+    def float32_tensors(self, op: ops.Op) -> Iterable[Tensor]:
+        if not isinstance(op, ops.Map | ops.Reduce | ops.Fusable):
+            return super().float32_tensors(op)
+        if not isinstance(op, ops.ConvolveGradients) or op.geometry.is_deconvolution:
+            return ()
+        method = self._method(op, op.dy.shape[0])
+        if method in (winograd, winograd_stages):  # It adds overlapping tiles up in the target.
+            return [] if op.target is None else [op.target]
+        is_widened = method is conv_direct and op.x is not None and not conv_direct.pairs_pixels(op)
+        return op.activations if is_widened else ()
+
     def prepare(self, ops: Sequence[ops.Op]) -> Callable[[], None]:
         memory = {buffer: buffer.memory for op in ops for buffer in op.buffers}
         return self.link(ops, Binding(self.allocate(0), {}, memory, None))
@@ -84,6 +97,10 @@ class CpuBackend(Backend):
         if conv_depthwise.is_applicable(op.weights, op.geometry):
             return conv_depthwise
         if not winograd.is_applicable(batch, op.weights, op.geometry, self.machine):
+            return conv_direct
+        if op.operand_type is DType.BFLOAT16 and not winograd.beats_bfloat16(
+            batch, op.weights, op.geometry, self.machine
+        ):
             return conv_direct
         is_wide = winograd_stages.is_applicable(batch, op.weights, op.geometry, self.machine)
         return winograd_stages if is_wide else winograd

@@ -16,6 +16,7 @@ class Machine:
     features: str
     lanes: int  # floats in a vector
     registers: int  # vector registers
+    has_bfloat16: bool = False  # Without the instructions, bfloat16 is emulated.
     # This may decide how work is partitioned, but must not affect any kernel's code or result.
     threads: int = field(default=1, compare=False, repr=False)
 
@@ -39,7 +40,9 @@ def host_machine(lanes: int | None = None) -> Machine:
     # Only AVX-512 and NEON have 32 registers.
     small = lanes == 8 if lanes else triple.startswith("x86_64") and native < 16
     processor = llvm.get_host_cpu_name()
-    return Machine(triple, processor, features.flatten(), lanes or native, 16 if small else 32)
+    lanes, registers = lanes or native, 16 if small else 32
+    has_bfloat16 = lanes == 16 and bool(features.get("avx512bf16"))
+    return Machine(triple, processor, features.flatten(), lanes, registers, has_bfloat16)
 
 
 def default_threads() -> int:

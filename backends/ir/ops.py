@@ -19,7 +19,7 @@ from .formula import Formula, tensors
 from .geometry import ConvGeometry, Window
 from .sizes import nodes_in
 from .speed import cached_property
-from .tensor import POSITIONS, Buffer, Tensor
+from .tensor import POSITIONS, Buffer, DType, Tensor
 
 WRITTEN = {"written": True}
 """The metadata that marks a field of an operation as an output."""
@@ -161,7 +161,19 @@ class Fusable(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Matmul(Fusable):
+class Product(Fusable):
+    """A sum of products, in float32. A back end may round the factors to `operand_type` first."""
+
+    operand_type: DType = field(default=DType.REAL, kw_only=True)
+
+    @property
+    def activations(self) -> list[Tensor]:
+        """Return the factors that are not weights."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Product):
     """target (M, N), dense and row-major = left (M, K) times right (K, N), with any strides."""
 
     target: Tensor = field(metadata=WRITTEN)
@@ -169,17 +181,25 @@ class Matmul(Fusable):
     right: Tensor
     is_repeated: bool = False  # whether it runs many times with the same right side
 
+    @property
+    def activations(self) -> list[Tensor]:
+        return [self.left]
+
 
 @dataclass(frozen=True, eq=False)
-class Convolve(Fusable):
+class Convolve(Product):
     target: Tensor = field(metadata=WRITTEN)
     x: Tensor
     weights: Tensor
     geometry: ConvGeometry
 
+    @property
+    def activations(self) -> list[Tensor]:
+        return [self.x]
+
 
 @dataclass(frozen=True, eq=False)
-class ConvolveGradients(Fusable):
+class ConvolveGradients(Product):
     """The gradients of the input (`target`) and of the weights; either may be unwanted.
 
     They are one operation because Winograd's algorithm transforms `dy` once for both. `x` is given
@@ -192,6 +212,10 @@ class ConvolveGradients(Fusable):
     weights: Tensor
     dy: Tensor
     geometry: ConvGeometry
+
+    @property
+    def activations(self) -> list[Tensor]:
+        return [self.dy] if self.x is None else [self.dy, self.x]
 
 
 class Pooling(Enum):

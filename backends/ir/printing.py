@@ -9,7 +9,7 @@ from .formula import nodes
 from .loop import Loop
 from .ops import Fusable, Map, Mark, Op, Reduce, Sums
 from .sizes import concrete
-from .tensor import POSITIONS, Buffer, Tensor
+from .tensor import POSITIONS, Buffer, DType, Tensor
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"}
 _MAX_NODES = 32  # A longer formula, such as a random number's, is only counted.
@@ -84,4 +84,6 @@ class _Printer:
         numbers = self._numbers[tensor.buffer.persistent]
         number = numbers.setdefault(tensor.buffer, len(numbers))
         name = f"p{number}" if tensor.buffer.persistent else f"t{number}"
+        if tensor.buffer.dtype is DType.BFLOAT16:
+            name += ":bf16"
         return f"{name}@{tensor.offset}" if concrete(tensor.offset) else name

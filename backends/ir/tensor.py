@@ -22,8 +22,12 @@ EVERYWHERE: Bounds = (0, inf)
 
 class DType(Enum):
     REAL = "real"  # float32, or float64 on the reference back end when asked
+    BFLOAT16 = "bfloat16"  # read as REAL and rounded when stored; only a pass assigns it
     INT = "int"  # int32
     BYTE = "byte"  # uint8: written by the host, read as INT
+
+
+_INTEGERS = (DType.INT, DType.BYTE)
 
 
 @dataclass(eq=False, repr=False)
@@ -157,7 +161,7 @@ class Tensor(Expr):
 
     @property
     def kind(self) -> Kind:
-        return Kind.REAL if self.buffer.dtype is DType.REAL else Kind.INT
+        return Kind.INT if self.buffer.dtype in _INTEGERS else Kind.REAL
 
     @property
     def rank(self) -> int:

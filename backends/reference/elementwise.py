@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..backend import strided
 from ..ir.expr import Kind
 from ..ir.formula import Formula, Instruction
-from ..ir.tensor import Tensor
+from ..ir.tensor import DType, Tensor
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -37,6 +37,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def view(tensor: Tensor) -> NDArray[Any]:
     return strided(tensor.buffer.memory, tensor)
+
+
+def rounded(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Round to bfloat16's 8 significant bits, with ties to even, if that is `dtype`."""
+    if dtype is not DType.BFLOAT16:
+        return values
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fraction * 256), exponent - 8))
 
 
 def evaluate(formula: Formula, real: type[np.floating[Any]]) -> list[NDArray[Any]]:

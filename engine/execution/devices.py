@@ -1,6 +1,9 @@
-"""Chooses the back end."""
+"""Chooses the back end, and the precision that it computes in."""
+
+from functools import cache
 
 from ...backends.backend import Backend
+from ...backends.ir.precision import Precision
 from ..log import get_logger
 
 log = get_logger(__name__)
@@ -35,3 +38,18 @@ def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str 
     backend = CpuBackend()
     log.info("Use CPU: %s", backend.describe())
     return backend
+
+
+def usable_precision(backend: Backend, wanted: Precision) -> Precision:
+    """Return `wanted`, or float32 with a line in the log if the hardware lacks bf16."""
+    if wanted is Precision.BF16 and not backend.has_bfloat16:
+        _warn_of_float32(backend.describe())
+        return Precision.FLOAT32
+    return wanted
+
+
+@cache
+def _warn_of_float32(device: str) -> None:
+    log.warning(
+        "Computing in float32, since Cupresso has no bf16 kernels for this device: %s", device
+    )

@@ -24,6 +24,7 @@ from ...layers.core.synced_memory import SyncedMemory
 from ...layers.data.source import Source
 from ..net.graph import Node, Value
 from ..net.net import Net
+from .devices import usable_precision
 from .recording import Recorder
 from .stages import FusedStage, HostStage, Request, Stage, compile_request
 
@@ -154,7 +155,8 @@ class Executor:
         if compiled is None:
             # Nothing else may run in the workspace of a plan that has paused.
             workspace = self._own_workspace(stage) if stage.pauses else self.workspace
-            options = PlanOptions(stage.split, stage.tunes, stage.constants)
+            precision = usable_precision(self.net.backend, self.net.context.session.precision)
+            options = PlanOptions(stage.split, stage.tunes, stage.constants, precision)
             record, wrap = partial(self._record, stage), partial(Compiled, self, stage)
             compiled = self._plans.add(key, shapes, record, wrap, workspace, options)
         return compiled

@@ -5,12 +5,14 @@ import time
 from typing import NoReturn
 
 from ...backends.backend import Backend
+from ...backends.ir.precision import Precision
 from ...backends.plan import Workspace
 from ...errors import CupressoError, Diverged
 from ...layers.core.context import Session, Shard
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import Parsed
 from ..distributed.process_group import ProcessGroup, RankFailed
+from ..execution.devices import usable_precision
 from ..execution.evaluation import Scores, describe
 from ..execution.executor import Executor
 from ..log import get_logger, progress_bar
@@ -53,7 +55,10 @@ class Solver:
         seed = process_group.broadcast(
             spec.random_seed if spec.random_seed >= 0 else secrets.randbits(32)
         )
-        self.session = Session(backend, seed, process_group.rank)
+        precision = Precision[spec.ComputePrecision.Name(spec.precision)]
+        self.session = Session(backend, seed, process_group.rank, precision)
+        if usable_precision(backend, precision) is Precision.BF16:
+            log.info("Computing in bf16. Weights, sums and snapshots stay float32.")
         self.net = build_train_net(
             source, self.session, Shard(process_group.rank, process_group.size)
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...backends.backend import Backend
+from ...backends.ir.precision import Precision
 from ...backends.ir.tensor import DType, Tensor
 from .error_flag import ErrorFlag
 from .fillers import Generator
@@ -17,10 +18,17 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """The back end, seed and error flag of a solver and all its nets, or of a single net."""
+    """The back end, precision, seed and error flag of a solver and its nets, or of one net."""
 
-    def __init__(self, backend: Backend, seed: int | None = None, rank: int = 0) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        seed: int | None = None,
+        rank: int = 0,
+        precision: Precision = Precision.FLOAT32,
+    ) -> None:
         self.backend, self._rank = backend, rank
+        self.precision = precision  # as it was asked for, before the first pass
         self.error_flag = ErrorFlag(backend)
         self.seed_tensor = Tensor.dense((), DType.INT, persistent=True)
         self.reseed(secrets.randbits(32) if seed is None else seed)

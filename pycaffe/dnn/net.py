@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cupresso.backends.ir.expr import Shape
+from cupresso.backends.ir.precision import Precision
 from cupresso.backends.reference import ReferenceBackend
 from cupresso.errors import CupressoError
 from cupresso.formats.atomic import write_file
@@ -248,6 +249,19 @@ class Net:
         with self._lock:
             self._preferable_target = targetId
             self._runner.use_gpu(targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16))
+
+    def setPrecision(self, precision: str) -> None:
+        """Choose the precision of later passes. OpenCV has no such method.
+
+        Args:
+            precision: "float32", or "bf16" to multiply in bfloat16 on hardware that can. Inputs
+                and outputs are float32 arrays either way.
+
+        Raises:
+            CupressoError: The name is neither of those.
+        """
+        with self._lock:
+            self._runner.use_precision(Precision.named(precision, "setPrecision"))
 
     def enableFusion(self, fusion: bool) -> None:
         """Has no effect. The output of any layer can be asked for, fused or not."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cupresso.backends.backend import Backend
 from cupresso.backends.ir.expr import Shape
+from cupresso.backends.ir.precision import Precision
 from cupresso.engine.execution.devices import open_backend
 from cupresso.engine.execution.inference import Inference
 from cupresso.engine.log import quiet
@@ -17,6 +18,7 @@ from cupresso.engine.net.graph import Value
 from cupresso.errors import CupressoError
 
 from ..collector import collector_paused
+from ..runtime import current_precision
 from .arguments import Array
 from .custom import custom_classes
 from .description import Description, Pin
@@ -44,6 +46,7 @@ class Runner:
         }
         self.latest: Pass | None = None
         self._uses_gpu = False
+        self._precision = current_precision()
         self._custom: dict[str, type] | None = None  # as they were at the first pass
         self._built: tuple[Graph, Inference] | None = None
         self._requests: dict[tuple[Pin, ...], tuple[tuple[Value, ...], list[Value]]] = {}
@@ -53,6 +56,7 @@ class Runner:
             if not inputs and self.description.deployment.inputs:
                 raise CupressoError("The net has no input yet. Call setInput first.")
             graph = self.graph({name: x.shape for name, x in inputs.items()}, self._open_backend())
+            graph.net.context.session.precision = self._precision
             graph.load()
             self._built, self._requests = (graph, Inference(graph.net)), {}
             self._custom = custom_classes() if self._custom is None else self._custom
@@ -98,6 +102,10 @@ class Runner:
         has_changed, self._uses_gpu = uses_gpu != self._uses_gpu, uses_gpu
         if self._built and has_changed:
             self._built[0].net.context.session.move_to(self._open_backend())
+
+    def use_precision(self, precision: Precision) -> None:
+        if precision is not self._precision:
+            self._precision, self._built = precision, None
 
     def _open_backend(self) -> Backend:
         with quiet():

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from cupresso.backends.ir.precision import Precision
 from cupresso.backends.ir.program import Program
 from cupresso.backends.ir.tensor import DType, Tensor
+from cupresso.backends.lowering import PlanOptions
 from cupresso.backends.plan import Plan, Workspace
 
 DTYPES = {"f": DType.REAL, "i": DType.INT, "u": DType.BYTE}
@@ -18,14 +20,14 @@ def variable(backend, array):
     return tensor
 
 
-def run(backend, build, *arrays):
+def run(backend, build, *arrays, precision=Precision.FLOAT32):
     """The results of `build(ops, *tensors)`: an array, or a list if it returns several values."""
     ops = Program()
     built = build(ops, *(variable(backend, array) for array in arrays))
     several = isinstance(built, tuple | list)
     results = [ops.keep(value) for value in (built if several else [built])]
     workspace = Workspace(backend)
-    plan = Plan(ops, workspace)
+    plan = Plan(ops, workspace, PlanOptions(precision=precision))
     plan.segments()
     # All ones is NaN, so a kernel that counts on fresh memory being zero shows.
     backend.upload(workspace.memory, np.full(workspace.memory.size, 0xFF, np.uint8))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 
 from ...backends.backend import Backend
 from ...backends.cuda import GpuUnavailable, device_count
+from ...backends.ir.precision import Precision
 from ...engine.execution.devices import open_backend
 from ...engine.net.net import Net
 from ...errors import CupressoError
@@ -27,6 +28,7 @@ class CaffeFlags(ReadingFlags):
     gpu: str = flag("", "A GPU's number. train also takes several, such as 0,1, or 'all'.")
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
     tf32: bool = flag(False, "On a GPU, multiply on the tensor cores, with 10 bits of mantissa.")
+    precision: str = flag("", "bf16 computes in bfloat16 where the hardware can; or float32.")
     iterations: int = flag(50, "How many batches to run (test, time).")
     plan: bool = flag(False, "Print the program and its fused plan, and time nothing (time).")
     ap_version: str = flag("Integral", "How mAP is measured: also MaxIntegral or 11point (test).")
@@ -54,7 +56,9 @@ class CaffeFlags(ReadingFlags):
     def build_net(self, purpose: str, phase: "pb.Phase.ValueType") -> Net:
         source = read_net(self.require("model", purpose), layer_types())
         source.message.state.phase = phase
-        return Net(source, self.apply_state(source.message.state), Session(self.backend()))
+        precision = Precision.named(self.precision or "float32", "--precision")
+        session = Session(self.backend(), precision=precision)
+        return Net(source, self.apply_state(source.message.state), session)
 
     def batches(self) -> int:
         if self.iterations < 1:

@@ -24,6 +24,7 @@ class PredictFlags(SeriesFlags, ReadingFlags):
     json: bool = flag(False, "Print a JSON object on a line for each image or series.")
     ids: bool | None = flag(None, "Print a table's ids and times before each label. Or --noids.")
     gpu: int | None = flag(None, "The number of a GPU to run on.")
+    precision: str = flag("float32", "bf16 runs a net for images in bfloat16, if the hardware can.")
 
 
 def show(*fields: object) -> None:

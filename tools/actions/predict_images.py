@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.ir.expr import Shape
+from ...backends.ir.precision import Precision
 from ...engine.execution.devices import open_backend
 from ...engine.execution.inference import Inference
 from ...engine.log import quiet
@@ -48,6 +49,7 @@ def predict(flags: PredictFlags, paths: Sequence[str]) -> None:
     net = deployment.build(
         {name: (1, *shape)}, (weights, flags.weights) if weights else None, backend
     )
+    net.context.session.precision = Precision.named(flags.precision, "--precision")
     inference, (output, detects) = Inference(net), _output(net, flags.blob)
     if (needed := inference.needs((output,))) != inference.inputs[:1]:
         names = ", ".join(value.name for value in needed)

@@ -15,7 +15,18 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("model", "weights", "gpu", "cpu", "tf32", "iterations", "level", "stage", "ap_version")
+FLAGS = (
+    "model",
+    "weights",
+    "gpu",
+    "cpu",
+    "tf32",
+    "precision",
+    "iterations",
+    "level",
+    "stage",
+    "ap_version",
+)
 
 
 def run(flags: CaffeFlags) -> None:

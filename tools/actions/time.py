@@ -18,7 +18,18 @@ from .caffe_flags import CaffeFlags
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("model", "gpu", "cpu", "tf32", "iterations", "phase", "level", "stage", "plan")
+FLAGS = (
+    "model",
+    "gpu",
+    "cpu",
+    "tf32",
+    "precision",
+    "iterations",
+    "phase",
+    "level",
+    "stage",
+    "plan",
+)
 
 _DIRECTIONS = ("forward", "backward")
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from ...backends.backend import Backend
 from ...backends.cuda.runtime.device import cupy_for, device_count
+from ...backends.ir.precision import Precision
 from ...engine.distributed.mpi import launched_ranks
 from ...engine.distributed.process_group import ProcessGroup
 from ...engine.execution.devices import open_backend
@@ -22,7 +23,7 @@ from .ranks import joined_process_group, relaunch
 log = logging.getLogger(__name__)
 
 FLAGS = (
-    *("solver", "weights", "snapshot", "gpu", "cpu", "tf32", "level", "stage"),
+    *("solver", "weights", "snapshot", "gpu", "cpu", "tf32", "precision", "level", "stage"),
     *("sigint_effect", "sighup_effect", "metrics"),
 )
 
@@ -48,6 +49,8 @@ def _train(flags: CaffeFlags, process_group: ProcessGroup) -> Solver:
     source = read_solver(path)
     spec = source.message
     flags.apply_state(spec.train_state)
+    if flags.precision:
+        spec.precision = getattr(spec, Precision.named(flags.precision, "--precision").name)
     if is_named or flags.weights:
         spec.weights[:] = filter(None, [flags.weights])
 

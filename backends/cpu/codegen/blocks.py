@@ -13,13 +13,13 @@ from ...ir.sizes import larger, smaller
 from ...ir.tensor import POSITIONS, DType, Tensor
 from .interleave import deinterleave, interleave
 from .kernel import Argument, Arguments, Kernel, Launch
-from .llvm_ir import Function, Index, Int, Pointer, Vector
+from .llvm_ir import BFLOAT16, Function, Index, Int, Pointer, Vector
 from .loop_nest import Axis, LoopNest, iterate_nest
 from .vector_math import constant_arguments, evaluate
 
 _TASK_WORK = 1 << 16  # instructions times elements
 _MAX_INTERLEAVED = 8
-_ELEMENTS = {DType.REAL: "float", DType.INT: "i32", DType.BYTE: "i8"}
+_ELEMENTS = {DType.REAL: "float", DType.BFLOAT16: BFLOAT16, DType.INT: "i32", DType.BYTE: "i8"}
 
 
 class Spacing(Enum):

@@ -15,7 +15,7 @@ from ...ir.ops import Op
 from ...ir.sizes import Size, larger
 from ...ir.tensor import Tensor
 from ..machine import Machine
-from .llvm_ir import Function, Int, Pointer, Vector
+from .llvm_ir import BFLOAT16, Function, Int, Pointer, Vector
 
 TASKS = 16  # the number of tasks to aim for in a launch
 
@@ -44,10 +44,15 @@ Argument: TypeAlias = int | float | Tensor | Table | Kernel
 
 
 class Arguments:
-    """A kernel's view of its block of 64-bit arguments."""
+    """A kernel's view of its block of 64-bit arguments.
 
-    def __init__(self, code: Function, names: Sequence[str]) -> None:
-        self._code = code
+    Args:
+        bfloat16: The names of the tensors of that type. Their pointers convert as they load and
+            store, so one kernel's source serves both types.
+    """
+
+    def __init__(self, code: Function, names: Sequence[str], bfloat16: Sequence[str] = ()) -> None:
+        self._code, self.bfloat16 = code, bfloat16
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._loaded: dict[str, Int] = {}
 
@@ -58,7 +63,7 @@ class Arguments:
         return self._loaded[name]
 
     def pointer(self, name: str, element: str = "float") -> Pointer:
-        return self[name].as_pointer(element)
+        return self[name].as_pointer(BFLOAT16 if name in self.bfloat16 else element)
 
     def real(self, name: str, lanes: int) -> Vector:
         """Return a float argument, broadcast to each lane."""

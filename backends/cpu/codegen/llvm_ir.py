@@ -13,6 +13,7 @@ from typing import Generic, Self, TypeAlias, TypeVar
 
 Index: TypeAlias = "Int | int"
 Lanewise: TypeAlias = "Vector | float"
+BFLOAT16 = "i16"
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Int(Value):
 
 @dataclass(frozen=True)
 class Vector(Value):
-    """A vector of float, i32, i8 or i1. Only `multiply_add` is contracted to an FMA."""
+    """A vector of float, i32, i16, i8 or i1. Only `multiply_add` is contracted to an FMA."""
 
     element: str
     lanes: int
@@ -194,13 +195,20 @@ class Vector(Value):
 
 @dataclass(frozen=True)
 class Pointer(Value):
-    """A typed address. Offsets count elements, not bytes."""
+    """A typed address. Offsets count elements, not bytes.
+
+    Elements of i16 are bfloat16: they are loaded as floats, and floats are rounded when stored.
+    """
 
     element: str = "float"
 
     @property
     def type(self) -> str:
         return "ptr"
+
+    @property
+    def item_size(self) -> int:
+        return 4 if self.element == "float" else int(self.element[1:]) // 8
 
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
@@ -211,8 +219,8 @@ class Pointer(Value):
         """Load an entry of a table of i64."""
         return Int(self.code, self.code.assign(f"load i64, {(self + offset).typed}"))
 
-    def __setitem__(self, offset: Index, value: Index | Pointer) -> None:
-        typed = value.typed if isinstance(value, Pointer) else f"i64 {value}"
+    def __setitem__(self, offset: Index, value: Value | int) -> None:
+        typed = value.typed if isinstance(value, Value) else f"i64 {value}"
         self.code.emit(f"store {typed}, {(self + offset).typed}")
 
     def opaque(self) -> Pointer:
@@ -220,11 +228,15 @@ class Pointer(Value):
         return self.like(f'call ptr asm "", "=r,0"({self.typed}) nounwind memory(none)')
 
     def load(self, lanes: int) -> Vector:
-        name = self.code.assign(f"load <{lanes} x {self.element}>, {self.typed}, align 1")
-        return Vector(self.code, name, self.element, lanes)
+        return _as_number(self._load_bits(lanes))
+
+    def load_bfloat16(self, lanes: int, count: Int | None = None) -> Vector:
+        """Return the elements' bits as bfloat16. Those past `count` are not read, and are zeros."""
+        bits = self._load_bits(lanes, count)
+        return bits if self.element == BFLOAT16 else _rounded(bits)
 
     def store(self, vector: Vector) -> None:
-        self.code.emit(f"store {vector.typed}, {self.typed}, align 1")
+        self.code.emit(f"store {self._as_stored(vector).typed}, {self.typed}, align 1")
 
     def prefetch(self) -> None:
         """Prefetch into the L2 cache. The address need not be valid."""
@@ -232,18 +244,33 @@ class Pointer(Value):
         self.code.emit(f"call void @llvm.prefetch.p0({self.typed}, i32 0, i32 2, i32 1)")
 
     def broadcast(self, lanes: int) -> Vector:
-        return _splat(self.code, self._scalar(), self.element, lanes)
+        return _as_number(_splat(self.code, self._scalar(), self.element, lanes))
 
     def gather(self, offsets: Sequence[Index]) -> Vector:
         vector = Vector(self.code, "poison", self.element, len(offsets))
         for lane, offset in enumerate(offsets):
             scalar = f"{self.element} {(self + offset)._scalar()}"
             vector = vector.like(f"insertelement {vector.typed}, {scalar}, i64 {lane}")
-        return vector
+        return _as_number(vector)
 
     def scatter(self, offsets: Sequence[Index], vector: Vector) -> None:
+        vector = self._as_stored(vector)
         for lane, offset in enumerate(offsets):
             self.code.emit(f"store {self.element} {vector.lane(lane)}, {(self + offset).typed}")
+
+    def _load_bits(self, lanes: int, count: Int | None = None) -> Vector:
+        zeros = self.code.constant(0, lanes, self.element)
+        if count is None:
+            return zeros.like(f"load {zeros.type}, {self.typed}, align 1")
+        mask = self.code.iota(lanes) < count.splat(lanes)
+        name = f"@llvm.masked.load.v{lanes}{'f32' if self.element == 'float' else self.element}.p0"
+        self.code.module.declare(f"{zeros.type} {name}(ptr, i32, {mask.type}, {zeros.type})")
+        return zeros.like(
+            f"call {zeros.type} {name}({self.typed}, i32 1, {mask.typed}, {zeros.typed})"
+        )
+
+    def _as_stored(self, vector: Vector) -> Vector:
+        return _rounded(vector) if self.element == BFLOAT16 else vector
 
     def _scalar(self) -> str:
         return self.code.assign(f"load {self.element}, {self.typed}")
@@ -362,7 +389,8 @@ class Function:
 
 
 class Module:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, has_bfloat16: bool = False) -> None:
+        self.has_bfloat16 = has_bfloat16  # whether it may use AVX-512's instructions for that type
         self.main = Function(self, name)
         self._functions = [self.main]
         self._declarations: set[str] = set()
@@ -380,6 +408,28 @@ class Module:
         attributes = 'noinline nounwind "no-builtins" "min-legal-vector-width"="512"'
         parts = [*(function.text() for function in self._functions), *sorted(self._declarations)]
         return "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
+
+
+def _as_number(loaded: Vector) -> Vector:
+    if loaded.element != BFLOAT16:
+        return loaded
+    return loaded.convert("zext", "i32").binary("shl", 16).convert("bitcast", "float")
+
+
+def _rounded(x: Vector) -> Vector:
+    """Return the i16 bits of the nearest bfloat16. Ties go to even, and subnormals to zero."""
+    if x.code.module.has_bfloat16:
+        whole = x.pick([lane % x.lanes for lane in range(16)])
+        name = "@llvm.x86.avx512bf16.cvtneps2bf16.512"
+        x.code.module.declare(f"<16 x bfloat> {name}({whole.type})")
+        result = x.code.assign(f"call <16 x bfloat> {name}({whole.typed})")
+        halves = replace(whole, name=result, element="bfloat")
+        return halves.convert("bitcast", "i16").pick(range(x.lanes))
+    bits = x.convert("bitcast", "i32")
+    nearest = bits + 0x7FFF + bits.binary("lshr", 16).binary("and", 1)
+    nearest = bits.binary("and", -(1 << 31)).where(x.function("fabs") < 2.0**-126, nearest)
+    quiet_nan = bits.binary("or", 1 << 22)
+    return nearest.where(x.equals(x), quiet_nan).binary("lshr", 16).convert("trunc", "i16")
 
 
 def _splat(code: Function, scalar: str, element: str, lanes: int) -> Vector:

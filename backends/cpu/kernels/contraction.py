@@ -4,36 +4,41 @@ Axes move the operands "a", "b" and "c", and these counters:
   row, column, depth   where the unit's block starts, so that the last block can be cut short
   round                how many blocks have been added into this block of C before
   pixel                which pixel of the target the block's first row is, for the epilogue
+  group                the target's channel that is column 0, for the epilogue
   ahead                how much of the next block of A the units before this one have prefetched
+
+In bfloat16, strides and depths still count elements. An operand that is not packed here must have
+each two steps of depth side by side already. Sums for a C in bfloat16 are kept in scratch.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import ceil, prod
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...ir.geometry import divide_up
 from ...ir.ops import Epilogue
 from ...ir.sizes import larger, smaller
-from ...ir.tensor import Tensor
+from ...ir.tensor import DType, Tensor
 from ..codegen.kernel import Argument, Arguments, Kernel, Launch, even_block, round_up
-from ..codegen.llvm_ir import Function, Int, Pointer
+from ..codegen.llvm_ir import Function, Index, Int, Pointer, Value
 from ..codegen.loop_nest import Axis, LoopNest, iterate_nest
 from ..machine import Machine
 from .epilogues import EpilogueSpec, lower_epilogue
 from .gemm import PREFETCH_WORDS, Gemm, GemmCall, panel_vectors
+from .packing import packed, packed_in_pairs
 from .sparse_matmul import is_sparse
 
-_OFFSETS = ("a", "b", "c", "row", "column", "depth", "round", "pixel", "ahead")
+_OFFSETS = ("a", "b", "c", "row", "column", "depth", "round", "pixel", "group", "ahead")
 # The fewest multiply-adds that are worth handing to another thread.
 _TASK_WORK = 1 << 18
 _FAR = 1 << 20  # floats that are unlikely to be in any cache
 _TILE_VECTORS = 12  # with 16 registers
-
-_Prefetch = Sequence[Int | Pointer]  # as in `GemmCall.prefetches`
 
 
 @dataclass(frozen=True)
@@ -41,97 +46,88 @@ class ContractKernel(Kernel):
     lanes: int
     epilogue_spec: EpilogueSpec
     has_sparse_twin: bool  # whether the sparse kernel may run instead
+    is_bfloat16: bool
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         with code.when(~is_sparse(arguments)) if self.has_sparse_twin else nullcontext():
-            self._contract(code, arguments)
+            self._contract(code, arguments, machine)
 
-    def _contract(self, code: Function, arguments: Arguments) -> None:
-        with iterate_nest(code, arguments, _OFFSETS) as at:
+    def _contract(self, code: Function, args: Arguments, machine: Machine) -> None:
+        with iterate_nest(code, args, _OFFSETS) as at:
             rows, columns, depth = (
-                (arguments[f"{name}_count"] - at[name]).at_most(arguments[f"{name}_block"])
+                (args[f"{name}_count"] - at[name]).at_most(args[f"{name}_block"])
                 for name in ("row", "column", "depth")
             )
-            c = arguments.pointer("c") + at["c"]
+            c, is_rounded = args.pointer("c") + at["c"], "c" in args.bfloat16
+            sums = code.scratch + args["c_scratch"] if is_rounded else c
+            sums_row = args["c_packed_step" if is_rounded else "c_row"]
             with code.when((depth > 0) & (columns > 0)):
+                prefetches, prefetch_count = _prefetches(args, at, rows)
                 call = GemmCall(
-                    a=arguments.pointer("a") + at["a"],
-                    b=arguments.pointer("b") + at["b"],
-                    c=c,
+                    a=args.pointer("a") + at["a"],
+                    b=args.pointer("b") + at["b"],
+                    c=sums,
                     rows=rows,
                     columns=columns,
                     depth=depth,
-                    a_row=arguments["a_row"],
-                    a_step=arguments["a_step"],
-                    b_step=arguments["b_step"],
-                    c_row=arguments["c_row"],
+                    a_row=args["a_row"],
+                    a_step=args["a_step"],
+                    b_step=args["b_step"],
+                    c_row=sums_row,
                     accumulate=at["round"],
-                    pairs=arguments["pairs"],
-                    offsets=arguments.pointer("offsets", "i64"),
-                    prefetches=self._prefetches(code, arguments, at, rows),
-                    prefetch_count=arguments["prefetch_count"],
+                    pairs=args["pairs"],
+                    offsets=args.pointer("offsets", "i64"),
+                    prefetches=prefetches,
+                    prefetch_count=prefetch_count,
                 )
-                self._from_scratch(code, arguments, call).call(arguments.pointer("gemm"))
-            if self.epilogue_spec.instructions:
-                channels = (at["column"], at["column"] + columns)
-                is_last = at["round"].equals(arguments["last_round"]) & (columns > 0)
+                if self.is_bfloat16:
+                    call = packed_in_pairs(args, call, machine.lanes)
+                else:
+                    call = packed(args, call, self.lanes)
+                call.call(args.pointer("gemm"))
+            if self.epilogue_spec.instructions or is_rounded:
+                first = at["group"] + at["column"]
+                is_last = at["round"].equals(args["last_round"]) & (columns > 0)
                 with code.when(is_last), code.loop(0, rows) as row:
-                    start = c + (row * arguments["c_row"] - at["column"])
-                    pixel = at["pixel"] + row * arguments["pixel_row"]
-                    self.epilogue_spec.apply_in_place(arguments, start, pixel, channels, self.lanes)
+                    self.epilogue_spec.apply_to_pixel(
+                        args,
+                        sums + (row * sums_row - first),
+                        c + (row * args["c_row"] - first),
+                        args["first_pixel"] + at["pixel"] + row * args["pixel_row"],
+                        (first, first + columns),
+                        self.lanes,
+                    )
 
-    def _prefetches(
-        self, code: Function, args: Arguments, at: Mapping[str, Int], rows: Int
-    ) -> Pointer:
-        """Describe what to prefetch: the next depth blocks, or A's next rows and epilogue data."""
-        next_rows = args.pointer("a") + at["a"] + rows * args["a_row"] + at["ahead"]
-        twin, depth = args.pointer("twin") + at["c"], args["depth_block"]
-        lead, width, one = args["a_lead"], args["column_block"] + 15, code.integer(1)
-        onwards: dict[str, _Prefetch] = {
-            "b": (next_rows, lead, lead, code.integer(1 << 30), one),
-            "a": (twin, width, args["c_row"], rows, args["twin_pace"]),
-        }
-        table, goes_deeper = code.stack("i64", 2 * PREFETCH_WORDS), args["depth_pace"] > 0
-        for entry, (name, block) in enumerate([("b", "column_block"), ("a", "row_block")]):
-            step = args[f"{name}_step"]
-            next_block = args.pointer(name) + at[name] + step * depth
-            deeper: _Prefetch = (next_block, args[block] + 15, step, depth, args["depth_pace"])
-            for word, choices in enumerate(zip(deeper, onwards[name], strict=True)):
-                table[PREFETCH_WORDS * entry + word] = goes_deeper.select(*choices)
-        return table
 
-    def _from_scratch(self, code: Function, args: Arguments, call: GemmCall) -> GemmCall:
-        """Pack no operand, B's block or both blocks into scratch, to avoid cache conflicts.
+def _prefetches(args: Arguments, at: Mapping[str, Int], rows: Int) -> tuple[Pointer, Int]:
+    """Return the table and the count of `GemmCall.prefetches`.
 
-        The number of operands to pack is a run-time argument, so a new size needs no new kernel.
-        """
-        depth, offsets = code.integer(call.depth), args.pointer("offsets", "i64")
-        a, b = (code.scratch + args[f"{name}_scratch"] for name in "ab")
-        with code.loop(0, args["copies"]) as copy_index:
-            is_a = copy_index > 0
-            source, target = is_a.select(call.a, call.b), is_a.select(a, b)
-            count = is_a.select(code.integer(call.rows), code.integer(call.columns))
-            step, packed_step = (
-                is_a.select(args[f"a_{name}"], args[f"b_{name}"])
-                for name in ("step", "packed_step")
-            )
-            whole = count // self.lanes * self.lanes
-            with code.loop(0, call.pairs) as pair, code.loop(0, depth) as k:
-                row = source + offsets[pair * 2 + 1 - copy_index] + k * step
-                copy = target + (pair * depth + k) * packed_step
-                for start, stop, lanes in ((0, whole, self.lanes), (whole, count, 1)):
-                    with code.loop(start, stop, lanes) as n:
-                        (copy + n).store((row + n).load(lanes))
-        has_a, has_b = args["copies"] > 1, args["copies"] > 0
-        return replace(
-            call,
-            a=has_a.select(a, call.a),
-            b=has_b.select(b, call.b),
-            a_step=args["a_packed_step"],
-            b_step=args["b_packed_step"],
-            depth=has_b.select(depth * call.pairs, depth),
-            pairs=has_b.select(code.integer(1), args["pairs"]),
-        )
+    They are the next depth blocks, or else A's next rows and the epilogue's data. A C that the
+    micro-kernel does not write itself comes first.
+    """
+    code, depth, width = rows.code, args["depth_block"], args["column_block"] + 15
+
+    def entry(name: str, offset: Int, length: Int, stride: Int, *pacing: Index) -> list[Value]:
+        start = args.pointer(name) + offset
+        size = start.item_size
+        return [start, length * size, stride * size, *map(code.integer, pacing)]
+
+    def like_c(name: str) -> list[Value]:
+        return entry(name, at["c"], width, args["c_row"], rows, args["twin_pace"])
+
+    next_rows, lead = at["a"] + rows * args["a_row"] + at["ahead"], args["a_lead"]
+    onwards = {"b": entry("a", next_rows, lead, lead, 1 << 30, 1), "a": like_c("twin")}
+    entries = [like_c("c")] if "c" in args.bfloat16 else []
+    count = args["prefetch_count"]
+    count = (count > 0).select(count + len(entries), count)
+    for name, block in (("b", "column_block"), ("a", "row_block")):
+        step, pace = args[f"{name}_step"], args["depth_pace"]
+        deeper = entry(name, at[name] + step * depth, args[block] + 15, step, depth, pace)
+        entries.append(list(map((pace > 0).select, deeper, onwards[name])))
+    table = code.stack("i64", len(entries) * PREFETCH_WORDS)
+    for slot, word in enumerate(chain(*entries)):
+        table[slot] = word
+    return table, count
 
 
 @dataclass(frozen=True)
@@ -155,7 +151,9 @@ class Contraction:
     rows: Blocked
     columns: Blocked
     depth: Blocked
+    operand_type: DType = DType.REAL
     epilogue: Epilogue | None = None
+    first_pixel: int = 0  # of `c`, among the pixels that the epilogue numbers
     switch: Mapping[str, Argument] = field(default_factory=dict)  # from `sparse_matmul.try_sparse`
     # The operands that a unit packs first: "b" or "ab". Packing A needs adjacent rows, and with
     # pairs both must be packed.
@@ -165,6 +163,7 @@ class Contraction:
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
+        is_bfloat16 = self.operand_type is DType.BFLOAT16
         pairs = prod(axis.extent for axis in self.pairs)
         loops = [(axis.extent, axis["a"], axis["b"]) for axis in self.pairs]
         # A table whose very length is symbolic has to wait for the sizes.
@@ -186,7 +185,8 @@ class Contraction:
             "b": self.b,
             "c": self.c,
             **self._prefetching(machine),
-            "gemm": Gemm(lanes),
+            "gemm": Gemm(lanes, is_bfloat16),
+            "first_pixel": self.first_pixel,
             "copies": len(self.packed),
             "pairs": pairs,
             "offsets": offsets,
@@ -197,8 +197,12 @@ class Contraction:
             step = round_up(size.block, 32) + 16 if name in self.packed else self.step[name]
             arguments |= {f"{name}_scratch": scratch, f"{name}_packed_step": step}
             if name in self.packed:
-                scratch += step * pairs * self.depth.block
-        kernel = ContractKernel(lanes, epilogue_spec, bool(self.switch))
+                scratch += step * pairs * divide_up(self.depth.block, per_word(self.operand_type))
+        if self.c.buffer.dtype is DType.BFLOAT16:
+            step = round_up(self.columns.block, 16)
+            arguments |= {"c_scratch": scratch, "c_packed_step": step}
+            scratch += step * self.rows.block
+        kernel = ContractKernel(lanes, epilogue_spec, bool(self.switch), is_bfloat16)
         return Launch(kernel, arguments, nest.tasks, ["c"], scratch)
 
     def _prefetching(self, machine: Machine) -> dict[str, Argument]:
@@ -232,8 +236,13 @@ def _pair_table(*loops: tuple[int, int, int]) -> NDArray[np.int64]:
     return np.array(_pair_offsets(*loops), np.int64)
 
 
+def per_word(operand_type: DType) -> int:
+    """Return how many steps of depth one instruction of the micro-kernel takes."""
+    return 2 if operand_type is DType.BFLOAT16 else 1
+
+
 def packed_blocks(rows: int, columns: int, machine: Machine) -> tuple[int, int, int]:
-    """Return block rows, columns and depth that amortise packing and still fit in L2."""
+    """Return the rows, columns and words of depth of a block that repays packing and fits L2."""
     return even_block(rows, 192, 12), column_block(columns, 264, machine), 96
 
 

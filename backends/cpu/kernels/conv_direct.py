@@ -11,16 +11,16 @@ from math import gcd, prod
 import numpy as np
 
 from ...ir.expr import Constant, Shape
-from ...ir.geometry import ConvGeometry, Window, divide_up
-from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Matmul
+from ...ir.geometry import Window, divide_up
+from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Map, Matmul
 from ...ir.sizes import derived, larger, smaller
-from ...ir.tensor import Tensor, channels_last
-from ..codegen.kernel import TASKS, Launch, even_block
+from ...ir.tensor import DType, Tensor, channels_last
+from ..codegen.kernel import TASKS, Launch, even_block, round_up
 from ..codegen.loop_nest import ONCE, Axis, merged
 from ..machine import Machine
-from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width
+from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width, per_word
 from .epilogues import epilogue_as_map
-from .maps import assign
+from .maps import assign, lower_map
 from .reductions import sum_partials
 
 # How many floats can stay in a core's L2 cache beside other data, and in its L1 cache.
@@ -29,6 +29,8 @@ _CLOSE = 1 << 12
 _ROW_BLOCK, _DEEP = 96, 256
 _WORTH_PACKING = 64
 _WORTH_SHARING = 1 << 17
+# The fewest sums for each pixel of a weight gradient that repay pairing the pixels for bfloat16.
+_WORTH_PAIRING = 400
 
 
 @dataclass(frozen=True)
@@ -83,26 +85,50 @@ class _Patches:
 
 
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
-    patches, padding = _input_patches(op.x, op.geometry)
-    weights = _by_group(op.weights, op.geometry.groups)
+    window, groups = op.geometry.window, op.geometry.groups
+    x, padding = _for_correlation(op, op.x, window.pad, window.reach)
+    patches, weights = _Patches.of(x, window, groups), _by_group(op.weights, groups)
     return padding + _correlate(op.target, patches, weights, op.epilogue, machine)
 
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     launches: list[Launch] = []
     if op.x is not None and op.weight_gradient is not None:
-        patches, launches = _input_patches(op.x, op.geometry)
-        launches += _weight_gradient(op.weight_gradient, patches, op.dy, machine)
+        window, x, dy = op.geometry.window, op.x, op.dy
+        operand_type = DType.BFLOAT16 if pairs_pixels(op) else DType.REAL
+        dtype = x.buffer.dtype if pairs_pixels(op) else DType.REAL
+        x, launches = zero_padded(x, window.pad, window.reach, dtype)
+        if not pairs_pixels(op):
+            dy, widening = zero_padded(dy, (0,) * window.rank, window.output, DType.REAL)
+            launches += widening
+        patches = _Patches.of(x, window, op.geometry.groups)
+        launches += _weight_gradient(op.weight_gradient, patches, dy, operand_type, machine)
     if op.target is not None:
         launches += _input_gradient(op, op.target, machine)
     return launches
 
 
+def pairs_pixels(op: ConvolveGradients) -> bool:
+    """Return whether the weight gradient is computed in bfloat16, two pixels at a time."""
+    window, (outputs, channels) = op.geometry.window, op.weights.shape[:2]
+    is_run = op.geometry.groups == 1 == window.dilation[-1]  # of a row of taps and all channels
+    rows = channels * window.kernel[-1] if is_run else channels
+    is_large = rows > 1 and rows * outputs // op.geometry.groups >= _WORTH_PAIRING
+    return op.operand_type is DType.BFLOAT16 and is_large
+
+
 def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
     """Lower a matmul as a 1x1 convolution, which packs the right side. The left is row-major."""
-    x = op.left[:, :, None, None]
-    weights = op.right.transpose()[None, :, :, None]
-    return _correlate(op.target[:, :, None], _Patches(x, 1), weights, op.epilogue, machine)
+    x, launches = in_words(op.left, op.operand_type)
+    patches, weights = _Patches(x[:, :, None, None], 1), op.right.transpose()[None, :, :, None]
+    return launches + _correlate(op.target[:, :, None], patches, weights, op.epilogue, machine)
+
+
+def in_words(rows: Tensor, dtype: DType) -> tuple[Tensor, list[Launch]]:
+    """Return a matrix in `dtype`. In bfloat16 its rows are contiguous and fill whole words."""
+    if dtype is DType.BFLOAT16 and rows.strides[1] != 1:
+        return _copied(rows, (), (), dtype, per_word(dtype))
+    return zero_padded(rows, (), (), dtype, per_word(dtype))
 
 
 def _by_group(weights: Tensor, groups: int) -> Tensor:
@@ -112,27 +138,49 @@ def _by_group(weights: Tensor, groups: int) -> Tensor:
     return weights.view((groups, outputs, *weights.shape[1:]), strides)
 
 
-def _input_patches(x: Tensor, geometry: ConvGeometry) -> tuple[_Patches, list[Launch]]:
-    padded, launches = zero_padded(x, geometry.window.pad, geometry.window.reach)
-    return _Patches.of(padded, geometry.window, geometry.groups), launches
+def _for_correlation(
+    op: Convolve | ConvolveGradients, images: Tensor, before: Sequence[int], sizes: Sequence[int]
+) -> tuple[Tensor, list[Launch]]:
+    """Pad the images, and give them the type that they will be multiplied in."""
+    channels = images.shape[1] // op.geometry.groups
+    # A word must not hold channels of two groups, and with one channel half of it would be wasted.
+    fills_words = channels % 2 == 0 or (channels > 1 and op.geometry.groups == 1)
+    dtype = op.operand_type if fills_words else DType.REAL
+    return zero_padded(images, before, sizes, dtype, per_word(dtype))
 
 
 def zero_padded(
-    x: Tensor, before: Sequence[int], sizes: Sequence[int]
+    x: Tensor,
+    before: Sequence[int],
+    sizes: Sequence[int],
+    dtype: DType | None = None,
+    multiple: int = 1,
 ) -> tuple[Tensor, list[Launch]]:
-    """Pad each spatial axis with `before` zeros in front, and behind up to at least `sizes`."""
+    """Pad each spatial axis with `before` zeros in front, and behind up to at least `sizes`.
+
+    The result has `dtype`, if that is given, and is padded to a `multiple` of channels.
+    """
+    dtype = dtype or x.buffer.dtype
     shape = [
         larger(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)
     ]
-    if tuple(shape) == x.shape[2:]:
+    is_whole = multiple == 1 or x.shape[1] % multiple == 0
+    if tuple(shape) == x.shape[2:] and dtype is x.buffer.dtype and is_whole:
         return x, []
     # An axis with zeros before it always gets some after it, so that odd and even sizes are alike.
     for axis, lead in enumerate(before):
         if lead:
             shape[axis] = larger(shape[axis], lead + x.shape[2 + axis] + 1)
-    inside = padded = Tensor.dense((*x.shape[:2], *shape), order=channels_last(x.rank))
+    return _copied(x, before, shape, dtype, multiple)
+
+
+def _copied(
+    x: Tensor, before: Sequence[int], sizes: Sequence[int], dtype: DType, multiple: int
+) -> tuple[Tensor, list[Launch]]:
+    shape = (x.shape[0], round_up(x.shape[1], multiple), *sizes)
+    inside = padded = Tensor.dense(shape, dtype, channels_last(x.rank))
     launches = []
-    for axis, lead in enumerate(before, 2):
+    for axis, lead in enumerate((0, *before), 1):
         end = lead + x.shape[axis]
         for border in (inside.narrow(axis, 0, lead), inside.narrow(axis, end, padded.shape[axis])):
             if border.size:
@@ -142,21 +190,26 @@ def zero_padded(
 
 
 def _correlate(
-    y: Tensor, patches: _Patches, weights: Tensor, epilogue: Epilogue | None, machine: Machine
+    y: Tensor,
+    patches: _Patches,
+    weights: Tensor,
+    epilogue: Epilogue | None,
+    machine: Machine,
+    first_pixel: int = 0,
 ) -> list[Launch]:
-    """Lower a correlation. `weights` is any view of shape (groups, outputs, channels, *taps)."""
-    groups, outputs = weights.shape[:2]
-    if groups > 1 and epilogue is not None:
-        return _correlate(y, patches, weights, None, machine) + epilogue_as_map(epilogue, y, y)
+    """Lower a correlation, in the type of the patches.
 
+    `weights` is any view of shape (groups, outputs, channels, *taps).
+    """
+    (groups, outputs), dtype = weights.shape[:2], patches.view.buffer.dtype
     # Large weights are cut into blocks, each of which stays in cache for all images. Deep weights
     # come from L2 for each tile, so they are cut further, into the panels that a tile reads.
-    depth = prod(weights.shape[2:])
+    depth = divide_up(prod(weights.shape[2:]), per_word(dtype))
     block = column_block(outputs, _CACHED // depth, machine)
     if y.size * depth > _WORTH_SHARING:
         block = smaller(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
     width = smaller(block, panel_width(outputs, machine)) if depth > _DEEP else block
-    packed, packing = _packed(weights, width)
+    packed, packing = _packed(weights, width, dtype)
     *pixels, row = patches.pixel_axes("c", y)
     *taps, step = patches.filter_axes("b", width)
     height = even_block(row.extent, _ROW_BLOCK // (1 if taps else 2), 12)
@@ -167,7 +220,10 @@ def _correlate(
         b=packed,
         c=y,
         parallel=[
-            Axis(groups, {"a": patches.channels, "b": packed.strides[0], "c": outputs}),
+            Axis(
+                groups,
+                {"a": patches.channels, "b": packed.strides[0], "c": outputs, "group": outputs},
+            ),
             panels.blocks(together),
             *pixels,
             row.blocks(height, row=height),
@@ -180,23 +236,37 @@ def _correlate(
         columns=Blocked(outputs, width),
         depth=Blocked(step.extent, step.extent),
         rows_follow=not taps,
+        operand_type=dtype,
         epilogue=epilogue,
+        first_pixel=first_pixel,
     )
     return [*packing, contraction.launch(machine)]
 
 
-def _packed(weights: Tensor, width: int) -> tuple[Tensor, list[Launch]]:
-    """Pack the weights as (groups, panels, width, channels, *taps), with `width` fastest."""
-    groups, outputs, *filter_shape = weights.shape
-    shape = (groups, divide_up(outputs, width), width, *filter_shape)
-    packed = Tensor.dense(shape, order=(0, 1, *range(4, len(shape)), 3, 2))
+def _packed(weights: Tensor, width: int, dtype: DType) -> tuple[Tensor, list[Launch]]:
+    """Pack the weights in the order (groups, panels, *taps, words of channels, width, word)."""
+    (groups, outputs, channels, *taps), word = weights.shape, per_word(dtype)
+    count, rank = divide_up(outputs, width), 4 + len(taps)
+    shape = (groups, count, width, divide_up(channels, word), *taps, word)
+    packed = Tensor.dense(shape, dtype, (0, 1, *range(4, rank), 3, 2, rank))
     group_stride, output_stride, *filter_strides = weights.strides
     panels = weights.view(
-        shape, (group_stride, width * output_stride, output_stride, *filter_strides)
+        (groups, count, width, channels, *taps),
+        (group_stride, width * output_stride, output_stride, *filter_strides),
     )
-    whole, rest = divmod(outputs, width)
-    parts = [np.s_[:, :whole], np.s_[:, whole:, :rest]]
-    return packed, [assign(packed[part], panels[part]) for part in parts if packed[part].size]
+    (whole, rest), filled = divmod(outputs, width), channels // word
+    launches = []
+    for part in (np.s_[:, :whole], np.s_[:, whole:, :rest]):
+        source, target = panels[part], packed[part]
+        places = [target.view(target.shape[:-1], target.strides[:-1], n) for n in range(word)]
+        if source.size and filled:
+            targets = tuple(place.narrow(3, 0, filled) for place in places)
+            values = tuple(source[:, :, :, n::word].narrow(3, 0, filled) for n in range(word))
+            launches.append(lower_map(Map(targets, values)))
+        if source.size and channels % word:
+            targets = tuple(place[:, :, :, -1] for place in places)
+            launches.append(lower_map(Map(targets, (source[:, :, :, -1], Constant(0.0)))))
+    return packed, launches
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:
@@ -206,12 +276,13 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
     last = [(window.input[a] - 1 + window.pad[a]) // window.stride[a] for a in spatial]
     firsts = [_first_outputs(window, a) for a in spatial]
     before = [max([0, *(-output for _, output in axis.values())]) for axis in firsts]
-    dy, launches = zero_padded(op.dy, before, [before[a] + last[a] + 1 for a in spatial])
+    dy, launches = _for_correlation(op, op.dy, before, [before[a] + last[a] + 1 for a in spatial])
     weights = _by_group(op.weights, groups).transpose(0, 2, 1, *range(3, 3 + window.rank))
     common = [gcd(window.stride[a], window.dilation[a]) for a in spatial]
-    fused = op.epilogue if prod(window.stride) == 1 else None
+    has_gaps = any(len(firsts[a]) < smaller(window.stride[a], window.input[a]) for a in spatial)
+    fused = None if has_gaps else op.epilogue
 
-    if any(len(firsts[a]) < smaller(window.stride[a], window.input[a]) for a in spatial):
+    if has_gaps:
         launches.append(assign(dx, Constant(0.0)))
     for residue in product(*firsts):
         part = dx[:, :, *(slice(residue[a], None, window.stride[a]) for a in spatial)]
@@ -226,7 +297,11 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list
             dilation=tuple(window.dilation[a] // common[a] for a in spatial),
         )
         source = dy[:, :, *(slice(before[a] + starts[a][1], None) for a in spatial)]
-        launches += _correlate(part, _Patches.of(source, dense, groups), flipped, fused, machine)
+        patches, pixel = (
+            _Patches.of(source, dense, groups),
+            (part.offset - dx.offset) // dx.shape[1],
+        )
+        launches += _correlate(part, patches, flipped, fused, machine, pixel)
     return launches + ([] if fused else epilogue_as_map(op.epilogue, dx, dx))
 
 
@@ -244,7 +319,9 @@ def _largest_divisor(count: int, limit: int) -> int:
     return max((n for n in range(1, min(count, limit) + 1) if count % n == 0), default=1)
 
 
-def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine) -> list[Launch]:
+def _weight_gradient(
+    dw: Tensor, patches: _Patches, dy: Tensor, operand_type: DType, machine: Machine
+) -> list[Launch]:
     groups, outputs = patches.groups, dy.shape[1] // patches.groups
     *taps, row = patches.filter_axes("c", outputs)
     if packs := min(row.extent, outputs) >= _WORTH_PACKING and row["a"] == 1:
@@ -253,6 +330,8 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
         height = even_block(row.extent, _ROW_BLOCK, 12)
         width = column_block(outputs, _CLOSE * 2 // height, machine)
         chunk = max(_CLOSE // width, 64)
+    if operand_type is DType.BFLOAT16:
+        packs, chunk = True, 2 * chunk
     parts = [
         Axis(groups, {"a": patches.channels, "b": outputs, "c": dw.size // groups}),
         Axis(outputs, {"b": 1, "c": 1, "column": 1}).blocks(width),
@@ -262,7 +341,7 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
 
     # The pixels come in chunks small enough to be read again for each tile.
     *outer, step = patches.pixel_axes("b", dy)
-    depth = step.extent if outer else even_block(step.extent, chunk)
+    depth = step.extent if outer else even_block(step.extent, chunk, per_word(operand_type))
     lines = ONCE
     if outer:
         count = derived(_largest_divisor, outer[-1].extent, divide_up(chunk, depth))
@@ -294,6 +373,7 @@ def _weight_gradient(dw: Tensor, patches: _Patches, dy: Tensor, machine: Machine
         rows=Blocked(row.extent, height),
         columns=Blocked(outputs, width),
         depth=Blocked(first.extent * depth if outer else step.extent, depth),
+        operand_type=operand_type,
         packed="ab" if packs else "",
         deepens=not outer and not taps and row["a"] == 1,
     )

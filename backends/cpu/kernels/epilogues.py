@@ -42,22 +42,26 @@ class EpilogueSpec:
             else result
         )
 
-    def apply_in_place(
+    def apply_to_pixel(
         self,
         arguments: Arguments,
-        start: Pointer,
+        results: Pointer,
+        target: Pointer,
         pixel: Int,
         channels: tuple[Index, Int],
         lanes: int,
     ) -> None:
-        """Apply the epilogue to a range of channels of one pixel, whose channel 0 is at `start`."""
+        """Store the epilogue of a range of a pixel's channels.
+
+        Both pointers are those of channel 0, and they may be the same.
+        """
         first, last = channels[0], channels[1] - lanes
         # The overlapping vector is read first and written last, so no element is processed twice.
-        tail = self.apply(arguments, (start + last).load(lanes), pixel, last)
-        with start.code.loop(first, last, lanes) as channel:
-            address = start + channel
-            address.store(self.apply(arguments, address.load(lanes), pixel, channel))
-        (start + last).store(tail)
+        tail = self.apply(arguments, (results + last).load(lanes), pixel, last)
+        with pixel.code.loop(first, last, lanes) as channel:
+            result = (results + channel).load(lanes)
+            (target + channel).store(self.apply(arguments, result, pixel, channel))
+        (target + last).store(tail)
 
 
 def lower_epilogue(epilogue: Epilogue | None) -> tuple[EpilogueSpec, Mapping[str, Argument]]:

@@ -5,17 +5,20 @@
 An element of A is broadcast, so A may have any strides and is never packed; rows of B and C are
 vectors. A table of offsets for each pair stands in for im2col. Everything is a run-time argument,
 so this is compiled once for each vector width.
+
+In bfloat16, a step of depth is a word that holds two elements, and B's columns are words too.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
+from ..codegen.bfloat16 import dot_add
 from ..codegen.kernel import Arguments, Kernel
-from ..codegen.llvm_ir import Function, Index, Int, Pointer, Variable
+from ..codegen.llvm_ir import BFLOAT16, Function, Index, Int, Pointer, Variable, Vector
 from ..machine import Machine
 
 # More rows would run out of address registers.
 _MAX_ROWS = 8
-_LINE = 16  # floats
+_LINE = 64  # bytes
 PREFETCH_WORDS = 5
 
 
@@ -36,8 +39,8 @@ class GemmCall:
     accumulate: Index = 0
     pairs: Index = 1
     offsets: Pointer | None = None  # (A, B) for each pair
-    # A table of ranges to prefetch, each (address, length, stride, count, pace). Every tile
-    # prefetches `pace` more of the `count` ranges, and its own part of C.
+    # A table of ranges to prefetch, each (address, length, stride, count, pace) in bytes. Every
+    # tile prefetches `pace` more of the `count` ranges, and its own part of C.
     prefetches: Pointer | None = None
     prefetch_count: Index = 0
 
@@ -64,6 +67,7 @@ def panel_vectors(machine: Machine) -> int:
 @dataclass(frozen=True)
 class Gemm(Kernel):
     lanes: int
+    is_bfloat16: bool = False
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         arguments = Arguments(code, _NAMES)
@@ -105,15 +109,20 @@ class Gemm(Kernel):
         with code.loop(0, args["prefetch_count"]) as number:
             entry = args.pointer("prefetches", "i64") + number * PREFETCH_WORDS
             with code.loop(0, entry[4].at_most(entry[3])):
-                start = entry[0].as_pointer()
+                start = entry[0].as_pointer("i8")
                 entry[0], entry[3] = start + entry[2], entry[3] - 1
                 with code.loop(0, entry[1], _LINE) as offset:
                     (start + offset).prefetch()
+
+    def _words(self, elements: Pointer) -> Pointer:
+        return replace(elements, element="i32") if self.is_bfloat16 else elements
 
     def _tile(self, caller: Function, height: int, vectors: int) -> Function:
         """Return a function that computes `task` register tiles, one below the other."""
         code = caller.module.add_function()
         args = Arguments(code, _NAMES)
+        element, per_word = (BFLOAT16, 2) if self.is_bfloat16 else ("float", 1)
+        add_product = dot_add if self.is_bfloat16 else Vector.multiply_add
         starts: list[Index] = [vector * self.lanes for vector in range(vectors - 1)]
         starts.append(args["last_vector"])
         with code.loop(args["row"], args["row"] + code.task * height, height) as row:
@@ -131,14 +140,14 @@ class Gemm(Kernel):
                     total.value = address.load(self.lanes)
             with code.loop(0, args["pairs"]) as pair:
                 offsets = args.pointer("offsets", "i64") + pair * 2
-                a = Variable(args.pointer("a") + row * args["a_row"] + offsets[0])
-                b = Variable(args.pointer("b") + args["column"] + offsets[1])
+                a = Variable(args.pointer("a", element) + row * args["a_row"] + offsets[0])
+                b = Variable(args.pointer("b", element) + offsets[1] + args["column"] * per_word)
                 with code.loop(0, args["depth"]):
-                    b_row = [(b.value + start).load(self.lanes) for start in starts]
+                    b_row = [(self._words(b.value) + start).load(self.lanes) for start in starts]
                     for m in range(height):
-                        scalar = (a.value + args["a_row"] * m).broadcast(self.lanes)
+                        scalar = self._words(a.value + args["a_row"] * m).broadcast(self.lanes)
                         for total, vector in zip(sums[m * vectors :], b_row, strict=False):
-                            total.value = scalar.multiply_add(vector, total.value)
+                            total.value = add_product(scalar, vector, total.value)
                     # Without the barrier, LLVM would increment a separate pointer for each row.
                     a.value = (a.value + args["a_step"]).opaque()
                     b.value += args["b_step"]

@@ -32,7 +32,7 @@ class Compiler:
             os.register_at_fork(
                 before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
             )
-        self._addresses: dict[tuple[Kernel, tuple[str, ...]], int] = {}
+        self._addresses: dict[tuple[Kernel, tuple[str, ...], tuple[str, ...]], int] = {}
         self._salt = hashlib.sha256(f"{machine}{llvmlite.__version__}".encode())
         for source in sorted(_SOURCES.rglob("*.py")):
             self._salt.update(source.read_bytes())
@@ -42,9 +42,11 @@ class Compiler:
         """Return how many distinct kernels this process has needed."""
         return len(self._addresses)
 
-    def address(self, kernel: Kernel, names: Sequence[str] = ()) -> int:
+    def address(
+        self, kernel: Kernel, names: Sequence[str] = (), bfloat16: Sequence[str] = ()
+    ) -> int:
         """Return the address of the kernel's code, for arguments in the order of `names`."""
-        key = (kernel, tuple(names))
+        key = (kernel, tuple(names), tuple(bfloat16))
         with self._lock:
             if key not in self._addresses:
                 digest = self._salt.copy()
@@ -52,16 +54,20 @@ class Compiler:
                 symbol = f"{type(kernel).__name__}_{digest.hexdigest()[:32]}"
                 binary = read_entry(symbol)
                 if binary is None:
-                    binary = self._target.emit_object(self.optimised(kernel, names, symbol))
+                    binary = self._target.emit_object(
+                        self.optimised(kernel, names, symbol, bfloat16)
+                    )
                     write_entry(symbol, binary)
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
                 self._engine.finalize_object()
                 self._addresses[key] = self._engine.get_function_address(symbol)
             return self._addresses[key]
 
-    def optimised(self, kernel: Kernel, names: Sequence[str], symbol: str) -> llvm.ModuleRef:
-        source = Module(symbol)
-        kernel.emit(source.main, Arguments(source.main, names), self.machine)
+    def optimised(
+        self, kernel: Kernel, names: Sequence[str], symbol: str, bfloat16: Sequence[str] = ()
+    ) -> llvm.ModuleRef:
+        source = Module(symbol, self.machine.has_bfloat16)
+        kernel.emit(source.main, Arguments(source.main, names, bfloat16), self.machine)
         module = llvm.parse_assembly(source.text())
         module.triple, module.data_layout = self.machine.triple, str(self._target.target_data)
         module.verify()

@@ -28,6 +28,7 @@ Words = NDArray[np.int64]
 _KERNEL, _BLOCK, _TASKS, _SCRATCH, _HEADER = range(5)
 # What is added to a word: nothing, or the address of a buffer, of a table or of the launch's words.
 _NOTHING, _BUFFER, _TABLE, _OWN = range(4)
+_ITEM_SIZES = {DType.BYTE: 1, DType.BFLOAT16: 2}
 
 
 class Jobs(NamedTuple):
@@ -140,7 +141,12 @@ def _encoded(launch: Launch, compiler: Compiler) -> _Encoded:
 
 
 def _encode(launch: Launch, compiler: Compiler) -> _Encoded:
-    address = compiler.address(launch.kernel, [*launch.arguments])
+    bfloat16 = [
+        name
+        for name, argument in launch.arguments.items()
+        if type(argument) is Tensor and argument.buffer.dtype is DType.BFLOAT16
+    ]
+    address = compiler.address(launch.kernel, [*launch.arguments], bfloat16)
     values: list[Any] = [address, 8 * _HEADER, launch.tasks, launch.scratch]
     kinds = [_NOTHING, _OWN, _NOTHING, _NOTHING]
     inline: list[int] = []
@@ -173,7 +179,7 @@ def _encode(launch: Launch, compiler: Compiler) -> _Encoded:
 
 
 def _item_size(tensor: Tensor) -> int:
-    return 1 if tensor.buffer.dtype is DType.BYTE else 4
+    return _ITEM_SIZES.get(tensor.buffer.dtype, 4)
 
 
 def _float_bits(value: float, _: object) -> int:

@@ -20,6 +20,7 @@ import numpy as np
 
 from ...ir.expr import equal, to_real
 from ...ir.ops import Reduce, Reduction
+from ...ir.sizes import larger
 from ...ir.tensor import Tensor
 from ..codegen.kernel import Argument, Arguments, Launch
 from ..codegen.llvm_ir import Bit, Function, Index, Int, Pointer, Variable, Vector
@@ -56,10 +57,14 @@ class WinogradForward(TiledKernel):
                 OutputTile(self, arguments, x, y, first + slot).store(slot, self.epilogue_spec)
 
 
-def checking_scratch(problem: Problem) -> int:
-    """Return the scratch floats of an `OutputTile`, which may overwrite the transformed input."""
+def checking_scratch(problem: Problem, used: int = 0) -> tuple[dict[str, Argument], int]:
+    """Return an `OutputTile`'s arguments for scratch, and the floats of scratch with `used`.
+
+    Its copy of the input may overwrite the transformed input, but its sums come after all else.
+    """
     side = problem.window.kernel[0]
-    return (problem.tile + side - 1) * side * problem.inputs
+    start = larger(used, (problem.tile + side - 1) * side * problem.inputs)
+    return {"sums_scratch": start}, start + problem.tile * problem.outputs
 
 
 def prepare_checks(problem: Problem, taps: Tensor) -> tuple[dict[str, Argument], list[Launch]]:
@@ -243,24 +248,25 @@ class OutputTile:
                 address = strip + (i * window + j) * x.channels + channel
                 address.store((source + channel).load(self._lanes))
         top, width = self._target.corner + column, self._target.width
+        sums = code.scratch + args["sums_scratch"]
         GemmCall(
             a=strip,
             b=args.pointer("taps") + first,
-            c=args.pointer("y") + top * y.pixel + first,
+            c=sums + first,
             rows=self._rows,
             columns=stop - first,
             depth=x.channels,
             a_row=window * x.channels,
             a_step=1,
             b_step=args["taps_row"],
-            c_row=width * y.pixel,
+            c_row=y.channels,
             pairs=window * window,
             offsets=args.pointer("tap_offsets", "i64"),
         ).call(args.pointer("gemm"))
-        if epilogue_spec.instructions:
-            with code.loop(top, top + self._rows * width, width) as pixel:
-                start = args.pointer("y") + pixel * y.pixel
-                epilogue_spec.apply_in_place(args, start, pixel, channels, self._lanes)
+        with code.loop(0, self._rows) as row:
+            pixel, results = top + row * width, sums + row * y.channels
+            target = args.pointer("y") + pixel * y.pixel
+            epilogue_spec.apply_to_pixel(args, results, target, pixel, channels, self._lanes)
 
     def _is_inside(self, row: Int, column: Int) -> Bit:
         row, column = self._source.top + row, self._source.left + column

@@ -138,9 +138,8 @@ class Side:
         if epilogue_spec.instructions:
             is_last = tile.number.equals(args["image_tiles"] - 1)
             with code.when(is_last), code.loop(*pixels) as pixel:
-                epilogue_spec.apply_in_place(
-                    args, images + pixel * self.pixel, pixel, channels, lanes
-                )
+                start = images + pixel * self.pixel
+                epilogue_spec.apply_to_pixel(args, start, start, pixel, channels, lanes)
 
 
 @dataclass(frozen=True)

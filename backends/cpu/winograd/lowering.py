@@ -10,7 +10,7 @@ from ..codegen.kernel import Launch, even_block
 from ..kernels.epilogues import epilogue_as_map, lower_epilogue
 from ..kernels.maps import assign
 from ..machine import Machine
-from .forward import WinogradForward, prepare_checks
+from .forward import WinogradForward, checking_scratch, prepare_checks
 from .kernels import WinogradBackward
 from .partition import partition_backward
 from .problem import GROUP, Problem
@@ -21,6 +21,8 @@ _MIN_CHANNELS = 8
 _CACHED = 1 << 18
 # The most floats in a transformed large kernel. Each thread needs as many for the gradient.
 _MAX_TRANSFORMED = 1 << 24
+# In multiply-adds: to transform one value of a tile, and to bring one weight from memory.
+_TRANSFORM_COST, _FETCH_COST = 16, 6
 
 
 def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
@@ -47,11 +49,21 @@ def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: 
     )
 
 
+def beats_bfloat16(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
+    """Return whether it is faster in float32 than direct convolution is in bfloat16."""
+    problem, window = Problem.of(batch, weights, geometry, machine), geometry.window
+    tiles, matrix = batch * problem.image_tiles, problem.depth * problem.outputs
+    transforms = _TRANSFORM_COST * (problem.depth + problem.outputs)
+    cost = problem.points * (tiles * (matrix + transforms) + _FETCH_COST * matrix)
+    return 2 * cost < batch * prod(window.output) * window.taps * problem.inputs * problem.outputs
+
+
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
     tiles = problem.batch * problem.image_tiles
     per_task = even_block(tiles, min(GROUP, divide_up(tiles, 2)))
     tiling, scratch = problem.tiling(per_task)
+    placing, scratch = checking_scratch(problem, scratch)
     fused = op.epilogue if problem.groups == 1 else None
     epilogue_spec, epilogue_arguments = lower_epilogue(fused)
     kernel = WinogradForward(problem.kernel, problem.lanes, epilogue_spec)
@@ -61,6 +73,7 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
         checks, measuring = prepare_checks(problem, weights.taps)
         images = {"x": problem.part(op.x, group), "y": problem.part(op.target, group)}
         arguments = {**tiling, **weights.arguments, **checks, **images, **epilogue_arguments}
+        arguments |= placing
         launches += [
             *weights.launches,
             *measuring,

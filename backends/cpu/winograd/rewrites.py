@@ -10,12 +10,12 @@ from ...ir.expr import Constant, Shape
 from ...ir.geometry import ConvGeometry, Window, divide_up
 from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Op
 from ...ir.sizes import larger
-from ...ir.tensor import Tensor, channels_last
+from ...ir.tensor import DType, Tensor, channels_last
 from ..kernels.conv_direct import zero_padded
 from ..kernels.epilogues import epilogue_as_map
 from ..kernels.maps import assign
 from ..machine import Machine
-from .lowering import is_applicable
+from .lowering import beats_bfloat16, is_applicable
 from .problem import Problem
 
 # With fewer channels, the copies cost more than the smaller GEMMs save.
@@ -38,6 +38,8 @@ def rewritten(op: Convolve | ConvolveGradients, machine: Machine) -> list[Op] | 
         return None
     dense = rewrite.dense_batch, Tensor.dense(rewrite.weight_shape(op.weights)), rewrite.dense
     if not is_applicable(*dense, machine):
+        return None
+    if op.operand_type is DType.BFLOAT16 and not beats_bfloat16(*dense, machine):
         return None
     # Small phases leave their tiles nearly empty.
     problem = Problem.of(*dense, machine)

@@ -114,7 +114,8 @@ class _Stages:
         arguments = {**self._args(y, points, "y"), **epilogue_arguments, **checks, "x": x}
         arguments["y"] = arguments.pop("images")
         storing = WinogradOutputTransform(*self._sizes, epilogue_spec)
-        scratch = checking_scratch(self.problem)
+        placing, scratch = checking_scratch(self.problem)
+        arguments |= placing
         self.launches += [*measuring, Launch(storing, arguments, self._tasks, ["y"], scratch)]
 
     def input_gradient(
