@@ -104,9 +104,9 @@ def test_after_five_input_sizes_fifty_more_compile_nothing(threads, monkeypatch)
     backend, needed = CpuBackend(threads), []
     address = backend.compiler.address
 
-    def note(kernel, names=()):
+    def note(kernel, names=(), bfloat16=()):
         needed[-1].add((kernel, tuple(names)))
-        return address(kernel, names)
+        return address(kernel, names, bfloat16)
 
     monkeypatch.setattr(backend.compiler, "address", note)
     for size in np.random.default_rng(0).integers((1, 14, 14), (20, 50, 50), (55, 3)).tolist():
