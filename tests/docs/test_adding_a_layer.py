@@ -1,59 +1,62 @@
 import re
+import shlex
+import shutil
+import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-import caffe
 from cupresso.backends.ir import expr, tensor
 from cupresso.backends.ir.program import Program
-from cupresso.layers.core import registry
 
-from support.nets import input_layers, normal
+from support.pages import Reader, blocks_of
 from support.training import ROOT
 
-PAGE = (ROOT / "docs" / "adding-a-layer.md").read_text(encoding="utf-8")
-LAYER, TESTS, PYTHON_LAYER, PROTOTXT = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
-*QUICK, ON_THE_EMULATOR = re.findall(r"def (test_\w+)", TESTS)
+PAGE = ROOT / "docs" / "adding-a-layer.md"
 
 
-@pytest.mark.parametrize("name", [*QUICK, pytest.param(ON_THE_EMULATOR, marks=pytest.mark.slow)])
-def test_the_layer_passes_its_tests(name, monkeypatch):
-    monkeypatch.setitem(registry._classes, "UnitLength", None)  # so that it is gone afterwards
-    exec(
-        LAYER,
-        {
-            "__name__": "cupresso.layers.normalization.unit_length",
-            "__package__": "cupresso.layers.normalization",
-        },
-    )
-    scope = {}
-    exec(TESTS, scope)
-    scope[name]()
+def files_that_list_every_layer(root):
+    """A new layer can fail only these test files, its own and those of the schema."""
+    pattern = re.compile(r"layer_types\b|layer_type_list|NEW_LAYER_CASES|catalogue\b")
+    files = sorted(root.glob("tests/**/test_*.py"))
+    return [str(x.relative_to(root)) for x in files if pattern.search(x.read_text("utf-8"))]
 
 
-def test_the_python_layer_computes_softsign_and_its_slope(folder, monkeypatch):
-    (folder / "softsign.py").write_text(PYTHON_LAYER)
-    (folder / "net.prototxt").write_text(
-        f"force_backward: true {input_layers({'x': (2, 3)})} {PROTOTXT}"
-    )
-    monkeypatch.syspath_prepend(folder)
-    net, x = caffe.Net("net.prototxt", caffe.TEST), normal(2, 3).astype(float)
-    del sys.modules["softsign"]
+@pytest.mark.slow
+def test_following_the_page_passes_the_checks(tmp_path):
+    """Runs the Makefile's own targets in a copy of the tree, with this environment's packages."""
+    root = tmp_path / "cupresso"
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, root / name)
+    (root / ".venv").symlink_to(sys.prefix)
+    (tmp_path / "caffe").symlink_to(root / "pycaffe")
+    files = files_that_list_every_layer(root)
+    assert "tests/export/onnx/test_onnx.py" in files
+    files += ["tests/protos/test_schema.py", "tests/layers/normalization/test_unit_length.py"]
+    flags = f"-v -k 'UnitLength or not test_a_layer_converts' {' '.join(files)}"
+    made = [".venv/installed", ".venv/installed-test", ".venv/installed-dev", "all"]
+    make = ["make", *(f"--assume-old={x}" for x in made), "WORKERS=0", f"PYTEST_FLAGS={flags}"]
 
-    def softsign(x):
-        return x / (1 + abs(x))
-
-    slope = (softsign(x + 1e-6) - softsign(x - 1e-6)) / 2e-6
-    np.testing.assert_allclose(net.forward(x=x)["y"], softsign(x), 1e-5)
-    np.testing.assert_allclose(net.backward(y=np.ones((2, 3)))["x"], slope, 1e-5)
+    reader = Reader(root, PYTHONPATH=str(tmp_path), MAKEFLAGS="")
+    for block in blocks_of(PAGE):
+        if block.language == "sh":
+            reader.run(block.code.replace("make", shlex.join(make)))
+        else:
+            reader.follow(block)
+    for test in ("a_layer_converts", "gradients_match_finite_differences", "back_ends_agree"):
+        assert re.search(rf"test_{test}\[UnitLength.* PASSED", reader.output)
+    assert "## UnitLength" in (root / "docs" / "layers.md").read_text("utf-8")
 
 
 def test_the_functions_and_files_that_it_names_exist():
-    tables = PAGE[PAGE.index("| In `backends/ir/expr.py`") : PAGE.index("| Primitive")]
+    page = PAGE.read_text("utf-8")
+    tables = page[page.index("| In `backends/ir/expr.py`") : page.index("| Primitive")]
     functions = set(re.findall(r"`(\w+)`", tables)) - {"abs"}
     assert "where" in functions
     assert functions <= {*dir(expr), *dir(tensor)}
-    assert set(re.findall(r"`ops\.(\w+)`", PAGE)) <= set(dir(Program))
-    files = set(re.findall(r"`(\w+\.py)`", PAGE)) - {"softsign.py"}
+    assert set(re.findall(r"`ops\.(\w+)`", page)) <= set(dir(Program))
+    files = set(re.findall(r"`(\w+\.py)`", page))
     assert files <= {path.name for path in (ROOT / "layers").rglob("*.py")}

@@ -20,6 +20,7 @@ from cupresso.protos import caffe_pb2 as pb
 
 from support import forks, nets, ssd
 from support.nets import LayerHarness, build_net, input_layers, layer, normal
+from support.new_layers import NEW_LAYER_CASES
 from support.pictures import noise
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
@@ -104,19 +105,16 @@ def test_recording_changes_no_layer_of_any_type(folder, checked_types):
     for seed in range(len(RECIPES)):
         net = random_net(seed, folder)
         build_net(prototxt(net, net.layers), phase=net.phase)
-    for case in forks.CASES:
+    for case in forks.CASES + NEW_LAYER_CASES:
         build_net(input_layers({name: x.shape for name, x in case.inputs.items()}) + case.text)
     text, inputs = ssd.loss_case("")
     build_net(input_layers({name: x.shape for name, x in inputs.items()}) + text)
     for text in write_sources():
         build_net(text)
     for text in [
-        layer("Clip", "clip_param { min: 0 max: 1 }"),
-        layer("Swish"),
         layer("Gather"),
         layer("PSPNetBN"),
         layer("SegAccuracy", "seg_accuracy_param { reset: false }", "x mask"),
-        layer("Maxout", "maxout_param { pieces: 2 }"),
         layer("Mask", "", "x mask"),
         layer("RocketPooling", "", "x mask"),
         layer("HydraPooling", "hydra_pooling_param { group_size: 2 }", "x mask"),

@@ -19,6 +19,7 @@ from cupresso.tools.caffe import main
 from support.commands import run_main
 from support.forks import CASES, Case, save_model, uniform
 from support.nets import assert_close, input_layers, layer, normal
+from support.new_layers import NEW_LAYER_CASES
 from support.opencv import run_script
 from support.opencv_cases import ACTIVATIONS, CONVERTIBLE
 from support.random_nets.comparison import prototxt
@@ -31,9 +32,7 @@ SEQUENCE = {"x": normal(5, 2, 3), "cont": (uniform(5, 2) > 0.3).astype(np.float3
 MASKED = {"x": normal(2, 3, 5), "mask": np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]], np.float32)}
 STATISTICS = "statistic: [MEAN_RUN, PROPORTION, MEAN_EXCESS, MEAN_POSITION]"
 MORE = [
-    Case("Clip", "clip_param { min: -0.5 max: 1 }", X),
-    Case("Swish", "swish_param { beta: 2 }", X),
-    Case("Maxout", "", X),
+    *NEW_LAYER_CASES,
     Case("Gather", "", X),
     Case("PSPNetBN", "bn_param { eps: 0.01 }", X),
     Case("PSPNetBN", "phase: TRAIN bn_param { momentum: 0.5 }", X),

@@ -12,6 +12,7 @@ from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 
 from support.forks import FORK_LAYERS
+from support.new_layers import NEW_LAYER_CASES
 
 LAYER_FIELDS = pb.LayerParameter.DESCRIPTOR.fields_by_name
 _FIRST_OWN_NUMBER = 10000
@@ -76,9 +77,7 @@ _TESTED_APART = {
     "Yolov3DetectionOutput": "test_yolo_detections_agree_with_a_plain_loop",
 }
 EXEMPTIONS = [
-    Exemption("Clip", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Clip"),
-    Exemption("Swish", _NEW, "test_tops_follow_the_formula_and_gradients_the_slope[Swish"),
-    Exemption("Maxout", _NEW, "test_maxout_takes_the_largest"),
+    *(Exemption(case.kind, _NEW, "test_new_layers.py") for case in NEW_LAYER_CASES),
     Exemption("Mask", _NEW, "test_padding_changes_no_result"),
     Exemption("RocketPooling", _NEW, "test_rocket_pooling_gives_each_statistic"),
     Exemption("HydraPooling", _NEW, "test_hydra_pooling_counts_the_largest"),
