@@ -1,0 +1,1 @@
+from ._caffe import Net as Net
