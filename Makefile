@@ -29,7 +29,7 @@ CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10
 LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT \
 	&& ln -s "$$PWD" "$$scratch/cupresso" && ln -s "$$PWD/pycaffe" "$$scratch/caffe"
 
-.PHONY: all demo test lint proto docs bench gpu-check clean
+.PHONY: all demo test lint proto docs manual bench gpu-check clean
 .NOTPARALLEL:
 
 all: .venv/installed $(TOOLS) $(SCRIPTS) $(CONVERTERS)
@@ -53,6 +53,10 @@ proto: .venv/installed-test
 
 docs: .venv/installed
 	$(RUN) docs/catalogue.py
+	$(RUN) docs/speed_chart.py
+
+manual: .venv/installed-docs
+	$(LINK_PACKAGE) && PYTHONPATH="$$scratch" $(RUN) -m mkdocs build --strict
 
 bench: all $(BENCH_VENV)/has-openvino
 	$(BENCH_VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
