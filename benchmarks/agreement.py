@@ -1,14 +1,17 @@
 """Checks that a peer predicts what we do: output by output, and element by element."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from results import Row, check
 
 Outputs = Mapping[str, NDArray[np.floating]]
 
 # An element's tolerance is _RELATIVE times itself plus _OF_LARGEST times the output's largest.
 _RELATIVE, _OF_LARGEST = 1e-3, 1e-4
+_BF16_ERROR = 0.01  # A relative error that a few roundings to 8 bits explain
+_CONFIDENT, _SAME_DETECTION = 0.3, 0.02
 
 
 def differences(ours: Outputs, theirs: Outputs, detections: Collection[str] = ()) -> Iterator[str]:
@@ -40,6 +43,32 @@ def differences(ours: Outputs, theirs: Outputs, detections: Collection[str] = ()
                 f'Output "{name}" differs in {np.sum(~is_close)} of {is_close.size} elements, '
                 f"by up to {np.abs(actual - expected).max():.3g}."
             )
+
+
+def relative_error(exact: Iterable[ArrayLike], rounded: Iterable[ArrayLike]) -> float:
+    """Return the largest of the arrays' errors, each as a norm over that of the exact array."""
+    pairs = ((np.ravel(x), np.ravel(y)) for x, y in zip(exact, rounded, strict=True))
+    return float(np.max([np.linalg.norm(y - x) / np.linalg.norm(x) for x, y in pairs]))
+
+
+def rounding_check(what: str, ours: float, theirs: float) -> Row:
+    """Return the check that bf16 moves our result no more than twice as far as a peer's."""
+    ratio = ours / max(theirs, _BF16_ERROR)
+    return check(f"Our error in {what} in bf16 over the peer's", ratio, at_most=2)
+
+
+def detections_kept(exact: NDArray[np.floating], rounded: NDArray[np.floating]) -> list[bool]:
+    """Return whether `rounded` has each confident detection, and a False for each that it adds.
+
+    Two are the same if their images and classes are, and their scores and corners nearly so.
+    """
+
+    def found(rows: NDArray[np.floating], among: NDArray[np.floating]) -> list[bool]:
+        confident = rows[rows[:, 2] >= _CONFIDENT]
+        return [bool((np.abs(among - row).max(1) <= _SAME_DETECTION).any()) for row in confident]
+
+    before, after = _rows_with_a_score(exact), _rows_with_a_score(rounded)
+    return found(before, after) + [False] * found(after, before).count(False)
 
 
 def _rows_with_a_score(detections: NDArray[np.floating]) -> NDArray[np.floating]:

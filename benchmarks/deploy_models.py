@@ -2,14 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from classic_nets import FOR_INFERENCE
+from numpy.typing import NDArray
+from processes import ContenderError
+from workloads import Builder
 
 import caffe
-from caffe.net_spec import Top
+from cupresso.errors import CupressoError
+from cupresso.tools.actions import export as export_command
 
 
 def trained_models() -> dict[str, Path]:
@@ -19,36 +23,57 @@ def trained_models() -> dict[str, Path]:
     return {path.parent.name: path.parent for path in found}
 
 
-def write_model(name: str, parent: Path) -> Path:
-    """Write a trained model, or a well-known net with random weights, and return its folder."""
-    folder = parent / name
+def write_model(name: str, parent: Path, batch: int = 1) -> Path:
+    """Write a trained model, or a well-known net with random weights, and return its folder.
+
+    For a batch of several images, the well-known nets get half their usual height and width.
+    """
+    folder = parent / f"{name}_{batch}"
     if name in FOR_INFERENCE:
-        return write_random(*FOR_INFERENCE[name], folder)
+        build, side = FOR_INFERENCE[name]
+        side //= 1 if batch == 1 else 2
+        return write_random(build, (batch, 3, side, side), folder)
     source = trained_models()[name]
     folder.mkdir(exist_ok=True)
     for file in ("deploy.prototxt", "weights.caffemodel"):
         shutil.copyfile(source / file, folder / file)
     with np.load(source / "io.npz") as arrays:
-        (images,) = (arrays[key] for key in arrays if key.startswith("in/"))
-    np.save(folder / "input.npy", images[:1].astype(np.float32))
+        (image,) = (arrays[key][0] for key in arrays if key.startswith("in/"))
+    images = [np.roll(image, shift, -1) for shift in range(batch)]
+    np.save(folder / "input.npy", np.array(images, np.float32))
     return folder
 
 
-def write_random(build: Callable[[Top], Top], side: int, folder: Path) -> Path:
+def write_random(build: Builder, shape: Sequence[int], folder: Path, words: int = 0) -> Path:
+    """The input is an image of noise or, given the size of a vocabulary, random words."""
     folder.mkdir(exist_ok=True)
-    spec, image = caffe.NetSpec(), np.random.default_rng(0).random((1, 3, side, side), np.float32)
-    spec["data"] = caffe.layers.Input(shape={"dim": image.shape})
-    spec["result"] = build(spec["data"])
+    spec, generator = caffe.NetSpec(), np.random.default_rng(0)
+
+    def noise(batch: int) -> NDArray[np.float32]:
+        values = generator.random((batch, *shape[1:]), np.float32)
+        return np.floor(words * values) if words else values
+
+    spec["data"] = caffe.layers.Input(shape={"dim": [1, *shape[1:]]})
+    spec["result"] = build(spec["data"])[0] if words else build(spec["data"])
     (folder / "deploy.prototxt").write_text(str(spec.to_proto()))
-    np.save(folder / "input.npy", image)
+    np.save(folder / "input.npy", noise(shape[0]))
     caffe.init_log(1)
     caffe.set_random_seed(1)
     # A pass in the TRAIN phase gives each BatchNorm the statistics of its input. Without them the
     # signal fades from layer to layer, and the outputs hardly depend on the image.
     net = caffe.Net(str(folder / "deploy.prototxt"), caffe.TRAIN)
     if any(layer.type == "BatchNorm" for layer in net.layers):
-        images = np.random.default_rng(1).random((4, *image.shape[1:]), np.float32)
-        net.blobs["data"].reshape(*images.shape)
-        net.forward(data=images)
+        net.blobs["data"].reshape(4, *shape[1:])
+        net.forward(data=noise(4))
     net.save(str(folder / "weights.caffemodel"))
     return folder
+
+
+def export(folder: Path) -> None:
+    """Write model.onnx, by `caffe export`."""
+    files = {"model": "deploy.prototxt", "weights": "weights.caffemodel", "output": "model.onnx"}
+    caffe.init_log(1)
+    try:
+        export_command.main([f"--{flag}={folder / name}" for flag, name in files.items()])
+    except CupressoError as error:
+        raise ContenderError(f"caffe export failed: {error}") from error

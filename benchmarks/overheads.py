@@ -95,7 +95,7 @@ def _new_size_step(name: str, driver: Driver) -> list[Row]:
 def _new_size_dnn(driver: Driver) -> list[Row]:
     """A MobileNet-SSD of a quarter of the width, as small face detectors are."""
     build = partial(classic_nets.mobilenet_ssd, thinning=4)
-    folder = write_random(build, 300, driver.folder / "thin_ssd")
+    folder = write_random(build, (1, 3, 300, 300), driver.folder / "thin_ssd")
     start = partial(driver.start, "predictors:dnn_at_sizes", threads=1, folder=folder)
     sizes = {"least": (160, 160), "most": (416, 448), "first": _SERVED_SIZES}
     workers = {engine: start(engine=engine, **sizes) for engine in ("cupresso", "opencv")}
@@ -122,8 +122,8 @@ def _first_detection(driver: Driver) -> list[Row]:
 
     def seconds(engine: str) -> float:
         options = {"folder": folder, "engine": engine, "variables": bytecode}
-        with driver.start("predictors:detect", **options) as worker:
-            return worker.cpu_seconds() if driver.settings.cpu_time else worker.start_seconds
+        with driver.start("predictors:detect", **options) as run:
+            return run.worker.cpu_seconds() if driver.settings.cpu_time else run.start_seconds
 
     _, *laps = ([seconds("cupresso"), seconds("opencv")] for _ in range(driver.settings.rounds + 1))
     ours, theirs = map(statistics.median, zip(*laps, strict=True))

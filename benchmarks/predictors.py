@@ -1,11 +1,11 @@
 """What workers time for inference: `caffe.dnn`, OpenCV, ONNX Runtime and OpenVINO.
 
 Each function takes a folder as deploy_models.py writes it, and imports only its own engine. The
-first result is saved there as ENGINE.npz, by the names of the outputs.
+first result is saved there, by the names of the outputs, as ENGINE.npz or ENGINE_bf16.npz.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,15 +48,21 @@ def detect(folder: str, engine: str) -> Callable[[], Any]:
     return predict
 
 
-def through_dnn(folder: str, engine: str) -> Callable[[], Any]:
+def _save(folder: str, engine: str, outputs: Iterable[tuple[str, Any]], bf16: bool = False) -> None:
+    np.savez(f"{folder}/{engine}{'_bf16' if bf16 else ''}.npz", **dict(outputs))
+
+
+def through_dnn(folder: str, engine: str, bf16: bool = False) -> Callable[[], Any]:
     net, image = _read_net(folder, engine), np.load(f"{folder}/input.npy")
+    if bf16:
+        net.setPrecision("bf16")
     names = net.getUnconnectedOutLayersNames()
 
     def predict() -> Any:
         net.setInput(image)
         return net.forward(names)
 
-    np.savez(f"{folder}/{engine}.npz", **dict(zip(names, predict(), strict=True)))
+    _save(folder, engine, zip(names, predict(), strict=True), bf16)
     return predict
 
 
@@ -87,23 +93,26 @@ def through_onnx_runtime(folder: str, engine: str, knows_sizes: bool) -> Callabl
     session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
     inputs = {session.get_inputs()[0].name: image}
     names = [output.name for output in session.get_outputs()]
-    np.savez(f"{folder}/{engine}.npz", **dict(zip(names, session.run(names, inputs), strict=True)))
+    _save(folder, engine, zip(names, session.run(names, inputs), strict=True))
     return lambda: session.run(names, inputs)
 
 
-def through_openvino(folder: str) -> Callable[[], Any]:
-    """It is told the input's sizes, and kept to float32: by default it would use bf16."""
+def through_openvino(folder: str, bf16: bool = False) -> Callable[[], Any]:
+    """It is told the input's sizes, and its precision: by default it would use bf16 if it can."""
     import openvino
 
     image, core = np.load(f"{folder}/input.npy"), openvino.Core()
     model = core.read_model(f"{folder}/model.onnx")
     model.reshape(list(image.shape))
-    settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {
+        "INFERENCE_NUM_THREADS": THREADS,
+        "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
+    }
     compiled = core.compile_model(model, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
     predict = partial(
         compiled.create_infer_request().infer, image, share_inputs=True, share_outputs=True
     )
     # An output has several names, of which all but the blob's have a number.
-    results = {min(port.names, key=lambda x: "#" in x): y for port, y in predict().items()}
-    np.savez(f"{folder}/openvino.npz", **results)
+    results = ((min(port.names, key=lambda x: "#" in x), y) for port, y in predict().items())
+    _save(folder, "openvino", results, bf16)
     return predict

@@ -1,13 +1,15 @@
 """The processes that the benchmarks measure: workers, and runs of `caffe train`. Linux only."""
 
+import json
 import re
 import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 Command = Sequence[str | Path]
 _LOG_LINES = 30  # that an error shows
@@ -68,42 +70,80 @@ class Process:
 
 
 class Worker(Process):
-    """A run of worker.py. It has made its first call when the constructor returns."""
+    """A run of worker.py."""
 
     def __init__(self, command: Command, environment: Mapping[str, str], folder: Path) -> None:
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         super().__init__(command, environment, folder, self._log)
-        try:
-            self.latest = self._reply()  # the seconds of a call in its latest round
-        except BaseException:
-            self.close()
-            raise
-        self.start_seconds = time.perf_counter() - self.launched
 
     def close(self) -> None:
         super().close()
         self._log.close()
 
-    def seconds_per_call(self, seconds: float) -> float:
-        print(seconds, file=self.child.stdin, flush=True)
-        self.latest = self._reply()
-        self._wait_until_idle()
-        return self.latest
+    @property
+    def is_running(self) -> bool:
+        return self.child.poll() is None
 
-    def _reply(self) -> float:
+    def request(self, *request: Any) -> Any:
         assert self.child.stdout
-        if line := self.child.stdout.readline():
-            return float(line)
-        self._log.seek(0)
-        raise self._error(deque(self._log, _LOG_LINES))
+        if self.is_running:
+            print(json.dumps(request, default=str), file=self.child.stdin, flush=True)
+        if not (line := self.child.stdout.readline()):
+            self._log.seek(0)
+            raise self._error(deque(self._log, _LOG_LINES))
+        reply = json.loads(line)
+        if "error" in reply:
+            raise ContenderError(reply["error"])
+        return reply["result"]
 
-    def _wait_until_idle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Thread pools spin after their work, which would slow the next contender."""
-        for _ in range(50):
+        for _ in range(100):
             before = self.cpu_seconds()
-            time.sleep(0.01)
-            if self.cpu_seconds() - before < 0.001:
+            time.sleep(0.005)
+            if self.cpu_seconds() - before < 0.0005:
                 return
+
+
+class Contender:
+    """A callable in a worker. It has made its first call when the constructor returns."""
+
+    _numbers = count()
+
+    def __init__(
+        self, worker: Worker, function: str, arguments: Mapping[str, Any], is_alone: bool
+    ) -> None:
+        """If it `is_alone`, closing it ends the worker."""
+        self.worker, self._number, self._is_alone = worker, next(self._numbers), is_alone
+        worker.request("start", self._number, function, arguments)
+        self.start_seconds = time.perf_counter() - worker.launched
+        self._is_open = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._is_alone:
+            self.worker.close()
+        elif self._is_open and self.worker.is_running:
+            self.worker.request("drop", self._number)
+        self._is_open = False
+
+    def seconds_per_call(self, seconds: float) -> float:
+        mean = self.worker.request("time", self._number, seconds)
+        self.worker.wait_until_idle()
+        return mean
+
+    def ask(self, name: str, **arguments: Any) -> Any:
+        """Return the result of the function that is the callable's attribute `name`."""
+        return self.worker.request("ask", self._number, name, arguments)
+
+    def megabytes(self) -> float:
+        assert self._is_alone
+        return self.worker.megabytes()
 
 
 class Training(Process):

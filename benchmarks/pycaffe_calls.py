@@ -80,6 +80,7 @@ def step_at_sizes(
 def forward(folder: str) -> "Callable[[], Any]":
     net = caffe.Net(folder + "/deploy.prototxt", folder + "/weights.caffemodel", caffe.TEST)
     image = np.load(folder + "/input.npy")
+    net.blobs["data"].reshape(*image.shape)
 
     def predict() -> Any:
         net.blobs["data"].data[...] = image

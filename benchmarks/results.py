@@ -45,11 +45,8 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def averages(ratios: Sequence[float]) -> tuple[str, str]:
-    """Return the geometric mean and the median, in bold."""
-    if not ratios:
-        return "", ""
-    return f"**{statistics.geometric_mean(ratios):.2f}**", f"**{statistics.median(ratios):.2f}**"
+def shape(sizes: Sequence[int]) -> str:
+    return " x ".join(map(str, sizes))
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -60,6 +57,20 @@ def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
         return "|" + "".join(" |" if cell == "" else f" {cell} |" for cell in padded)
 
     return "\n".join([written(header), "|---" * len(header) + "|", *map(written, lines)])
+
+
+def ratio_table(lines: Sequence[Row]) -> str:
+    """Return a table of lines by their columns' names. The first column holds labels.
+
+    Cells that are floats are speed ratios, and each column of them gets two averages.
+    """
+    header = list(dict.fromkeys(name for line in lines for name in line))
+    cells = [[line.get(name, "") for name in header] for line in lines]
+    ratios = [[x for x in column if isinstance(x, float)] for column in zip(*cells, strict=True)]
+    cells = [[f"**{x:.2f}**" if isinstance(x, float) else x for x in line] for line in cells]
+    for label, mean in ("Geometric mean", statistics.geometric_mean), ("Median", statistics.median):
+        cells.append([label, *(f"**{mean(each):.2f}**" if each else "" for each in ratios[1:])])
+    return table(header, cells)
 
 
 def conditions(rows: Rows) -> str:

@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # `python -P` leaves it out.
 
+import bf16_accuracy
 import data_path
 import footprint
 import inference
@@ -24,6 +26,7 @@ import scaling
 import sparse_product
 import training
 import varied
+import varied_inference
 from driver import Driver, Settings, caffe_programs
 from processes import ContenderError
 from workloads import ROOT
@@ -36,6 +39,8 @@ PARTS = {
         varied,
         footprint,
         inference,
+        varied_inference,
+        bf16_accuracy,
         overheads,
         data_path,
         maxout,
@@ -51,13 +56,19 @@ def main() -> None:
     chosen = choose(arguments.names)
     failed = []
     if not arguments.no_run:
+        options = {
+            x: getattr(arguments, x) for x in ("threads", "cpu_time", "bf16", "avx2", "seed")
+        }
+        rounds = 2 if arguments.quick else Settings.rounds
+        settings = Settings(rounds=rounds, compile=not arguments.eager, **options)
+        if settings.bf16 and (settings.avx2 or not has_bf16()):
+            raise SystemExit("--bf16 needs a processor with bf16 instructions, and no --avx2.")
+        if not settings.bf16 and chosen.pop("bf16_accuracy", None):
+            print("bf16_accuracy is left out, since it needs --bf16.")
+        if arguments.precompile:
+            return precompile(chosen, settings)
         if not caffe_programs():
             print("CAFFE_REFERENCE is not set, so Caffe is left out.")
-        rounds = 2 if arguments.quick else Settings.rounds
-        options = {
-            name: getattr(arguments, name) for name in ("cpu_time", "compile", "avx2", "seed")
-        }
-        settings = Settings(threads=arguments.threads, rounds=rounds, **options)
         failed = run(chosen, settings, arguments.results)
     if arguments.publish:
         publish(list(chosen), arguments.results, PAGE)
@@ -76,7 +87,7 @@ def choose(names: Sequence[str]) -> dict[str, list[str]]:
         if part is None:
             raise SystemExit(f'"{name}" is not a part. Start with one of {", ".join(PARTS)}.')
         cases = PARTS[part].CASES
-        matches = [case for case in cases if name in (case, case.partition("/")[0])]
+        matches = [case for case in cases if f"{case}/".startswith(f"{name}/")]
         if not matches:
             raise SystemExit(f'{part} has no case "{name}". It has {", ".join(cases)}.')
         chosen[part] += matches
@@ -87,26 +98,41 @@ def run(chosen: dict[str, list[str]], settings: Settings, store: Path) -> list[s
     """Measure and store the cases, and return those that failed."""
     failed = []
     with tempfile.TemporaryDirectory() as folder:
-        driver = Driver(settings, Path(folder))
         for part, cases in chosen.items():
-            rows = {}
-            for case in cases:
-                start = time.perf_counter()
-                try:
-                    with driver.processes:
-                        row = PARTS[part].measure(case, driver)
-                except ContenderError as error:
-                    print(f"{part} {case} FAILED. {error}", flush=True)
-                    failed.append(f"{part} {case}")
-                    continue
-                rows[case] = row | {"on": describe(settings)}
-                results.store(store / f"{part}.json", case, rows[case])
-                print(f"{part} {case} ({time.perf_counter() - start:.0f} s)", flush=True)
-                for entry in row.get("checks", ()):
-                    print(f"  {results.verdict(entry)}", flush=True)
+            with closing(Driver(settings, Path(folder))) as driver:
+                rows = _run_part(part, cases, driver, store / f"{part}.json")
+            failed += [f"{part} {case}" for case in cases if case not in rows]
             if rows:
                 print(f"\n{PARTS[part].tables(rows)}\n", flush=True)
     return failed
+
+
+def _run_part(part: str, cases: Sequence[str], driver: Driver, path: Path) -> results.Rows:
+    rows = {}
+    for case in cases:
+        start = time.perf_counter()
+        try:
+            with driver.processes:
+                row = PARTS[part].measure(case, driver)
+        except ContenderError as error:
+            print(f"{part} {case} FAILED. {error}", flush=True)
+            continue
+        rows[case] = row | {"on": describe(driver.settings)}
+        results.store(path, case, rows[case])
+        print(f"{part} {case} ({time.perf_counter() - start:.0f} s)", flush=True)
+        for entry in row.get("checks", ()):
+            print(f"  {results.verdict(entry)}", flush=True)
+    return rows
+
+
+def precompile(chosen: dict[str, list[str]], settings: Settings) -> None:
+    """Fill the cache of `torch.compile` for the cases that train, and run nothing of ours."""
+    with tempfile.TemporaryDirectory() as folder, closing(Driver(settings, Path(folder))) as driver:
+        for part in (part for part in chosen if part in ("training", "varied")):
+            for case in chosen[part]:
+                start = time.perf_counter()
+                PARTS[part].steps_of(case, driver).precompile()
+                print(f"{part} {case} ({time.perf_counter() - start:.0f} s)", flush=True)
 
 
 def publish(parts: Sequence[str], store: Path, page: Path) -> None:
@@ -123,9 +149,17 @@ def publish(parts: Sequence[str], store: Path, page: Path) -> None:
     page.write_text(text, "utf-8")
 
 
+def _processor() -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+
+
+def has_bf16() -> bool:
+    return "avx512_bf16" in _processor().get("flags", "").split()
+
+
 def describe(settings: Settings) -> str:
     """Return the machine, and each setting that is not the default, for a table's caption."""
-    info = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    info = _processor()
     flags = info.get("flags", "").split()
     facts = [info.get("model name", "an unnamed processor")]
     if "cpu family" in info:
@@ -138,8 +172,6 @@ def describe(settings: Settings) -> str:
         facts.append(f"OMP_NUM_THREADS={settings.threads}")
     if settings.rounds != Settings.rounds:
         facts.append(f"only {settings.rounds} rounds")
-    if settings.compile:
-        facts.append("with `torch.compile`")
     if settings.cpu_time:
         facts.append("in processor time")
     return ", ".join(facts)
@@ -159,7 +191,9 @@ def _parser() -> argparse.ArgumentParser:
         "--no-run": "measure nothing, for --publish",
         "--quick": "two rounds only",
         "--cpu-time": "use processor time, which with --threads=1 suits a busy machine",
-        "--compile": "also time torch.compile in training (slow)",
+        "--precompile": "time nothing, and fill the cache of torch.compile for later runs (slow)",
+        "--eager": "leave torch.compile out, even for the nets that are in its cache",
+        "--bf16": "also run in bf16, where a part can",
         "--avx2": "keep us and PyTorch from AVX-512 in training",
     }.items():
         parser.add_argument(flag, action="store_true", help=text)

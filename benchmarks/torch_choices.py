@@ -1,4 +1,8 @@
-"""The ways to write Maxout or LRN in PyTorch differ severalfold in speed. This tries them."""
+"""The ways to write Maxout or LRN in PyTorch differ severalfold in speed. This tries them.
+
+The first way of each list is the one for `torch.compile`. A choice by timing could differ from run
+to run, and would then miss its cache.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,8 +15,8 @@ from cupresso.protos import caffe_pb2 as pb
 
 # Each takes (rows, pieces, rest) to (rows, rest), in any shape that holds those in order.
 _WAYS: list[Callable[[torch.Tensor], torch.Tensor]] = [
-    lambda x: x.max(1).values,
     lambda x: x.amax(1),
+    lambda x: x.max(1).values,
     lambda x: reduce(torch.maximum, x.unbind(1)),
     lambda x: nn.functional.max_pool2d(x[:, None], (x.shape[1], 1)),
     lambda x: nn.functional.max_pool2d(x[None], (x.shape[1], 1)),
@@ -45,26 +49,25 @@ class _Lrn(nn.Module):
         return x * energy.log().mul_(-self._beta).exp_()  # quicker than pow
 
 
-def fastest_maxout(x: torch.Tensor, pieces: int) -> nn.Module:
-    return _fastest([Maxout(pieces, way) for way in _WAYS], x)
+def maxouts(pieces: int) -> list[nn.Module]:
+    return [Maxout(pieces, way) for way in _WAYS]
 
 
-def fastest_lrn(x: torch.Tensor, param: pb.LRNParameter) -> nn.Module:
+def lrns(x: torch.Tensor, param: pb.LRNParameter) -> list[nn.Module]:
     size, channels, functional = param.local_size, x.shape[1], nn.functional
     if param.norm_region == param.WITHIN_CHANNEL:
         box = torch.full((channels, 1, size, size), 1 / size**2, device=x.device)
-        ways = [
-            _Lrn(param, lambda y: functional.avg_pool2d(y, size, 1, size // 2)),
+        return [
             _Lrn(param, lambda y: functional.conv2d(y, box, padding=size // 2, groups=channels)),
+            _Lrn(param, lambda y: functional.avg_pool2d(y, size, 1, size // 2)),
         ]
-        return _fastest(ways, x)
     band = torch.full((channels, channels), 1 / size, device=x.device)
     band = band.triu(-(size // 2)).tril(size // 2)[:, :, None, None]
     built_in = nn.LocalResponseNorm(size, param.alpha, param.beta, param.k)
-    return _fastest([built_in, _Lrn(param, lambda y: functional.conv2d(y, band))], x)
+    return [_Lrn(param, lambda y: functional.conv2d(y, band)), built_in]
 
 
-def _fastest(ways: Sequence[nn.Module], x: torch.Tensor) -> nn.Module:
+def fastest(ways: Sequence[nn.Module], x: torch.Tensor) -> nn.Module:
     """Return the fastest way for inputs with the shape, layout and device of `x`."""
     x.requires_grad_()
 

@@ -1,12 +1,13 @@
 """A net as a PyTorch module of PyTorch's own layers, with the same first weights."""
 
 from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch_choices import fastest_lrn, fastest_maxout
+from torch import fx, nn
+from torch_choices import fastest, lrns, maxouts
 
 from cupresso.engine.net.graph import Node
 from cupresso.engine.net.net import Net
@@ -15,22 +16,30 @@ from cupresso.layers.vision.window_settings import per_axis
 from cupresso.protos import caffe_pb2 as pb
 
 
-class Model(nn.Module):
-    """The net without its first and last layers. A Scale is merged into its BatchNorm."""
+class Model:
+    """The net from its Data layer's tops to its loss. A Scale is merged into its BatchNorm.
 
-    def __init__(self, net: Net, device: str, layout: torch.memory_format) -> None:
-        super().__init__()
-        nodes = net.nodes[1:-1]
-        numbers = {top: n for n, top in enumerate(x for node in net.nodes for x in node.tops)}
-        self._result = numbers[net.nodes[-1].bottoms[0]]
-        self._ports = [[[numbers[x] for x in xs] for xs in (n.bottoms, n.tops)] for n in nodes]
-        self._steps = [_step(node, device, layout) for node in nodes]
-        self._parts = nn.ModuleList(x for x in self._steps if isinstance(x, nn.Module))
-        self.to(device)
-        for parameter in self.parameters():
+    `module` has straight-line code of its own, as a hand-written one would. A loop over the layers
+    would make `torch.compile` give up on all nets once it has met an LSTM in one.
+    """
+
+    def __init__(self, net: Net, device: str, layout: torch.memory_format, tunes: bool) -> None:
+        """With `tunes`, it times the ways to write some layers."""
+        graph, parts = fx.Graph(), {}
+        values = dict(zip(net.nodes[0].tops, map(graph.placeholder, ("x", "y")), strict=False))
+        self.inputs = len(values)  # the batch, and the labels if the Data layer has them
+        for node in net.nodes[1:]:
+            name, step = f"layer{node.number}", _step(node, device, layout, tunes)
+            parts[name] = step if isinstance(step, nn.Module) else _Function(step)
+            result = graph.call_module(name, tuple(values[bottom] for bottom in node.bottoms))
+            for n, top in enumerate(node.tops):
+                values[top] = graph.call_function(getitem, (result, n)) if node.tops[1:] else result
+        graph.output(result)
+        self.module = fx.GraphModule(nn.ModuleDict(parts), graph).to(device)
+        owned = list(self.module.parameters())
+        for parameter in owned:
             parameter.data = _laid_out(parameter.data, layout)
 
-        owned = list(self.parameters())
         pairs = [(layer, blob) for layer in net.layers for blob in layer.blobs]
         blobs = [(x.spec.type, blob) for x, blob in pairs if x.spec.type != "BatchNorm"]
         self.learned: dict[Blob, nn.Parameter] = {}
@@ -43,12 +52,14 @@ class Model(nn.Module):
             blob.data.buffer.memory = None
             self.learned[blob] = parameter
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        values = {0: x}
-        for step, (bottoms, tops) in zip(self._steps, self._ports, strict=True):
-            results = step(*map(values.pop, bottoms))  # Each has one reader, thanks to the Splits.
-            values.update(zip(tops, results if len(tops) > 1 else [results], strict=True))
-        return values[self._result]
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *bottoms: torch.Tensor) -> Any:
+        return self._function(*bottoms)
 
 
 class _Bias(nn.Module):
@@ -68,6 +79,7 @@ class _Lstm(nn.Module):
         shapes = (4 * units, inputs), (4 * units,), (4 * units, units)
         self.weights = nn.ParameterList(map(torch.empty, shapes))
 
+    @torch.compiler.disable  # as for nn.LSTM, which torch.compile leaves to oneDNN
     def forward(self, x: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         input_weights, bias, hidden_weights = self.weights
         start = x.new_zeros(1, x.shape[1], hidden_weights.shape[1])
@@ -76,7 +88,12 @@ class _Lstm(nn.Module):
         return torch.lstm(x.flatten(2).contiguous(), (start, start), weights, *options)[0]
 
 
-def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[..., Any]:
+class _Embed(nn.Embedding):
+    def forward(self, indices: torch.Tensor) -> torch.Tensor:
+        return super().forward(indices.long())
+
+
+def _step(node: Node, device: str, layout: torch.memory_format, tunes: bool) -> Callable[..., Any]:
     layer, spec = node.layer, node.layer.spec
     shape = node.bottoms[0].shape if node.bottoms else ()
 
@@ -84,6 +101,9 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
 
     def example() -> torch.Tensor:
         return _laid_out(torch.randn(shape, device=device), layout)
+
+    def chosen(ways: list[nn.Module]) -> nn.Module:
+        return fastest(ways, example()) if tunes else ways[0]
 
     def of_rank(name: str) -> Any:
         return getattr(nn, f"{name}{rank}d")
@@ -116,12 +136,19 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
         case "Power" if spec.power_param.power == 1 and not spec.power_param.shift:
             factor = spec.power_param.scale
             return lambda x: x.mul_(factor)
+        case "Threshold":
+            threshold = spec.threshold_param.threshold
+            return lambda x: (x > threshold).to(x.dtype)
         case "Maxout":
-            return fastest_maxout(example(), shape[1] // node.tops[0].shape[1])
+            return chosen(maxouts(shape[1] // node.tops[0].shape[1]))
         case "LRN":
-            return fastest_lrn(example(), spec.lrn_param)
+            return chosen(lrns(example(), spec.lrn_param))
         case "LSTM":
             return _Lstm(*(blob.shape[1] for blob in layer.blobs[::2]))
+        case "Embed" if not spec.embed_param.bias_term:
+            return _Embed(*layer.blobs[0].shape)
+        case "SoftmaxWithLoss":
+            return lambda scores, labels: nn.functional.cross_entropy(scores, labels.long())
         case "Split":
             count = len(node.tops)
             return lambda x: [x] * count
@@ -131,8 +158,9 @@ def _step(node: Node, device: str, layout: torch.memory_format) -> Callable[...,
             axis = spec.concat_param.axis
             return lambda *pieces: torch.cat(pieces, axis)
         case "Slice":
-            points, axis = list(spec.slice_param.slice_point), spec.slice_param.axis
-            return lambda x: x.tensor_split(points, axis)
+            sections = list(spec.slice_param.slice_point) or len(node.tops)
+            axis = spec.slice_param.axis
+            return lambda x: x.tensor_split(sections, axis)
         case "Permute":
             order = list(spec.permute_param.order)
             return lambda x: x.permute(order)

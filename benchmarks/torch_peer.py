@@ -1,6 +1,7 @@
 """A solver's training step in PyTorch, written as a careful PyTorch user would write it."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,27 @@ _CHUNK = 64  # records
 class TorchTrainer:
     """Trains a net that leads from a Data layer to a SoftmaxWithLoss, from our first weights.
 
-    The whole data set is held on the device as bytes, which is the cheapest way to load a batch.
+    The whole data set is held on the device as it is stored, which is the cheapest way to load a
+    batch.
     """
 
-    def __init__(self, solver: Parsed[pb.SolverParameter], device: str, channels_last: bool):
+    def __init__(
+        self,
+        solver: Parsed[pb.SolverParameter],
+        device: str,
+        channels_last: bool,
+        compiled: bool = False,
+        bf16: bool = False,
+    ) -> None:
         net = build_train_net(solver, Session(ReferenceBackend(), solver.message.random_seed))
         self._format = torch.channels_last if channels_last else torch.contiguous_format
-        model = Model(net, device, self._format)
-        self.model: Any = model
+        self._precision = partial(torch.autocast, device, torch.bfloat16) if bf16 else nullcontext
+        model = Model(net, device, self._format, tunes=not compiled)
+        self.model: Any = model.module
+        self._inputs = model.inputs
+        if compiled:  # With `fullgraph`, it cannot fall back to running eagerly unnoticed.
+            has_lstm = any(layer.spec.type == "LSTM" for layer in net.layers)
+            self.model = torch.compile(self.model, fullgraph=not has_lstm, dynamic=False)
         groups = _parameter_groups(model, solver.message)
         self._optimiser = torch.optim.SGD(groups, momentum=solver.message.momentum, fused=True)
         self._limits = [
@@ -55,20 +69,24 @@ class TorchTrainer:
         return self._images[chosen], self._labels[chosen]
 
     def train_on(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = images.to(torch.get_default_dtype())
+        x = images.to(torch.get_default_dtype(), copy=True)
         if self._mean is not None:
             x -= self._mean
         if self._scale != 1:
             x *= self._scale
         self._optimiser.zero_grad()
-        loss = nn.functional.cross_entropy(self.model(x), labels)
-        loss.backward()  # type: ignore[no-untyped-call]
+        with self._precision():
+            loss = self.model(*(x, labels)[: self._inputs])
+        loss.backward()
         self._optimiser.step()
         with torch.no_grad():
             for weights, limit in self._limits:  # several times quicker than renorm_
                 norms = torch.linalg.vector_norm(weights, 2, [*range(1, weights.ndim)], True)
                 weights *= (limit / norms).clamp_(max=1)
         return loss.detach()
+
+    def momenta(self) -> list[torch.Tensor]:
+        return [self._optimiser.state[x]["momentum_buffer"] for x in self.model.parameters()]
 
     def _read_data(self, spec: pb.LayerParameter, device: str) -> None:
         images, labels = _read_records(spec.data_param, self._format)
@@ -89,13 +107,13 @@ def _read_records(
     """Return the images and labels. They are decoded in chunks, which takes little more memory."""
     with closing(open_database(spec.source, None)) as database:
         count, key = spec.num_records or len(database), None
-        shape = decode_batch(database.read(None, 1)[0])[0][0].shape
-        images = torch.empty((count, *shape), dtype=torch.uint8, memory_format=layout)
+        first = torch.from_numpy(np.array(decode_batch(database.read(None, 1)[0])[0][0]))
+        images = torch.empty((count, *first.shape), dtype=first.dtype, memory_format=layout)
         labels = torch.empty(count, dtype=torch.long)
         for chunks in zip(images.split(_CHUNK), labels.split(_CHUNK), strict=True):
             records, key = database.read(key, len(chunks[0]))
             for chunk, values in zip(chunks, decode_batch(records), strict=True):
-                chunk.copy_(torch.from_numpy(np.asarray(values)))
+                chunk.copy_(torch.from_numpy(np.array(values)))
     return images, labels
 
 

@@ -203,7 +203,7 @@ def model_for(name: str) -> nn.Module:
     return nn.Sequential(*globals()[name]()).to(memory_format=torch.channels_last)
 
 
-def step(name: str, batch: Sequence[int]) -> Callable[[], None]:
+def step(name: str, batch: Sequence[int], bf16: bool = False) -> Callable[[], None]:
     """Return a step of fused SGD on one batch of that shape."""
     model = model_for(name)
     images = torch.rand(*batch).to(memory_format=torch.channels_last)
@@ -215,7 +215,9 @@ def step(name: str, batch: Sequence[int]) -> Callable[[], None]:
 
     def train() -> None:
         optimiser.zero_grad()
-        nn.functional.cross_entropy(model(images), labels).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimiser.step()
         with torch.no_grad():
             for weights in limited:

@@ -1,7 +1,6 @@
 """Nets of the kinds that the classic ones leave out, and a generator of others.
 
-Each is a function from a batch of images to ten scores. The named ones are shortened, and keep
-the layers that set their kind apart.
+The named ones are shortened, and keep the layers that set their kind apart.
 """
 
 from collections.abc import Callable
@@ -9,12 +8,12 @@ from functools import partial
 
 import numpy as np
 from classic_nets import FILLED, averaged, convolution, dense, normalised, pooled, rectified
+from workloads import Builder, Recipe
 
 from caffe import layers, params
 from caffe.net_spec import Top
 
-Builder = Callable[[Top], Top]
-Image = tuple[int, int, int]
+_WORDS = 10_000
 
 
 def _scores(x: Top) -> Top:
@@ -124,26 +123,56 @@ def long_kernels(x: Top) -> Top:
     return _scores(x)
 
 
-# Each has its title, the shape of an image, and the batch size.
-NAMED: dict[str, tuple[str, Builder, Image, int]] = {
-    "deeplab": ("Dilated 3x3 (DeepLab)", deeplab, (3, 257, 257), 2),
-    "c3d": ("3-D convolution (C3D)", c3d, (48, 56, 56), 2),
-    "resnext": ("Narrow groups (ResNeXt)", resnext, (3, 128, 128), 8),
-    "unet": ("Deconvolution and skips (U-Net)", unet, (3, 128, 128), 2),
-    "densenet": ("DenseNet", densenet, (3, 32, 32), 32),
-    "inverted": ("Inverted residuals", inverted_residuals, (3, 160, 160), 16),
-    "wide_dense": ("Wide dense layers", wide_dense, (1, 28, 28), 128),
-    "long_kernels": ("Long 1-D kernels", long_kernels, (6, 1, 2048), 32),
+def language_model(x: Top) -> tuple[Top, Top]:
+    """Build the small LSTM for the Penn Treebank, which scores the next word at each step.
+
+    An image's one row is a sentence. Its last word is followed by its first.
+    """
+    words = layers.Reshape(layers.Permute(x, order=[3, 0, 1, 2]), shape={"dim": [0, -1]})
+    first, later = layers.Slice(words, axis=0, slice_point=1, ntop=2)
+    # These are zeros and ones, for a batch of any size.
+    zeros, ones = layers.Threshold(first, threshold=_WORDS), layers.Threshold(later, threshold=-1)
+    goes_on = layers.Concat(zeros, ones, axis=0)
+    filler = {"weight_filler": {"type": "uniform", "min": -0.1, "max": 0.1}}
+    x = layers.Embed(words, input_dim=_WORDS, num_output=200, bias_term=False, **filler)
+    for _ in range(2):
+        x = layers.LSTM(x, goes_on, recurrent_param={"num_output": 200, **filler})
+    labels = layers.Reshape(layers.Concat(later, first, axis=0), shape={"dim": [-1]})
+    return dense(layers.Reshape(x, shape={"dim": [-1, 200]}), _WORDS), labels
+
+
+def _recipe(
+    title: str, build: Builder, image: tuple[int, int, int], batch: int, words: int = 0
+) -> Recipe:
+    return Recipe(title, build, image, records=256, steps=1, batch=batch, words=words)
+
+
+_NAMED = {
+    "deeplab": _recipe("Dilated 3x3 (DeepLab)", deeplab, (3, 257, 257), 2),
+    "c3d": _recipe("3-D convolution (C3D)", c3d, (48, 56, 56), 2),
+    "resnext": _recipe("Narrow groups (ResNeXt)", resnext, (3, 128, 128), 8),
+    "unet": _recipe("Deconvolution and skips (U-Net)", unet, (3, 128, 128), 2),
+    "language": _recipe("Embed, LSTM and a large softmax", language_model, (1, 1, 35), 20, _WORDS),
+    "densenet": _recipe("DenseNet", densenet, (3, 32, 32), 32),
+    "inverted": _recipe("Inverted residuals", inverted_residuals, (3, 160, 160), 16),
+    "wide_dense": _recipe("Wide dense layers", wide_dense, (1, 28, 28), 128),
+    "long_kernels": _recipe("Long 1-D kernels", long_kernels, (6, 1, 2048), 32),
 }
+NAMES = [*_NAMED, *(f"generated/{number}" for number in range(8))]
 
 
-def generated(*seed: int) -> tuple[Builder, Image, int]:
-    """Return a random net with odd widths, the shape of its image, and its batch size."""
-    generator = np.random.default_rng(seed)
+def recipe_of(name: str, seed: int) -> Recipe:
+    return _NAMED.get(name) or _generated(seed, int(name.partition("/")[2]))
+
+
+def _generated(seed: int, number: int) -> Recipe:
+    """Return a random net with odd widths, and with a random size of image and of batch."""
+    generator = np.random.default_rng((seed, number))
     batch = int(2 ** generator.uniform(0, 6.5))
     side = np.sqrt(generator.uniform(40_000, 120_000) / batch)
     height, width = (int(side * generator.uniform(0.8, 1.25)) for _ in range(2))
-    return partial(_random_net, int(generator.integers(1 << 31))), (3, height, width), batch
+    build = partial(_random_net, int(generator.integers(1 << 31)))
+    return _recipe(f"Generated, seed {seed}, net {number}", build, (3, height, width), batch)
 
 
 def _random_net(seed: int, x: Top) -> Top:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import classic_nets
@@ -17,15 +18,19 @@ from cupresso.protos.prototxt import read_net, read_solver
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# From a batch to its scores. A net for text also returns the labels, which follow from the text.
+Builder = Callable[[Top], Top | tuple[Top, Top]]
+
 
 @dataclass(frozen=True)
 class Recipe:
     title: str
-    solver: str | Callable[[Top], Top]  # an example's file, or a net's scores from its images
+    solver: str | Builder  # an example's file, or a net
     image: tuple[int, int, int]
     records: int  # in the training set; the test set has at most 10,000
     steps: int  # in one timed round of `caffe train`
     batch: int = 0  # if there is no file to say so
+    words: int = 0  # the size of the vocabulary, if the records are text
 
 
 RECIPES = {
@@ -93,11 +98,13 @@ def _solver_of(recipe: Recipe) -> pb.SolverParameter:
         solver.ClearField("net")
         return solver
     source = f"train_{'x'.join(map(str, recipe.image))}_lmdb"
-    settings = {"scale": 1 / 256, "mean_value": 128}
-    images, labels = layers.Data(
-        source=source, batch_size=recipe.batch, transform_param=settings, ntop=2
-    )
-    return solver_for(to_proto(layers.SoftmaxWithLoss(recipe.solver(images), labels)))
+    data = partial(layers.Data, source=source, batch_size=recipe.batch)
+    if recipe.words:
+        scores, labels = recipe.solver(data())
+    else:
+        images, labels = data(transform_param={"scale": 1 / 256, "mean_value": 128}, ntop=2)
+        scores = recipe.solver(images)
+    return solver_for(to_proto(layers.SoftmaxWithLoss(scores, labels)))
 
 
 def solver_for(net: pb.NetParameter) -> pb.SolverParameter:
@@ -126,7 +133,10 @@ def changed(solver: pb.SolverParameter, **fields: object) -> pb.SolverParameter:
 
 def _write_noise(path: Path, recipe: Recipe, count: int) -> None:
     generator = np.random.default_rng(0)
-    images = (generator.integers(0, 256, recipe.image, np.uint8) for _ in range(count))
+    if recipe.words:
+        images = generator.integers(recipe.words, size=(count, *recipe.image)).astype(np.float32)
+    else:
+        images = (generator.integers(0, 256, recipe.image, np.uint8) for _ in range(count))
     records = ((b"%08d" % n, encode_datum(image, n % 10)) for n, image in enumerate(images))
     if not path.exists():
         write_database(path, records)

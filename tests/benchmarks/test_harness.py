@@ -2,6 +2,8 @@
 
 import json
 import sys
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks 
 
 # These contenders move a clock of their own, so no result depends on the machine's speed.
 CONTENDERS = """
+import os
 import timer
 now = [0.0]
 timer.clock = lambda: now[0]
@@ -26,6 +29,11 @@ def ticking(seconds, excluded=0):
         call.excluded_seconds = lambda: own[0]
     return call
 
+def telling(seconds):
+    call = ticking(seconds)
+    call.process = os.getpid
+    return call
+
 def broken():
     raise ValueError("no such layer")
 """
@@ -36,7 +44,7 @@ def driver(module, folder, monkeypatch):
     (folder / "contenders.py").write_text(CONTENDERS)
     monkeypatch.setenv("PYTHONPATH", str(folder))
     driver = module("driver").Driver(module("driver").Settings(threads=1, rounds=5), folder)
-    with driver.processes:
+    with closing(driver):
         yield driver
 
 
@@ -51,6 +59,27 @@ def test_a_worker_gives_the_time_of_one_call_less_what_is_excluded(driver):
 def test_a_worker_that_fails_shows_its_error(driver, module):
     with pytest.raises(module("processes").ContenderError, match="ValueError: no such layer"):
         driver.start("contenders:broken")
+
+
+def test_a_shared_process_outlasts_its_contenders_and_their_errors(driver, module):
+    with driver.start("contenders:telling", shared="peer", seconds=0.02) as first:
+        process = first.ask("process")
+    with pytest.raises(module("processes").ContenderError, match="no such layer"):
+        driver.start("contenders:broken", shared="peer")
+    second = driver.start("contenders:telling", shared="peer", seconds=0.03)
+    assert second.ask("process") == process
+    second.worker.child.kill()
+    second.worker.child.wait()
+    assert driver.start("contenders:telling", shared="peer", seconds=1).ask("process") != process
+
+
+def test_the_fastest_variant_counts(driver):
+    slow, near, fast = (
+        driver.start("contenders:ticking", shared="peer", seconds=x) for x in (0.03, 0.021, 0.02)
+    )
+    assert driver.fastest([slow, near, fast]) == [near, fast]
+    times = driver.milliseconds_of_the_best({"peer": [near, fast], "other": [near]})
+    assert times == pytest.approx({"peer": 20, "other": 21})
 
 
 def test_rounds_interleave_and_the_median_counts(driver):
@@ -113,6 +142,41 @@ def test_two_empty_answers_prove_nothing(module):
     assert "shows nothing" in message
 
 
+def test_bf16_may_move_a_result_twice_as_far_as_the_peers(module):
+    agreement = module("agreement")
+    assert agreement.relative_error([[1, 1], [3, 4]], [[1, 1], [3, 5]]) == pytest.approx(0.2)
+    errors = [(0.19, 0.1), (0.21, 0.1), (0.019, 0), (0.021, 0), (np.nan, 0.1)]
+    verdicts = [agreement.rounding_check("it", *pair)["is_met"] for pair in errors]
+    assert verdicts == [True, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("rounded", "expected"),
+    [
+        (BOXES[::-1] + np.eye(7)[2] / 100, [True, True]),
+        (BOXES[:1], [True, False]),
+        (np.vstack([BOXES, BOXES[:1] + np.eye(7)[1]]), [True, True, False]),
+        (np.zeros((1, 7)), [False, False]),
+    ],
+)
+def test_a_detection_that_bf16_loses_or_adds_is_counted(module, rounded, expected):
+    assert module("agreement").detections_kept(BOXES, rounded) == expected
+
+
+def test_a_compiled_net_is_known_by_its_layers_and_not_by_its_data(module, monkeypatch):
+    workloads, settings = module("workloads"), module("driver").Settings
+
+    def marker(source="a", kind="ReLU", batch=1, bf16=False, threads=2):
+        layers = [{"type": "Data", "data_param": {"source": source}}, {"type": kind}]
+        net = workloads.pb.NetParameter(layer=layers)
+        return module("compile_cache").marker(net, [batch], bf16, settings(threads=threads))
+
+    monkeypatch.setattr(module("compile_cache"), "version", lambda _: "1.0")
+    assert marker(source="b") == marker()
+    others = marker(kind="TanH"), marker(batch=2), marker(bf16=True), marker(threads=1)
+    assert len({marker(), *others}) == 5
+
+
 def test_cases_are_chosen_after_their_part(module):
     choose = module("run").choose
     chosen = choose(["training", "lenet", "overheads", "threads", "step/lenet", "scaling"])
@@ -125,26 +189,28 @@ def test_cases_are_chosen_after_their_part(module):
         choose(["training", "lent"])
 
 
-def training_row(ours, peer, twin):
-    times = {"cupresso": ours, "direct": 2 * ours, "peer": peer, "twin": twin}
-    megabytes = {"cupresso": 100, "pytorch": 1234.5}
-    return {"batch": 8, "data": "noise", "milliseconds": times, "megabytes": megabytes, "on": "X"}
+def training_row(title, ours, peer, twin, compiled=None):
+    times = {"cupresso": ours, "direct": 2 * ours, "peer": peer, "twin": twin, "compiled": compiled}
+    row = {"title": title, "input": [8, 3], "data": "noise", "floor": 0.5, "on": "X"}
+    return row | {"milliseconds": times, "megabytes": {"cupresso": 100, "pytorch": 1234.5}}
 
 
 def test_publishing_rewrites_only_the_tables_that_have_results(module, folder):
     run, page = module("run"), folder / "page.md"
     before = (ROOT / "docs" / "performance.md").read_text("utf-8")
     page.write_text(before, "utf-8")
-    rows = {"lenet": (2, 6, 4), "vgg16": (1, 1, 3), "lstm": (1, 32, 40)}
+    rows = {"lenet": (2, 6, 4), "vgg16": (1, 5, 3, 1), "lstm": (1, 32, 40, 50)}
     for case, times in rows.items():
-        module("results").store(folder / "training.json", case, training_row(*times))
+        module("results").store(folder / "training.json", case, training_row(case, *times))
     run.publish(list(run.PARTS), folder, page)
     after = page.read_text("utf-8")
     assert "Measured on X." in after
-    # The faster of the peer and its twin counts.
-    assert "| LeNet | 8 | noise | 2.00 | 6.00 | 4.00 | **2.00** | 1.00 | 100 | 1,234 |" in after
-    assert "| Geometric mean | | | | | | **4.00** | **2.00** |" in after
-    assert "| Median | | | | | | **2.00** | **1.00** |" in after
+    # The fastest of the peer, its twin and its compiled form counts.
+    line = "| 2.00 | 6.00 | 4.00 | not tried | **2.00** | **1.00** | 4.00 | 100 | 1,234 |"
+    assert f"| lenet | 8 | noise {line}" in after
+    assert "| vgg16 | 8 | noise | 1.00 | 5.00 | 3.00 | 1.00 | **1.00** |" in after
+    assert "| Geometric mean | | | | | | | **4.00** | **2.00** |" in after
+    assert "| Median | | | | | | | **2.00** | **1.00** |" in after
     for comment, side in (("<!-- begin training -->", 0), ("<!-- end training -->", 2)):
         assert after.partition(comment)[side] == before.partition(comment)[side]
     for part in run.PARTS:
@@ -157,7 +223,8 @@ def test_publishing_rewrites_only_the_tables_that_have_results(module, folder):
     [
         ("training", "paper_mlp"),
         ("varied", "generated/0"),
-        ("inference", "squeezenet"),
+        ("inference", "squeezenet/1"),
+        ("varied_inference", "wide_dense/32"),
         ("overheads", "python_layer/lenet"),
         ("overheads", "new_size_step/small_fcn"),
         ("data_path", "lmdb/packed"),
@@ -170,10 +237,25 @@ def test_a_case_runs_and_is_stored(module, folder, part, case, monkeypatch):
     monkeypatch.delenv("CAFFE_REFERENCE", raising=False)
     if part in ("training", "varied"):
         pytest.importorskip("torch")
-    if part == "inference":
+    if part.endswith("inference"):
         pytest.importorskip("openvino")
-    settings = module("driver").Settings(threads=1, rounds=1, round_seconds=0.01)
+    settings = module("driver").Settings(threads=1, rounds=1, round_seconds=0.01, compile=False)
     assert module("run").run({part: [case]}, settings, folder) == []
     rows = json.loads((folder / f"{part}.json").read_text())
     assert list(rows) == [case]
     assert "only 1 rounds" in rows[case]["on"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_the_accuracy_is_that_of_the_last_stage(module, driver, folder, precision):
+    """The first stage learns nothing, and the second learns its ten images by heart."""
+    workloads = module("workloads")
+    recipe = replace(workloads.RECIPES["lenet"], records=10)
+    solver = workloads.prepare(recipe, folder, noise=True)
+    solver.test_iter[0] = 1
+    for layer in solver.net_param.layer[:2]:
+        layer.data_param.batch_size = 10
+    first = workloads.changed(solver, base_lr=0, max_iter=2, test_interval=2)
+    second = workloads.changed(solver, max_iter=100, test_interval=100)
+    assert module("bf16_accuracy").final_accuracy([first, second], driver, precision) == 1

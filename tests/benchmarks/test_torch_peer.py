@@ -46,6 +46,7 @@ def test_every_published_net_is_checked(module):
 
 # Nets of other kinds, with small images
 VARIED = {"deeplab": (3, 33, 33), "c3d": (48, 16, 16), "unet": (3, 16, 16), "densenet": (3, 8, 8)}
+VARIED |= {"language": (1, 1, 5)}
 VARIED |= {"long_kernels": (6, 1, 64), "generated/3": (3, 40, 40), "generated/4": (3, 40, 40)}
 
 
@@ -56,7 +57,9 @@ def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, requ
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     workloads, batch = module("workloads"), 32 if name == "lstm" else 4
     if name in VARIED:
-        recipe = replace(module("varied").recipe_of(name, 0), image=VARIED[name], records=batch)
+        recipe = replace(
+            module("varied_nets").recipe_of(name, 0), image=VARIED[name], records=batch
+        )
     else:
         recipe = replace(workloads.RECIPES[name], records=batch)
     if name in SMALLER:
@@ -84,7 +87,9 @@ def test_a_step_moves_the_weights_as_ours_does(module, torch, name, folder, requ
     assert ours.executor.loss() == pytest.approx(float(theirs.step()), rel=1e-6)
     for (our_start, their_start), (our_end, their_end) in zip(before, weights(), strict=True):
         step, expected = our_end - our_start, (their_end - their_start).reshape(our_end.shape)
-        if name == "lstm" and len(step) == 1024:  # PyTorch has the output gate last.
+        if len(step) == {"lstm": 1024, "language": 800}.get(
+            name
+        ):  # PyTorch has the output gate last.
             step = np.concatenate([np.split(step, 4)[n] for n in (0, 1, 3, 2)])
         # A bias that leads linearly into a BatchNorm has only rounding errors for a gradient.
         if max(abs(step).max(), abs(expected).max()) > 1e-15:

@@ -62,7 +62,9 @@ def run(flags: CaffeFlags) -> None:
             milliseconds[label] += lap / batches
         total = sum(lap for _, lap in laps)
         log.info("Iteration: %d forward-backward time: %g ms.", batch + 1, total)
-    _report(net, milliseconds, _floors(executor), batches)
+    peaks = Peaks.measure(net.backend)
+    log.info("Measured peaks: %.4g GFLOP/s and %.4g GB/s.", peaks.flops / 1e9, peaks.bytes / 1e9)
+    _report(net, milliseconds, floors_of(executor, peaks), batches)
 
 
 def _print_plans(executor: Executor) -> None:
@@ -93,11 +95,9 @@ def _laps(executor: Executor, request: Request) -> list[tuple[str, float]]:
     return [(label, 1000 * (now - then)) for (_, then), (label, now) in pairwise(times)]
 
 
-def _floors(executor: Executor) -> dict[str, float]:
+def floors_of(executor: Executor, peaks: Peaks) -> dict[str, float]:
     """Return milliseconds by label. Each operation counts with its arithmetic or its traffic."""
-    backend, label = executor.net.backend, ""
-    peaks, floors = Peaks.measure(backend), defaultdict[str, float](float)
-    log.info("Measured peaks: %.4g GFLOP/s and %.4g GB/s.", peaks.flops / 1e9, peaks.bytes / 1e9)
+    backend, label, floors = executor.net.backend, "", defaultdict[str, float](float)
     for compiled in executor.latest:
         program = executor.program(compiled)
         for op in fuse(prune(program.operations, program.kept), program.kept):
