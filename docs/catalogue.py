@@ -19,9 +19,12 @@ _INTRODUCTION = """\
 
 <!-- `make docs` generates this page from the layers' docstrings and caffe.proto. -->
 
-Every layer runs on all back ends. Shapes are in Caffe's order: batch, channels, then space. A
-repeated option may be given several times. A blank default means that the option is unset, and the
-layer either needs it or does without.
+This page lists every layer type, including those of forks. Each runs on all back ends. A layer's
+inputs are called bottoms, and its outputs tops. Shapes are in Caffe's order: batch (N), channels
+(C), then height (H) and width (W). T counts the steps of a sequence.
+
+A repeated option may be given several times. A blank default means that the option has none, so it
+is either required or has no effect until it is set.
 
 See also: [options of every layer](#options-of-every-layer), [fillers](#fillers),
 [adding a layer](adding-a-layer.md)."""
@@ -86,7 +89,7 @@ def _common_options() -> list[str]:
         "One for each parameter, in order. Parameters with the same `name` are shared.",
         _options("In `param`", pb.ParamSpec.DESCRIPTOR.fields),
         "### NetStateRule",
-        "A rule holds when all of its conditions do. One rule that holds is enough.",
+        "A rule matches if all of its conditions hold. Of several rules, one match is enough.",
         _options("In `include` or `exclude`", pb.NetStateRule.DESCRIPTOR.fields),
     ]
 
@@ -97,7 +100,7 @@ def _fillers() -> list[str]:
         for name, kind in KINDS.items()
     ]
     options = _options("In a filler", pb.FillerParameter.DESCRIPTOR.fields)
-    return ["## Fillers", _table(("Type", "First values", "Reads"), rows), _FAN, options]
+    return ["## Fillers", _table(("Type", "Initial values", "Settings"), rows), _FAN, options]
 
 
 def _description(kind: type[Layer]) -> str:

@@ -9,7 +9,7 @@ _BLOCK = "clip_param"
 
 @register("Clip")
 class Clip(Elementwise):
-    """x, held between `min` and `max`. The gradient passes at the bounds too."""
+    """x, clamped between `min` and `max`. The gradient passes at the bounds too."""
 
     settings = (_BLOCK,)
 

@@ -21,7 +21,7 @@ class _Saved(NamedTuple):
 
 @register("Maxout")
 class Maxout(Layer):
-    """The maximum of each `pieces` adjacent channels. The first of equals gets the gradient.
+    """The maximum of each `pieces` adjacent channels. In a tie, the first gets the gradient.
 
     Two forks' spellings are read too: `chgroup_sz` is `pieces`, and `num_output` is the number of
     channels that are left.

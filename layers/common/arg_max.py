@@ -17,11 +17,12 @@ _BLOCK = "argmax_param"
 
 @register("ArgMax")
 class ArgMax(Layer):
-    """The indices of the `top_k` largest values, largest first. Of equals, the last comes first.
+    """The indices of the `top_k` largest values, largest first. In a tie, the last comes first.
 
     With `axis`, the top has top_k in place of that axis, and `out_max_val` gives values in place
-    of indices. Without, each sample is searched whole and the top is (batch, 1, top_k), padded with
-    ones to the bottom's rank; `out_max_val` adds the values as a second channel. NaN ranks lowest.
+    of indices. Without `axis`, each sample is searched as a whole, and the top is (batch, 1,
+    top_k), padded with ones to the bottom's rank; `out_max_val` adds the values as a second
+    channel. NaN ranks lowest.
     """
 
     settings = (_BLOCK,)

@@ -16,8 +16,8 @@ _BLOCK = "eltwise_param"
 class Eltwise(Layer):
     """The SUM, PROD or MAX of bottoms of one shape. A sum may have a `coeff` for each bottom.
 
-    Of equal maxima, the second bottom gets the gradient, or else the earliest. A product's
-    gradient never divides, whatever `stable_prod_grad` says.
+    If maxima are equal, the gradient goes to the second bottom if that is one of them, and
+    otherwise to the earliest. A product's gradient never divides, whatever `stable_prod_grad` says.
     """
 
     bottom_count = at_least(2)

@@ -18,7 +18,7 @@ def softmax_gradient(ops: Program, y: Tensor, dy: Tensor, axis: int) -> Expr:
 
 @register("Softmax")
 class Softmax(Layer):
-    """exp(x) over its sum along `axis`, which is 1 by default."""
+    """exp(x) divided by its sum along `axis`, which is 1 by default."""
 
     settings = ("softmax_param",)
     rereads_bottoms = slice(0)

@@ -29,9 +29,9 @@ class Data(ImageStream):
     """Records from an LMDB or a LevelDB, in key order, through transform_param.
 
     Tops: images (N, C, H, W) and, if there is a second, labels (N). An encoded image keeps its
-    own channels unless force_color or force_gray is set. first_record and num_records keep to a
-    range of the records, and with shuffle each epoch has an order of its own. As in caffe_ocr,
-    each record may hold L labels, which are then (N, L, 1, 1).
+    own channels unless force_color or force_gray is set. `first_record` and `num_records` select a
+    range of the records, and `shuffle` gives each epoch a new order. As in caffe_ocr, each record
+    may hold L labels, which are then (N, L, 1, 1).
     """
 
     top_count = Count(1, 2)

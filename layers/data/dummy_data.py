@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @register("DummyData")
 class DummyData(Source):
-    """Tops from fillers. Those that are not constant are drawn again for each pass."""
+    """Fills its tops with fillers. Random ones are drawn again for each pass."""
 
     settings = (_BLOCK,)
     takes_input = True

@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 class ImageData(ImageStream):
     """Image files from a list of names and labels, resized, then through transform_param.
 
-    Tops: images (N, C, H, W), in BGR order or grey, and labels (N). With shuffle, each epoch has
-    an order of its own. As in caffe_ocr, each line may give L labels after a name with an
-    extension, and the labels are then (N, L, 1, 1).
+    Tops: images (N, C, H, W), in BGR order or grey, and labels (N). `shuffle` gives each epoch a
+    new order. As in caffe_ocr, each line may give L labels after a name with an extension, and the
+    labels are then (N, L, 1, 1).
     """
 
     top_count = exactly(2)

@@ -10,7 +10,7 @@ from .base import Loss
 
 @register("EuclideanLoss")
 class EuclideanLoss(Loss):
-    """The sum of (a - b)^2, over twice the batch size. The samples need only match in size."""
+    """The sum of (a - b)^2, divided by twice the batch size. Samples need only match in size."""
 
     rereads_bottoms = slice(0)
 

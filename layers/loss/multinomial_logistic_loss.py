@@ -19,7 +19,7 @@ class _Saved(NamedTuple):
 class MultinomialLogisticLoss(Loss):
     """The mean of -log(p[label]), from probabilities and one integer label for each sample.
 
-    SoftmaxWithLoss does the same from scores, with a steadier gradient.
+    SoftmaxWithLoss does the same from scores, with a more stable gradient.
     """
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Forward[_Saved]:

@@ -16,7 +16,7 @@ def smooth_l1(d: Expr, s: float) -> tuple[Expr, Expr]:
 
 @register("SmoothL1Loss")
 class SmoothL1Loss(Loss):
-    """Fast R-CNN's loss: the sum of f(a - b) over the batch size.
+    """Fast R-CNN's loss: the sum of f(a - b), divided by the batch size.
 
     With s = `sigma` squared, f(d) is s d d / 2 for |d| below 1 / s, and |d| - 1 / 2s elsewhere. A
     third bottom multiplies d, and a fourth multiplies f.

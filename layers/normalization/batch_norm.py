@@ -24,11 +24,12 @@ class BatchNorm(Layer):
 
     TRAIN uses the batch's statistics and TEST the stored ones, unless `use_global_stats` says
     otherwise. The parameters are decaying sums of means (channels,), of unbiased variances
-    (channels,) and of the weights of both (1,). Forward passes move them; a solver never does.
+    (channels,) and of the weights of both (1,). Forward passes update them, and a solver never
+    does.
 
-    Beyond Caffe, a second bottom is a mask as for Mask. What it hides is left out of the
-    statistics, and comes out as 0. NVCaffe's `scale_bias`, or either of its fillers, adds a learned
-    scale and bias as two more parameters. The first two then hold means, and not sums.
+    Beyond Caffe, a second bottom is a mask as for Mask. Masked positions are left out of the
+    statistics, and their output is 0. NVCaffe's `scale_bias`, or either of its fillers, adds a
+    learned scale and bias as two more parameters. The first two then hold means, and not sums.
     """
 
     bottom_count = Count(1, 2)

@@ -21,12 +21,12 @@ class RocketPooling(Layer):
     thresholds, as (`num_thresholds`, C). The top is (N, statistics, `num_thresholds`, C). These
     are the pooling operators of MiniRocket and MultiRocket. No gradient passes.
 
-    | `statistic` | Value |
-    |---|---|
-    | `PROPORTION`, the default | The fraction of the steps that are above the threshold |
-    | `MEAN_EXCESS` | Their mean distance from it |
-    | `MEAN_POSITION` | Their mean position, from -0.5 at the series' start to 0.5 at its end |
-    | `MEAN_RUN` | The mean length of their unbroken runs, as a fraction of the series |
+    Each `statistic` is one of these:
+
+    - `PROPORTION`, the default: the fraction of the steps that are above the threshold.
+    - `MEAN_EXCESS`: their mean distance from it.
+    - `MEAN_POSITION`: their mean position, from -0.5 at the series' start to 0.5 at its end.
+    - `MEAN_RUN`: the mean length of their unbroken runs, as a fraction of the series.
 
     Each is 0 if no step is above the threshold.
     """

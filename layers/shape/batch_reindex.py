@@ -11,7 +11,7 @@ from ..core.registry import register
 
 @register("BatchReindex")
 class BatchReindex(Layer):
-    """The samples of the first bottom that the second, a list of indices, names.
+    """Selects samples of the first bottom by the indices in the second.
 
     A sample may be chosen any number of times. Indices get no gradient.
     """

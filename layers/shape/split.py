@@ -11,7 +11,7 @@ from ..core.registry import register
 
 @register("Split")
 class Split(Layer):
-    """Hands its bottom to several readers and adds up their gradients. Nets insert it."""
+    """Passes its bottom to several layers and sums their gradients. Nets insert it themselves."""
 
     top_count = at_least(1)
     shares_bottom = True

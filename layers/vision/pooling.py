@@ -25,7 +25,7 @@ class Pooling(Layer):
     with a chance in proportion to its value, and in TEST it gives the mean of such draws.
 
     Beyond Caffe, global AVE pooling takes a mask as a second bottom, as for Mask, and then averages
-    only what that leaves.
+    only the unmasked positions.
     """
 
     bottom_count = Count(1, 2)

@@ -22,9 +22,9 @@ class _Saved(NamedTuple):
 class CenterLoss(Loss):
     """caffe-face's loss: half the mean squared distance of features from their class's centre.
 
-    The parameter holds the centres, (num_output, features). As in the fork, what the solver gets
-    for a centre is no gradient but the sum of (centre - x) over its n samples, divided by n + 1,
-    whatever the loss weight is.
+    The parameter holds the centres, (num_output, features). As in the fork, the diff of a centre is
+    not its gradient, but the sum of (centre - x) over its n samples, divided by n + 1, whatever the
+    loss weight is.
     """
 
     settings = (_BLOCK,)

@@ -11,7 +11,7 @@ _BLOCK = "normalize_param"
 
 @register("ChannelNormalize")
 class ChannelNormalize(Layer):
-    """The Normalize of NormFace and AMSoftmax: x over its L2 or L1 norm across the channels.
+    """The Normalize of NormFace and AMSoftmax: x divided by its L2 or L1 norm over channels.
 
     A Normalize layer with a `normalize_param` is read as this one. The tops have four axes, as in
     the fork. A second one gets the norms, and passes a gradient only with `bp_norm`. With

@@ -37,7 +37,7 @@ class MarginInnerProduct(InnerProduct):
     `normalize`. With m from 1 to 4 by `type`, and t in the k-th of m equal parts of [0, pi], let
     psi = (-1)^k cos(m t) - 2k. The label's score is |x| (psi + lambda cos(t)) / (1 + lambda).
     In pass n, lambda is max(`base` (1 + `gamma` (`iteration` + n))^-`power`, `lambda_min`), and a
-    second top gets it. A resumed run goes on counting, so leave `iteration` as it was.
+    second top gets it. A resumed run continues the count, so do not change `iteration`.
 
     The backward pass is the fork's, which is not the exact gradient: that of the weights ignores
     the margin, and the two coefficients of the gradient of |x| psi are scaled to length 1.

@@ -15,7 +15,7 @@ class ImageLabelmapData(LabelMapStream):
     """HED's and RCF's images and edge maps, from a list with both files on each line.
 
     Tops: images (N, C, H, W) and targets (N, 1, H, W). A grey level of 128 or more is an edge, and
-    gives 1. A lower one gives 0, or with RCF's `soft_edges` the level over 255, which
+    gives 1. A lower one gives 0, or with RCF's `soft_edges` the level divided by 255, which
     BalancedSigmoidLoss leaves out.
     """
 

@@ -70,8 +70,8 @@ class BoxAnnotatorOHEM(Layer):
     """Keeps the `roi_per_img` regions of each image that have the largest losses.
 
     The bottoms are regions, their losses, their labels and the weights of their boxes' losses.
-    The tops are the last two, with `ignore_label` and 0 for all other regions. Of equal losses the
-    first is kept. No gradient passes.
+    The tops are the last two, with `ignore_label` and 0 for all other regions. If losses are equal,
+    the first is kept. No gradient passes.
     """
 
     bottom_count = exactly(4)

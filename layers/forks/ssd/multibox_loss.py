@@ -41,8 +41,8 @@ class MultiBoxLoss(Layer):
 
     Each true box is matched to its best prior and, with `PER_PREDICTION`, to all that it overlaps
     by `overlap_threshold`. The loss is `loc_weight` times the error of the matches' offsets, plus
-    the error of the scores of the matches and the mined negatives, over the number of matches.
-    `MAX_NEGATIVE` mines the `neg_pos_ratio` hardest negatives for each match in an image.
+    the error of the scores of the matches and the mined negatives, divided by the number of
+    matches. `MAX_NEGATIVE` mines the `neg_pos_ratio` hardest negatives for each match in an image.
     `HARD_EXAMPLE` keeps the `sample_size` hardest priors of an image, matched or not.
 
     As in the fork, a term whose `propagate_down` is false is left out of the loss, and with
