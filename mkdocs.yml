@@ -39,6 +39,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             preload_modules: [cupresso]

@@ -90,9 +90,9 @@ def tune(
         storage: A file or a database URL that keeps the trials, so that a search can be resumed or
             shared between processes.
         seed: The seed of the validation split, the candidates and their training.
-        ensemble: The largest number of members. 1 trains the winner alone, and 0 only searches.
+        ensemble: The largest number of members, by default 8. With 0, no final model is trained.
         task: "classification" or "regression". By default it is inferred from `y`.
-        model_types: The families to try, as names or classes.
+        model_types: The families to try, as names or classes. By default all are tried.
         class_weight: A weight in the loss for each class, by label.
         gpu: The number of a GPU. By default the CPU is used.
         groups: A group for each series, such as its subject. Validation holds out whole groups.
