@@ -45,6 +45,7 @@ plugins:
             preload_modules: [cupresso]
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_source: false
 
