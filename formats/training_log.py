@@ -1,5 +1,7 @@
 """Parses a training log, ours or Caffe's, into tables and curves."""
 
+import codecs
+import io
 import math
 import re
 from collections import Counter, defaultdict
@@ -22,6 +24,9 @@ _RATE = re.compile(rf"lr = ({_NUMBER})")
 _OUTPUT = re.compile(rf"(Train|Test) net output #(\d+): (.+?) = ({_NUMBER})")
 _LOSS = re.compile(rf"Iteration \d+.*, loss = ({_NUMBER})")
 _TEST_NET = re.compile(r"Testing net \(#(\d+)\)")
+_STOPPED = re.compile(r"NaN or infinite at iteration (\d{1,18}), so training has stopped")
+# -log(FLT_MIN), which is what Caffe's SoftmaxWithLoss gives for scores that are NaN.
+_SATURATED = 87.3365
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,16 @@ class Curve:
     is_loss: bool
 
 
-def read_curves(path: str) -> dict[Curve, dict[int, float]]:
-    """Return each curve's values by iteration. Only an output's first element is kept."""
+@dataclass(frozen=True)
+class TrainingLog:
+    curves: dict[Curve, dict[int, float]]  # each curve's values by iteration
+    diverged_at: int | None  # the first iteration that shows a divergence
+
+
+def read_log(path: str) -> TrainingLog:
+    """Return the curves of a log. Only an output's first element is kept."""
     curves = defaultdict[Curve, dict[int, float]](dict)
-    iteration, test = 0, "test"
+    iteration, test, diverged = 0, "test", []
     for _, message in _messages(path):
         if found := _ITERATION.search(message):
             iteration = int(found[1][:18])
@@ -49,7 +60,11 @@ def read_curves(path: str) -> dict[Curve, dict[int, float]]:
             curves[Curve("solver", "loss", True)][iteration] = float(found[1])
         elif found := _RATE.search(message):
             curves[Curve("solver", "lr", False)][iteration] = float(found[1])
-    return dict(curves)
+        elif found := _STOPPED.search(message):
+            diverged.append(int(found[1]))
+    for curve in (x for x in curves if x.is_loss and not x.source.startswith("test")):
+        diverged += [x for x, y in curves[curve].items() if not math.isfinite(y) or y == _SATURATED]
+    return TrainingLog(dict(curves), min(diverged, default=None))
 
 
 def read_tables(path: str) -> dict[str, list[Row]]:
@@ -86,7 +101,7 @@ def read_tables(path: str) -> dict[str, list[Row]]:
 
 def _messages(path: str) -> Iterator[tuple[datetime, str]]:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
+        with open(path, "rb") as raw, _as_text(raw) as file:
             # The year matters only for the length of February.
             year, last_month = datetime.fromtimestamp(Path(path).stat().st_mtime).year, 0
             for found in filter(None, (_PREFIX.search(line.replace("\xa0", " ")) for line in file)):
@@ -98,3 +113,9 @@ def _messages(path: str) -> Iterator[tuple[datetime, str]]:
                 yield datetime(year, month, 1) + clock, found["message"].rstrip()
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    """Decode UTF-8, or the UTF-16 that `2>` writes in Windows PowerShell."""
+    is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", errors="replace")

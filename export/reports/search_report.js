@@ -123,8 +123,7 @@ function plot(id, traces, xaxis, yaxis, size = {}) {
     xaxis: axis(xaxis), yaxis: axis(yaxis), showlegend: false, hovermode: "closest",
     margin: { l: 50, r: 10, t: 24, b: 44 }, ...size,
   };
-  const config = { displaylogo: false, responsive: !size.width, modeBarButtons: [["resetScale2d", "toImage"]] };
-  return Plotly.react(id, traces, layout, config);
+  return drawFigure(byId(id), traces, layout, { responsive: !size.width });
 }
 
 function filterValues() {
@@ -174,7 +173,7 @@ function drawRates(chosen, curve) {
       colorbar: { title: { text: inert(isGain(curve) ? curve : `log10 ${curve}`), side: "right" }, thickness: 12 },
     },
   };
-  const logarithmic = { type: "log", exponentformat: "power" };
+  const logarithmic = { type: "log" };
   plot("rates", [trace], { title: "learning_rate", ...logarithmic }, { title: "regularization_rate", ...logarithmic });
 }
 

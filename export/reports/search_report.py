@@ -1,16 +1,13 @@
 """A search's report: one HTML page with Plotly, the page's script and the results inside it."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .charts import import_plotly
+from .charts import fill_page
 
 
 @dataclass(frozen=True)
@@ -39,11 +36,4 @@ def search_report(
         "notes": notes,
         "confusion": confusion and asdict(confusion),
     }
-    parts = {
-        # With no "<" in it, no name can end the element that holds the data.
-        "DATA": json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
-        "PLOTLY": import_plotly("search").offline.get_plotlyjs(),
-        "SCRIPT": Path(__file__).with_suffix(".js").read_text("utf-8"),
-    }
-    page = Path(__file__).with_suffix(".html").read_text("utf-8")
-    return re.sub(r"@(DATA|PLOTLY|SCRIPT)@", lambda found: parts[found[1]], page)
+    return fill_page(__file__, data, "search")

@@ -14,7 +14,7 @@ from cupresso.engine.solver.solver import Solver
 from cupresso.formats.databases.datum import decode_batch, encode_datum
 from cupresso.formats.images import encode_image
 from cupresso.formats.series.series import read_series
-from cupresso.formats.training_log import read_curves, read_tables
+from cupresso.formats.training_log import read_log, read_tables
 from cupresso.layers.core.registry import layer_types
 from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_solver
@@ -190,7 +190,7 @@ def logs(seed, rng):
     lines.append("    Test net output #0: loss = 2.5 (* 1 = 2.5 loss)")
     text = "".join(f"I1231 23:59:05.678901 42 solver.cpp:218] {line}\n" for line in lines)
     Path("a.log").write_text(mutated_text(text, rng), "utf-8")
-    read_curves("a.log")
+    read_log("a.log")
     read_tables("a.log")
 
 

@@ -7,7 +7,7 @@ from ...errors import CupressoError
 from ...export.reports.log_report import log_report
 from ...formats.atomic import write_file
 from ...formats.outputs import has_in_head, refuse_foreign_file
-from ...formats.training_log import read_curves
+from ...formats.training_log import read_log
 from ..flags import flag, parse_flags, refuse_overwriting
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,8 @@ def main(argv: list[str]) -> None:
     refuse_overwriting(flags.output, paths)
     is_report = has_in_head(b"Content-Security-Policy", b"<title>Training</title>")
     refuse_foreign_file(flags.output, "a page by caffe report", is_report)
-    logs = {path: read_curves(path) for path in paths}
-    for path in (path for path, curves in logs.items() if not curves):
-        raise CupressoError(
-            f"{path}: found no losses or outputs. Expected a training log in UTF-8."
-        )
+    logs = {path: read_log(path) for path in paths}
+    for path in (path for path in paths if not logs[path].curves):
+        raise CupressoError(f"{path}: found no losses or outputs. Expected a training log.")
     write_file(flags.output, log_report(logs).encode(errors="replace"))
     log.info("Wrote %s", flags.output)

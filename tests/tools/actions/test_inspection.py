@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cupresso.formats.training_log import Curve, read_curves
+from cupresso.formats.training_log import Curve, read_log
 from cupresso.tools.caffe import main
 
 from support.commands import run_main
@@ -128,7 +128,7 @@ def test_metrics_hold_what_the_log_shows_and_go_on_after_a_resume(capsys):
     flags = "--solver=solver.prototxt", "--metrics=run.jsonl"
     assert run_main(main, "train", *flags) == 0
     Path("run.log").write_text(capsys.readouterr().err)
-    curves, first = read_curves("run.log"), Path("run.jsonl").read_text()
+    curves, first = read_log("run.log").curves, Path("run.jsonl").read_text()
     records = list(map(json.loads, first.splitlines()))
     for curve, phase, value in [
         (Curve("solver", "loss", True), "train", lambda x: x["loss"]),
