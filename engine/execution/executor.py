@@ -24,6 +24,7 @@ from ...layers.core.synced_memory import SyncedMemory
 from ...layers.data.source import Source
 from ..net.graph import Node, Value
 from ..net.net import Net
+from .debug_info import DebugInfo
 from .devices import usable_precision
 from .recording import Recorder
 from .stages import FusedStage, HostStage, Request, Stage, compile_request
@@ -89,6 +90,8 @@ class Executor:
         self.workspace = workspace or Workspace(net.backend)
         self.latest: list[Compiled] = []  # the fused stages of the latest forward pass
         self.on_segment: Callable[[str], None] | None = None  # gets each label, for timing
+        self.debug_info = False  # whether each pass logs the magnitudes of its blobs
+        self._debug = DebugInfo(net)
         self._stages: dict[Request, list[Stage]] = {}
         self._buffers: dict[tuple[Value, bool], Buffer] = {}
         self._weighted: dict[Value, Shape] = {}  # the shape at which a diff got its loss weight
@@ -107,15 +110,25 @@ class Executor:
         self.follow_net()
 
     def run(self, request: Request) -> None:
-        stages = self.stages(request)
-        self.latest = []
-        done = [self._stage_forward(stage) for stage in stages if stage.nodes]
+        stages = self.stages(self._debug.keeping_all(request) if self.debug_info else request)
+        self.latest, done = [], []
+        for stage in stages:
+            if stage.nodes:
+                done.append(self._stage_forward(stage))
+                if self.debug_info:
+                    self._debug.log_forward(stage.nodes, self.read)
         if request.backward and not request.defers_backward:
             if self.net.has_host_layers and not request.accumulates:
                 for blob in self.net.host_parameters:
                     self.net.backend.write(blob.diff, 0)
             for each in reversed(done):
                 self._stage_backward(each)
+                if self.debug_info:
+                    self._log_backward(
+                        each.stage.nodes if isinstance(each, Compiled) else each.nodes
+                    )
+            if self.debug_info:
+                self._debug.log_norms()
         if isinstance(ending := stages[-1], FusedStage) and not ending.nodes:
             self._launch(self.compile(ending).plan.before_pause())
         self._plans.trim()
@@ -125,7 +138,7 @@ class Executor:
 
         The caller promises that nothing has touched the blobs since. Return whether it has run.
         """
-        if len(self.latest) != 1 or self.net.has_host_layers:
+        if len(self.latest) != 1 or self.net.has_host_layers or self.debug_info:
             return False
         stage, plan = self.latest[0].stage, self.latest[0].plan
         if stage.batch_sources or stage.generators or stage.pauses:
@@ -217,6 +230,17 @@ class Executor:
             self._host_backward(done)
         elif done.stage.pauses:
             self._backward(done)
+
+    def _log_backward(self, nodes: Sequence[Node]) -> None:
+        """Log `debug_info` for the layers of one stage, straight after its backward pass."""
+
+        def read_gradient(value: Value) -> NDArray[Any]:
+            blob = self.blobs[value.name]
+            if isinstance(nodes[0].layer, HostLayer):
+                return blob.diff_memory.copy(blob.plain_shape)
+            return self.net.backend.read(self.storage(value, blob.plain_shape, is_diff=True))
+
+        self._debug.log_backward(reversed(nodes), read_gradient)
 
     def _load(self, stage: FusedStage) -> Compiled:
         """Take the next batches, and bring all that the stage reads to the device."""

@@ -32,8 +32,7 @@ class Net:
     ) -> None:
         self.name, self.place = source.message.name, source.place
         self.context = Context(session, shard or Shard())
-        if source.message.debug_info:
-            log.warning("%s: debug_info has no effect.", self.place.child("debug_info"))
+        self.debug_info = source.message.debug_info
         declarations = select_layers(source, state)
         check_types(declarations, source.message, classes or {})
         declarations = insert_splits(declarations)

@@ -6,12 +6,17 @@ import re
 import time
 from collections.abc import Sequence
 from math import isfinite
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from ...formats.outputs import has_in_head, refuse_foreign_file
 from ..execution.executor import Output
 
 _ITERATION = re.compile(rb'{"phase": "\w+", "iteration": (\d+),')
+
+
+class MetricsWriter(Protocol):
+    def write(self, phase: str, iteration: int, outputs: Sequence[Output], **facts: float) -> None:
+        """Record a display ("train", with `loss` and `lr`) or a test (with `loss` and `net`)."""
 
 
 class Metrics:

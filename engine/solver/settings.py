@@ -49,5 +49,6 @@ def check_settings(source: Parsed[pb.SolverParameter]) -> None:
     for name in ("base_lr", "max_iter"):
         if name not in given_fields(source.message):
             log.warning("%s: %s is not set, so nothing is learnt.", source.place, name)
-    if source.message.debug_info:
-        log.warning("%s: debug_info has no effect.", source.place.child("debug_info"))
+    if spec.debug_info and not spec.display:
+        place = source.place.child("debug_info")
+        log.warning("%s: without display, debug_info logs nothing of the train net.", place)

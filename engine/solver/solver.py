@@ -23,7 +23,7 @@ from .divergence import check_weights
 from .early_stopping import EarlyStopping
 from .loss_window import LossWindow
 from .mean_precision import detection_summaries
-from .metrics import Metrics
+from .metrics import MetricsWriter
 from .nets import build_test_nets, build_train_net
 from .optimiser import Optimiser
 from .settings import check_settings
@@ -69,7 +69,7 @@ class Solver:
         self.iteration = 0
         self.requests = Requests()
         self._is_stopping = False  # as all ranks have agreed
-        self.metrics: Metrics | None = None
+        self.metrics: list[MetricsWriter] = []
         self.scores: list[Scores] = []  # of the latest test, for each test net
         self.window = LossWindow(self.session, spec.average_loss)
         self.watch = EarlyStopping(source, self.test_nets) if spec.HasField("watch") else None
@@ -90,6 +90,11 @@ class Solver:
                 backend.write(blob.data, process_group.broadcast(backend.read(blob.data)))
         workspace = Workspace(backend)
         self.executor, *self.testers = (executor_class(net, workspace) for net in self._nets)
+        for tester in self.testers:
+            tester.debug_info = spec.debug_info
+        if self.net.debug_info and not spec.debug_info:
+            place = self.net.place.child("debug_info")
+            log.warning("%s: for a training, set debug_info in the solver.", place)
         self.trainer = Trainer(self.executor, self.optimiser, self.window)
         self._lap = (time.perf_counter(), 0)
         self._start = (0, 0)  # the iteration and the train net's pass at which `solve` started
@@ -183,6 +188,7 @@ class Solver:
         spec = self.spec
         mark = self._state.mark() if is_solving else None
         self.window.begin(self.iteration)
+        self.executor.debug_info = spec.debug_info and self._is_due(spec.display)
         try:
             self.trainer.iterate(self.iteration)
         except CupressoError as error:
@@ -255,8 +261,8 @@ class Solver:
             self.trainer.measure()
             self.check()
             log.info("Iteration %d, loss = %g", self.iteration, self.window.mean())
-            if self.metrics:
-                self.metrics.write("train", self.iteration, (), loss=self.window.mean())
+            for writer in self.metrics:
+                writer.write("train", self.iteration, (), loss=self.window.mean())
         if self._is_due(self.spec.test_interval) and self.process_group.rank == 0:
             self._test(resume_state)
 
@@ -282,10 +288,8 @@ class Solver:
             for index, line in enumerate(describe(scores.means)):
                 log.info("    Test net output #%d: %s", index, line)
             self.scores.append(scores)
-            if self.metrics:
-                self.metrics.write(
-                    "test", self.iteration, scores.means, net=number, loss=scores.loss
-                )
+            for writer in self.metrics:
+                writer.write("test", self.iteration, scores.means, net=number, loss=scores.loss)
         if self.watch:
             seen = self.watch.update(self.iteration, self.scores)
             if self.watch.beats(seen, self._best_on_disk):
@@ -325,6 +329,6 @@ class Solver:
         )
         for index, line in enumerate(describe(outputs := self.executor.outputs())):
             log.info("    Train net output #%d: %s", index, line)
-        if self.metrics:
+        for writer in self.metrics:
             facts = {"loss": self.window.mean(), "lr": self.optimiser.rate}
-            self.metrics.write("train", self.iteration, outputs, **facts)
+            writer.write("train", self.iteration, outputs, **facts)

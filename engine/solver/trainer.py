@@ -17,8 +17,8 @@ from .optimiser import Optimiser
 class Trainer:
     """An iteration is one request for each of its `iter_size` batches, the update included.
 
-    The update is a plan of its own where something comes before it: an all-reduce, callbacks, or
-    copies of weights that another net owns.
+    The update is a plan of its own where something comes before it: an all-reduce, callbacks,
+    `debug_info`, or copies of weights that another net owns.
 
     If the executor `recomputes` blobs, the update also waits until the weights are next used. Until
     then the pass can run again, with no copy of the old weights.
@@ -33,8 +33,8 @@ class Trainer:
             blob.deferred_update = self._deferred
         self._key: Hashable = None
         self._plans: dict[str, Plan] = {}
-        self._requests: list[Request] = []
-        self._checks_in_pass = self._updates_in_pass = False
+        self._requests: dict[bool, list[Request]] = {}  # by whether they include the checks
+        self._can_check_in_pass = False
 
     @property
     def has_callbacks(self) -> bool:
@@ -42,44 +42,31 @@ class Trainer:
 
     def follow_settings(self) -> None:
         """Call this when the solver's settings, its callbacks or its device may have changed."""
-        optimiser, layers = self._optimiser, self.executor.layers
-        has_callbacks = self.has_callbacks
+        optimiser, has_callbacks = self._optimiser, self.has_callbacks
         if (key := (optimiser.plan_key(), has_callbacks)) == self._key:
             return
         self._key, self._plans = key, {}
         is_alone = optimiser.process_group.size == 1 and not optimiser.arena.external_parameters()
-        self._checks_in_pass = is_alone and not has_callbacks
-        self._updates_in_pass = self._checks_in_pass and self._deferred is None
-        self._requests = []
-        for part in range(optimiser.iter_size):
-            is_first, is_last = part == 0, part == optimiser.iter_size - 1
-            if not (is_first or is_last or part == 1):
-                self._requests.append(self._requests[1])
-                continue
-            ends = is_last and self._checks_in_pass
-            then = partial(
-                _after_pass, self._window, optimiser, is_first, ends, self._updates_in_pass
-            )
-            accumulates = has_callbacks or not is_first
-            self._requests.append(
-                Request(layers, layers, accumulates=accumulates, then=then, tunes=True)
-            )
+        self._can_check_in_pass = is_alone and not has_callbacks
+        self._requests = {checks: self._make_requests(checks) for checks in (False, True)}
 
     def iterate(self, iteration: int) -> None:
         if self.has_callbacks or not self._requests:
             self.follow_settings()
-        if self._requests[0].accumulates:
+        checks_in_pass = self._can_check_in_pass and not self.executor.debug_info
+        requests = self._requests[checks_in_pass]
+        if requests[0].accumulates:
             self._plan("clear", self._optimiser.record_clearing).run()
         for callback in self.on_start:
             callback()
-        if self._checks_in_pass:
+        if checks_in_pass:
             self._optimiser.begin(iteration)
-        for request in self._requests:
+        for request in requests:
             self.executor.run(request)
         self._check_flag()
         for callback in self.on_gradients_ready:
             callback()
-        if not self._checks_in_pass:
+        if not checks_in_pass:
             self.update(iteration)
             self._check_flag()
         elif self._deferred is not None:
@@ -100,6 +87,19 @@ class Trainer:
         """Run a forward pass alone, whose loss enters the window."""
         then = partial(self._window.record, fraction=1.0, is_first=True)
         self.executor.run(Request(self.executor.layers, then=then))
+
+    def _make_requests(self, checks_in_pass: bool) -> list[Request]:
+        optimiser, layers, requests = self._optimiser, self.executor.layers, list[Request]()
+        for part in range(optimiser.iter_size):
+            is_first, is_last = part == 0, part == optimiser.iter_size - 1
+            if not (is_first or is_last or part == 1):
+                requests.append(requests[1])
+                continue
+            ends, updates = is_last and checks_in_pass, self._deferred is None
+            then = partial(_after_pass, self._window, optimiser, is_first, ends, updates)
+            accumulates = self.has_callbacks or not is_first
+            requests.append(Request(layers, layers, accumulates=accumulates, then=then, tunes=True))
+        return requests
 
     def _check_flag(self) -> None:
         """Python code must not go on after an error. Other runs check later, and never wait."""

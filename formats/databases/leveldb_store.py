@@ -32,7 +32,10 @@ class LevelDb(Database):
         self._path, self._folder = path, Path(path).resolve()
         self._folder_stamp = stamp_of(self._folder)
         self._stamps = {file: stamp_of(file) for file in self._folder.iterdir()}
-        self._scratch = tempfile.mkdtemp(prefix="cupresso-leveldb-")
+        # On Windows, the links must be on the database's own drive.
+        is_same_drive = Path(tempfile.gettempdir()).drive.lower() == self._folder.drive.lower()
+        parent = None if is_same_drive else self._folder.parent
+        self._scratch = tempfile.mkdtemp(prefix="cupresso-leveldb-", dir=parent)
         self._handles: dict[int, Any] = {}
         self._release = weakref.finalize(self, _release, self._handles, self._scratch, os.getpid())
         digest = hashlib.blake2b(digest_size=16)
@@ -158,8 +161,8 @@ def creating(folder: Path, name: StrPath) -> Iterator[Commit]:
 
 
 def import_plyvel(path: StrPath) -> Any:
-    # The two packages have one interface. plyvel has no wheels for Python 3.13 and later.
-    module = "plyvel" if sys.version_info < (3, 13) else "plyvel_next"
+    # The two packages have one interface. plyvel-next has wheels for every platform, from 3.12 on.
+    module = "plyvel" if sys.version_info < (3, 12) else "plyvel_next"
     return import_optional(module, "leveldb", f"{path}: LevelDB")
 
 
@@ -167,11 +170,18 @@ def _link_files(folder: Path, view: Path) -> None:
     for file in folder.iterdir():
         if file.suffix in (".ldb", ".sst"):
             # LevelDB reads tables under both endings but writes only .ldb, so never into a link.
-            (view / file.name).with_suffix(".sst").symlink_to(file)
+            _link(file, (view / file.name).with_suffix(".sst"))
         elif file.suffix == ".log":
-            (view / file.name).symlink_to(file)
+            _link(file, view / file.name)
         elif file.name == "CURRENT" or file.name.startswith("MANIFEST-"):
             shutil.copyfile(file, view / file.name)
+
+
+def _link(file: Path, link: Path) -> None:
+    if os.name == "nt":  # Windows allows symbolic links only to administrators.
+        link.hardlink_to(file)
+    else:
+        link.symlink_to(file)
 
 
 def _release(handles: dict[int, Any], scratch: str, owner: int) -> None:

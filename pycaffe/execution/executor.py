@@ -70,6 +70,7 @@ class ScriptExecutor(RecomputingExecutor):
         self.before_backward: list[Callback] = []
         self.after_backward: list[Callback] = []
         self.has_constant_weights = False
+        self.debug_info = net.debug_info
         self._unwatched_request: Request | None = None
         self._lock = threading.RLock()
         self._habits, self._written_diffs = Habits(), WrittenDiffs(net)
@@ -108,6 +109,8 @@ class ScriptExecutor(RecomputingExecutor):
             self._habits.note_backward(layers)
             self._written_diffs.compare()
             request = self._adapted(Request(layers, layers))
+            if self.debug_info:
+                request = self._debug.keeping_all(request)
             nodes = self.net.nodes[layers.start : layers.stop]
             for past, group in groupby(reversed(nodes), lambda x: self._passes[0][x.number]):
                 members = list(group)[::-1]
@@ -115,6 +118,8 @@ class ScriptExecutor(RecomputingExecutor):
                 for part in [members] if is_whole else [[node] for node in reversed(members)]:
                     self._call(self.before_backward, part)
                     self._backward_of(part, past, request)
+                    if self.debug_info:
+                        self._log_backward(part)
                     self._call(self.after_backward, part)
             self._end_pass()
 

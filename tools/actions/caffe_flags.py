@@ -25,6 +25,7 @@ class CaffeFlags(ReadingFlags):
     weights: str = flag("", "Weights to start from; several are separated by commas.")
     snapshot: str = flag("", "A solver state to resume from, or 'auto' for the newest (train).")
     metrics: str = flag("", "A file for the displays and tests as JSON Lines (train).")
+    tensorboard: str = flag("", "A folder for TensorBoard's curves of this run (train).")
     gpu: str = flag("", "A GPU's number. train also takes several, such as 0,1, or 'all'.")
     cpu: bool = flag(False, "Run on the CPU, whatever solver_mode says.")
     tf32: bool = flag(False, "On a GPU, multiply on the tensor cores, with 10 bits of mantissa.")

@@ -41,6 +41,7 @@ def run(flags: CaffeFlags) -> None:
 
     log.info("Running for %d iterations.", batches)
     tester = Executor(net)
+    tester.debug_info = net.debug_info
     scores = Scores(detection_summaries(net, pb.SolverParameter(ap_version=flags.ap_version)))
     request = Request(tester.layers, constants=tester.weights)
     with progress_bar(batches) as bar:

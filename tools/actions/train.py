@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from ...backends.backend import Backend
 from ...backends.cuda.runtime.device import cupy_for, device_count
@@ -13,6 +13,7 @@ from ...engine.execution.devices import open_backend
 from ...engine.signals import Effect, listening
 from ...engine.solver.metrics import Metrics, open_metrics
 from ...engine.solver.solver import Solver
+from ...engine.solver.tensorboard import TensorBoard
 from ...errors import CupressoError
 from ...protos import caffe_pb2 as pb
 from ...protos.prototxt import read_solver
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 FLAGS = (
     *("solver", "weights", "snapshot", "gpu", "cpu", "tf32", "precision", "level", "stage"),
-    *("sigint_effect", "sighup_effect", "metrics"),
+    *("sigint_effect", "sighup_effect", "metrics", "tensorboard"),
 )
 
 
@@ -66,10 +67,13 @@ def _train(flags: CaffeFlags, process_group: ProcessGroup) -> Solver:
         log.info("There is no snapshot to resume from, so training starts afresh")
     log.info("Starting Optimization")
     with listening(solver.requests, effects), ExitStack() as files:
+        if flags.tensorboard and process_group.rank == 0:
+            events = TensorBoard(flags.tensorboard, solver.iteration)
+            solver.metrics.append(files.enter_context(closing(events)))
         if flags.metrics and process_group.rank == 0:
             refuse_overwriting(flags.metrics, [path, spec.net, flags.weights, flags.snapshot])
             file = open_metrics(flags.metrics, solver.iteration if state else None)
-            solver.metrics = Metrics(files.enter_context(file))
+            solver.metrics.append(Metrics(files.enter_context(file)))
         solver.solve()
     log.info("Optimization Done.")
     return solver
