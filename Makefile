@@ -3,7 +3,7 @@
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; do \
 	$$name -Ic 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 WORKERS ?= $(shell cores=$$(nproc 2>/dev/null || echo 2); echo $$((cores < 2 ? 2 : cores > 8 ? 8 : cores)))
-MARKERS ?= not caffe and not external and not install and not opencv5 and not slow
+MARKERS ?= quick
 
 # CUDA 13 needs driver 580 and compute capability 7.5. `make CUDA=` leaves CuPy out.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from support.platforms import HAS_LEVELDB_WHEEL
+
 # Before any back end starts, and inherited by child processes: the user's cache is left alone.
 os.environ["CUPRESSO_CACHE_DIR"] = str(Path(__file__).resolve().parent.parent / ".cache" / "cpu")
 
@@ -11,6 +13,21 @@ if side := os.environ.get("CUPRESSO_TEST_GUARD"):
     from support.guards import install
 
     install(side, setattr)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not any(
+            map(item.get_closest_marker, ("caffe", "external", "install", "opencv5", "slow"))
+        ):
+            item.add_marker("quick")
+
+
+@pytest.fixture(autouse=not HAS_LEVELDB_WHEEL)
+def skip_at_leveldb(monkeypatch):
+    """Where LevelDB has no wheel, a test is skipped when it comes to need it."""
+    importer = "cupresso.formats.databases.leveldb_store.import_optional"
+    monkeypatch.setattr(importer, lambda module, *_: pytest.importorskip(module))
 
 
 @pytest.fixture

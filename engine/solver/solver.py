@@ -160,6 +160,12 @@ class Solver:
         self._saved_at = self.iteration
         return path
 
+    def close(self) -> None:
+        """Close the data layers' files, which Windows cannot remove while they are open."""
+        for net in self._nets:
+            for source in net.sources:
+                source.close()
+
     def newest_state(self) -> str | None:
         return self.process_group.broadcast(
             None if self.process_group.rank else self._snapshots.newest_state()

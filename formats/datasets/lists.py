@@ -30,17 +30,18 @@ class ListedImage:
 
 def read_text(path: StrPath, expected: str, may_be_empty: bool = False) -> str:
     """Read a list's text with Unix line ends, decoding it as the system decodes file names."""
-    try:
-        text = os.fsdecode(read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8))
-    except UnicodeDecodeError as error:  # Only Windows limits what bytes a name may hold.
-        raise CupressoError(
-            f"{path}: expected {expected}, but the file is not UTF-8. Save it as UTF-8."
-        ) from error
-    if "\0" in text:
+    content = read_file(path, MAX_PROTO_BYTES).removeprefix(codecs.BOM_UTF8)
+    if b"\0" in content:
         raise CupressoError(
             f"{path}: expected {expected}, but this is a binary or UTF-16 file. "
             "Give a text file, saved as UTF-8."
         )
+    try:
+        text = os.fsdecode(content)
+    except UnicodeDecodeError as error:  # Only Windows limits what bytes a name may hold.
+        raise CupressoError(
+            f"{path}: expected {expected}, but the file is not UTF-8. Save it as UTF-8."
+        ) from error
     if not text.strip() and not may_be_empty:
         raise CupressoError(f"{path}: expected {expected}, but the file is empty.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,6 +9,8 @@ import pytest
 
 from cupresso.backends import cache
 
+from support.platforms import posix_only
+
 
 @pytest.fixture(autouse=True)
 def place(monkeypatch, tmp_path):
@@ -28,6 +30,7 @@ def test_what_has_gone_unused_the_longest_makes_room_and_other_files_stay(place,
     assert sorted(path.stem for path in place.iterdir()) == ["a", "c", "d", "thesis"]
 
 
+@posix_only("file modes")
 def test_it_is_private_and_trusts_nothing_that_another_could_have_written(place, monkeypatch):
     cache.write_entry("a", b"code")
     (entry,) = place.iterdir()

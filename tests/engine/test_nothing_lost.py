@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -107,8 +108,13 @@ def test_a_bad_record_leaves_a_snapshot_that_resumes_exactly(settings, reached):
     settings = settings | {"max_iter": 8, "average_loss": 7}
     unbroken = build_solver(net, snapshot_prefix="whole", **settings)
     unbroken.solve()
-    with damaged_record("db", 21), pytest.raises(CupressoError, match="Datum"):
-        build_solver(**settings).solve()
+    unbroken.close()
+    with (
+        damaged_record("db", 21),
+        closing(build_solver(**settings)) as broken,
+        pytest.raises(CupressoError, match="Datum"),
+    ):
+        broken.solve()
     resumed = build_solver(**settings)
     resumed.restore(f"run_iter_{reached}.solverstate")
     resumed.solve()

@@ -11,7 +11,6 @@ from ...errors import CupressoError
 from ...formats.databases.database import write_database
 from ...formats.databases.datum import encode_datum
 from ...formats.datasets.sample import mnist_sample
-from ...layers.data.source import Source
 from . import train
 from .caffe_flags import CaffeFlags
 
@@ -41,12 +40,8 @@ def run(flags: CaffeFlags) -> None:
 
 
 def _train(flags: CaffeFlags) -> Solver:
-    """Train, and then close the databases, since Windows cannot remove an open file."""
     solver = train.run(flags)
-    for net in (solver.net, *solver.test_nets):
-        for layer in net.layers:
-            if isinstance(layer, Source):
-                layer.close()
+    solver.close()
     if solver.requests.stop:
         raise CupressoError("The demo was stopped before it had finished.")
     return solver

@@ -109,7 +109,7 @@ def test_another_runs_snapshots_move_aside_and_still_resume(messages, kind):
     first = train(snapshot=3, snapshot_format=kind)
     second = train(snapshot=3, snapshot_format=kind, random_seed=8)
     weights, state = pair(kind, 3)
-    assert f"Moved {weights}, of another run, to previous/{weights}" in messages()
+    assert f"Moved {weights}, of another run, to {Path('previous', weights)}" in messages()
     assert (first["conv 0"] != second["conv 0"]).all()
     assert_identical(weights_in(pair(kind, 6)[0]), second)
     assert_identical(train("previous" / state, snapshot_prefix="again"), first)

@@ -1,3 +1,4 @@
+import mmap
 import os
 import shutil
 from contextlib import closing
@@ -68,11 +69,11 @@ def test_reading_creates_and_changes_nothing(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("length", "expected"), [(0, "no records"), (100, "as an LMDB"), (-1, "truncated")]
+    ("length", "expected"),
+    [(0, "no records"), (100, "as an LMDB"), (3 * mmap.PAGESIZE - 1, "truncated")],
 )
 def test_a_cut_file_is_an_error_and_not_a_bus_error(path, length, expected):
-    file = f"{path}/data.mdb"
-    os.truncate(file, length % os.path.getsize(file))
+    os.truncate(f"{path}/data.mdb", length)
     with pytest.raises(CupressoError, match=expected):
         open_database(path, None)
 

@@ -53,7 +53,7 @@ def test_two_readers_change_nothing_and_leave_nothing(folder, monkeypatch):
 def test_damage_is_an_error_and_not_a_shorter_database(pattern, offset):
     write_large()
     if pattern == "*.log":
-        database = import_plyvel("db").DB("db")
+        database = import_plyvel("db").DB(os.path.abspath("db"))
         database.put(b"late", noise(200_000).tobytes())
         database.close()
     with max(Path("db").glob(pattern)).open("r+b") as file:

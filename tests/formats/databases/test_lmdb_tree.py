@@ -10,6 +10,8 @@ import pytest
 from cupresso.errors import CupressoError
 from cupresso.formats.databases.database import open_database, write_database
 
+from support.platforms import posix_only
+
 pytestmark = pytest.mark.usefixtures("folder")
 
 RECORDS = [(b"%04d" % n, bytes([n % 256]) * 700) for n in range(300)]
@@ -51,6 +53,7 @@ def test_a_script_may_open_the_database_before_or_after_us(options):
         assert first.read(b"0007", 1) == second.read(b"0007", 1) == ([RECORDS[7][1]], b"0008")
 
 
+@posix_only("changes to a mapped file")
 def test_a_commit_or_a_cut_is_reported_and_a_replaced_database_still_reads():
     for name in ("written", "cut", "replaced"):
         write_database(name, RECORDS)
@@ -69,11 +72,13 @@ def test_a_commit_or_a_cut_is_reported_and_a_replaced_database_still_reads():
 def test_damaged_pages_give_an_error_or_records_but_no_crash(folder):
     write_database("db", [(key * 60, value * (1 + 5 * (key[3] % 2))) for key, value in RECORDS])
     sound, rng, errors = (folder / "db/data.mdb").read_bytes(), np.random.default_rng(0), 0
+    sound = sound[: -(-len(sound.rstrip(b"\0")) // 4096) * 4096]  # Windows adds unused pages.
     for _ in range(150):
         content = np.frombuffer(sound, np.uint8).copy()
         pages = rng.integers(len(content) // 4096, size=12)
         content[pages * 4096 + rng.integers(rng.choice([24, 160]), size=12)] = rng.integers(256)
-        (folder / "db/data.mdb").write_bytes(content.tobytes())
+        with open("db/data.mdb", "r+b") as file:  # Windows cannot cut a file that is still mapped.
+            file.write(content.tobytes())
         try:
             open_database("db", None).read(b"01", 300)
         except CupressoError:

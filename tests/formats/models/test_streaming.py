@@ -15,6 +15,7 @@ from cupresso.formats.models.weights import StoredLayer, read_weights, write_wei
 from cupresso.protos import caffe_pb2 as pb
 
 from support.nets import layer
+from support.platforms import posix_only
 from support.training import assert_identical, build_solver, dense, weights_in, weights_of
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -62,6 +63,7 @@ def test_an_array_in_packed_and_unpacked_runs_keeps_its_order():
 
 
 @pytest.mark.parametrize("hdf5", [False, True])
+@posix_only("mkfifo")
 def test_weights_go_straight_into_a_pipe(hdf5):
     os.mkfifo("pipe")
     with ThreadPoolExecutor() as pool:

@@ -19,7 +19,7 @@ def only_warnings(caplog):
 
 
 def read(text, **keywords):
-    Path("a.csv").write_text(text, "utf-8")
+    Path("a.csv").write_bytes(text.encode())
     return read_series("a.csv", **keywords)
 
 
