@@ -72,6 +72,7 @@ nav:
       - search.md
       - series-files.md
   - Hardware:
+      - platforms.md
       - performance.md
       - cpu.md
       - gpu.md
