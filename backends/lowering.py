@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .backend import Backend
 from .ir.loop import Loop
-from .ir.ops import Mark, Matmul, Op, Pause
+from .ir.ops import Convolve, Mark, Matmul, Op, Pause
 from .ir.precision import Precision
 from .ir.program import Program
 from .ir.sizes import Guards
@@ -91,7 +91,9 @@ class Lowering:
     def _lowered(self, op: Op) -> Sequence[Op]:
         if isinstance(op, Loop):
             return self._lowered_loop(op)
-        if isinstance(op, Matmul) and op.right.buffer in (self.constants or ()):
+        if (isinstance(op, Matmul) and op.right.buffer in (self.constants or ())) or (
+            isinstance(op, Convolve) and self.constants
+        ):
             op = replace(op, is_repeated=True)
         return self.backend.lower(op)
 

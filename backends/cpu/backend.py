@@ -94,7 +94,7 @@ class CpuBackend(Backend):
         return lambda: pool.run_alone(address, count, jobs.scratch)
 
     def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
-        if conv_depthwise.is_applicable(op.weights, op.geometry):
+        if conv_depthwise.is_applicable(op.weights, op.geometry, self.machine):
             return conv_depthwise
         if not winograd.is_applicable(batch, op.weights, op.geometry, self.machine):
             return conv_direct

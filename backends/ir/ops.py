@@ -165,6 +165,8 @@ class Product(Fusable):
     """A sum of products, in float32. A back end may round the factors to `operand_type` first."""
 
     operand_type: DType = field(default=DType.REAL, kw_only=True)
+    # Whether it runs many times with the same weights, which are a matmul's right side.
+    is_repeated: bool = field(default=False, kw_only=True)
 
     @property
     def activations(self) -> list[Tensor]:
@@ -179,7 +181,6 @@ class Matmul(Product):
     target: Tensor = field(metadata=WRITTEN)
     left: Tensor
     right: Tensor
-    is_repeated: bool = False  # whether it runs many times with the same right side
 
     @property
     def activations(self) -> list[Tensor]:

@@ -122,8 +122,7 @@ class BatchNorm(Layer):
 
     def _measured(self, ops: Program, x: Tensor, part: MaskedAxes) -> tuple[Tensor, Expr]:
         """Return the batch's mean and variance, and add them to the running sums."""
-        mean = part.mean(ops, x)
-        variance = part.variance(ops, x - mean)
+        mean, variance = part.moments(ops, x)
         if x.size:
             count, kept = part.count, self._param.moving_average_fraction
             means, variances, weight = self._sums(x)

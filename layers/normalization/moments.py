@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from ...backends.ir.expr import Expr, Operand, Shape, maximum, where
+from ...backends.ir.geometry import divide_up
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
 
@@ -36,6 +37,22 @@ class MaskedAxes:
     def variance(self, ops: Program, centred: Expr) -> Tensor:
         """Return the variance in a second pass, since E(x * x) - E(x) ** 2 loses precision."""
         return self.mean(ops, centred * centred)
+
+    def moments(self, ops: Program, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance, reading most of `x` only once.
+
+        Both are measured from the mean of an eighth of the elements. That is within three
+        deviations of the true mean for any data, so the subtraction loses at most three bits.
+        """
+        if self.is_real is not None or not x.size:
+            mean = self.mean(ops, x)
+            return mean, self.variance(ops, x - mean)
+        axis = self.axes[min(1, len(self.axes) - 1)]
+        sample = x.narrow(axis, 0, divide_up(x.shape[axis], 8))
+        origin = MaskedAxes.of(ops, sample.shape, self.axes).mean(ops, sample)
+        distance = x - origin
+        shift, square = self.mean(ops, distance), self.mean(ops, distance * distance)
+        return ops.map(origin + shift), ops.map(maximum(square - shift * shift, 0))
 
     def standardised_gradient(self, ops: Program, y: Expr, dy: Tensor) -> Expr:
         """Return the gradient of x times the deviation, where y = (x - mean) / deviation."""

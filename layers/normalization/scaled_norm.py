@@ -63,8 +63,7 @@ class ScaledNorm(Layer):
         if affine := self.affine(ops):
             return Forward([_apply(ops, affine, x)], None)
         part = MaskedAxes.of(ops, x.shape, (0, *range(2, x.rank)))
-        mean = part.mean(ops, x)
-        variance = part.variance(ops, x - mean)
+        mean, variance = part.moments(ops, x)
         inverse_deviation = ops.map(1 / sqrt(variance + self.eps))
         standardised = (x - mean) * inverse_deviation
         y = _apply(ops, Affine(self.per_channel(0), self.per_channel(1)), standardised)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...ir.formula import Formula, Instruction
 from ...ir.sizes import larger, smaller
 from ...ir.tensor import POSITIONS, DType, Tensor
-from .interleave import deinterleave, interleave
+from .interleave import deinterleave, interleave, transposed
 from .kernel import Argument, Arguments, Kernel, Launch
 from .llvm_ir import BFLOAT16, Function, Index, Int, Pointer, Vector
 from .loop_nest import Axis, LoopNest, iterate_nest
@@ -80,9 +80,28 @@ class Block:
     def overlapped(self, column: Int, lanes: int) -> Int:
         return column.at_most(self.columns - lanes)
 
-    def evaluate(self, row: Index, column: Index, lanes: int) -> list[Vector]:
+    def transposed(self, access: Access, step: int, row: Int, column: Int, lanes: int) -> Pointer:
+        """Copy a square of an operand whose rows are `step` apart to the stack, row by row."""
+        start = self._pointer(access, self._offset(access, row, column))
+        length, columns = ((self.rows - row).at_most(lanes) - 1) * step + 1, []
+        for _ in range(lanes):
+            run = [(start + n * lanes).load(lanes, length - n * lanes) for n in range(step)]
+            columns.append(run[0].pick(range(0, step * lanes, step), run[-1]))
+            start = (start + self._stride(access)).opaque()
+        square = row.code.stack("float", lanes * lanes)
+        for number, vector in enumerate(transposed(columns)):
+            (square + number * lanes).store(vector)
+        return square
+
+    def evaluate(
+        self, row: Index, column: Index, lanes: int, staged: Mapping[str, Pointer] | None = None
+    ) -> list[Vector]:
+        """Return the outputs. `staged` gives other places from which to load some operands."""
+
         def read(instruction: Instruction, distance: Vector | None = None) -> Vector:
             access = self._kernel.accesses[instruction.literal]
+            if staged and access.name in staged and instruction.function == "load":
+                return staged[access.name].load(lanes)
             offset, stride = self._offset(access, row, column), self._stride(access)
             if access.element is None:
                 steps = offset.code.iota(lanes) * offset.code.integer(stride).splat(lanes)

@@ -1,4 +1,4 @@
-"""Interleaves and deinterleaves SIMD vectors.
+"""Interleaves, deinterleaves and transposes SIMD vectors.
 
 LLVM's own lowering spends several slow cross-lane shuffles on each result. This uses blends and
 shuffles within 128 bits, which are fast, and needs only one cross-lane shuffle.
@@ -18,6 +18,18 @@ def deinterleave(run: Sequence[Vector]) -> list[Vector]:
 
 def interleave(views: Sequence[Vector]) -> list[Vector]:
     return _through(views, [*_stages(len(views), views[0].lanes)][::-1])
+
+
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose a square matrix. Each round swaps one bit of the row with one of the lane."""
+    rows, lanes = list(rows), len(rows)
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        for low in (n for n in range(lanes) if not n & bit):
+            first, second = rows[low], rows[low + bit]
+            for row, shift in ((low, 0), (low + bit, bit)):
+                picks = [(n & ~bit) + shift + (lanes if n & bit else 0) for n in range(lanes)]
+                rows[row] = first.pick(picks, second)
+    return rows
 
 
 def _stages(count: int, lanes: int) -> Iterator[list[Layout]]:

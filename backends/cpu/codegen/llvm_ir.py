@@ -227,11 +227,12 @@ class Pointer(Value):
         """Return the same address behind an optimisation barrier, which costs nothing to run."""
         return self.like(f'call ptr asm "", "=r,0"({self.typed}) nounwind memory(none)')
 
-    def load(self, lanes: int) -> Vector:
-        return _as_number(self._load_bits(lanes))
+    def load(self, lanes: int, count: Int | None = None) -> Vector:
+        """Load a vector. Lanes past `count` are not read, and are zeros."""
+        return _as_number(self._load_bits(lanes, count))
 
     def load_bfloat16(self, lanes: int, count: Int | None = None) -> Vector:
-        """Return the elements' bits as bfloat16. Those past `count` are not read, and are zeros."""
+        """Like `load`, but return the bits of bfloat16."""
         bits = self._load_bits(lanes, count)
         return bits if self.element == BFLOAT16 else _rounded(bits)
 

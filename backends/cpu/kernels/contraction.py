@@ -160,6 +160,7 @@ class Contraction:
     packed: str = ""
     rows_follow: bool = False  # whether each unit's rows follow those of the one before, in memory
     deepens: bool = False  # whether the next unit takes the next steps of depth, as in packing
+    streams_b: bool = False  # the same, but only for B
 
     def launch(self, machine: Machine) -> Launch:
         lanes = machine.lanes_for(self.columns.count)
@@ -210,7 +211,7 @@ class Contraction:
         operands = self.epilogue.operands if self.epilogue else []
         twins = [x for x in operands if x.strides == self.c.strides][:1]
         is_far = self.a.reach + self.c.size > _FAR
-        deeper = len(self.packed) or (2 if is_far and self.deepens else 0)
+        deeper = len(self.packed) or (2 if is_far and self.deepens else int(self.streams_b))
         onwards = 1 + len(twins) if is_far and self.rows_follow else 0
         tile = _TILE_VECTORS * machine.lanes * machine.registers // 16
         tiles = self.rows.block * self.columns.block / tile

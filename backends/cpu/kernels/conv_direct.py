@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
 
-import numpy as np
-
 from ...ir.expr import Constant, Shape
 from ...ir.geometry import Window, divide_up
-from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Map, Matmul
-from ...ir.sizes import derived, larger, smaller
-from ...ir.tensor import DType, Tensor, channels_last
-from ..codegen.kernel import TASKS, Launch, even_block, round_up
+from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Matmul
+from ...ir.sizes import derived, smaller
+from ...ir.tensor import DType, Tensor
+from ..codegen.kernel import TASKS, Launch, even_block
 from ..codegen.loop_nest import ONCE, Axis, merged
 from ..machine import Machine
 from .contraction import Blocked, Contraction, column_block, packed_blocks, panel_width, per_word
 from .epilogues import epilogue_as_map
-from .maps import assign, lower_map
+from .maps import assign
+from .operands import in_panels, in_words, zero_padded
 from .reductions import sum_partials
 
 # How many floats can stay in a core's L2 cache beside other data, and in its L1 cache.
@@ -124,13 +123,6 @@ def lower_rows(op: Matmul, machine: Machine) -> list[Launch]:
     return launches + _correlate(op.target[:, :, None], patches, weights, op.epilogue, machine)
 
 
-def in_words(rows: Tensor, dtype: DType) -> tuple[Tensor, list[Launch]]:
-    """Return a matrix in `dtype`. In bfloat16 its rows are contiguous and fill whole words."""
-    if dtype is DType.BFLOAT16 and rows.strides[1] != 1:
-        return _copied(rows, (), (), dtype, per_word(dtype))
-    return zero_padded(rows, (), (), dtype, per_word(dtype))
-
-
 def _by_group(weights: Tensor, groups: int) -> Tensor:
     """View the weights as (groups, outputs, channels, *taps)."""
     outputs = weights.shape[0] // groups
@@ -147,46 +139,6 @@ def _for_correlation(
     fills_words = channels % 2 == 0 or (channels > 1 and op.geometry.groups == 1)
     dtype = op.operand_type if fills_words else DType.REAL
     return zero_padded(images, before, sizes, dtype, per_word(dtype))
-
-
-def zero_padded(
-    x: Tensor,
-    before: Sequence[int],
-    sizes: Sequence[int],
-    dtype: DType | None = None,
-    multiple: int = 1,
-) -> tuple[Tensor, list[Launch]]:
-    """Pad each spatial axis with `before` zeros in front, and behind up to at least `sizes`.
-
-    The result has `dtype`, if that is given, and is padded to a `multiple` of channels.
-    """
-    dtype = dtype or x.buffer.dtype
-    shape = [
-        larger(size, lead + n) for size, lead, n in zip(sizes, before, x.shape[2:], strict=True)
-    ]
-    is_whole = multiple == 1 or x.shape[1] % multiple == 0
-    if tuple(shape) == x.shape[2:] and dtype is x.buffer.dtype and is_whole:
-        return x, []
-    # An axis with zeros before it always gets some after it, so that odd and even sizes are alike.
-    for axis, lead in enumerate(before):
-        if lead:
-            shape[axis] = larger(shape[axis], lead + x.shape[2 + axis] + 1)
-    return _copied(x, before, shape, dtype, multiple)
-
-
-def _copied(
-    x: Tensor, before: Sequence[int], sizes: Sequence[int], dtype: DType, multiple: int
-) -> tuple[Tensor, list[Launch]]:
-    shape = (x.shape[0], round_up(x.shape[1], multiple), *sizes)
-    inside = padded = Tensor.dense(shape, dtype, channels_last(x.rank))
-    launches = []
-    for axis, lead in enumerate((0, *before), 1):
-        end = lead + x.shape[axis]
-        for border in (inside.narrow(axis, 0, lead), inside.narrow(axis, end, padded.shape[axis])):
-            if border.size:
-                launches.append(assign(border, Constant(0.0)))
-        inside = inside.narrow(axis, lead, x.shape[axis])
-    return padded, [*launches, assign(inside, x)]
 
 
 def _correlate(
@@ -209,7 +161,7 @@ def _correlate(
     if y.size * depth > _WORTH_SHARING:
         block = smaller(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
     width = smaller(block, panel_width(outputs, machine)) if depth > _DEEP else block
-    packed, packing = _packed(weights, width, dtype)
+    packed, packing = in_panels(weights, width, dtype)
     *pixels, row = patches.pixel_axes("c", y)
     *taps, step = patches.filter_axes("b", width)
     height = even_block(row.extent, _ROW_BLOCK // (1 if taps else 2), 12)
@@ -241,32 +193,6 @@ def _correlate(
         first_pixel=first_pixel,
     )
     return [*packing, contraction.launch(machine)]
-
-
-def _packed(weights: Tensor, width: int, dtype: DType) -> tuple[Tensor, list[Launch]]:
-    """Pack the weights in the order (groups, panels, *taps, words of channels, width, word)."""
-    (groups, outputs, channels, *taps), word = weights.shape, per_word(dtype)
-    count, rank = divide_up(outputs, width), 4 + len(taps)
-    shape = (groups, count, width, divide_up(channels, word), *taps, word)
-    packed = Tensor.dense(shape, dtype, (0, 1, *range(4, rank), 3, 2, rank))
-    group_stride, output_stride, *filter_strides = weights.strides
-    panels = weights.view(
-        (groups, count, width, channels, *taps),
-        (group_stride, width * output_stride, output_stride, *filter_strides),
-    )
-    (whole, rest), filled = divmod(outputs, width), channels // word
-    launches = []
-    for part in (np.s_[:, :whole], np.s_[:, whole:, :rest]):
-        source, target = panels[part], packed[part]
-        places = [target.view(target.shape[:-1], target.strides[:-1], n) for n in range(word)]
-        if source.size and filled:
-            targets = tuple(place.narrow(3, 0, filled) for place in places)
-            values = tuple(source[:, :, :, n::word].narrow(3, 0, filled) for n in range(word))
-            launches.append(lower_map(Map(targets, values)))
-        if source.size and channels % word:
-            targets = tuple(place[:, :, :, -1] for place in places)
-            launches.append(lower_map(Map(targets, (source[:, :, :, -1], Constant(0.0)))))
-    return packed, launches
 
 
 def _input_gradient(op: ConvolveGradients, dx: Tensor, machine: Machine) -> list[Launch]:

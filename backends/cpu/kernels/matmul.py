@@ -9,9 +9,10 @@ from ..codegen.loop_nest import Axis
 from ..machine import Machine
 from . import sparse_matmul
 from .contraction import Blocked, Contraction, column_block, packed_blocks, per_word
-from .conv_direct import in_words, lower_rows
+from .conv_direct import lower_rows
 from .epilogues import epilogue_as_map
 from .maps import assign
+from .operands import in_words
 
 _DEPTH_BLOCK = 256
 _ROW_BLOCK, _TALL = 96, 1024

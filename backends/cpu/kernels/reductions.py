@@ -24,6 +24,7 @@ from ..codegen.kernel import Arguments, Launch, even_block
 from ..codegen.llvm_ir import Function, Variable, Vector
 from ..codegen.loop_nest import ONCE, Axis, axes_of
 from ..machine import Machine
+from .maps import assign
 
 _TARGET = "target0"
 _MIN_ROWS, _MAX_ROWS = 32, 256
@@ -92,7 +93,14 @@ class ReduceKernel(BlockKernel):
 
 def sum_partials(target: Tensor, partials: Tensor) -> list[Launch]:
     """Sum the partial results along axis 0 of `partials`, in order."""
-    return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
+    first = partials[0]
+    if target.is_dense(first.order):
+        return lower_reduce(Reduce(target[None], Reduction.SUM, partials, (0,)))
+    if type(partials.shape[0]) is int and partials.shape[0] == 1:
+        return [assign(target, first)]
+    # A map transposes far faster than a reduction does.
+    sums = Tensor.dense(target.shape, order=first.order)
+    return [*sum_partials(sums, partials), assign(target, sums)]
 
 
 def lower_reduce(op: Reduce, *others: Reduce) -> list[Launch]:

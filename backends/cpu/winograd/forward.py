@@ -64,7 +64,7 @@ def checking_scratch(problem: Problem, used: int = 0) -> tuple[dict[str, Argumen
     """
     side = problem.window.kernel[0]
     start = larger(used, (problem.tile + side - 1) * side * problem.inputs)
-    return {"sums_scratch": start}, start + problem.tile * problem.outputs
+    return {"sums_scratch": start}, start + problem.tile * problem.row(problem.outputs)
 
 
 def prepare_checks(problem: Problem, taps: Tensor) -> tuple[dict[str, Argument], list[Launch]]:
@@ -112,7 +112,8 @@ class OutputTile:
     def __init__(self, kernel: TiledKernel, args: Arguments, x: Side, y: Side, index: Int) -> None:
         self._code = code = index.code
         self._kernel, self._args, self._x, self._y = kernel, args, x, y
-        self._lanes, self._side = kernel.lanes, TILES[kernel.kernel]
+        self._lanes, self._x_lanes = kernel.widths.y, kernel.widths.x
+        self._side = TILES[kernel.kernel]
         self._source, self._target = (side.locate(index, code.integer(0)) for side in (x, y))
         self._rows = (args["y_height"] - self._target.top).at_most(self._side)
         # For each column of outputs, the range of channels that take the direct sum.
@@ -151,7 +152,7 @@ class OutputTile:
         least = self._tile_energy() * args.real("min_energy_ratio", 1)
         # Each window holds one of the four pixels in the middle, and they nearly always settle it.
         middle = [self._nearest(i, j) for i in (side - 2, side - 1) for j in (side - 2, side - 1)]
-        energies = [Variable(code.constant(0, self._lanes)) for _ in middle]
+        energies = [Variable(code.constant(0, self._x_lanes)) for _ in middle]
         self._add_squares(energies, middle)
         in_doubt = _falls_short(reduce(_smaller, [_lane_sum(x.value) for x in energies]), least)
         with (
@@ -165,7 +166,7 @@ class OutputTile:
     def _tile_energy(self) -> Vector:
         """Return the energy of all that the input transforms read. Padding repeats the edge."""
         code, part, cuts = self._code, self._kernel.kernel, self._args["x_cuts"]
-        energies = [Variable(code.constant(0, self._lanes)) for _ in range(self._side + part - 1)]
+        energies = [Variable(code.constant(0, self._x_lanes)) for _ in range(self._side + part - 1)]
         with code.loop(0, cuts * part, part) as left:
             columns = [self._column_offset(left + j) for j in range(len(energies))]
             with code.loop(0, cuts * part + (self._side - 1)) as row:
@@ -175,7 +176,7 @@ class OutputTile:
 
     def _window_energy(self, row: Int, column: Int) -> Vector:
         code, window = self._code, self._args["window"]
-        energy = Variable(code.constant(0, self._lanes))
+        energy = Variable(code.constant(0, self._x_lanes))
         with (
             code.loop(row, row + window) as i,
             code.loop(column, column + window) as j,
@@ -185,10 +186,10 @@ class OutputTile:
         return _lane_sum(energy.value)
 
     def _add_squares(self, totals: Sequence[Variable[Vector]], pixels: Sequence[Pointer]) -> None:
-        with channel_vectors(self._x.channels, self._lanes) as channel:
-            gain = (self._args.pointer("gains") + channel).load(self._lanes)
+        with channel_vectors(self._x.channels, self._x_lanes) as channel:
+            gain = (self._args.pointer("gains") + channel).load(self._x_lanes)
             for total, pixel in zip(totals, pixels, strict=True):
-                value = (pixel + channel).load(self._lanes)
+                value = (pixel + channel).load(self._x_lanes)
                 total.value = (value * gain).multiply_add(value, total.value)
 
     def _store_vector(self, slot: Int, channel: Int, epilogue_spec: EpilogueSpec) -> None:
@@ -240,13 +241,14 @@ class OutputTile:
     ) -> None:
         """Recompute a column of outputs by direct convolution, from a padded copy of its input."""
         code, args, x, y = self._code, self._args, self._x, self._y
-        window, strip, (first, stop) = args["window"], code.scratch, channels
+        window, strip, lanes = args["window"], code.scratch, self._kernel.lanes
+        first, row_length = channels[0].at_most(args["taps_row"] - lanes), args["taps_row"]
         with code.loop(0, self._rows + window - 1) as i, code.loop(0, window) as j:
             is_inside = self._is_inside(i, column + j)
             source = is_inside.select(self._nearest(i, column + j), args.pointer("zeros"))
-            with channel_vectors(x.channels, self._lanes) as channel:
+            with channel_vectors(x.channels, self._x_lanes) as channel:
                 address = strip + (i * window + j) * x.channels + channel
-                address.store((source + channel).load(self._lanes))
+                address.store((source + channel).load(self._x_lanes))
         top, width = self._target.corner + column, self._target.width
         sums = code.scratch + args["sums_scratch"]
         GemmCall(
@@ -254,17 +256,17 @@ class OutputTile:
             b=args.pointer("taps") + first,
             c=sums + first,
             rows=self._rows,
-            columns=stop - first,
+            columns=(channels[1] - first).at_least(lanes),
             depth=x.channels,
             a_row=window * x.channels,
             a_step=1,
-            b_step=args["taps_row"],
-            c_row=y.channels,
+            b_step=row_length,
+            c_row=row_length,
             pairs=window * window,
             offsets=args.pointer("tap_offsets", "i64"),
         ).call(args.pointer("gemm"))
         with code.loop(0, self._rows) as row:
-            pixel, results = top + row * width, sums + row * y.channels
+            pixel, results = top + row * width, sums + row * row_length
             target = args.pointer("y") + pixel * y.pixel
             epilogue_spec.apply_to_pixel(args, results, target, pixel, channels, self._lanes)
 

@@ -11,6 +11,7 @@ that part's position, and each copy counts as further input channels.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from ..codegen.kernel import Arguments, Kernel
 from ..codegen.llvm_ir import Bit, Function, Index, Int, Pointer, Vector
@@ -18,7 +19,15 @@ from ..codegen.loop_nest import task_range
 from ..kernels.epilogues import EpilogueSpec, channel_vectors
 from ..kernels.gemm import GemmCall
 from ..machine import Machine
-from .transforms import TILES, TileCode, Transform, winograd
+from .transforms import TILES, TileCode, winograd
+
+
+class Widths(NamedTuple):
+    """The lanes of the GEMMs' vectors, and of the transforms', which must fit in the channels."""
+
+    gemm: int
+    x: int
+    y: int
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,12 @@ class Side:
 @dataclass(frozen=True)
 class TiledKernel(Kernel):
     kernel: int
-    lanes: int
+    widths: Widths
+    is_staged: ClassVar[bool] = False  # whether its Winograd domain is a tensor, and not scratch
+
+    @property
+    def lanes(self) -> int:
+        return self.widths.gemm
 
     @property
     def points(self) -> int:
@@ -153,14 +167,15 @@ class TiledKernel(Kernel):
 
     def side(self, code: Function, args: Arguments, name: str, start: Pointer) -> Side:
         matrices = winograd(self.kernel)
-        tile = self.tile_code(code, matrices.inputs if name == "x" else matrices.outputs)
+        transform = matrices.inputs if name == "x" else matrices.outputs
+        tile = TileCode(code, transform, getattr(self.widths, name), self.is_staged)
         return Side(args, name, tile, self.kernel, start)
 
     def sides(self, code: Function, args: Arguments) -> tuple[Side, Side]:
         return self.side(code, args, "x", code.scratch), self.side(code, args, "y", code.scratch)
 
-    def tile_code(self, code: Function, transform: Transform) -> TileCode:
-        return TileCode(code, transform, self.lanes)
+    def weights_code(self, code: Function) -> TileCode:
+        return TileCode(code, winograd(self.kernel).weights, self.lanes, self.is_staged)
 
     @contextmanager
     def groups(self, start: Int, args: Arguments) -> Iterator[tuple[Int, Int]]:
@@ -178,7 +193,7 @@ class TiledKernel(Kernel):
                 (taps + (j + i * side) * size).store(value)
 
         columns = code.integer(0), code.integer(side)
-        self.tile_code(code, winograd(side).weights).from_winograd(sums, point, columns, write)
+        self.weights_code(code).from_winograd(sums, point, columns, write)
 
     def multiply(self, args: Arguments, source: Side, target: Side, point: Int, tiles: Int) -> None:
         GemmCall(
@@ -186,7 +201,7 @@ class TiledKernel(Kernel):
             b=args.pointer("weights") + point * args["weights_point"],
             c=target.at(point),
             rows=tiles,
-            columns=target.width,
+            columns=target.row,
             depth=source.width,
             a_row=source.row,
             a_step=1,
@@ -195,15 +210,19 @@ class TiledKernel(Kernel):
         ).call(args.pointer("gemm"))
 
 
+class StagedKernel(TiledKernel):
+    is_staged = True
+
+
 @dataclass(frozen=True)
-class WinogradWeights(TiledKernel):
+class WinogradWeights(StagedKernel):
     """Transforms the weights, `size` of them at each tap, to the Winograd domain."""
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         size, side = arguments["size"], self.kernel
         with task_range(code, arguments["per_task"], size // self.lanes) as vector:
             taps = arguments.pointer("taps") + vector * self.lanes
-            self.tile_code(code, winograd(side).weights).to_winograd(
+            self.weights_code(code).to_winograd(
                 lambda j: [(taps + (j + i * side) * size).load(self.lanes) for i in range(side)],
                 (code.integer(0), code.integer(side)),
                 arguments.pointer("weights") + vector * self.lanes,
@@ -242,7 +261,7 @@ class WinogradBackward(TiledKernel):
                             b=y.at(point),
                             c=sums + point * arguments["sums_point"],
                             rows=x.width,
-                            columns=y.channels,
+                            columns=y.row,
                             depth=count,
                             a_row=1,
                             a_step=x.row,

@@ -22,7 +22,7 @@ _CACHED = 1 << 18
 # The most floats in a transformed large kernel. Each thread needs as many for the gradient.
 _MAX_TRANSFORMED = 1 << 24
 # In multiply-adds: to transform one value of a tile, and to bring one weight from memory.
-_TRANSFORM_COST, _FETCH_COST = 16, 6
+_TRANSFORM_COST, _FETCH_COST = 4, 4
 
 
 def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
@@ -66,7 +66,7 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     placing, scratch = checking_scratch(problem, scratch)
     fused = op.epilogue if problem.groups == 1 else None
     epilogue_spec, epilogue_arguments = lower_epilogue(fused)
-    kernel = WinogradForward(problem.kernel, problem.lanes, epilogue_spec)
+    kernel = WinogradForward(problem.kernel, problem.widths, epilogue_spec)
     launches = []
     for group in range(problem.groups):
         weights = problem.transformed(problem.part(op.weights, group, 0), False)
@@ -106,7 +106,7 @@ def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     fused = op.epilogue if problem.groups == 1 else None
     epilogue_spec, epilogue_arguments = lower_epilogue(fused)
     wanted = op.target is not None, op.x is not None
-    kernel = WinogradBackward(problem.kernel, problem.lanes, epilogue_spec, *wanted)
+    kernel = WinogradBackward(problem.kernel, problem.widths, epilogue_spec, *wanted)
     partitions = partition_backward(problem, *wanted, machine.threads)
 
     launches: list[Launch] = []

@@ -14,7 +14,7 @@ from ..kernels.gemm import Gemm
 from ..kernels.maps import assign
 from ..kernels.reductions import sum_partials
 from ..machine import Machine
-from .kernels import WinogradWeights
+from .kernels import Widths, WinogradWeights
 from .transforms import TILES
 
 # Matrices that are a multiple of 4 KB apart would conflict in one cache set.
@@ -44,13 +44,21 @@ class Problem:
     batch: int
     inputs: int
     outputs: int
-    lanes: int
+    machine: Machine
 
     @staticmethod
     def of(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> "Problem":
         inputs, outputs = weights.shape[1], weights.shape[0] // geometry.groups
-        lanes = machine.lanes_for(min(inputs, outputs))
-        return Problem(geometry.window, geometry.groups, batch, inputs, outputs, lanes)
+        return Problem(geometry.window, geometry.groups, batch, inputs, outputs, machine)
+
+    @property
+    def lanes(self) -> int:
+        """Return the vector width of the GEMMs. The rows of their matrices are padded to it."""
+        return self.machine.lanes
+
+    @property
+    def widths(self) -> Widths:
+        return Widths(self.lanes, *map(self.machine.lanes_for, (self.inputs, self.outputs)))
 
     @property
     def cuts(self) -> int:
@@ -149,7 +157,7 @@ class Problem:
             "per_task": per_task,
         }
         tasks = divide_up(size // self.lanes, per_task)
-        transform = Launch(WinogradWeights(self.kernel, self.lanes), arguments, tasks, ["weights"])
+        transform = Launch(WinogradWeights(self.kernel, self.widths), arguments, tasks, ["weights"])
         return replace(result, launches=[*launches, transform])
 
     def summed(self, dw: Tensor, partials: Tensor) -> list[Launch]:

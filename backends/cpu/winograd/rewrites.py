@@ -11,9 +11,9 @@ from ...ir.geometry import ConvGeometry, Window, divide_up
 from ...ir.ops import Convolve, ConvolveGradients, Epilogue, Op
 from ...ir.sizes import larger
 from ...ir.tensor import DType, Tensor, channels_last
-from ..kernels.conv_direct import zero_padded
 from ..kernels.epilogues import epilogue_as_map
 from ..kernels.maps import assign
+from ..kernels.operands import zero_padded
 from ..machine import Machine
 from .lowering import beats_bfloat16, is_applicable
 from .problem import Problem
@@ -80,7 +80,11 @@ class _Phases:
     def forward(self, op: Convolve) -> list[Op]:
         x, splitting = self._split(op.x, self._lead, self.dense.window.input)
         y, joining = self._join(op.target, (0, 0), self.dense.window.output, op.epilogue)
-        return [*splitting, Convolve(y, x, op.weights, self.dense), *joining]
+        return [
+            *splitting,
+            Convolve(y, x, op.weights, self.dense, is_repeated=op.is_repeated),
+            *joining,
+        ]
 
     def backward(self, op: ConvolveGradients) -> list[Op]:
         dy, before = self._split(op.dy, (0, 0), self.dense.window.output)
@@ -152,7 +156,7 @@ class _Planes:
     def forward(self, op: Convolve) -> list[Op]:
         (x, stacking), weights = self._stacked(op.x), Tensor.dense(self.weight_shape(op.weights))
         # An epilogue finds its operands by the number of the pixel, which stays the same.
-        dense = Convolve(self._flat(op.target), x, weights, self.dense, epilogue=op.epilogue)
+        dense = replace(op, target=self._flat(op.target), x=x, weights=weights, geometry=self.dense)
         return [*stacking, assign(_as_3d(weights, op.weights), op.weights), dense]
 
     def backward(self, op: ConvolveGradients) -> list[Op]:

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 
 from ...ir.geometry import ConvGeometry, divide_up
 from ...ir.ops import Convolve, ConvolveGradients, Epilogue
-from ...ir.tensor import Tensor
+from ...ir.tensor import DType, Tensor
 from ..codegen.kernel import Argument, Arguments, Launch, even_block
 from ..codegen.llvm_ir import Function
 from ..codegen.loop_nest import Axis, task_range
-from ..kernels.contraction import Blocked, Contraction, packed_blocks
+from ..kernels.contraction import Blocked, Contraction, packed_blocks, panel_width
 from ..kernels.epilogues import EpilogueSpec, epilogue_as_map, lower_epilogue
 from ..kernels.maps import assign
+from ..kernels.operands import in_panels
 from ..machine import Machine
 from .forward import OutputTile, checking_scratch, prepare_checks
-from .kernels import TiledKernel
+from .kernels import StagedKernel
 from .problem import Problem, Transformed, skewed
 
 # The floats of transformed weights above which this is used: with few tiles, and with any number.
@@ -33,7 +34,7 @@ def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: 
 
 
 @dataclass(frozen=True)
-class WinogradInputTransform(TiledKernel):
+class WinogradInputTransform(StagedKernel):
     name: str
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
@@ -44,7 +45,7 @@ class WinogradInputTransform(TiledKernel):
 
 
 @dataclass(frozen=True)
-class WinogradOutputTransform(TiledKernel):
+class WinogradOutputTransform(StagedKernel):
     epilogue_spec: EpilogueSpec
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
@@ -54,7 +55,7 @@ class WinogradOutputTransform(TiledKernel):
 
 
 @dataclass(frozen=True)
-class WinogradInputGradient(TiledKernel):
+class WinogradInputGradient(StagedKernel):
     """A task has a block of channels of one image. The last block takes what is left over."""
 
     epilogue_spec: EpilogueSpec
@@ -70,7 +71,7 @@ class WinogradInputGradient(TiledKernel):
 
 
 @dataclass(frozen=True)
-class WinogradWeightGradient(TiledKernel):
+class WinogradWeightGradient(StagedKernel):
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
         size = arguments["size"]
         with task_range(code, arguments["per_task"], size // self.lanes) as vector:
@@ -81,14 +82,15 @@ class WinogradWeightGradient(TiledKernel):
 class _Stages:
     """Collects the launches of one convolution. Matrices are (points, rows, columns)."""
 
-    def __init__(self, problem: Problem, machine: Machine) -> None:
-        self.problem, self.launches, self._machine = problem, list[Launch](), machine
+    def __init__(self, problem: Problem, has_constant_weights: bool = False) -> None:
+        self.problem, self.launches, self._machine = problem, list[Launch](), problem.machine
+        self._has_constant_weights = has_constant_weights
         self._tiles = problem.batch * problem.image_tiles
         floats = problem.points * max(problem.depth, problem.outputs)
         per_task = max(1, _TASK_FLOATS // floats)
         self._tasks = divide_up(self._tiles, per_task)
         self._tiling = problem.tiling(per_task)[0] | {"x_scratch": 0, "y_scratch": 0}
-        self._sizes = problem.kernel, problem.lanes
+        self._sizes = problem.kernel, problem.widths
 
     def to_winograd(self, images: Tensor, name: str) -> Tensor:
         points = self._for_tiles(self.problem.depth if name == "x" else self.problem.outputs)
@@ -104,7 +106,7 @@ class _Stages:
         problem, columns, flat = self.problem, weights.taps.shape[0], weights.points
         shape = problem.points, points.shape[2], columns
         right = flat.view(shape, (flat.strides[0], problem.row(columns), 1))
-        return self._gemm(self._for_tiles(columns), points, right)
+        return self._gemm(self._for_tiles(columns), points, right, self._has_constant_weights)
 
     def convolve(self, x: Tensor, weights: Tensor, y: Tensor, epilogue: Epilogue | None) -> None:
         transformed = self.problem.transformed(weights, transpose=False)
@@ -153,25 +155,32 @@ class _Stages:
         strides = {f"{name}_point": points.strides[0], f"{name}_row": points.strides[1]}
         return {**self._tiling, **strides, "images": images, "points": points}
 
-    def _gemm(self, c: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def _gemm(self, c: Tensor, a: Tensor, b: Tensor, is_packed_ahead: bool = False) -> Tensor:
+        count, columns = b.shape[1:]
+        height, width, depth = packed_blocks(a.shape[1], columns, self._machine)
+        depth, b_step = even_block(count, depth), b.strides[1]
+        panels = Axis(columns, {"b": 1, "c": 1, "column": 1}).blocks(width)
+        if is_packed_ahead:
+            b_step = width = panel_width(columns, self._machine)
+            b, packing = in_panels(b.transpose(0, 2, 1), width, DType.REAL)
+            self.launches += packing
+            panels = Axis(b.shape[1], {"b": b.strides[1], "c": width, "column": width})
         row = Axis(a.shape[1], {"a": a.strides[1], "c": c.strides[1], "row": 1})
-        step = Axis(a.shape[2], {"a": a.strides[2], "b": b.strides[1], "depth": 1})
-        column = Axis(b.shape[2], {"b": 1, "c": 1, "column": 1})
+        step = Axis(count, {"a": a.strides[2], "b": b_step, "depth": 1})
         points = Axis(c.shape[0], {"a": a.strides[0], "b": b.strides[0], "c": c.strides[0]})
-        height, width, depth = packed_blocks(row.extent, column.extent, self._machine)
-        depth = even_block(step.extent, depth)
         contraction = Contraction(
             a=a,
             b=b,
             c=c,
-            parallel=[points, column.blocks(width), row.blocks(height)],
+            parallel=[points, panels, row.blocks(height)],
             serial=[step.blocks(depth, round=1)],
             row=row,
             step=step,
             rows=Blocked(row.extent, height),
-            columns=Blocked(column.extent, width),
+            columns=Blocked(columns, width),
             depth=Blocked(step.extent, depth),
-            packed="b",
+            packed="" if is_packed_ahead else "b",
+            streams_b=is_packed_ahead,
         )
         self.launches.append(contraction.launch(self._machine))
         return c
@@ -179,7 +188,7 @@ class _Stages:
 
 def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.x.shape[0], op.weights, op.geometry, machine)
-    stages, fused = _Stages(problem, machine), op.epilogue if problem.groups == 1 else None
+    stages, fused = _Stages(problem, op.is_repeated), op.epilogue if problem.groups == 1 else None
     for group in range(problem.groups):
         x, y = problem.part(op.x, group), problem.part(op.target, group)
         stages.convolve(x, problem.part(op.weights, group, 0), y, fused)
@@ -188,7 +197,7 @@ def lower_convolve(op: Convolve, machine: Machine) -> list[Launch]:
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
     problem = Problem.of(op.dy.shape[0], op.weights, op.geometry, machine)
-    stages, fused = _Stages(problem, machine), op.epilogue if problem.groups == 1 else None
+    stages, fused = _Stages(problem, op.is_repeated), op.epilogue if problem.groups == 1 else None
     for group in range(problem.groups):
         dy = stages.to_winograd(problem.part(op.dy, group), "y")
         if op.x is not None and op.weight_gradient is not None:

@@ -14,6 +14,7 @@ TILES = {3: 4, 4: 5, 5: 4}
 
 # The interpolation points: zero, then pairs of opposite sign. The point at infinity comes last.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_AHEAD = 64  # floats
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class TileCode:
     code: Function
     transform: Transform
     lanes: int
+    prefetches: bool = False  # for a Winograd domain that is not in the cache
 
     def to_winograd(
         self,
@@ -119,7 +121,7 @@ class TileCode:
             line = self._load(between + i * (side * self.lanes), side, 1)
             row = start + i * (stride * points)
             for point, value in enumerate(self.transform.to_winograd(line)):
-                (row + stride * point).store(value)
+                self._touched(row + stride * point).store(value)
 
     def from_winograd(
         self,
@@ -131,12 +133,17 @@ class TileCode:
         points, side, between = self.transform.points, self.transform.side, self._between()
         with self.code.loop(0, points) as i:
             row = start + i * (stride * points)
-            line = [(row + stride * j).load(self.lanes) for j in range(points)]
+            line = [self._touched(row + stride * j).load(self.lanes) for j in range(points)]
             self._store(between + i * (side * self.lanes), self.transform.from_winograd(line), 1)
         with self.code.loop(*columns) as j:
             write(
                 j, self.transform.from_winograd(self._load(between + j * self.lanes, points, side))
             )
+
+    def _touched(self, address: Pointer) -> Pointer:
+        if self.prefetches:  # Hardware cannot follow as many streams as a tile has points.
+            (address + _AHEAD).prefetch()
+        return address
 
     def _between(self) -> Pointer:
         return self.code.stack("float", self.transform.points * self.transform.side * self.lanes)

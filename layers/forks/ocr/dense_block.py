@@ -167,8 +167,7 @@ class DenseBlock(Layer):
         if not self.is_training:
             return
         part = MaskedAxes.of(ops, x.shape, _AXES)
-        mean = part.mean(ops, x)
-        variance = part.variance(ops, x - mean)
+        mean, variance = part.moments(ops, x)
         ops.assign_all(list(zip(target.moments, (mean, variance), strict=True)))
         ops.assign(target.values, (x - mean) * _gain(ops, variance))
 
