@@ -75,11 +75,11 @@ class CpuBackend(Backend):
             return super().float32_tensors(op)
         if not isinstance(op, ops.ConvolveGradients) or op.geometry.is_deconvolution:
             return ()
-        method = self._method(op, op.dy.shape[0])
-        if method in (winograd, winograd_stages):  # It adds overlapping tiles up in the target.
-            return [] if op.target is None else [op.target]
-        is_widened = method is conv_direct and op.x is not None and not conv_direct.pairs_pixels(op)
-        return op.activations if is_widened else ()
+        if conv_depthwise.is_applicable(op.weights, op.geometry, self.machine):
+            return ()
+        if winograd.is_applicable(op.dy.shape[0], op.weights, op.geometry, self.machine):
+            return [] if op.target is None else [op.target]  # It adds up overlapping tiles there.
+        return () if op.x is None or conv_direct.pairs_pixels(op) else op.activations
 
     def prepare(self, ops: Sequence[ops.Op]) -> Callable[[], None]:
         memory = {buffer: buffer.memory for op in ops for buffer in op.buffers}

@@ -1,8 +1,13 @@
 """Conformance in bf16. A processor with no such instructions emulates them here."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from cupresso.backends.cpu.kernels.gemm import Gemm
+from cupresso.backends.cpu.machine import host_machine
+from cupresso.backends.cpu.runtime.compiler import Compiler
 from cupresso.backends.ir.expr import maximum, where
 from cupresso.backends.ir.geometry import ConvGeometry
 from cupresso.backends.ir.precision import Precision
@@ -79,7 +84,16 @@ def test_rounding_takes_ties_to_even_and_keeps_infinity_and_nan(name):
             "dilated",
             "3-D",
         ),
-        *("1x1", "1x1 strided", "depthwise", "3x3 wide, strided", "6x6 wide, grouped", "random 1"),
+        *(
+            "1x1",
+            "1x1 strided",
+            "depthwise",
+            "3x3 wide, strided",
+            "6x6 wide, grouped",
+            "random 1",
+            "groups of 4",
+            "3x3 to few channels",
+        ),
     ],
 )
 def test_each_method_reads_and_writes_activations_in_bfloat16(name, case):
@@ -105,3 +119,14 @@ def test_each_method_reads_and_writes_activations_in_bfloat16(name, case):
         np.testing.assert_allclose(actual, exact, rtol=2**-7, atol=1e-4 * np.abs(exact).max())
     np.testing.assert_array_equal(y, rounded(y))
     assert relative_error(dw, exact_dw) < 2e-5
+
+
+@pytest.mark.skipif(not host_machine().is_x86, reason="LLVM has only this machine's architecture")
+def test_the_micro_kernel_for_zen_4_multiplies_with_the_dot_product_instruction():
+    zen = replace(
+        host_machine(16), processor="znver4", features="", registers=32, has_bfloat16=True
+    )
+    compiler = Compiler(zen)
+    assembly = compiler._target.emit_assembly(compiler.optimised(Gemm(16, True), (), "gemm"))
+    assert assembly.count("vdpbf16ps") > 200
+    assert "vfmadd" not in assembly

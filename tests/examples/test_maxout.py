@@ -99,11 +99,28 @@ def test_the_stages_run_singly_and_only_the_last_reads_the_test_set(checkout):
     images, labels = (x[600:700] for x in mnist_sample())
     write_images("examples/mnist/mnist_test_lmdb", images, labels)
     *_, row, last = train_maxout("paper_mlp", "test").stdout.splitlines()
-    (weights,) = runs.glob("*_continue_iter_*.caffemodel")
+    weights = max(runs.glob("*_continue_iter_*.caffemodel"), key=os.path.getmtime)
     scores = caffe.Net(second.net, caffe.TEST, weights=str(weights)).forward()
     assert last == f"test accuracy = {scores['accuracy']:.4f}"
     assert f"{scores['loss']:.4f}" in row
     assert "test" not in train_maxout("paper_mlp", "train").stdout
+
+
+@pytest.mark.slow
+def test_an_interrupted_stage_resumes_to_the_same_weights(checkout):
+    path = checkout / "examples/mnist/maxout/paper_mlp_solver.prototxt"
+    text = re.sub(r"(test_interval|display): \d+", r"\1: 2", path.read_text())
+    path.write_text(re.sub(r"max_iter: \d+", "max_iter: 60", text))
+    assert train_maxout("paper_mlp", "train", "--cpu").returncode == 0
+    runs = checkout / "examples/mnist/maxout/runs"
+    final = runs / "paper_mlp_seed1_train_iter_60.caffemodel"
+    expected = final.read_bytes()
+    for lost in (final, final.with_suffix(".solverstate"), runs / "paper_mlp_seed1.json"):
+        lost.unlink()
+    resumed = train_maxout("paper_mlp", "train", "--cpu", "--resume")
+    assert re.search(r"Resuming from .*_iter_40\.solverstate", resumed.stderr)
+    assert final.read_bytes() == expected
+    assert "Starting Optimization" not in train_maxout("paper_mlp", "train", "--resume").stderr
 
 
 def test_whitening_follows_the_formula_and_is_fitted_on_the_training_set(folder, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import caffe
 from cupresso.backends.cpu import CpuBackend
 from cupresso.backends.cpu.runtime.compiler import Compiler
+from cupresso.backends.ir.precision import Precision
 from cupresso.engine.net.net import Net
 from cupresso.layers.core.context import Session
 from cupresso.layers.core.registry import layer_types
@@ -17,10 +18,11 @@ from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos.prototxt import read_net, read_solver
 from cupresso.tools.caffe import main
 
-from support.backends import backend_named
+from support.backends import backend_named, pretend_bfloat16
 from support.commands import run_main
 from support.corpus import corpus_entries
 from support.peers import external_data
+from support.programs import relative_error
 from support.real_caffe import read_arrays
 
 pytestmark = pytest.mark.external
@@ -114,15 +116,42 @@ def through_onnx(folder, inputs, outputs):
     )
 
 
-@pytest.mark.parametrize("route", [through_pycaffe, through_dnn, through_onnx])
-@pytest.mark.parametrize("name", MODELS)
-def test_a_trained_model_gives_its_reference_outputs(name, route, folder):
+def reference_arrays(name):
+    """The model's folder, its inputs and its outputs."""
     model = external_data() / "models" / name
     arrays = read_arrays(model / "io.npz")
     inputs, outputs = (
         {key.removeprefix(side): x for key, x in arrays.items() if key.startswith(side)}
         for side in ("in/", "out/")
     )
+    return model, inputs, outputs
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_trained_model_keeps_its_best_class_or_its_detections_in_bf16(name, monkeypatch):
+    pretend_bfloat16(monkeypatch)
+    monkeypatch.setattr(caffe.runtime._shared, "precision", Precision.BF16)
+    model, inputs, outputs = reference_arrays(name)
+    outputs.pop("landmark", None)
+    errors = []
+    for key, actual in through_dnn(model, inputs, list(outputs)).items():
+        expected = outputs[key]
+        if key == "detection_out":
+            actual, expected = (x[0, 0, x[0, 0, :, 2] > 0.5] for x in (actual, expected))
+            assert len(expected)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=0.01, strict=True)
+        elif key.startswith(("prob", "scores")):
+            axis = -1 if key == "scores" else 1
+            is_tie = np.abs(expected.max(axis) - 0.5) < 0.01  # A map of scores has a few.
+            assert np.all((actual.argmax(axis) == expected.argmax(axis)) | is_tie)
+        errors.append(relative_error(actual, expected))
+    assert max(errors) < 0.02
+
+
+@pytest.mark.parametrize("route", [through_pycaffe, through_dnn, through_onnx])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_trained_model_gives_its_reference_outputs(name, route, folder):
+    model, inputs, outputs = reference_arrays(name)
     if route is not through_pycaffe:
         outputs.pop("landmark", None)  # the unused labels of a MemoryData
     found = route(model, inputs, list(outputs))

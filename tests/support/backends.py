@@ -24,3 +24,11 @@ def backend_named(name):
     from cupresso.backends.cpu import CpuBackend
 
     return CpuBackend(lanes=None if name == "cpu" else int(name.removeprefix("cpu-")))
+
+
+def pretend_bfloat16(monkeypatch, has_instructions=True):
+    """Nets that ask for bf16 get it or not, whatever the processor. One without emulates it."""
+    from cupresso.backends.cpu import CpuBackend
+
+    answer = property(lambda backend: has_instructions, lambda backend, value: None)
+    monkeypatch.setattr(CpuBackend, "has_bfloat16", answer)

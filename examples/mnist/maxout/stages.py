@@ -6,6 +6,7 @@
   test       on the test set, which no other stage reads
 
 With no stage named, all four run. A stage needs the results of the one that it starts from.
+After an interruption, --resume skips the finished stages and goes on from the latest snapshot.
 """
 
 import argparse
@@ -34,6 +35,7 @@ SCORED = {
     "test": ("test set", 10_000, []),
 }
 STARTS_FROM = {"validate": "train", "continue": "train", "test": "continue"}
+RESUME, EPOCHS_PER_SNAPSHOT = "--snapshot=auto", 20
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Result:
 class Run:
     """The stages of one net and seed. Their results are kept in `folder`."""
 
-    def __init__(self, name: str, seed: int, folder: Path, device: list[str]) -> None:
-        self.name, self.seed, self.folder, self.device = name, seed, folder, device
+    def __init__(self, name: str, seed: int, folder: Path, flags: list[str]) -> None:
+        self.name, self.seed, self.folder, self.flags = name, seed, folder, flags
         self.first, self.second = (
             text_format.Parse(path.read_text("utf-8-sig"), caffe_pb2.SolverParameter())
             for path in (HERE / f"{name}_solver{end}.prototxt" for end in ("", "_continue"))
@@ -95,18 +97,21 @@ class Run:
     def solve(self, stage: str, solver: caffe_pb2.SolverParameter, keep_best: bool) -> Path:
         """Run `caffe train`, show and save its log, and return the weights."""
         solver.random_seed, solver.snapshot_prefix = self.seed, str(self.file(stage, ""))
+        if solver.HasField("watch"):  # These are the long runs.
+            solver.snapshot = EPOCHS_PER_SNAPSHOT * solver.test_interval
         path, log = self.file(stage, "_solver.prototxt"), self.file(stage, ".log")
         self.folder.mkdir(parents=True, exist_ok=True)
         path.write_text(str(solver))
-        command = ["caffe", "train", f"--solver={path}", "--minloglevel=0", *self.device]
+        command = ["caffe", "train", f"--solver={path}", "--minloglevel=0", *self.flags]
         with (
             subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
-            log.open("w", buffering=1) as copy,
+            log.open("a" if RESUME in self.flags else "w", buffering=1) as copy,
         ):
             for line in process.stderr or ():
                 sys.stderr.write(line)
                 copy.write(line)
-        if process.returncode or "Optimization Done." not in (text := log.read_text()):
+        text = log.read_text()
+        if process.returncode or "stopped early" in text.rpartition("Starting Optimization")[2]:
             sys.exit(f'The stage "{stage}" did not finish. Its log is {log}.')
         if keep_best:
             return self.file(stage, "_best.caffemodel")
@@ -144,6 +149,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("stages", metavar="STAGE", nargs="*", help=", ".join(SCORED))
     parser.add_argument("--seed", type=int, default=1, help="1 by default")
     parser.add_argument("--output", type=Path, default=HERE / "runs", help="a folder for the files")
+    parser.add_argument("--resume", action="store_true", help="go on with an interrupted run")
     device = parser.add_mutually_exclusive_group()
     device.add_argument("--gpu", type=int, help="train on this GPU")
     device.add_argument("--cpu", action="store_true", help="train on the CPU even with a GPU")
@@ -157,14 +163,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    device = ["--cpu"] if arguments.cpu else []
+    flags = ["--cpu"] if arguments.cpu else []
     if arguments.gpu is not None:
-        device.append(f"--gpu={arguments.gpu}")
-    run = Run(arguments.net, arguments.seed, arguments.output.resolve(), device)
+        flags.append(f"--gpu={arguments.gpu}")
+    if arguments.resume:
+        flags.append(RESUME)
+    run = Run(arguments.net, arguments.seed, arguments.output.resolve(), flags)
     os.chdir(ROOT)  # The nets name their databases from there.
     caffe.init_log(1)
     for stage in SCORED:
-        if stage in (arguments.stages or SCORED):
+        is_done = arguments.resume and stage in run.results
+        if stage in (arguments.stages or SCORED) and not is_done:
             run.run(stage)
     run.report()
 

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 from cupresso.backends import plan_cache
+from cupresso.backends.ir.precision import Precision
 from cupresso.engine.execution.executor import Executor
 from cupresso.engine.execution.recording import Recorder
 from cupresso.engine.execution.stages import Request
 from cupresso.errors import CupressoError
 
+from support.backends import pretend_bfloat16
 from support.nets import build_net, input_layers, layer, normal
+from support.programs import relative_error
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
 
@@ -47,8 +50,9 @@ SEQUENCES = layer(
 
 
 class Runner:
-    def __init__(self, text, phase, is_training):
+    def __init__(self, text, phase, is_training, precision=Precision.FLOAT32):
         self.net = build_net(text, "cpu", phase)
+        self.net.context.session.precision = precision
         self.net.fill()
         self.executor = executor = Executor(self.net)
         backward, constants = (
@@ -79,9 +83,13 @@ def recordings():
 
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["training", "inference"])
-def test_new_image_sizes_bind_an_old_plan_and_change_no_bit(is_training, recordings):
+@pytest.mark.parametrize("precision", Precision)
+def test_new_image_sizes_bind_an_old_plan_and_change_no_bit(
+    is_training, precision, recordings, monkeypatch
+):
+    pretend_bfloat16(monkeypatch)
     text, phase = input_layers({"x": (1, 3, 24, 24)}) + IMAGES, "TRAIN" if is_training else "TEST"
-    bound, fresh = Runner(text, phase, is_training), Runner(text, phase, is_training)
+    bound, fresh = (Runner(text, phase, is_training, precision) for _ in range(2))
     sizes = np.random.default_rng(0).integers(20, 70, (12, 2)).tolist()
     inputs = [[normal(1, 3, *size)] for size in sizes + sizes[:2]]
     actual = [bound.results(arrays) for arrays in inputs]
