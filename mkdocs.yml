@@ -74,6 +74,7 @@ nav:
   - Hardware:
       - platforms.md
       - performance.md
+      - precision.md
       - cpu.md
       - gpu.md
   - Reference:

@@ -68,6 +68,7 @@ def test_a_mutant_runs_or_is_refused(kind, count, monkeypatch, request):
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_the_conformance_suite_stays_inside_its_buffers(side):
     files = [f"tests/backends/test_{name}.py" for name in ("windows", "map", "reduce", "loop")]
+    files.append("tests/backends/test_bfloat16.py")
     command = [sys.executable, "-Pm", "pytest", "-q", *files, "-k", "cpu", "-m", "not slow"]
     environment = os.environ | {"CUPRESSO_TEST_GUARD": side}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

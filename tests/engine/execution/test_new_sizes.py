@@ -14,7 +14,6 @@ from cupresso.errors import CupressoError
 
 from support.backends import pretend_bfloat16
 from support.nets import build_net, input_layers, layer, normal
-from support.programs import relative_error
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
 
