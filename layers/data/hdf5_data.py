@@ -98,6 +98,10 @@ class HDF5Data(Stream[Arrays]):
         for blob, values in zip(self.inputs, batch, strict=True):
             self.backend.write(blob.data, values)
 
+    def is_in_memory(self, taken: int) -> bool:
+        load = self._load
+        return load is not None and 0 <= taken - load.first <= len(load.order) - self.batch_size
+
     def name_record(self, taken: int, number: int) -> str:
         load = self._load_with(taken + number)
         table, runs = load.origin

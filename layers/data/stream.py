@@ -46,6 +46,10 @@ class Stream(Source, Generic[BatchT]):
         """Write a batch into `inputs`."""
         raise NotImplementedError
 
+    def is_in_memory(self, taken: int) -> bool:
+        """Return whether the batch after `taken` records needs only copying, and so no thread."""
+        return False
+
     def name_record(self, taken: int, number: int) -> str:
         """Name record `number` of the batch that follows `taken` records, for an error."""
         return f"{self.source}, record {taken + number} in the order of reading"
@@ -75,7 +79,9 @@ class Stream(Source, Generic[BatchT]):
 
     def load(self) -> None:
         self.stage(self._reader.take())
-        self._reader.start_next()
+        taken = self._reader.position.records + self.context.shard.rank * self.batch_size
+        if not self.is_in_memory(taken):
+            self._reader.start_next()
 
     def progress(self) -> pb.SourceProgress:
         position = self._reader.position
