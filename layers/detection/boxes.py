@@ -12,7 +12,7 @@ from ...protos import caffe_pb2 as pb
 
 Array = NDArray[Any]
 # This many boxes are compared with each other at once.
-_BLOCK = 256
+_BLOCK = 128
 
 
 def from_centres(priors: Array, deltas: Array, edge: int) -> Array:
@@ -54,22 +54,39 @@ def best_first(scores: Array, threshold: float, most: int) -> NDArray[np.intp]:
 
 
 def non_max_suppression(
-    boxes: Array, overlap: float, edge: int = 0, eta: float = 1, most: int = -1
+    boxes: Array,
+    overlap: float,
+    edge: int = 0,
+    eta: float = 1,
+    most: int = -1,
+    labels: Array | None = None,
 ) -> list[int]:
-    """Return the indices of the boxes to keep. Each kept box multiplies `overlap` by `eta`."""
+    """Return the indices of the boxes to keep. Each kept box multiplies `overlap` by `eta`.
+
+    Boxes with different `labels` do not overlap.
+    """
+
+    def between(first: Array | list[int], second: Array) -> Array:
+        table = overlaps(boxes[first], boxes[second], edge)
+        if labels is not None:
+            table *= labels[first, None] == labels[second]
+        return table
+
     kept: list[int] = []
     for start in range(0, len(boxes), _BLOCK):
-        block = boxes[start : start + _BLOCK]
-        worst = overlaps(boxes[kept], block, edge).max(0, initial=0)
-        open_ = np.flatnonzero(worst <= overlap)
-        among, worst = overlaps(block[open_], block[open_], edge), worst[open_]
-        for place, number in enumerate(open_.tolist()):
+        block = np.arange(start, min(start + _BLOCK, len(boxes)))
+        worst = between(kept, block).max(0) if kept else np.zeros(len(block), boxes.dtype)
+        block, worst = block[worst <= overlap], worst[worst <= overlap]
+        among = between(block, block)
+        for place, number in enumerate(block.tolist()):
             if len(kept) == most:
                 return kept
             if worst[place] <= overlap:
-                kept.append(start + number)
+                kept.append(number)
                 np.maximum(worst, among[place], out=worst)
                 overlap *= eta if eta < 1 and overlap > 0.5 else 1
+        if len(kept) == most:
+            break
     return kept
 
 

@@ -1,5 +1,9 @@
+from __future__ import annotations
+
 from collections.abc import Sequence
+from functools import partial
 from math import inf, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +19,31 @@ from .boxes import Array, best_first, decode, non_max_suppression
 from .result_files import ResultFiles
 
 _BLOCK = "detection_output_param"
+# Up to this many rows, all classes are suppressed in one pass, though that compares more pairs.
+_MOST_TOGETHER = 1000
+
+
+class _Candidates(NamedTuple):
+    """Boxes that may become detections. `places` are the indices of their priors."""
+
+    labels: Array
+    places: Array
+    scores: Array
+
+    def at(self, chosen: Array) -> _Candidates:
+        return _Candidates(self.labels[chosen], self.places[chosen], self.scores[chosen])
+
+    def best(self, most: int) -> _Candidates:
+        return self.at(best_first(self.scores, -inf, most))
+
+    def first_of_each_class(self, most: int) -> _Candidates:
+        """`most` < 0 is all."""
+        if not 0 <= most < len(self.labels):
+            return self
+        order = self.labels.argsort(kind="stable")
+        labels = self.labels[order]
+        ranks = np.arange(len(labels)) - labels.searchsorted(labels)
+        return self.at(np.sort(order[ranks < most]))
 
 
 def count_priors(
@@ -74,6 +103,7 @@ class DetectionOutput(HostLayer):
             raise self.error(f"set num_classes in {_BLOCK}.", _BLOCK)
         for name in {"nms_threshold", "top_k"}.intersection(given_fields(param)):
             setattr(param.nms_param, name, getattr(param, name))
+        self._top_k = param.nms_param.top_k if param.nms_param.HasField("top_k") else -1
         if param.visualize or param.save_file:
             self.warn("detections are not shown. Read them from the top.", _BLOCK)
         if param.use_polygon and param.code_type != pb.PriorBoxParameter.CENTER_SIZE:
@@ -108,13 +138,13 @@ class DetectionOutput(HostLayer):
         priors = bottoms[2][0].reshape(bottoms[2].shape[1], -1, 4)
         offsets = bottoms[0].reshape(images, priors.shape[1], -1, self._offsets_each)
         scores = bottoms[1].reshape(images, priors.shape[1], param.num_classes)
-        limits = np.tile(np.subtract(bottoms[-1].shape[:-3:-1], 1), 2)
+        limits = np.array(bottoms[-1].shape[:-3:-1] * 2) - 1
         found = [np.empty((0, self._columns), np.float32)]
         for image in range(images):
             chosen = self._scores_and_priors(bottoms, image, scores[image], priors)
             rows = self._in_image(offsets[image], *chosen, limits)
             rows[:, 0] = image
-            found.append(rows[best_first(rows[:, 2], -inf, param.keep_top_k)])
+            found.append(rows)
         return np.concatenate(found)
 
     def _scores_and_priors(
@@ -124,26 +154,43 @@ class DetectionOutput(HostLayer):
         return scores, priors
 
     def _in_image(self, offsets: Array, scores: Array, priors: Array, limits: Array) -> Array:
-        param, nms = self._param, self._param.nms_param
+        """Return the image's rows, best first. Equal scores go by class, and then by prior."""
+        param = self._param
         least = param.confidence_threshold if param.HasField("confidence_threshold") else -inf
-        most, edge = nms.top_k if nms.HasField("top_k") else -1, int(not param.normalized_bbox)
-        found = [np.empty((0, self._columns), np.float32)]
-        counts = np.bincount(np.flatnonzero(scores > least) % param.num_classes)
-        for label in np.flatnonzero(counts).tolist():
-            if label == param.background_label_id:
-                continue
-            chosen = best_first(scores[:, label], least, most)
-            moves = offsets[chosen, 0 if param.share_location else label]
-            boxes = self._decode(moves[:, :4], priors[:, chosen], edge)
-            if param.clip:
-                boxes = boxes.clip(0, limits if edge else 1)
-            kept = non_max_suppression(boxes, nms.nms_threshold, edge, nms.eta, param.keep_top_k)
-            rows = np.full((len(kept), self._columns), label, np.float32)
-            rows[:, 2], rows[:, 3:7] = scores[chosen[kept], label], boxes[kept]
-            if param.use_polygon:
-                rows[:, 7:] = self._quadrilaterals(moves[kept, 4:], priors[:, chosen[kept]])
-            found.append(rows)
-        return np.concatenate(found)
+        is_candidate = scores > least
+        if param.background_label_id in range(param.num_classes):
+            is_candidate[:, param.background_label_id] = False
+        labels, places = np.divmod(np.flatnonzero(is_candidate.T), len(scores))
+        candidates = _Candidates(labels, places, scores[places, labels])
+        rows_of = partial(self._surviving, offsets, priors, limits)
+        if 0 < param.keep_top_k <= _MOST_TOGETHER and param.nms_param.eta >= 1:
+            # Only better boxes suppress a box. So the best of all classes usually fill the rows.
+            count = 2 * param.keep_top_k
+            while len(rows := rows_of(candidates.best(count))) < param.keep_top_k:
+                if count >= len(labels):
+                    break
+                count *= 8
+            return rows
+        classes = np.split(np.arange(len(labels)), np.flatnonzero(np.diff(labels)) + 1)
+        rows = np.concatenate([rows_of(candidates.at(each).best(self._top_k)) for each in classes])
+        return rows[best_first(rows[:, 2], -inf, param.keep_top_k)]
+
+    def _surviving(self, offsets: Array, priors: Array, limits: Array, best: _Candidates) -> Array:
+        """Return the rows of those that non-maximum suppression keeps."""
+        param, nms = self._param, self._param.nms_param
+        best = best.first_of_each_class(self._top_k)
+        edge, priors = int(not param.normalized_bbox), priors[:, best.places]
+        moves = offsets[best.places, 0 if param.share_location else best.labels]
+        boxes = self._decode(moves[:, :4], priors, edge)
+        if param.clip:
+            boxes = boxes.clip(0, limits if edge else 1)
+        settings = nms.nms_threshold, edge, nms.eta, param.keep_top_k
+        kept = np.array(non_max_suppression(boxes, *settings, best.labels), np.intp)
+        rows = np.zeros((len(kept), self._columns), np.float32)
+        rows[:, 1], rows[:, 2], rows[:, 3:7] = best.labels[kept], best.scores[kept], boxes[kept]
+        if param.use_polygon:
+            rows[:, 7:] = self._quadrilaterals(moves[kept, 4:], priors[:, kept])
+        return rows
 
     def _decode(self, offsets: Array, priors: Array, edge: int) -> Array:
         moves = offsets if self._param.variance_encoded_in_target else offsets * priors[1]
