@@ -178,7 +178,7 @@ class Net:
                 range.
             ValueError: `start` or `end` names no layer.
         """
-        first, last = self.__number(start, 0), self.__number(end, len(self._layer_names) - 1)
+        first, last = self.__number(start, 0), self.__number(end, len(self._executor.layers) - 1)
         names = self.__names(self.outputs if end is None else self.top_names[end], blobs)
         self.__set("data", kwargs, self.inputs)
         self._forward(first, last)
@@ -208,7 +208,7 @@ class Net:
             CupressoError: Only some outputs are given, or a shape does not fit.
             ValueError: `start` or `end` names no layer.
         """
-        first, last = self.__number(start, len(self._layer_names) - 1), self.__number(end, 0)
+        first, last = self.__number(start, len(self._executor.layers) - 1), self.__number(end, 0)
         names = self.__names(self.inputs if end is None else self.bottom_names[end], diffs)
         self.__set("diff", kwargs, self.outputs)
         self._backward(first, last)
@@ -420,8 +420,8 @@ class Net:
         return joined
 
     def _enter(self, *numbers: int) -> None:
-        if not all(0 <= number < len(self._layer_names) for number in numbers):
-            raise CupressoError(f"The net has {len(self._layer_names)} layers, not {numbers}.")
+        if not all(0 <= number < len(self._executor.layers) for number in numbers):
+            raise CupressoError(f"The net has {len(self._executor.layers)} layers, not {numbers}.")
         self._executor.net.context.session.move_to(current_backend())
 
     def __number(self, layer: str | None, default: int) -> int:

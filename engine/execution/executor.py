@@ -94,6 +94,7 @@ class Executor:
         self._debug = DebugInfo(net)
         self._stages: dict[Request, list[Stage]] = {}
         self._buffers: dict[tuple[Value, bool], Buffer] = {}
+        self._fed: dict[Value, Tensor] = {}  # where `feed` has last put each value
         self._weighted: dict[Value, Shape] = {}  # the shape at which a diff got its loss weight
         self._loss = Tensor.dense((), persistent=True)
         self.weights = frozenset[Buffer]()  # the buffers of the parameters
@@ -136,9 +137,11 @@ class Executor:
     def repeat(self) -> bool:
         """Run the latest request again at the least cost, if it was one stage with no data layer.
 
-        The caller promises that nothing has touched the blobs since. Return whether it has run.
+        The caller promises that nothing has touched the blobs since, except `feed` with the same
+        shapes. Return whether it has run.
         """
-        if len(self.latest) != 1 or self.net.has_host_layers or self.debug_info:
+        self.follow_net()
+        if self.latest != [self._sized] or self.net.has_host_layers or self.debug_info:
             return False
         stage, plan = self.latest[0].stage, self.latest[0].plan
         if stage.batch_sources or stage.generators or stage.pauses:
@@ -181,9 +184,12 @@ class Executor:
 
     def feed(self, value: Value, array: NDArray[Any]) -> None:
         """Give a value, such as a net's input, contents of any shape."""
-        blob, tensor = self.blobs[value.name], self.storage(value, array.shape)
-        blob.set_shape(self.net.layers[value.writer].checked_shape(array.shape))
-        tensor.buffer.reserve(tensor.size)
+        blob, tensor = self.blobs[value.name], self._fed.get(value)
+        if tensor is None or tensor.shape != array.shape:
+            shape = self.net.layers[value.writer].checked_shape(array.shape)
+            tensor = self._fed[value] = self.storage(value, shape)
+            tensor.buffer.reserve(tensor.size)
+        blob.set_shape(tensor.shape)
         self.net.backend.write(tensor, array)
         blob.data_memory.written(self.net.backend, tensor)
 

@@ -19,6 +19,7 @@ class Inference:
         self.net, self.executor = net, Executor(net)
         self.inputs = [top for x in net.nodes if isinstance(x.layer, Input) for top in x.tops]
         self._requests: dict[tuple[tuple[Value, ...], ...], Request] = {}
+        self._latest: tuple[object, ...] = ()  # a request, its shapes, and the plans that ran it
 
     def needs(self, wanted: tuple[Value, ...]) -> list[Value]:
         """Return the inputs that those values depend on."""
@@ -31,11 +32,16 @@ class Inference:
         self, given: Mapping[Value, NDArray[Any]], wanted: tuple[Value, ...]
     ) -> list[NDArray[Any]]:
         """`given` holds the needed `inputs`, or later values, in any shapes that the net takes."""
+        executor, request = self.executor, self._request(wanted, tuple(given))
         for value, array in given.items():
-            self.executor.feed(value, array)
-        self.executor.run(self._request(wanted, tuple(given)))
+            executor.feed(value, array)
+        shapes = [array.shape for array in given.values()]
+        if (request, shapes, executor.latest) != self._latest or not executor.repeat():
+            self._latest = ()
+            executor.run(request)
+            self._latest = request, shapes, executor.latest
         self.net.context.session.error_flag.check()
-        return [given[x] if x in given else self.executor.read(x) for x in wanted]
+        return [given[x] if x in given else executor.read(x) for x in wanted]
 
     def _request(self, wanted: tuple[Value, ...], given: tuple[Value, ...]) -> Request:
         if (request := self._requests.get((wanted, given))) is None:

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +26,7 @@ from .profile import time_layers
 from .weights import Weights
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """A forward pass that has run."""
 
     inputs: Mapping[str, Array]
@@ -70,7 +68,9 @@ class Runner:
         return Graph(self.description, self.weights, custom, {**self.shapes, **shapes}, backend)
 
     def run(self, inputs: Mapping[str, Array], pins: tuple[Pin, ...]) -> list[Array]:
-        with nullcontext() if self._built else collector_paused():
+        if self._built:
+            return self._run(inputs, pins)
+        with collector_paused():
             return self._run(inputs, pins)
 
     def _run(self, inputs: Mapping[str, Array], pins: tuple[Pin, ...]) -> list[Array]:
@@ -79,12 +79,14 @@ class Runner:
         given, wanted = self._request(inputs, pins)
         arrays = inference.run(given, wanted)
         self.latest = Pass(inputs, pins, time.perf_counter_ns() - start)
-        first = next((inputs[x.name] for x in graph.inputs if x.name in inputs), None)
-        images = len(first) if first is not None and first.ndim else 1
-        return [
-            _padded(array.copy() if value in given else array, graph.padded_rows(value, images))
-            for value, array in zip(wanted, arrays, strict=True)
-        ]
+        for place, value in enumerate(wanted):
+            if value in given:
+                arrays[place] = arrays[place].copy()
+            elif graph.net.has_host_layers:
+                first = next((inputs[x.name] for x in graph.inputs if x.name in inputs), None)
+                images = len(first) if first is not None and first.ndim else 1
+                arrays[place] = _padded(arrays[place], graph.padded_rows(value, images))
+        return arrays
 
     def layer_times(self, done: Pass) -> NDArray[np.float64]:
         """Return each layer's share of the time of a pass, as a further pass measures it."""
@@ -119,12 +121,12 @@ class Runner:
             wanted = tuple(map(graph.value, pins))
             self._requests[pins] = wanted, inference.needs(wanted)
         wanted, needed = self._requests[pins]
-        for name in (value.name for value in needed):
-            if name not in inputs:
-                raise CupressoError(
-                    f'The input "{name}" is not set. Call setInput(blob, "{name}").'
-                )
-        return {value: inputs[value.name] for value in needed}, wanted
+        try:
+            return {value: inputs[value.name] for value in needed}, wanted
+        except KeyError as error:
+            (name,) = error.args
+            message = f'The input "{name}" is not set. Call setInput(blob, "{name}").'
+            raise CupressoError(message) from None
 
 
 def _padded(array: Array, rows: int) -> Array:
