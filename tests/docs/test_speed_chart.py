@@ -31,3 +31,9 @@ def test_bars_are_proportional_to_the_ratios_of_the_first_table():
     assert "Measured on A & B." in texts and "torch.compile" in " ".join(texts)
     fast, slow, mean = (float(bar.get("width")) for bar in svg.findall("{*}rect")[1:])
     assert (fast, slow) == pytest.approx((2 * mean, mean / 2), rel=0.01)
+
+
+def test_the_chart_shows_the_published_table():
+    page, svg = ((ROOT / "docs" / x).read_text("utf-8") for x in ("performance.md", "speed.svg"))
+    is_current = chart(page) == svg
+    assert is_current, "run `make docs`"
