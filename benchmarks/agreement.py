@@ -10,6 +10,8 @@ Outputs = Mapping[str, NDArray[np.floating]]
 
 # An element's tolerance is _RELATIVE times itself plus _OF_LARGEST times the output's largest.
 _RELATIVE, _OF_LARGEST = 1e-3, 1e-4
+# Among so many detections one may differ, since rounding decides between nearly equal scores.
+_ROWS_FOR_A_TIE = 500
 _BF16_ERROR = 0.01  # A relative error that a few roundings to 8 bits explain
 _CONFIDENT, _SAME_DETECTION = 0.3, 0.02
 
@@ -38,7 +40,8 @@ def differences(ours: Outputs, theirs: Outputs, detections: Collection[str] = ()
         # In a detection, the largest element would be a class number.
         largest = 1 if name in detections else np.abs(expected).max()
         is_close = np.isclose(actual, expected, _RELATIVE, _OF_LARGEST * largest)
-        if not is_close.all():
+        spared = len(expected) // _ROWS_FOR_A_TIE if name in detections else 0
+        if np.sum(~np.atleast_2d(is_close).all(-1)) > spared:
             yield (
                 f'Output "{name}" differs in {np.sum(~is_close)} of {is_close.size} elements, '
                 f"by up to {np.abs(actual - expected).max():.3g}."
@@ -80,7 +83,11 @@ def _in_the_order_of(
     expected: NDArray[np.floating], actual: NDArray[np.floating]
 ) -> NDArray[np.floating]:
     """Return the rows of `actual`, each used once, in the order of the rows nearest to them."""
-    unused, order = list(range(len(actual))), []
-    for row in expected:
-        order.append(unused.pop(np.abs(actual[unused] - row).max(1).argmin()))
+    distances = np.array([np.abs(actual - row).max(1) for row in expected])
+    order = np.empty(len(expected), int)
+    unused = np.arange(len(actual))
+    # The closest pairs go first, so that a row with no partner takes none from another.
+    for place in distances.min(1).argsort():
+        order[place] = unused[distances[place, unused].argmin()]
+        unused = unused[unused != order[place]]
     return actual[order]

@@ -63,8 +63,9 @@ def write_random(build: Builder, shape: Sequence[int], folder: Path, words: int 
     # signal fades from layer to layer, and the outputs hardly depend on the image.
     net = caffe.Net(str(folder / "deploy.prototxt"), caffe.TRAIN)
     if any(layer.type == "BatchNorm" for layer in net.layers):
-        net.blobs["data"].reshape(4, *shape[1:])
-        net.forward(data=noise(4))
+        images = noise(max(shape[0], 4))
+        net.blobs["data"].reshape(*images.shape)
+        net.forward(data=images)
     net.save(str(folder / "weights.caffemodel"))
     return folder
 

@@ -136,6 +136,15 @@ def test_a_wrong_answer_is_named(module, wrong, message):
     assert message in " ".join(module("agreement").differences(OURS, OURS | wrong, ["boxes"]))
 
 
+@pytest.mark.parametrize(("changed", "is_accepted"), [(2, True), (3, False)])
+def test_one_detection_in_500_may_differ(module, changed, is_accepted):
+    ours = np.random.default_rng(0).random((1000, 7))
+    theirs = ours.copy()
+    theirs[:changed, 1] += 5
+    found = module("agreement").differences({"boxes": ours}, {"boxes": theirs}, ["boxes"])
+    assert (list(found) == []) == is_accepted
+
+
 def test_two_empty_answers_prove_nothing(module):
     nothing = {"boxes": np.zeros((1, 1, 1, 7))}
     (message,) = module("agreement").differences(nothing, nothing, ["boxes"])
