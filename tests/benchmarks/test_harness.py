@@ -268,3 +268,18 @@ def test_the_accuracy_is_that_of_the_last_stage(module, driver, folder, precisio
     first = workloads.changed(solver, base_lr=0, max_iter=2, test_interval=2)
     second = workloads.changed(solver, max_iter=100, test_interval=100)
     assert module("bf16_accuracy").final_accuracy([first, second], driver, precision) == 1
+
+
+@pytest.mark.slow
+def test_torch_compile_is_timed_once_the_net_is_in_its_cache(module, folder, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+    settings = module("driver").Settings(threads=1, rounds=1, round_seconds=0.01)
+    chosen = {"varied": ["wide_dense"]}
+    module("run").precompile(chosen, settings)
+    graphs = sorted((folder / "inductor" / "fxgraph").rglob("*"))
+    assert module("run").run(chosen, settings, folder) == []
+    row = json.loads((folder / "varied.json").read_text())["wide_dense"]
+    assert row["milliseconds"]["compiled"] > 0
+    assert graphs
+    assert sorted((folder / "inductor" / "fxgraph").rglob("*")) == graphs
