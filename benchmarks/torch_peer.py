@@ -74,11 +74,11 @@ class TorchTrainer:
             x -= self._mean
         if self._scale != 1:
             x *= self._scale
-        self._optimiser.zero_grad()
         with self._precision():
             loss = self.model(*(x, labels)[: self._inputs])
         loss.backward()
         self._optimiser.step()
+        self._optimiser.zero_grad()  # now, so that an idle trainer holds no gradients
         with torch.no_grad():
             for weights, limit in self._limits:  # several times quicker than renorm_
                 norms = torch.linalg.vector_norm(weights, 2, [*range(1, weights.ndim)], True)

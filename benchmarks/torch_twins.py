@@ -214,11 +214,11 @@ def step(name: str, batch: Sequence[int], bf16: bool = False) -> Callable[[], No
     limited = [x.weight for x in model if is_maxout and isinstance(x, nn.Linear | nn.Conv2d)]
 
     def train() -> None:
-        optimiser.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimiser.step()
+        optimiser.zero_grad()
         with torch.no_grad():
             for weights in limited:
                 weights.renorm_(2, 0, 1.9)
