@@ -29,7 +29,7 @@ CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10
 LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT \
 	&& ln -s "$$PWD" "$$scratch/cupresso" && ln -s "$$PWD/pycaffe" "$$scratch/caffe"
 
-.PHONY: all demo test lint proto docs manual bench gpu-check clean
+.PHONY: all demo test lint proto docs manual platforms bench gpu-check clean
 .NOTPARALLEL:
 
 all: .venv/installed $(TOOLS) $(SCRIPTS) $(CONVERTERS)
@@ -57,6 +57,10 @@ docs: .venv/installed
 
 manual: .venv/installed-docs
 	$(LINK_PACKAGE) && PYTHONPATH="$$scratch" $(RUN) -m mkdocs build --strict
+
+# PLATFORMS=short, or PLATFORMS="windows tests/formats", chooses a part.
+platforms: .venv/bin/uv
+	PATH="$$PWD/.venv/bin:$$PATH" .ci/platforms $(PLATFORMS)
 
 bench: all $(BENCH_VENV)/has-openvino
 	$(BENCH_VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
@@ -93,6 +97,9 @@ clean:
 .venv/installed-%: .venv/installed
 	$(RUN) -m pip install --disable-pip-version-check -q -e ".[$*$(CUDA:%=,%)]"
 	@touch $@
+
+.venv/bin/uv: | .venv/bin/pip
+	$(RUN) -m pip install --disable-pip-version-check -q "uv>=0.14"
 
 .venv/bench/installed-bench: .venv/installed
 	$(RUN) -m venv $(@D)

@@ -25,6 +25,9 @@ from ..stamps import changed, stamp_of
 from .key_index import KeyIndex
 from .store import Commit, Database, Record, empty, record_name
 
+# Windows cannot remove a reader's links while another reader has the same files open.
+_unused_folders: set[str] = set()
+
 
 class LevelDb(Database):
     def __init__(self, path: str) -> None:
@@ -188,7 +191,11 @@ def _release(handles: dict[int, Any], scratch: str, owner: int) -> None:
     if os.getpid() == owner:
         if owner in handles:
             handles[owner].close()
-        shutil.rmtree(scratch, ignore_errors=True)
+        _unused_folders.add(scratch)
+        for folder in list(_unused_folders):
+            shutil.rmtree(folder, ignore_errors=True)
+            if not os.path.exists(folder):
+                _unused_folders.discard(folder)
 
 
 def _reason(error: Exception) -> str:

@@ -1,3 +1,5 @@
+import platform
+
 import cv2
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from cupresso.formats import color_spaces
 
 from support.pictures import noise, with_opencv
 
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 # Random colours, and all those whose channels tie or lie at the ends of their range.
 LEVELS = np.array([0, 1, 127, 128, 254, 255], np.uint8)
 COLORS = np.concatenate([noise(3, 500, 36), np.reshape(np.meshgrid(*[LEVELS] * 3), (3, 6, 36))], 1)
@@ -14,7 +17,8 @@ COLORS = np.concatenate([noise(3, 500, 36), np.reshape(np.meshgrid(*[LEVELS] * 3
 @pytest.mark.parametrize(
     ("convert", "code", "allowed"),
     [
-        (color_spaces.bgr_to_hsv, cv2.COLOR_BGR2HSV, 0),
+        # OpenCV for ARM rounds this one differently from OpenCV for x86, which we follow.
+        (color_spaces.bgr_to_hsv, cv2.COLOR_BGR2HSV, int(IS_ARM)),
         # OpenCV's own vector and scalar code round this one differently.
         (color_spaces.hsv_to_bgr, cv2.COLOR_HSV2BGR, 1),
         (color_spaces.bgr_to_ycrcb, cv2.COLOR_BGR2YCrCb, 0),

@@ -10,7 +10,7 @@ import pytest
 from cupresso.errors import CupressoError
 from cupresso.formats.databases.database import open_database, write_database
 
-from support.platforms import posix_only
+from support.platforms import IS_WINDOWS, posix_only
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -22,6 +22,8 @@ RECORDS = [(b"%04d" % n, bytes([n % 256]) * 700) for n in range(300)]
 def test_a_database_with_a_history_reads_as_in_py_lmdb(count, key_size, format_):
     if format_ and int(lmdb.__version__.split(".")[0]) < 3:
         pytest.skip("This py-lmdb has no LMDB 1.0.")
+    if format_ and IS_WINDOWS:
+        pytest.skip("Under Wine, py-lmdb cannot create an LMDB 1.0.")
     rng = np.random.default_rng(count)
     with lmdb.open("db", map_size=1 << 26, sync=False, **format_) as environment:
         for _ in range(3):
