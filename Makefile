@@ -29,7 +29,7 @@ CONVERTERS := build/examples/mnist/convert_mnist_data.bin build/examples/cifar10
 LINK_PACKAGE = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT \
 	&& ln -s "$$PWD" "$$scratch/cupresso" && ln -s "$$PWD/pycaffe" "$$scratch/caffe"
 
-.PHONY: all demo test lint proto docs manual platforms bench gpu-check clean
+.PHONY: all demo test lint proto docs manual platforms bench gpu-check gpu-inspect clean
 .NOTPARALLEL:
 
 all: .venv/installed $(TOOLS) $(SCRIPTS) $(CONVERTERS)
@@ -76,6 +76,9 @@ gpu-check:
 		$(MAKE) .venv/installed-test || exit; \
 		[ $(BENCH_VENV) = .venv ] && $(MAKE) .venv/installed-bench || echo "Going on without PyTorch."; }; \
 	$(LINK_PACKAGE) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
+
+gpu-inspect: .venv/installed-test
+	.venv/bin/python benchmarks/gpu_inspect.py
 
 # Data sets, databases and snapshots stay.
 clean:

@@ -1,7 +1,7 @@
 """What a back end provides, and the copying between its tensors and NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -88,7 +88,7 @@ class Backend(ABC):
         """Return the tensors of a fused operation that should not be stored in bfloat16."""
         return [*op.reads, *op.writes]
 
-    def tune(self, ops: Sequence[Op]) -> list[Op]:
+    def tune(self, ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
         """Return the lowered operations autotuned for their shapes. The results do not change."""
         return list(ops)
 
@@ -106,6 +106,15 @@ class Backend(ABC):
 
     def synchronize(self) -> None:  # noqa: B027 (most back ends finish before they return)
         """Wait for all work that has been started."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Return whether all work has finished, so that a download would not wait."""
+        return True
+
+    def run_with_next(self, run: Callable[[], None]) -> None:
+        """Call `run`. The work that it starts may be held back, to be launched with the next."""
+        run()
 
     def dtype(self, buffer: Buffer) -> np.dtype[Any]:
         if buffer.dtype is DType.REAL:

@@ -35,7 +35,7 @@ class DeferredPlan:
                 self._plan = None
                 for buffer in self._written:
                     buffer.remove_guest(self)
-                plan.run()
+                plan.backend.run_with_next(plan.run)
 
     def after_change(self) -> None:
         """Nothing else changes the buffers while the plan waits."""

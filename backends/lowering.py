@@ -64,7 +64,7 @@ class Lowering:
         key = tuple([part for op in self.fused for part in self.parts(op)])
         if (found := self._schedules.get(key)) is None:
             ops, groups = (
-                self.backend.tune(key) if self._tunes else list(key),
+                self.backend.tune(key, self.kept) if self._tunes else list(key),
                 list[ConstantGroup](),
             )
             if self.constants is not None:

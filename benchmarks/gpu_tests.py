@@ -13,7 +13,9 @@ from workloads import ROOT
 SUITES = {
     "conformance": ["tests/backends", "--ignore=tests/backends/cuda"],
     # The other files of that folder are about the emulator, and about finding a card.
-    "kernel": [f"tests/backends/cuda/test_{name}.py" for name in ("graphs", "kernels", "tuned")],
+    "kernel": [
+        f"tests/backends/cuda/test_{name}.py" for name in ("gemm", "graphs", "kernels", "tuned")
+    ],
     "layer": ["tests/layers"],
     "engine": ["tests/engine", "tests/pycaffe"],
 }

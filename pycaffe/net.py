@@ -286,18 +286,16 @@ class Net:
 
     def save(self, path: Path) -> None:
         """Write the parameters to `path` as a `.caffemodel`. The file is replaced atomically."""
-        write_weights(
-            os.fsdecode(path),
-            self._executor.net.name,
-            stored_layers(self._executor.net),
-            hdf5=False,
-        )
+        self._save(path, hdf5=False)
 
     def save_hdf5(self, path: Path) -> None:
         """Write the parameters to `path` as an HDF5 file. The file is replaced atomically."""
-        write_weights(
-            os.fsdecode(path), self._executor.net.name, stored_layers(self._executor.net), hdf5=True
-        )
+        self._save(path, hdf5=True)
+
+    def _save(self, path: Path, hdf5: bool) -> None:
+        net = self._executor.net
+        net.context.session.error_flag.check()  # The steps on a GPU have not waited for it.
+        write_weights(os.fsdecode(path), net.name, stored_layers(net), hdf5=hdf5)
 
     def share_with(self, other: Net) -> None:
         """Make this net's layers share the parameters of those with the same names in `other`."""

@@ -111,9 +111,13 @@ class Solver:
 
         Raises:
             CupressoError: A label is out of range, a gradient is not finite, or the data cannot be
-                read.
+                read. A step does not wait for a GPU, so there the first two errors come from a
+                later step, or from saving. No update is made in the meantime.
         """
         solver = self._entered()
+        backend = solver.session.backend
+        if backend.has_device_memory and backend.is_idle:
+            solver.check()
         if self.param.snapshot or solver.watch:
             solver.prepare_snapshots()
         solver.window.restore([])  # Caffe averages the loss within one call
@@ -124,7 +128,8 @@ class Solver:
             iterations = 1
         for _ in range(iterations):
             solver.step()
-        solver.check()
+        if not backend.has_device_memory:
+            solver.check()
 
     def solve(self, state: Path | None = None) -> None:
         """Train until `max_iter` or an early stop. It raises the same errors as `step`.

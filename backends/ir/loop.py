@@ -10,6 +10,13 @@ from .ops import Op
 from .tensor import Buffer, Tensor
 
 
+@dataclass(eq=False, repr=False)
+class RowBuffer(Buffer):
+    """The memory of one of the `rows`, which a loop moves from each to the next."""
+
+    rows: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class LoopSlice:
     """A view that moves with the loop: at step t, `row` has the memory of `rows[t]`."""
@@ -20,7 +27,7 @@ class LoopSlice:
     @staticmethod
     def over(rows: Tensor) -> "LoopSlice":
         first = rows[0]
-        buffer = Buffer(first.reach, rows.buffer.dtype, persistent=True)
+        buffer = RowBuffer(first.reach, rows.buffer.dtype, persistent=True, rows=rows)
         offset = first.offset - first.lowest
         return LoopSlice(rows, Tensor(buffer, first.shape, first.strides, offset))
 

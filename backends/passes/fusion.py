@@ -205,7 +205,7 @@ def _inline_maps(
             continue
         if any(result[reader] in settled for reader in readers):
             continue
-        merged = {n: op for n in readers if (op := _inlined(producer, result[n])) is not None}
+        merged = {n: op for n in readers if (op := inlined(producer, result[n])) is not None}
         if len(merged) == len(readers):
             uses.remove(index, result.pop(index))
             for later, op in merged.items():
@@ -227,7 +227,7 @@ def _is_worth_repeating(producer: Map, uses: _Uses) -> bool:
     )
 
 
-def _inlined(producer: Map, consumer: Op) -> Op | None:
+def inlined(producer: Map, consumer: Op) -> Op | None:
     """Return `consumer` with `producer` inlined, or None unless it reads each element once."""
     if not isinstance(consumer, Map | Reduce) or consumer.shape != producer.shape:
         return None

@@ -18,6 +18,7 @@ def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str 
 
     Raises:
         GpuUnavailable: The GPU is not usable, and there is no `asked_by`.
+        SelfCheckFailed: A kernel gives a wrong result on this GPU.
     """
     backend: Backend
     if gpu is not None:
@@ -32,6 +33,7 @@ def open_backend(gpu: int | None = None, uses_tf32: bool = False, asked_by: str 
         else:
             log.info("Using GPUs %d", gpu)
             log.info("%s", backend.describe())
+            _check_gpu(backend, Precision.FLOAT32)
             return backend
     from ...backends.cpu import CpuBackend  # loading LLVM takes a tenth of a second
 
@@ -45,7 +47,17 @@ def usable_precision(backend: Backend, wanted: Precision) -> Precision:
     if wanted is Precision.BF16 and not backend.has_bfloat16:
         _warn_of_float32(backend.describe())
         return Precision.FLOAT32
+    if wanted is Precision.BF16 and backend.name == "cuda":
+        _check_gpu(backend, wanted)
     return wanted
+
+
+def _check_gpu(backend: Backend, precision: Precision) -> None:
+    from ...backends.cuda import CudaBackend, check_once
+    from ...backends.reference import ReferenceBackend
+
+    assert isinstance(backend, CudaBackend)
+    check_once(backend, ReferenceBackend(), precision)
 
 
 @cache

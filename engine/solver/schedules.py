@@ -109,9 +109,9 @@ class Schedule:
             done = _ramp(iteration, spec.warmup_iter, self._end("min_lr_iter"))
             left = 1 - done if spec.lr_policy == "linear" else (1 + math.cos(math.pi * done)) / 2
             return spec.min_lr + (spec.base_lr - spec.min_lr) * left
-        with np.errstate(all="ignore"):  # Python's floats would raise where C's give 0 or infinity
-            return float(spec.base_lr * self._factor(np.float64(iteration)))
+        return spec.base_lr * float(self._factor(np.float64(iteration)))
 
+    @np.errstate(all="ignore")  # Python's floats would raise where C's give 0 or infinity
     def _factor(self, iteration: np.float64) -> np.float64:
         spec, gamma = self._spec, np.float64(self._spec.gamma)
         match spec.lr_policy:

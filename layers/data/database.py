@@ -15,6 +15,7 @@ from ...formats.databases.datum_framing import Images
 from ...formats.databases.store import Index, record_name
 from ...formats.datasets.lists import fingerprint
 from ...formats.images import Channels
+from ...protos import caffe_pb2 as pb
 from ..core.blob import Blob
 from ..core.layer import Count
 from ..core.registry import register
@@ -57,6 +58,7 @@ class Data(ImageStream):
             self._label_count = count_labels(records[0])
         self.shape_like_record(records[0], partial(self._name_after, start))
         self._device_dataset: DeviceDataset | None = None
+        self._has_origins = False  # whether the device has crop origins that never change
         self._may_upload = (
             self.backend.has_device_memory and self._label_count == 1 and not self.extra_transforms
         )
@@ -70,7 +72,24 @@ class Data(ImageStream):
         if self._may_upload:  # This waits until now, since a net may be built and never run.
             self._may_upload = False
             self._upload()
-        super().load()
+        if not self._device_dataset:
+            super().load()
+            return
+        # Choosing records takes less time than handing that to another thread.
+        position, shard = self._reader.position, self.context.shard
+        self._choose(
+            shard.number(position.batches), position.records + shard.rank * self.batch_size
+        )
+        self._reader.seek(
+            Position(position.batches + 1, position.records + shard.count * self.batch_size)
+        )
+
+    def progress(self) -> pb.SourceProgress:
+        progress = super().progress()
+        if self._device_dataset and self._index:  # A run that reads by key may resume from here.
+            with self.blaming_source():
+                (progress.key,) = self._index.keys([progress.records % len(self._index)])
+        return progress
 
     def close(self) -> None:
         self._reader.wait()
@@ -87,25 +106,11 @@ class Data(ImageStream):
         following = position.records + (shard.count - shard.rank) * self.batch_size
         with self.blaming_source():
             (key,) = self._index.keys([following % total])
-        if self._device_dataset:
-            origins = self.transform.origins(
-                self._device_dataset.shape, len(numbers), position.batches
-            )
-            return (
-                CroppedBatch(np.array(numbers, np.int32), origins),
-                np.empty(0, np.float32),
-            ), key
         with self.blaming_source():
             records = self._index.values(numbers)
         return self.make_batch(
             records, position, partial(self._name_among, self._index, numbers)
         ), key
-
-    def stage(self, batch: Labelled) -> None:
-        if self._device_dataset:
-            self.transform.load(batch[0], self.inputs[0], is_cropped=False)
-        else:
-            super().stage(batch)
 
     def forward(self, ops: Program, bottoms: Sequence[Tensor]) -> Sequence[Expr]:
         if not self._device_dataset:
@@ -139,6 +144,18 @@ class Data(ImageStream):
 
     def _name_among(self, index: Index, numbers: Sequence[int], number: int) -> str:
         return record_name(self.source, index.keys([numbers[number]])[0])
+
+    def _choose(self, batch: int, taken: int) -> None:
+        """Tell the device which of its records make a batch, and where to crop them."""
+        assert self._device_dataset
+        dataset, transform = self._device_dataset, self.transform
+        numbers = self.record_array(taken, dataset.count, self.spec.data_param.shuffle)
+        if self._has_origins:
+            self.backend.write(self.inputs[0].data, numbers)
+            return
+        origins = transform.origins(dataset.shape, len(numbers), batch)
+        transform.load(CroppedBatch(numbers, origins), self.inputs[0], is_cropped=False)
+        self._has_origins = not transform.is_random
 
     def _upload(self) -> None:
         count = len(self._index or self._database)

@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 29
 
 class DeviceDataset:
     def __init__(self, backend: Backend, images: NDArray[np.uint8], labels: NDArray[Any]) -> None:
+        self.count = len(images)
         self.shape: Shape = images.shape[1:]
         self._pixels = Tensor.dense((images.size,), DType.BYTE, persistent=True)
         self._labels = Tensor.dense(labels.shape, persistent=True)

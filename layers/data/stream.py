@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,14 +109,21 @@ class Stream(Source, Generic[BatchT]):
 
     def record_numbers(self, taken: int, total: int, is_shuffled: bool) -> list[int]:
         """Return the indices, among `total` records, of the batch after the first `taken`."""
-        numbers: list[int] = []
-        while missing := self.batch_size - len(numbers):
-            epoch, start = divmod(taken + len(numbers), total)
-            if is_shuffled:
-                numbers += self._order(epoch, total)[start : start + missing].tolist()
-            else:
-                numbers += range(total)[start : start + missing]
+        numbers: list[int] = self.record_array(taken, total, is_shuffled).tolist()
         return numbers
+
+    def record_array(self, taken: int, total: int, is_shuffled: bool) -> NDArray[np.integer[Any]]:
+        """Return `record_numbers` as an array."""
+        parts: list[NDArray[np.integer[Any]]] = []
+        end = taken + self.batch_size
+        while taken < end:
+            epoch, start = divmod(taken, total)
+            stop = min(start + end - taken, total)
+            parts.append(
+                self._order(epoch, total)[start:stop] if is_shuffled else np.arange(start, stop)
+            )
+            taken += stop - start
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def listed_batch(self, entries: Sequence[EntryT], taken: int) -> list[EntryT]:
         """Return the batch that follows `taken` entries of a list, by rand_skip and shuffle."""

@@ -18,6 +18,7 @@ from support.programs import relative_error, run
 
 EXACT = backend_named("float64")
 BACKENDS = ["reference", "cpu-16", pytest.param("cpu-8", marks=pytest.mark.slow)]
+WITH_GPU = [*BACKENDS, pytest.param("cuda", marks=pytest.mark.slow)]
 
 
 def rounded(x):
@@ -71,7 +72,7 @@ def test_rounding_takes_ties_to_even_and_keeps_infinity_and_nan(name):
     np.testing.assert_array_equal(product[: len(given), 0], wanted)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", WITH_GPU)
 @pytest.mark.parametrize(
     "case",
     [

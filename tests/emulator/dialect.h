@@ -4,14 +4,10 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 // One block runs at a time, so a module's static data is the shared memory of the current block.
 #define __shared__ static
-
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
 
 struct Dimensions {
   unsigned x;
@@ -22,7 +18,12 @@ extern "C" {
 __attribute__((const)) Dimensions emulator_thread();
 __attribute__((const)) Dimensions emulator_block();
 __attribute__((const)) Dimensions emulator_block_size();
-int emulator_barrier(int line, int vote);
+void emulator_barrier(int line);
+void emulator_start_copy(void* target, const void* source, int bytes, bool inside);
+void emulator_commit_copies();
+void emulator_wait_for_copies(int pending);
+void emulator_load_matrices(const void* line, unsigned* words, bool transposes);
+void emulator_multiply(const unsigned* a, const unsigned* b, float* c, bool is_bfloat16);
 
 float expf(float);
 float fabsf(float);
@@ -44,8 +45,7 @@ void emulator_shared_memory(char** bounds) {
 #define threadIdx emulator_thread()
 #define blockIdx emulator_block()
 #define blockDim emulator_block_size()
-#define __syncthreads() (void)emulator_barrier(__LINE__, 0)
-#define __syncthreads_or(vote) emulator_barrier(__LINE__, vote)
+#define __syncthreads() emulator_barrier(__LINE__)
 
 __forceinline__ int min(int a, int b) {
   return a < b ? a : b;
@@ -63,27 +63,61 @@ __forceinline__ float __uint_as_float(unsigned bits) {
   return __builtin_bit_cast(float, bits);
 }
 
-// Twins of the two PTX instructions in tensor_cores.cuh. A warp's lanes meet at barriers of the whole
-// block here, so a race between two such instructions goes unseen.
-__forceinline__ unsigned to_tf32(float value) {
-  const unsigned bits = __builtin_bit_cast(unsigned, value);
-  return value != value ? bits : (bits + 0x1000) & ~0x1fffu;
+__forceinline__ unsigned __float_as_uint(float value) {
+  return __builtin_bit_cast(unsigned, value);
 }
 
-__forceinline__ void multiply_in_warp(const unsigned (&a)[4], const unsigned (&b)[2], float (&c)[4]) {
-  static float left[8][16][8], right[8][8][8];
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
-  left[warp][group][place] = __uint_as_float(a[0]);
-  left[warp][group + 8][place] = __uint_as_float(a[1]);
-  left[warp][group][place + 4] = __uint_as_float(a[2]);
-  left[warp][group + 8][place + 4] = __uint_as_float(a[3]);
-  right[warp][place][group] = __uint_as_float(b[0]);
-  right[warp][place + 4][group] = __uint_as_float(b[1]);
-  __syncthreads();
-  for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 8; ++k) {
-      c[i] += left[warp][group + (i < 2 ? 0 : 8)][k] * right[warp][k][2 * place + (i & 1)];
-    }
+__forceinline__ int __ffs(int bits) {
+  return __builtin_ffs(bits);
+}
+
+// This rounds twice, since not every processor has the instruction and a call would be slow.
+__forceinline__ float __fmaf_rn(float a, float b, float c) {
+  return a * b + c;
+}
+
+// Twins of the functions in ptx.cuh. A card older than compute capability 8.0 has none of them.
+extern "C" void emulator_illegal_instruction();
+
+__forceinline__ void needs_ampere() {
+  if (__CUDA_ARCH__ < 800) {
+    emulator_illegal_instruction();
   }
-  __syncthreads();
+}
+
+__forceinline__ unsigned short bfloat16_bits(float value) {
+  needs_ampere();
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <int BYTES>
+__forceinline__ void start_copy(void* target, const void* source, bool inside) {
+  static_assert(BYTES == 4 || BYTES == 16);
+  needs_ampere();
+  emulator_start_copy(target, source, BYTES, inside);
+}
+
+__forceinline__ void commit_copies() {
+  needs_ampere();
+  emulator_commit_copies();
+}
+
+template <int PENDING>
+__forceinline__ void wait_for_copies() {
+  needs_ampere();
+  emulator_wait_for_copies(PENDING);
+}
+
+template <bool TRANSPOSES>
+__forceinline__ void load_matrices(const void* line, unsigned (&words)[4]) {
+  needs_ampere();
+  emulator_load_matrices(line, words, TRANSPOSES);
+}
+
+template <bool IS_BFLOAT16>
+__forceinline__ void multiply_in_warp(const unsigned (&a)[4], const unsigned (&b)[2],
+                                      float (&c)[4]) {
+  needs_ampere();
+  emulator_multiply(a, b, c, IS_BFLOAT16);
 }

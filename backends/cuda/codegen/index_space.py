@@ -18,10 +18,16 @@ _MIN_CAPACITY = 4
 
 def divisor(value: int) -> Struct:
     """Express division by `value` as a multiply and a shift (Granlund and Montgomery, 1994)."""
-    value = int(value)  # NumPy's integers would overflow below
+    # NumPy's integers would overflow below. An empty axis, such as no taps, is never divided by.
+    value = max(int(value), 1)
     shift = (value - 1).bit_length()
     multiplier = 2**32 * (2**shift - value) // value + 1
     return Struct("Divisor", value=value, multiplier=np.uint32(multiplier), shift=shift)
+
+
+def power_of_two(count: int) -> int:
+    """Round `count` up to a power of two."""
+    return 1 << (count - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -45,31 +51,29 @@ class IndexSpace:
             else:
                 sizes.append(size)
                 firsts.append(axis)
+        indexable(prod(sizes))
         return IndexSpace(tuple(sizes), tuple(firsts))
 
     @property
     def count(self) -> int:
-        return indexable(prod(self.sizes))
+        return prod(self.sizes)
 
     @property
     def capacity(self) -> int:
         return max(len(self.sizes), _MIN_CAPACITY)
 
     @property
-    def coordinates_type(self) -> str:
-        return f"const Coordinates<{self.capacity}>&"
+    def padded_sizes(self) -> list[int]:
+        return [*self.sizes, *[1] * self.capacity][: self.capacity]
+
+    def steps(self, view: Tensor) -> list[int]:
+        """Return the view's stride on each axis, with zeros up to the capacity."""
+        return [*(view.strides[axis] for axis in self.axes), *[0] * self.capacity][: self.capacity]
 
     def struct(self) -> Struct:
-        sizes = [*self.sizes, *[1] * self.capacity][: self.capacity - 1]
         return Struct(
             f"IndexSpace<{self.capacity}>",
             count=self.count,
             rank=len(self.sizes),
-            sizes=[divisor(size) for size in sizes],
-        )
-
-    def strides(self, view: Tensor) -> Struct:
-        steps = [view.strides[axis] for axis in self.axes]
-        return Struct(
-            f"Strides<{self.capacity}>", steps=[*steps, *[0] * self.capacity][: self.capacity]
+            sizes=[divisor(size) for size in self.padded_sizes[:-1]],
         )

@@ -26,7 +26,13 @@ THREADS = 256
 # Kernels index with 32 bits. The margin is for the threads of a last block that have no element.
 _MAX_ELEMENTS = 2**31 - 2**20
 MAX_PARAMETER_BYTES = 4096
-_ELEMENT_TYPES = {DType.REAL: "float", DType.INT: "int", DType.BYTE: "unsigned char"}
+_LARGE = ("gemm", "fused_group")
+ELEMENT_TYPES = {
+    DType.REAL: "float",
+    DType.BFLOAT16: "bfloat16",
+    DType.INT: "int",
+    DType.BYTE: "unsigned char",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,15 @@ class Pointer:
     tensor: Tensor
     writable: bool = False
     whole_buffer: bool = False  # whether the kernel accesses elements outside the view
+    lanes: int = 1  # the elements that each access moves
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A pointer that this launch never follows, though other launches of its kernel do."""
+
+    dtype: DType
+    writable: bool = False
 
 
 class Struct:
@@ -46,7 +61,7 @@ class Struct:
         self.fields = fields
 
 
-Value: TypeAlias = "int | float | np.uint32 | Tensor | Pointer | Struct | Sequence[Value]"
+Value: TypeAlias = "int | float | np.uint32 | Tensor | Pointer | Unused | Struct | Sequence[Value]"
 
 
 class Region(NamedTuple):
@@ -55,7 +70,11 @@ class Region(NamedTuple):
     buffer: Buffer
     start: int
     stop: int
-    writable: bool
+    pointer: Pointer
+
+    @property
+    def writable(self) -> bool:
+        return self.pointer.writable
 
     def conflicts(self, other: Region) -> bool:
         overlaps = (
@@ -76,6 +95,7 @@ class Launch(Op):
     body: tuple[str, ...]  # It reads its block index from `block`.
     headers: tuple[str, ...]
     functions: tuple[str, ...] = ()  # device functions that precede the entry point
+    serial_blocks: int = 0  # of fused kernels, which one block runs one after another
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -88,11 +108,13 @@ class Launch(Op):
 
     @cached_property
     def source(self) -> str:
+        # Told of no number of blocks, the compiler may spill a few registers to fit one more.
+        bounds = f"{self.threads}, 1" if self.name in _LARGE else self.threads
         lines = [
             # Joined here because CuPy's cache would not notice a change in an included file.
             *map(_read_header, self.headers),
             *self.functions,
-            f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}(',
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}(',
             ",\n".join(f"    {parameter}" for parameter in self.parameters) + ") {",
             "  [[maybe_unused]] const int block = blockIdx.x;",
             *(f"  {line}" for line in self.body),
@@ -101,7 +123,7 @@ class Launch(Op):
         return "\n".join(lines)
 
     def _tensors(self, written: bool) -> list[Tensor]:
-        regions = [region for region in self.regions if region.writable == written]
+        regions = [region for region in self.regions if region.writable == written and region.stop]
         return [Tensor(x.buffer, (x.stop - x.start,), (1,), x.start) for x in regions]
 
 
@@ -110,7 +132,7 @@ class Kernel:
 
     def __init__(self, name: str, *headers: str, threads: int = THREADS) -> None:
         self._name = name
-        self._headers = ("common.cuh", *headers)
+        self._headers = ("common.cuh", "ptx.cuh", "vectors.cuh", *headers)
         self._threads = threads
         self._parameters: list[str] = []
         self._arguments: list[Region | np.generic] = []
@@ -157,6 +179,9 @@ class Kernel:
                 return self._pointer(path, Pointer(value))
             case Pointer():
                 return self._pointer(path, value)
+            case Unused():
+                nothing = Tensor(Buffer(0, value.dtype, persistent=True), (0,), (1,))
+                return self._pointer(path, Pointer(nothing, value.writable))
             case np.unsignedinteger():
                 return self._parameter("unsigned", path, np.uint32(int(value)))
             case int() | np.signedinteger():
@@ -177,9 +202,11 @@ class Kernel:
             span = range(tensor.buffer.size)
         indexable(len(span))
         constness = "" if pointer.writable else "const "
-        region = Region(tensor.buffer, span.start, span.stop, pointer.writable)
-        start = self._parameter(f"{constness}{_ELEMENT_TYPES[tensor.buffer.dtype]}*", path, region)
+        region = Region(tensor.buffer, span.start, span.stop, pointer)
+        start = self._parameter(f"{constness}{ELEMENT_TYPES[tensor.buffer.dtype]}*", path, region)
         # With a negative stride, the first element is not the lowest.
+        if not pointer.whole_buffer and min(tensor.strides, default=0) >= 0:
+            return start
         return f"{start} + {self._expression(f'{path}origin_', tensor.offset - span.start)}"
 
     def _parameter(self, type_name: str, name: str, argument: Region | np.generic) -> str:

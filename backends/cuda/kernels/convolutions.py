@@ -1,14 +1,29 @@
-"""Convolution and its gradients as implicit GEMMs over the patches of an image."""
+"""Convolution and its gradients as implicit GEMMs over the patches of an image.
+
+All three keep filters as (out_channels, *kernel, in_channels), so one packed copy serves a step.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import product
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
-from ...ir.geometry import Window
+from ...ir.geometry import ConvGeometry, Window
 from ...ir.ops import Convolve, ConvolveGradients, Map, Op
-from ...ir.tensor import Tensor, dense_strides, positions
-from .gemm import Gemm, Patches, split
+from ...ir.tensor import DType, Tensor, channels_last, positions
+from . import depthwise
+from .depthwise import ThinConvolve, is_thin
+from .gemm import Gemm, in_one_type, split
+from .sources import Filters, Matrix, Patches, Source
+from .tiles import Method
+
+_BFLOAT16_RUN = 8  # the elements in a copy of 16 bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Map):
+    """Copies weights into the layout and the element type that the products read."""
 
 
 class _Phase(NamedTuple):
@@ -23,31 +38,41 @@ class _Phase(NamedTuple):
     dilation: int
 
 
-def lower_forward(op: Convolve) -> list[Op]:
-    window = op.geometry.window
-    filters = _grouped(op.weights, op.geometry.groups)
-    packing, right = _packed(filters.transpose(*range(3, filters.rank), 2, 0, 1))
-    target = _pixels(op.target)
-    lines = positions(target.shape[:1])
-    forward = Gemm(target, lines, op.x, right, Patches(window), epilogue=op.epilogue)
-    return [*packing, split(forward)]
+def takes_bfloat16(op: Convolve | ConvolveGradients) -> bool:
+    """Return whether activations in bfloat16 would be read at full speed."""
+    channels = op.weights.shape[0] // op.geometry.groups, op.weights.shape[1]
+    return _is_depthwise(op.weights, op.geometry) or not any(x % _BFLOAT16_RUN for x in channels)
 
 
-def lower_gradients(op: ConvolveGradients) -> list[Op]:
+def lower_forward(op: Convolve, method: Method) -> list[Op]:
+    geometry, target = op.geometry, _pixels(op.target, op.geometry.groups)
+    packing, filters = _packed(op.weights, geometry, op.x)
+    lines, window = positions(target.shape[1:2]), geometry.window
+    if is_thin(geometry.groups, target.shape[2]):
+        return [*packing, ThinConvolve(target, lines, op.x, filters, window, epilogue=op.epilogue)]
+    depth = op.weights[0].size
+    right = filters.view((*filters.shape[:2], depth), (filters.shape[1] * depth, depth, 1))
+    source, left = _patches(op.x, window, geometry)
+    forward = Gemm(target, lines, left, right, depth, method, (source, Matrix()))
+    return [*packing, split(replace(forward, epilogue=op.epilogue))]
+
+
+def lower_gradients(op: ConvolveGradients, method: Method) -> list[Op]:
     ops: list[Op] = []
     if op.target is not None:
-        ops += _input_gradient(op, op.target)
+        ops += _input_gradient(op, op.target, method)
     if op.x is not None and op.weight_gradient is not None:
-        ops.append(_weight_gradient(op, op.x, op.weight_gradient))
+        ops += _weight_gradient(op, op.x, op.weight_gradient, method)
     return ops
 
 
-def _input_gradient(op: ConvolveGradients, dx: Tensor) -> Iterator[Op]:
+def _input_gradient(op: ConvolveGradients, dx: Tensor, method: Method) -> Iterator[Op]:
     """Convolve `dy` once for each phase of the stride, which avoids multiplying by zeros."""
-    window = op.geometry.window
-    filters = _grouped(op.weights, op.geometry.groups)
-    filters = filters.transpose(*range(3, filters.rank), 1, 0, 2)
-    lines = positions((dx.shape[0], *window.input))
+    geometry, window = op.geometry, op.geometry.window
+    packing, filters = _packed(op.weights, geometry, op.dy)
+    yield from packing
+    filters = filters.transpose(0, filters.rank - 1, *range(2, filters.rank - 1), 1)
+    target, all_lines = _pixels(dx, geometry.groups), positions((dx.shape[0], *window.input))
     for phases in product(*(_phases(window, axis) for axis in range(window.rank))):
         backward = Window(
             input=window.output,
@@ -57,12 +82,20 @@ def _input_gradient(op: ConvolveGradients, dx: Tensor) -> Iterator[Op]:
             pad=tuple(phase.pad for phase in phases),
             dilation=tuple(phase.dilation for phase in phases),
         )
-        packing, right = _packed(filters[tuple(_as_slice(phase.taps) for phase in phases)])
-        chosen = lines[(slice(None), *(_as_slice(phase.inputs) for phase in phases))]
-        yield from packing
-        yield split(
-            Gemm(_pixels(dx), chosen, op.dy, right, Patches(backward), epilogue=op.epilogue)
-        )
+        right = filters[(slice(None), slice(None), *(_as_slice(x.taps) for x in phases))]
+        lines = all_lines[(slice(None), *(_as_slice(phase.inputs) for phase in phases))]
+        if is_thin(geometry.groups, target.shape[2]):
+            yield ThinConvolve(target, lines, op.dy, right, backward, epilogue=op.epilogue)
+            continue
+        source, left = _patches(op.dy, backward, geometry)
+        sources: tuple[Source, Source] = source, Filters()
+        if _is_pointwise(window):
+            sources, right = (
+                (source, Matrix()),
+                right[(slice(None), slice(None), *[0] * window.rank)],
+            )
+        depth = backward.taps * right.shape[-1]
+        yield split(Gemm(target, lines, left, right, depth, method, sources, epilogue=op.epilogue))
 
 
 def _phases(window: Window, axis: int) -> Iterator[_Phase]:
@@ -79,36 +112,68 @@ def _phases(window: Window, axis: int) -> Iterator[_Phase]:
         )
 
 
-def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor) -> Gemm:
-    window, groups = op.geometry.window, op.geometry.groups
-    pixels, out_channels = _pixels(op.dy).shape
-    columns, in_channels = out_channels // groups, dw.shape[1]
-    right = op.dy.view((groups, pixels, columns), (columns, out_channels, 1))
-    # Rows come as (tap, channel), but a filter is stored as (channel, tap).
-    lines = positions((in_channels, window.taps)).transpose()
-    target = dw.view((lines.size, out_channels), (1, lines.size))
-    return split(Gemm(target, lines, x, right, Patches(window, transposed=True)))
+def _weight_gradient(op: ConvolveGradients, x: Tensor, dw: Tensor, method: Method) -> list[Op]:
+    geometry, groups = op.geometry, op.geometry.groups
+    rows, columns = dw.shape[0] // groups, dw[0].size
+    if is_thin(groups, min(rows, dw.shape[1])):
+        return depthwise.lower_weight_gradient(x, op.dy, dw, geometry)
+    copies, (x, dy) = in_one_type(x, op.dy)
+    order = channels_last(dw.rank)
+    packed = dw if dw.is_dense(order) else Tensor.dense(dw.shape, order=order)
+    target = packed.view((groups, rows, columns), (rows * columns, columns, 1))
+    left = _pixels(dy, groups).transpose(0, 2, 1)
+    source, right = _patches(x, geometry.window, geometry, transposed=True)
+    gemm = Gemm(target, positions((rows,)), left, right, left.shape[2], method, (Matrix(), source))
+    return [*copies, split(gemm), *([] if packed is dw else [Map((dw,), (packed,))])]
 
 
-def _grouped(weights: Tensor, groups: int) -> Tensor:
-    """View the weights as (groups, out_channels / groups, in_channels / groups, *kernel)."""
-    shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
-    return weights.view(shape, dense_strides(shape))
+def _patches(
+    image: Tensor, window: Window, geometry: ConvGeometry, transposed: bool = False
+) -> tuple[Source, Tensor]:
+    if not _is_pointwise(geometry.window):
+        return Patches(window, geometry.groups, transposed), image
+    pixels = _pixels(image, geometry.groups)
+    return Matrix(), pixels.transpose(0, 2, 1) if transposed else pixels
 
 
-def _packed(filters: Tensor) -> tuple[list[Op], Tensor]:
-    """Pack (*taps, channels, groups, columns) as a GEMM's right side. Return the copy and it."""
-    *summed, groups, columns = filters.shape
-    shape, strides = (groups, prod(summed), columns), (columns, groups * columns, 1)
-    if filters.size == 0:
-        return [], Tensor(filters.buffer, shape, strides)
-    packed = Tensor.dense(filters.shape)
-    return [Map((packed,), (filters,))], packed.view(shape, strides)
+def _is_pointwise(window: Window) -> bool:
+    """Return whether each patch is just the pixel in its place."""
+    return (
+        {*window.kernel, *window.stride} <= {1}
+        and window.input == window.output
+        and not any(window.pad)
+    )
 
 
-def _pixels(image: Tensor) -> Tensor:
+def _is_depthwise(weights: Tensor, geometry: ConvGeometry) -> bool:
+    return weights.shape[:2] == (geometry.groups, 1) and geometry.groups > 1
+
+
+def _packed(weights: Tensor, geometry: ConvGeometry, other: Tensor) -> tuple[list[Op], Tensor]:
+    """Return the copy, if one is needed, and (groups, out_channels, *kernel, in_channels) of it.
+
+    Args:
+        other: The activations by which the weights will be multiplied.
+    """
+    order, dtype = channels_last(weights.rank), other.buffer.dtype
+    if _is_depthwise(weights, geometry):  # A thread's lanes are neighbouring groups.
+        order, dtype = (*order[1:], 0), DType.REAL
+    is_ready = weights.is_dense(order) and weights.buffer.dtype is dtype
+    packed = weights if is_ready else Tensor.dense(weights.shape, dtype, order)
+    filters, columns = (
+        packed.transpose(*channels_last(weights.rank)),
+        weights.shape[0] // geometry.groups,
+    )
+    shape = (geometry.groups, columns, *filters.shape[1:])
+    grouped = filters.view(shape, (columns * filters.strides[0], *filters.strides))
+    return [] if is_ready else [Pack((packed,), (weights,))], grouped
+
+
+def _pixels(image: Tensor, groups: int) -> Tensor:
+    """View a channels-last image as (groups, pixels, channels of a group)."""
     channels = image.shape[1]
-    return image.view((image.size // channels, channels), (channels, 1))
+    shape = (groups, image.size // channels, channels // groups)
+    return image.view(shape, (channels // groups, channels, 1))
 
 
 def _as_slice(indices: range) -> slice:

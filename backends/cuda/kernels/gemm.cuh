@@ -1,8 +1,4 @@
 // GEMM for Matmul, Convolve and both gradients of a convolution.
-//
-// Each operand is a Source, which finds an element from an outer index (the row of the left side,
-// or the column of the right) and a depth. The two are resolved separately, so that a thread
-// computes its outer indices once, and one depth for each step.
 
 struct Sizes {
   int groups;
@@ -12,257 +8,143 @@ struct Sizes {
   int splits;
   int split_depth;
 
-  INLINE int channels() const { return groups * columns; }
   INLINE int begin(int split) const { return split * split_depth; }
   INLINE int end(int split) const { return min(begin(split) + split_depth, depth); }
 };
 
-struct Matrix {
-  const float* data;
-  int group_stride;
-  int outer_stride;
-  int depth_stride;
-  int along_depth;  // whether memory runs along the depth
-
-  using Location = int;
-  INLINE Location outer(int index, int group) const {
-    return group * group_stride + index * outer_stride;
-  }
-  INLINE Location depth(int index) const { return index * depth_stride; }
-  INLINE float load(Location first, Location second) const { return data[first + second]; }
-};
-
-// Splits a flat index into (image, position on each axis, channel). A grid of output pixels has one
-// channel, and a grid of window taps has one image.
-template <int RANK>
-struct Grid {
-  Divisor channels;
-  Divisor counts[RANK];
-  int start[RANK];
-  int step[RANK];
-};
-
-// The windows of a channels-last image, as a matrix that is never written out.
-template <int RANK>
-struct Patches {
-  const float* data;
-  int size[RANK];
-  int channels;
-  int group_channels;
-  Grid<RANK> outer_grid;
-  Grid<RANK> depth_grid;
-  int along_depth;
-
-  // The sum of a pixel's location and a tap's is an image element, or lies in the padding.
-  struct Location {
-    int offset;
-    int at[RANK];
-  };
-
-  INLINE Location outer(int index, int group) const {
-    Location location = locate(outer_grid, index);
-    location.offset += group * group_channels;
-    return location;
-  }
-
-  INLINE Location depth(int index) const { return locate(depth_grid, index); }
-
-  INLINE float load(const Location& first, const Location& second) const {
-    bool inside = true;
-#pragma unroll
-    for (int axis = 0; axis < RANK; ++axis) {
-      // A negative index becomes huge as an unsigned number, so one comparison checks both ends.
-      inside &= unsigned(first.at[axis] + second.at[axis]) < unsigned(size[axis]);
-    }
-    return inside ? data[first.offset + second.offset] : 0.0f;
-  }
-
-  INLINE Location locate(const Grid<RANK>& grid, int index) const {
-    Location location;
-    location.offset = grid.channels.pop_remainder(index);
-    int stride = channels;
-#pragma unroll
-    for (int axis = RANK - 1; axis >= 0; --axis) {
-      const int position = grid.counts[axis].pop_remainder(index);
-      location.at[axis] = grid.start[axis] + position * grid.step[axis];
-      location.offset += location.at[axis] * stride;
-      stride *= size[axis];
-    }
-    location.offset += index * stride;
-    return location;
-  }
-};
-
-template <class Store>
-INLINE void store_sum(const Sizes& sizes, float* partials, Store store, int split, int row,
-                    int channel, float sum) {
-  if (sizes.splits > 1) {
-    partials[(split * sizes.rows + row) * sizes.channels() + channel] = sum;
-  } else {
-    store(row, channel, sum);
-  }
-}
-
-template <class Store>
-INLINE void add_partials(int block, const Sizes& sizes, const float* partials, Store store) {
-  const int index = thread_number(block);
-  const int count = sizes.rows * sizes.channels();
-  if (index < count) {
-    float sum = 0.0f;
-#pragma unroll 8
-    for (int split = 0; split < sizes.splits; ++split) {
-      sum += partials[split * count + index];
-    }
-    store(index / sizes.channels(), index % sizes.channels(), sum);
-  }
-}
-
-// A thread for each sum, for groups of very few columns. Neighbouring threads take neighbouring
-// groups, whose channels are neighbours in memory.
-template <class Left, class Store>
-INLINE void multiply_thin(const Sizes& sizes, const Left& left, const Matrix& right,
-                          float* partials, Store store) {
-  const int split = blockIdx.x % sizes.splits;
-  const int index = blockIdx.x / sizes.splits * blockDim.x + threadIdx.x;
-  const int row = index / sizes.channels();
-  const int channel = index % sizes.channels();
-  if (row < sizes.rows) {
-    const int group = channel / sizes.columns;
-    const auto left_location = left.outer(row, group);
-    const auto right_location = right.outer(channel % sizes.columns, group);
-    float sum = 0.0f;
-    for (int k = sizes.begin(split); k < sizes.end(split); ++k) {
-      sum += left.load(left_location, left.depth(k)) * right.load(right_location, right.depth(k));
-    }
-    store_sum(sizes, partials, store, split, row, channel, sum);
-  }
-}
-
-// A thread's rows and columns come in quads, one float4 each. Its quads lie a whole band apart, so
-// that the threads of a warp read one unbroken run of shared memory.
-template <int ROWS_, int COLUMNS_, int THREAD_ROWS_, int THREAD_COLUMNS_, int STEP_>
+// The sums of a block, and of each of its warps. A warp's lanes form 8 rows of 4, and each lane has
+// the sums of DOWN rows and ACROSS columns.
+template <int ROWS_, int COLUMNS_, int WARP_ROWS_, int WARP_COLUMNS_>
 struct Tile {
   static constexpr int ROWS = ROWS_;
   static constexpr int COLUMNS = COLUMNS_;
-  static constexpr int THREAD_ROWS = THREAD_ROWS_;
-  static constexpr int THREAD_COLUMNS = THREAD_COLUMNS_;
-  static constexpr int STEP = STEP_;
-  static constexpr int THREADS_DOWN = ROWS / THREAD_ROWS;
-  static constexpr int THREADS_ACROSS = COLUMNS / THREAD_COLUMNS;
-  static constexpr int THREADS = THREADS_DOWN * THREADS_ACROSS;
-  static constexpr int BAND_ROWS = 4 * THREADS_DOWN;
-  static constexpr int BAND_COLUMNS = 4 * THREADS_ACROSS;
-  static_assert(THREAD_ROWS % 4 == 0 && THREAD_COLUMNS % 4 == 0 && THREADS % COLUMNS == 0);
+  static constexpr int WARP_ROWS = WARP_ROWS_;
+  static constexpr int WARP_COLUMNS = WARP_COLUMNS_;
+  static constexpr int WARPS_DOWN = ROWS / WARP_ROWS;
+  static constexpr int WARPS_ACROSS = COLUMNS / WARP_COLUMNS;
+  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
+  static constexpr int DOWN = WARP_ROWS / 8;
+  static constexpr int ACROSS = WARP_COLUMNS / 4;
+  static_assert(WARP_ROWS % 32 == 0 && WARP_COLUMNS % 16 == 0);
+
+  static INLINE int warp_down() { return threadIdx.x / 32 / WARPS_ACROSS; }
+  static INLINE int first_row() { return warp_down() * WARP_ROWS; }
+  static INLINE int first_column() { return threadIdx.x / 32 % WARPS_ACROSS * WARP_COLUMNS; }
+  static INLINE int lane_down() { return threadIdx.x % 32 / 4; }
+  static INLINE int lane_across() { return threadIdx.x % 4; }
 };
 
-// One step of one side, in shared memory. The padding spreads a column over the banks.
-template <int STEP, int WIDTH>
-struct alignas(16) Panel {
-  float values[STEP][WIDTH + 4];
+// Each of LANES lanes takes RUN successive indices in turn. This is the `slot`-th index of `lane`.
+template <int LANES, int RUN>
+INLINE int dealt(int lane, int slot) {
+  return slot / RUN * (LANES * RUN) + lane * RUN + slot % RUN;
+}
 
-  template <int COUNT>
-  INLINE void read(int depth, int first, int band, float (&into)[COUNT]) const {
+// Multiplies in float32. Every read of a panel takes 16 bytes: four depths, or four outer indices.
+template <class T, class Left, class Right>
+struct FloatSums {
+  static constexpr int ROW_RUN = Left::ALONG_DEPTH ? 1 : 4;
+  static constexpr int COLUMN_RUN = Right::ALONG_DEPTH ? 1 : 4;
+
+  int left_place = Left::place(T::first_row() + T::lane_down() * ROW_RUN, 0);
+  int right_place = Right::place(T::first_column() + T::lane_across() * COLUMN_RUN, 0);
+  float values[T::DOWN][T::ACROSS] = {};
+
+  template <class P, int LANES, int SLOTS>
+  static INLINE void read(const char* panel, int place, int depth, float (&into)[SLOTS][4]) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i += 4) {
-      const float4 quad = *reinterpret_cast<const float4*>(&values[depth][first + i / 4 * band]);
-      into[i] = quad.x;
-      into[i + 1] = quad.y;
-      into[i + 2] = quad.z;
-      into[i + 3] = quad.w;
+    for (int i = 0; i < SLOTS; ++i) {
+      const int at = P::ALONG_DEPTH ? P::moved(place, i * LANES, depth)
+                                    : P::moved(place, i / 4 * 4 * LANES, depth + i % 4);
+      const Vector<float, 4> quad = load<4>(reinterpret_cast<const float*>(panel + at));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        (P::ALONG_DEPTH ? into[i][j] : into[i / 4 * 4 + j][i % 4]) = quad.at[j];
+      }
+    }
+  }
+
+  INLINE void add(const char* left, const char* right) {
+#pragma unroll
+    for (int depth = 0; depth < Left::STEP; depth += 4) {
+      float a[T::DOWN][4];
+      float b[T::ACROSS][4];
+      read<Left, 8>(left, left_place, depth, a);
+      read<Right, 4>(right, right_place, depth, b);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+#pragma unroll
+        for (int i = 0; i < T::DOWN; ++i) {
+#pragma unroll
+          for (int j = 0; j < T::ACROSS; ++j) {
+            values[i][j] = __fmaf_rn(a[i][k], b[j][k], values[i][j]);
+          }
+        }
+      }
     }
   }
 };
 
-// Loads one thread's part of a panel: one depth at several outer indices. The part depends on the
-// memory layout, so that a warp always reads whole sectors.
-template <class Source, int STEP, int WIDTH, int THREADS>
-struct Loader {
-  static constexpr int SPACING = THREADS / STEP;
-  static constexpr int COUNT = WIDTH / SPACING;
+// The sums leave through shared memory, 32 rows of each warp at a time. Stores then coalesce
+// whatever the count of channels, and the code holds the epilogue a few times, not for each sum.
+template <class T, class Sums>
+struct Band {
+  static constexpr int ROWS = 32 * T::WARPS_DOWN;
+  static constexpr int RUN = Sums::COLUMN_RUN < 4 ? Sums::COLUMN_RUN : 4;
+  // The padding makes the rows that are written at once fall into different banks.
+  static constexpr int STRIDE = T::COLUMNS + (Sums::COLUMN_RUN == 8 ? 4 : 4 * RUN);
 
-  int depth;
-  int outer;
-  typename Source::Location locations[COUNT];
-  float values[COUNT];
+  float values[ROWS][STRIDE];
 
-  INLINE Loader(const Source& source, int group, int first, int limit) {
-    depth = source.along_depth ? threadIdx.x % STEP : threadIdx.x / SPACING;
-    outer = source.along_depth ? threadIdx.x / STEP : threadIdx.x % SPACING;
+  INLINE void put(const Sums& sums, int band) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      // Past the edge the last one is read again. Those sums are never stored.
-      locations[i] = source.outer(min(first + outer + i * SPACING, limit - 1), group);
-    }
-  }
-
-  INLINE void fetch(const Source& source, int begin, int end) {
-    const bool inside = begin + depth < end;
-    const auto location = source.depth(inside ? begin + depth : 0);
+    for (int i = 0; i < T::DOWN; ++i) {
+      if (i / 4 == band) {
+        float* const line = values[32 * T::warp_down() + i % 4 * 8 + T::lane_down()];
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      values[i] = inside ? source.load(locations[i], location) : 0.0f;
-    }
-  }
-
-  INLINE void put(Panel<STEP, WIDTH>& panel) const {
+        for (int j = 0; j < T::ACROSS; j += RUN) {
+          Vector<float, RUN> run;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      panel.values[depth][outer + i * SPACING] = values[i];
-    }
-  }
-};
-
-// The panels are double-buffered, so one barrier for each step is enough.
-template <class T>
-union TileMemory {
-  struct {
-    Panel<T::STEP, T::ROWS> left[2];
-    Panel<T::STEP, T::COLUMNS> right[2];
-  } panels;
-  float sums[T::BAND_ROWS][T::COLUMNS];
-};
-
-// A thread's sums, in registers.
-template <class T>
-struct Sums {
-  int row = threadIdx.x / T::THREADS_ACROSS * 4;
-  int column = threadIdx.x % T::THREADS_ACROSS * 4;
-  float values[T::THREAD_ROWS][T::THREAD_COLUMNS] = {};
-
-  INLINE void add(const Panel<T::STEP, T::ROWS>& left, const Panel<T::STEP, T::COLUMNS>& right) {
-#pragma unroll
-    for (int k = 0; k < T::STEP; ++k) {
-      float a[T::THREAD_ROWS];
-      float b[T::THREAD_COLUMNS];
-      left.read(k, row, T::BAND_ROWS, a);
-      right.read(k, column, T::BAND_COLUMNS, b);
-#pragma unroll
-      for (int i = 0; i < T::THREAD_ROWS; ++i) {
-#pragma unroll
-        for (int j = 0; j < T::THREAD_COLUMNS; ++j) {
-          values[i][j] += a[i] * b[j];
+          for (int lane = 0; lane < RUN; ++lane) {
+            run.at[lane] = sums.values[i][j + lane];
+          }
+          store(line + T::first_column() + dealt<4, Sums::COLUMN_RUN>(T::lane_across(), j), run);
         }
       }
     }
   }
 
-  INLINE void put(int band, TileMemory<T>& memory) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto& line = values[4 * band + i];
-#pragma unroll
-      for (int j = 0; j < T::THREAD_COLUMNS; j += 4) {
-        float* quad = &memory.sums[row + i][column + j / 4 * T::BAND_COLUMNS];
-        *reinterpret_cast<float4*>(quad) = float4{line[j], line[j + 1], line[j + 2], line[j + 3]};
-      }
-    }
+  // The row of the tile that a line of `values` holds.
+  static INLINE int row(unsigned line, int band) {
+    return line / 32 * T::WARP_ROWS + 32 * band + dealt<8, Sums::ROW_RUN>(line % 8, line % 32 / 8);
   }
 };
 
-template <class T, template <class> class Accumulators, class Left, class Store>
-INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Matrix& right,
-                           float* partials, Store store) {
-  __shared__ TileMemory<T> memory;
+// How an operand lies in global memory.
+template <bool ALONG_DEPTH_, bool IS_WIDE_>
+struct Layout {
+  static constexpr bool ALONG_DEPTH = ALONG_DEPTH_;
+  static constexpr bool IS_WIDE = IS_WIDE_;
+};
+
+// The copies of two steps are under way while a third is multiplied. That takes 48 KiB for the
+// largest tile, which is all the shared memory that a kernel gets without asking.
+constexpr int STAGES = HAS_ASYNC_COPIES ? 3 : 2;
+
+template <class T, template <class, class, class> class Method, class LeftLayout, class RightLayout,
+          int LANES, class Left, class Right, class Target, class Epilogue>
+INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Right& right,
+                           float* partials, const Target& output, Epilogue epilogue) {
+  using LeftPanel = Panel<typename Left::Element, T::ROWS, LeftLayout::ALONG_DEPTH>;
+  using RightPanel = Panel<typename Right::Element, T::COLUMNS, RightLayout::ALONG_DEPTH>;
+  using Sums = Method<T, LeftPanel, RightPanel>;
+  constexpr int STEP = LeftPanel::STEP;
+  constexpr int STAGE_BYTES = LeftPanel::BYTES + RightPanel::BYTES;
+  union alignas(128) Memory {
+    char stages[STAGES * STAGE_BYTES];
+    Band<T, Sums> band;
+  };
+  __shared__ Memory memory;
 
   // Blocks that run together share their rows, which then come from the cache.
   const unsigned tiles_across = (sizes.columns + T::COLUMNS - 1) / T::COLUMNS;
@@ -274,39 +156,93 @@ INLINE void multiply_tiled(const Sizes& sizes, const Left& left, const Matrix& r
   const int group = layer % sizes.groups;
   const int split = layer / sizes.groups;
 
-  Loader<Left, T::STEP, T::ROWS, T::THREADS> rows(left, group, first_row, sizes.rows);
-  Loader<Matrix, T::STEP, T::COLUMNS, T::THREADS> columns(right, group, first_column,
-                                                          sizes.columns);
-  Accumulators<T> sums;
-
-  // The loads of the next step are under way while this step multiplies.
+  Loader<Left, LeftPanel, T::THREADS, LeftLayout::IS_WIDE> rows(left, group, first_row, sizes.rows);
+  Loader<Right, RightPanel, T::THREADS, RightLayout::IS_WIDE> columns(right, group, first_column,
+                                                                      sizes.columns);
   const int end = sizes.end(split);
-  rows.fetch(left, sizes.begin(split), end);
-  columns.fetch(right, sizes.begin(split), end);
-  for (int k = sizes.begin(split), side = 0; k < end; k += T::STEP, side ^= 1) {
-    rows.put(memory.panels.left[side]);
-    columns.put(memory.panels.right[side]);
-    __syncthreads();
-    rows.fetch(left, k + T::STEP, end);
-    columns.fetch(right, k + T::STEP, end);
-    sums.add(memory.panels.left[side], memory.panels.right[side]);
+  const auto fetch = [&](int stage, int depth) {
+    rows.fetch(left, memory.stages + stage, depth, end);
+    columns.fetch(right, memory.stages + stage + LeftPanel::BYTES, depth, end);
+    if constexpr (HAS_ASYNC_COPIES) {
+      commit_copies();
+    }
+  };
+  const auto put = [&](int stage) {
+    rows.put(memory.stages + stage);
+    columns.put(memory.stages + stage + LeftPanel::BYTES);
+  };
+
+#pragma unroll 1
+  for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
+    fetch(ahead * STAGE_BYTES, sizes.begin(split) + ahead * STEP);
+    put(ahead * STAGE_BYTES);
+  }
+  Sums sums;
+  int stage = 0;
+  int spare = (STAGES - 1) * STAGE_BYTES;
+#pragma unroll 1
+  for (int depth = sizes.begin(split); depth < end; depth += STEP) {
+    if constexpr (HAS_ASYNC_COPIES) {
+      wait_for_copies<STAGES - 2>();
+    }
+    __syncthreads();  // This stage is complete, and everyone has left the spare one.
+    fetch(spare, depth + (STAGES - 1) * STEP);
+    sums.add(memory.stages + stage, memory.stages + stage + LeftPanel::BYTES);
+    put(spare);
+    spare = stage;
+    stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+  }
+  if constexpr (HAS_ASYNC_COPIES) {
+    wait_for_copies<0>();
   }
 
-  // The sums leave through shared memory. Stores then coalesce whatever the count of channels, and
-  // the code holds the epilogue once for each band, not once for each sum.
-  const int column = threadIdx.x % T::COLUMNS;
-  const int channel = group * sizes.columns + first_column + column;
-#pragma unroll
-  for (int band = 0; band < T::THREAD_ROWS / 4; ++band) {
-    __syncthreads();
-    sums.put(band, memory);
-    __syncthreads();
-    const int top = first_row + band * T::BAND_ROWS;
-    const int count = first_column + column < sizes.columns ? sizes.rows - top : 0;
+  // A thread loads the epilogue's operands for a batch of vectors before it stores any, so that the
+  // loads overlap. Past the edges it computes the last vector again.
+  constexpr int IN_ROW = T::COLUMNS / LANES;
+  constexpr int BATCH = 4;
 #pragma unroll 1
-    for (int row = threadIdx.x / T::COLUMNS; row < min(count, T::BAND_ROWS);
-         row += T::THREADS / T::COLUMNS) {
-      store_sum(sizes, partials, store, split, top + row, channel, memory.sums[row][column]);
+  for (int band = 0; band < T::WARP_ROWS / 32; ++band) {
+    __syncthreads();
+    memory.band.put(sums, band);
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned first = threadIdx.x; first < memory.band.ROWS * IN_ROW;
+         first += BATCH * T::THREADS) {
+      Vector<float, LANES> results[BATCH];
+      int lines[BATCH];
+      int places[BATCH];
+      bool exists[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const unsigned index = first + i * T::THREADS;
+        const int row = first_row + memory.band.row(index / IN_ROW, band);
+        const int column = first_column + index % IN_ROW * LANES;
+        results[i] = load<LANES>(&memory.band.values[index / IN_ROW][index % IN_ROW * LANES]);
+        exists[i] = row < sizes.rows && column < sizes.columns;
+        lines[i] = min(row, sizes.rows - 1);
+        places[i] = min(column, sizes.columns - LANES);
+      }
+      if (sizes.splits > 1) {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          if (exists[i]) {
+            const int line = layer * sizes.rows + lines[i];
+            store(partials + (line * sizes.columns + places[i]), results[i]);
+          }
+        }
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        lines[i] = output.line(lines[i]);
+        results[i] = epilogue(results[i], lines[i], output.channel(group, places[i]));
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (exists[i]) {
+          store(output.address(group, lines[i], places[i]), results[i]);
+        }
+      }
     }
   }
 }

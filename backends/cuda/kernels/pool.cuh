@@ -19,7 +19,6 @@ struct Box {
 
 template <int RANK>
 struct Pooling {
-  int count;  // the number of elements in the target
   Divisor channels;
   Divisor input[RANK];
   Divisor output[RANK];
@@ -100,71 +99,80 @@ INLINE void sweep(const Box<RANK>& box, const Divisor (&size)[RANK], int pixel, 
   }
 }
 
-template <int RANK, class Store>
-INLINE void max_pool(int index, const Pooling<RANK>& pooling,
-                     const float* x, int* argmax_indices, Store store) {
-  if (index >= pooling.count) {
-    return;
-  }
+// Each thread takes LANES channels, the first of which is element `index` of the target.
+template <int LANES, int RANK, class T, class Store>
+INLINE void max_pool(int index, const Pooling<RANK>& pooling, const T* x, int* argmax_indices,
+                     Store finish) {
   const Element<RANK> y = pooling.element(index, pooling.output);
   const int first_pixel = y.image * pixels_in(pooling.input);
-  float largest = __uint_as_float(0xff7fffffu);  // the lowest finite float
-  int argmax = -1;
+  Vector<float, LANES> largest;
+  Vector<int, LANES> argmax;
+#pragma unroll
+  for (int lane = 0; lane < LANES; ++lane) {
+    largest.at[lane] = __uint_as_float(0xff7fffffu);  // the lowest finite float
+    argmax.at[lane] = -1;
+  }
   sweep(pooling.inputs_of(y), pooling.input, y.image, [&](int pixel, const int (&)[RANK]) {
-    const float value = x[pixel * pooling.channels.value + y.channel];
-    if (value > largest) {
-      largest = value;
-      argmax = pixel - first_pixel;
+    const auto values = load<LANES>(x + (pixel * pooling.channels.value + y.channel));
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      if (values.at[lane] > largest.at[lane]) {
+        largest.at[lane] = values.at[lane];
+        argmax.at[lane] = pixel - first_pixel;
+      }
     }
   });
-  store(y.pixel, y.channel, largest);
+  finish(largest, y.pixel, y.channel);
   if (argmax_indices != nullptr) {
-    argmax_indices[index] = argmax;
+    store(argmax_indices + index, argmax);
   }
 }
 
-template <int RANK, class Store>
-INLINE void average_pool(int index, const Pooling<RANK>& pooling,
-                         const float* x, Store store) {
-  if (index >= pooling.count) {
-    return;
+template <int LANES>
+INLINE Vector<float, LANES> divided(Vector<float, LANES> values, float area) {
+#pragma unroll
+  for (int lane = 0; lane < LANES; ++lane) {
+    values.at[lane] /= area;
   }
+  return values;
+}
+
+template <int LANES, int RANK, class T, class Store>
+INLINE void average_pool(int index, const Pooling<RANK>& pooling, const T* x, Store finish) {
   const Element<RANK> y = pooling.element(index, pooling.output);
-  float sum = 0.0f;
+  Vector<float, LANES> sums = {};
   sweep(pooling.inputs_of(y), pooling.input, y.image, [&](int pixel, const int (&)[RANK]) {
-    sum += x[pixel * pooling.channels.value + y.channel];
+    sums += load<LANES>(x + (pixel * pooling.channels.value + y.channel));
   });
-  store(y.pixel, y.channel, sum / pooling.area(y.at));
+  finish(divided(sums, pooling.area(y.at)), y.pixel, y.channel);
 }
 
-template <int RANK, class Store>
-INLINE void max_pool_gradient(int index, const Pooling<RANK>& pooling,
-                              const float* dy, const int* argmax_indices, Store store) {
-  if (index >= pooling.count) {
-    return;
-  }
+template <int LANES, int RANK, class T, class Store>
+INLINE void max_pool_gradient(int index, const Pooling<RANK>& pooling, const T* dy,
+                              const int* argmax_indices, Store finish) {
   const Element<RANK> x = pooling.element(index, pooling.input);
   const int own = x.pixel - x.image * pixels_in(pooling.input);
-  float sum = 0.0f;
+  Vector<float, LANES> sums = {};
   sweep(pooling.outputs_of(x), pooling.output, x.image, [&](int pixel, const int (&)[RANK]) {
     const int offset = pixel * pooling.channels.value + x.channel;
-    if (argmax_indices[offset] == own) {
-      sum += dy[offset];
+    const auto argmax = load<LANES>(argmax_indices + offset);
+    const auto values = load<LANES>(dy + offset);
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      sums.at[lane] += argmax.at[lane] == own ? values.at[lane] : 0.0f;
     }
   });
-  store(x.pixel, x.channel, sum);
+  finish(sums, x.pixel, x.channel);
 }
 
-template <int RANK, class Store>
-INLINE void average_pool_gradient(int index, const Pooling<RANK>& pooling,
-                                  const float* dy, Store store) {
-  if (index >= pooling.count) {
-    return;
-  }
+template <int LANES, int RANK, class T, class Store>
+INLINE void average_pool_gradient(int index, const Pooling<RANK>& pooling, const T* dy,
+                                  Store finish) {
   const Element<RANK> x = pooling.element(index, pooling.input);
-  float sum = 0.0f;
+  Vector<float, LANES> sums = {};
   sweep(pooling.outputs_of(x), pooling.output, x.image, [&](int pixel, const int (&at)[RANK]) {
-    sum += dy[pixel * pooling.channels.value + x.channel] / pooling.area(at);
+    const auto values = load<LANES>(dy + (pixel * pooling.channels.value + x.channel));
+    sums += divided(values, pooling.area(at));
   });
-  store(x.pixel, x.channel, sum);
+  finish(sums, x.pixel, x.channel);
 }

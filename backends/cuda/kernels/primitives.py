@@ -1,6 +1,6 @@
 """Dispatches each primitive to its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...ir.ops import (
     Convolve,
@@ -10,23 +10,45 @@ from ...ir.ops import (
     Op,
     Pool,
     PoolGradient,
+    Product,
     Reduce,
     ScatterAdd,
+    Sums,
 )
+from ...ir.tensor import DType, Tensor
 from ..codegen.kernel import Launch
-from . import convolutions, gemm, maps, pooling, reductions, scatter
+from . import convolutions, depthwise, gemm, maps, pooling, reductions, scatter
+from .tiles import Method
 
 
-def lower(op: Op) -> Sequence[Op]:
+def float32_tensors(op: Op) -> Iterable[Tensor]:
+    match op:
+        case Convolve() | ConvolveGradients():
+            weights = op.weight_gradient if isinstance(op, ConvolveGradients) else None
+            slow = [] if convolutions.takes_bfloat16(op) else op.activations
+            return [op.weights, *slow, *([] if weights is None else [weights])]
+        case Map() | Reduce() | Matmul() | Pool() | PoolGradient():
+            return []
+    return [*op.reads, *op.writes]
+
+
+def lower(op: Op, uses_tf32: bool) -> Sequence[Op]:
+    """Lower `op`. In bf16, a product whose activations are stored as float32 uses TF32."""
+    may_round = uses_tf32 or (isinstance(op, Product) and op.operand_type is DType.BFLOAT16)
+    method = Method.TENSOR_CORES if may_round else Method.FLOAT32
     match op:
         case Reduce():
-            return [reductions.staged(op)]
+            return [reductions.lower([op])]
+        case Sums():
+            return [reductions.lower(op.parts)]
         case Matmul():
-            return [gemm.lower_matmul(op)]
+            return gemm.lower_matmul(op, method)
         case Convolve():
-            return convolutions.lower_forward(op)
+            return convolutions.lower_forward(op, method)
         case ConvolveGradients():
-            return convolutions.lower_gradients(op)
+            return convolutions.lower_gradients(op, method)
+        case ScatterAdd():
+            return scatter.lower(op)
     return [op]
 
 
@@ -36,14 +58,16 @@ def launches(op: Op) -> Sequence[Launch]:
             return [op]
         case Map():
             return [maps.launch(op)]
-        case reductions.StagedReduce():
+        case reductions.Reductions():
             return reductions.launches(op)
         case gemm.Gemm():
             return gemm.launches(op)
-        case Pool():
-            return [pooling.launch_forward(op)]
-        case PoolGradient():
-            return [pooling.launch_gradient(op)]
-        case ScatterAdd():
-            return [scatter.launch(op)]
+        case depthwise.ThinConvolve():
+            return [depthwise.launch_forward(op)]
+        case depthwise.ThinWeightGradient():
+            return [depthwise.launch_weight_gradient(op)]
+        case Pool() | PoolGradient():
+            return [pooling.launch(op)]
+        case scatter.SortedScatter():
+            return scatter.launches(op)
     raise TypeError(f"expected a lowered primitive but got {type(op).__name__}")

@@ -1,13 +1,12 @@
-// Reductions. They use no atomics, so the order of the additions depends only on the sizes.
+// Reductions. They use no atomics, so the order of the additions depends only on the shapes.
 
 INLINE float minus_infinity() {
   return __uint_as_float(0xff800000u);
 }
 
 struct Sum {
-  float total;
+  float total = 0.0f;
 
-  static INLINE Sum identity() { return {0.0f}; }
   static INLINE Sum of(float value, int) { return {value}; }
   INLINE void merge(Sum other) { total += other.total; }
   INLINE float result() const { return total; }
@@ -15,19 +14,17 @@ struct Sum {
 
 // NaN compares as false, so it never replaces anything.
 struct Max {
-  float largest;
+  float largest = minus_infinity();
 
-  static INLINE Max identity() { return {minus_infinity()}; }
   static INLINE Max of(float value, int) { return {value}; }
   INLINE void merge(Max other) { largest = other.largest > largest ? other.largest : largest; }
   INLINE float result() const { return largest; }
 };
 
-struct ArgMax {
-  float largest;
-  int index;
+struct alignas(8) ArgMax {
+  float largest = minus_infinity();
+  int index = 0;
 
-  static INLINE ArgMax identity() { return {minus_infinity(), 0}; }
   static INLINE ArgMax of(float value, int index) { return {value, index}; }
   INLINE void merge(ArgMax other) {
     if (other.largest > largest || (other.largest == largest && other.index < index)) {
@@ -37,49 +34,55 @@ struct ArgMax {
   INLINE int result() const { return index; }
 };
 
-// Neighbouring threads should read neighbouring addresses. So where memory runs along a reduced
-// axis, the threads that share an output are adjacent; otherwise they are interleaved.
+// A team of threads shares each output. Neighbouring threads should read neighbouring addresses.
+// So where memory runs along a reduced axis, a team's members are adjacent, and a thread's lanes
+// belong to one output. Otherwise the teams are interleaved, and each lane is an output.
 struct Partition {
-  int lanes;  // threads of a block for each output: a power of two
+  int members;  // of a team: a power of two
+  int teams;  // in a block
   int adjacent;
-  int splits;  // blocks for each output
+  Divisor splits;  // the blocks for each output
 };
 
-template <class Accumulator, int THREADS, class Kept, class Reduced, class Load, class Store>
-INLINE void reduce(int block, const Kept& kept, const Reduced& reduced, Partition partition,
-                   Load load, Store store) {
-  __shared__ Accumulator partials[THREADS];
+struct Role {
+  int team;  // counted through all blocks
+  int member;
+  int split;
 
-  const int thread = threadIdx.x;
-  const int slots = THREADS / partition.lanes;
-  const int lane = partition.adjacent ? thread % partition.lanes : thread / slots;
-  const int slot = partition.adjacent ? thread / partition.lanes : thread % slots;
-  const int split = block % partition.splits;
-  const int output = block / partition.splits * slots + slot;
-  const bool has_output = output < kept.count;
-  const auto outer = kept.coordinates(output);
+  INLINE Role(int block, const Partition& partition) {
+    const int thread = threadIdx.x;
+    const int inner = partition.adjacent ? partition.members : partition.teams;
+    const int low = thread & (inner - 1);
+    const int high = thread >> (__ffs(inner) - 1);
+    split = partition.splits.pop_remainder(block);
+    team = block * partition.teams + (partition.adjacent ? high : low);
+    member = partition.adjacent ? low : high;
+  }
+};
 
-  Accumulator mine = Accumulator::identity();
-  if (has_output) {
-    const int step = partition.splits * partition.lanes;
-#pragma unroll 2
-    for (int index = split * partition.lanes + lane; index < reduced.count; index += step) {
-      mine.merge(Accumulator::of(load(outer, reduced.coordinates(index)), index));
+// Merges a thread's accumulators with those of its team, and stores `finish(result)`.
+template <class Accumulator, int LANES, class T, class Finish>
+INLINE void finish_reduction(Vector<Accumulator, LANES> mine, const Partition& partition,
+                             const Role& role, int outputs, T* first, int stride, Finish finish) {
+  if (partition.adjacent) {
+#pragma unroll
+    for (int lane = 1; lane < LANES; ++lane) {
+      mine.at[0].merge(mine.at[lane]);
     }
   }
-
-  // A tree reduction: in each round, the upper half of the remaining lanes merges into the lower.
-  const int lane_distance = partition.adjacent ? 1 : slots;
-  for (int half = partition.lanes / 2; half > 0; half /= 2) {
-    if (lane >= half && lane < 2 * half) {
-      partials[thread] = mine;
+  merge_team(mine, role.member, partition.members, partition.adjacent ? 1 : partition.teams,
+             [](Vector<Accumulator, LANES>& into, const Vector<Accumulator, LANES>& other) {
+#pragma unroll
+               for (int lane = 0; lane < LANES; ++lane) {
+                 into.at[lane].merge(other.at[lane]);
+               }
+             });
+  if (role.member == 0) {
+    Vector<Widened<T>, LANES> results;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      results.at[lane] = finish(mine.at[lane].result());
     }
-    __syncthreads();
-    if (lane < half) {
-      mine.merge(partials[thread + half * lane_distance]);
-    }
-  }
-  if (has_output && lane == 0) {
-    store(outer, split, mine.result());
+    store_apart(first, stride, outputs, results);
   }
 }

@@ -1,74 +1,106 @@
-// TF32 on the tensor cores of compute capability 8.0 and later: factors keep 10 bits of mantissa,
-// and sums all 23. Include this after gemm.cuh.
+// Multiplies on the tensor cores of compute capability 8.0 and later, with sums in float32. Factors
+// that are stored as float count as TF32. Include this after gemm.cuh.
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+// A tensor core ignores the lowest 13 bits of a TF32 factor, which would shrink every product.
+// This factor adds the mean loss, so the error has no bias and is at most 0.73 of the last place.
+// It takes one instruction where `cvt.rna` takes several. Unlike adding to the bits it keeps NaN,
+// and a number that TF32 holds exactly stays as it is.
+constexpr float TF32_ROUNDING = 1.0003522f;
 
-template <class T>
-using TensorSums = Sums<T>;
+// A warp's fragments of one side. `words[slot][half]` is what lane 4g + t holds of the `slot`-th 8
+// outer indices: the g-th of them, and word t + 4 * half of 8 along the depth.
+template <class P, int SLOTS, bool IS_LEFT>
+struct Fragments {
+  using T = typename P::Element;
+  static constexpr int HALF = 16 / sizeof(T);  // in elements
+  // `ldmatrix` transposes only 16-bit elements. So floats that do not run along the depth are read
+  // as vectors, which deals the outer indices out in runs of 4.
+  static constexpr bool READS_RUNS = !P::ALONG_DEPTH && sizeof(T) == 4;
 
-#else
+  // Of the four matrices of one `ldmatrix`, which slot and half the `matrix`-th is. This is the
+  // order in which the multiplication wants its registers.
+  static INLINE int slot_of(int matrix) { return IS_LEFT ? matrix % 2 : matrix / 2; }
+  static INLINE int half_of(int matrix) { return IS_LEFT ? matrix / 2 : matrix % 2; }
 
-#ifdef __CUDA_ARCH__
-INLINE unsigned to_tf32(float value) {
-  unsigned bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
+  static INLINE int first_place(int outer) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (READS_RUNS) {
+      return P::place(outer + lane / 4 * 4, lane % 4);
+    } else {
+      outer += 8 * slot_of(lane / 8);
+      const int depth = HALF * half_of(lane / 8);
+      return P::ALONG_DEPTH ? P::place(outer + lane % 8, depth) : P::place(outer, depth + lane % 8);
+    }
+  }
 
-// A warp adds the product of a 16x8 and an 8x8 matrix to a 16x8 one. Each lane holds a few elements.
-INLINE void multiply_in_warp(const unsigned (&a)[4], const unsigned (&b)[2], float (&c)[4]) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-#endif
+  unsigned words[SLOTS][2];
 
-// The warps form a grid of two columns, and each takes a strided set of the tile's fragments.
-template <class T>
-struct TensorSums {
-  static constexpr int SPAN = 16 * T::THREADS / 64;  // the rows that all warps cover at once
-  static constexpr int DOWN = T::ROWS / SPAN;
-  static constexpr int ACROSS = T::COLUMNS / 16;
-  static_assert(T::BAND_ROWS % SPAN == 0 && T::STEP % 8 == 0);
-
-  int quad = threadIdx.x % 32 / 4;
-  int member = threadIdx.x % 4;
-  int row = threadIdx.x / 64 * 16 + quad;
-  int column = threadIdx.x / 32 % 2 * 8;
-  float values[DOWN][ACROSS][4] = {};
-
-  INLINE void add(const Panel<T::STEP, T::ROWS>& left, const Panel<T::STEP, T::COLUMNS>& right) {
+  INLINE Fragments(const char* panel, int place, int depth) {
 #pragma unroll
-    for (int step = 0; step < T::STEP; step += 8) {
-      const int k = step + member;
-      unsigned a[DOWN][4];
+    for (int i = 0; i < SLOTS / 2; ++i) {
+      if constexpr (READS_RUNS) {
+        const int at = P::moved(place, i / 2 * 32, depth + i % 2 * HALF);
+        const Vector<float, 4> run = load<4>(reinterpret_cast<const float*>(panel + at));
 #pragma unroll
-      for (int i = 0; i < DOWN * 4; ++i) {
-        a[i / 4][i % 4] = to_tf32(left.values[k + i % 4 / 2 * 4][row + i / 4 * SPAN + i % 2 * 8]);
-      }
+        for (int j = 0; j < 4; ++j) {
+          words[i / 2 * 4 + j][i % 2] = rounded(__float_as_uint(run.at[j]));
+        }
+      } else {
+        unsigned matrices[4];
+        load_matrices<!P::ALONG_DEPTH>(panel + P::moved(place, 16 * i, depth), matrices);
 #pragma unroll
-      for (int j = 0; j < ACROSS; ++j) {
-        const int n = column + 16 * j + quad;
-        const unsigned b[2] = {to_tf32(right.values[k][n]), to_tf32(right.values[k + 4][n])};
-#pragma unroll
-        for (int i = 0; i < DOWN; ++i) {
-          multiply_in_warp(a[i], b, values[i][j]);
+        for (int j = 0; j < 4; ++j) {
+          words[2 * i + slot_of(j)][half_of(j)] = rounded(matrices[j]);
         }
       }
     }
   }
 
-  INLINE void put(int band, TileMemory<T>& memory) const {
+  static INLINE unsigned rounded(unsigned word) {
+    return sizeof(T) == 4 ? __float_as_uint(__uint_as_float(word) * TF32_ROUNDING) : word;
+  }
+};
+
+template <class T, class Left, class Right>
+struct TensorSums {
+  using A = Fragments<Left, T::WARP_ROWS / 8, true>;
+  using B = Fragments<Right, T::WARP_COLUMNS / 8, false>;
+  static constexpr int ROW_RUN = A::READS_RUNS ? 4 : 1;
+  static constexpr int COLUMN_RUN = B::READS_RUNS ? 8 : 2;
+  static_assert(T::WARP_COLUMNS % 32 == 0);
+
+  int left_place = A::first_place(T::first_row());
+  int right_place = B::first_place(T::first_column());
+  float values[T::DOWN][T::ACROSS] = {};
+
+  // Which of a lane's columns the first or second of its two in the fragment `slot` is.
+  static INLINE int column(int slot, int second) {
+    return B::READS_RUNS ? slot / 4 * 8 + 4 * second + slot % 4 : 2 * slot + second;
+  }
+
+  INLINE void add(const char* left, const char* right) {
 #pragma unroll
-    for (int i = 0; i < T::BAND_ROWS / SPAN; ++i) {
+    for (int depth = 0; depth < Left::STEP; depth += 2 * A::HALF) {
+      const A a(left, left_place, depth);
+      const B b(right, right_place, depth);
 #pragma unroll
-      for (int j = 0; j < ACROSS * 4; ++j) {
-        memory.sums[row + i * SPAN + j % 4 / 2 * 8][column + j / 4 * 16 + 2 * member + j % 2] =
-            values[band * (T::BAND_ROWS / SPAN) + i][j / 4][j % 4];
+      for (int i = 0; i < T::DOWN; i += 2) {
+        const unsigned rows[4] = {a.words[i][0], a.words[i + 1][0], a.words[i][1],
+                                  a.words[i + 1][1]};
+#pragma unroll
+        for (int j = 0; j < T::WARP_COLUMNS / 8; ++j) {
+          float sums[4];
+#pragma unroll
+          for (int n = 0; n < 4; ++n) {
+            sums[n] = values[i + n / 2][column(j, n % 2)];
+          }
+          multiply_in_warp<sizeof(typename Left::Element) == 2>(rows, b.words[j], sums);
+#pragma unroll
+          for (int n = 0; n < 4; ++n) {
+            values[i + n / 2][column(j, n % 2)] = sums[n];
+          }
+        }
       }
     }
   }
 };
-
-#endif

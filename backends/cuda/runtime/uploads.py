@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 _CHUNK_BYTES = 2**23
 # The pinned memory is a ring buffer. When it is full, the host waits for the oldest copy.
 _CHUNKS = 8
-_MAX_COPIES = 256
+# An event costs the host as much as a small copy does, so one stands for several.
+_COPIES_FOR_EACH_EVENT = 32
 _ALIGNMENT = 512
 
 
-class _Copy(NamedTuple):
+class _Copies(NamedTuple):
     finished: Any  # an event
-    start: int  # the offset in the ring buffer, counted without wrapping around
+    start: int  # the offset of the first in the ring buffer, counted without wrapping around
 
 
 class Uploader:
@@ -24,8 +25,8 @@ class Uploader:
     def __init__(self, cupy: Any, stream: Any) -> None:
         self._stream, self._size = stream, _CHUNKS * _CHUNK_BYTES
         self._pinned = cupy.cuda.alloc_pinned_memory(self._size)
-        self._in_flight: deque[_Copy] = deque()
-        self._end = 0
+        self._in_flight: deque[_Copies] = deque()
+        self._start = self._end = self._count = 0  # of the copies that have no event yet
 
     def upload(self, memory: Any, array: NDArray[Any]) -> None:
         """Enqueue a copy of `array` to `memory`. The stream's device must be current."""
@@ -34,23 +35,30 @@ class Uploader:
                 f"expected {memory.dtype} of shape {memory.shape} "
                 f"but got {array.dtype} of shape {array.shape}"
             )
-        step = _CHUNK_BYTES // array.itemsize
-        for first in range(0, array.size, step):
-            chunk = array[first : first + step]
-            start = self._reserve(chunk.nbytes)
-            staged = np.frombuffer(self._pinned, chunk.dtype, chunk.size, start % self._size)
-            staged[...] = chunk
-            memory[first : first + chunk.size].set(staged, stream=self._stream)
-            self._in_flight.append(_Copy(self._stream.record(), start))
+        if array.nbytes > _CHUNK_BYTES:
+            step = _CHUNK_BYTES // array.itemsize
+            for first in range(0, array.size, step):
+                self.upload(memory[first : first + step], array[first : first + step])
+        elif array.size:
+            start = self._reserve(array.nbytes) % self._size
+            staged = np.frombuffer(self._pinned, array.dtype, array.size, start)
+            staged[...] = array
+            memory.set(staged, stream=self._stream)
+            self._count += 1
+            if self._count == _COPIES_FOR_EACH_EVENT or self._end - self._start >= _CHUNK_BYTES:
+                self._in_flight.append(_Copies(self._stream.record(), self._start))
+                self._start, self._count = self._end, 0
 
     def _reserve(self, size: int) -> int:
         start = self._end + -self._end % _ALIGNMENT
         if start % self._size + size > self._size:
             start += -start % self._size
-        self._end, waiting = start + size, self._in_flight
-        while waiting and (
-            waiting[0].start < self._end - self._size or len(waiting) >= _MAX_COPIES
-        ):
+        self._end = start + size
+        self._wait_for_room()
+        return start
+
+    def _wait_for_room(self) -> None:
+        waiting = self._in_flight
+        while waiting and (waiting[0].start < self._end - self._size or len(waiting) >= _CHUNKS):
             if not (oldest := waiting.popleft()).finished.done:
                 oldest.finished.synchronize()
-        return start

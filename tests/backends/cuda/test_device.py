@@ -140,7 +140,7 @@ def test_a_missing_or_unsuitable_nvrtc_shows_at_the_start(cupy, error):
 
 def test_running_out_of_memory_gives_the_figures(cupy):
     cupy._machine.capacity = 2**20
-    with pytest.raises(CupressoError, match=r"3,072\.0 MiB more .* 1\.0 of 1\.0 MiB are free"):
+    with pytest.raises(CupressoError, match=r"3,072\.0 MiB more .* 0\.9 of 1\.0 MiB are free"):
         CudaBackend().allocate(3 * 2**30)
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from cupresso.backends.cuda import CudaBackend
-from cupresso.backends.cuda import backend as backend_module
 from cupresso.backends.cuda.codegen import kernel
-from cupresso.backends.cuda.runtime import uploads
+from cupresso.backends.cuda.runtime import graphs, uploads
 from cupresso.backends.ir.expr import Constant
 from cupresso.backends.ir.ops import Map
 
@@ -30,6 +29,15 @@ def multiply(backend):
     run(backend, lambda ops, left, right: ops.matmul(left, right), ones(70, 40), ones(40, 5))
 
 
+def multiply_in_tf32(backend):
+    backend.uses_tf32 = True
+    run(backend, lambda ops, left, right: ops.matmul(left, right), ones(30, 80), ones(80, 8))
+
+
+def add_one(backend):
+    run(backend, lambda ops, x: x[1:] + 1, ones(9))
+
+
 def add_up(backend):
     run(backend, lambda ops, x: ops.sum(x, 1), ones(3, 100))
 
@@ -37,21 +45,46 @@ def add_up(backend):
 KERNEL_BUGS = {
     "a stray read that never reaches the result": (
         multiply,
-        "min(first + outer + i * SPACING, limit - 1)",
+        "min(first + outer + i * SPACING, last)",
         "first + outer + i * SPACING",
         "read out of bounds",
     ),
-    "no barrier after filling a panel": (
+    "no barrier after a panel has arrived": (
         multiply,
-        "__syncthreads();\n    rows.fetch",
-        "rows.fetch",
-        "uninitialised shared memory",
+        "__syncthreads();  // This stage",
+        "// This stage",
+        "has not been waited for|uninitialised",
     ),
-    "a panel refilled while it is being read": (
+    "a wait for one group of copies too few": (
         multiply,
-        "side ^= 1",
-        "side ^= 0",
-        "race with another thread's",
+        "wait_for_copies<STAGES - 2>",
+        "wait_for_copies<STAGES - 1>",
+        "a copy that has not been waited for",
+    ),
+    "copies that arrive among the sums": (
+        multiply,
+        "wait_for_copies<0>();",
+        "",
+        "a copy that has not been waited for",
+    ),
+    "a barrier before the wait, not after it": (
+        multiply_in_tf32,
+        "    if constexpr (HAS_ASYNC_COPIES) {\n      wait_for_copies<STAGES - 2>();\n    }\n"
+        "    __syncthreads();",
+        "__syncthreads();\nwait_for_copies<STAGES - 2>();",
+        "has not been waited for|race with another thread's write",
+    ),
+    "a tensor instruction in only some lanes": (
+        multiply_in_tf32,
+        "multiply_in_warp<sizeof",
+        "if (threadIdx.x % 32) multiply_in_warp<sizeof",
+        "divergent warp",
+    ),
+    "a misaligned asynchronous copy": (
+        multiply_in_tf32,
+        "SPACING, 0), from, inside",
+        "SPACING, 0), from + 1, inside",
+        "misaligned",
     ),
     "two blocks with one tile": (
         multiply,
@@ -59,29 +92,34 @@ KERNEL_BUGS = {
         "0",
         "race with another thread's write, in thread 0 of block 1",
     ),
-    "a misaligned float4": (multiply, "[WIDTH + 4]", "[WIDTH + 1]", "misaligned"),
+    "a misaligned vector": (
+        add_one,
+        "if (step != 0) {\n      values",
+        "if (true) {\n      values",
+        "misaligned",
+    ),
     "one shared array running into the next": (
         multiply,
-        "panel.values[depth]",
-        "panel.values[depth + 1]",
-        "array index out of bounds",
+        "values[32 * T::warp_down() +",
+        "values[32 * T::warp_down() + 40 +",
+        "array index out of bounds|write out of bounds",
     ),
     "a store for an output that does not exist": (
         add_up,
-        "has_output && lane == 0",
-        "lane == 0",
-        "write out of bounds",
+        "if (lane < count) {",
+        "if (lane <= count) {",
+        "write out of bounds|race",
     ),
     "a barrier that only some threads reach": (
         add_up,
-        "  Accumulator mine =",
-        "  if (has_output) __syncthreads();\n  Accumulator mine =",
+        "  if (role.member == 0) {",
+        "  if (role.member == 0) {\n__syncthreads();",
         "divergent barrier",
     ),
     "an index that overflows": (
         add_up,
-        "partition.splits * partition.lanes;",
-        "partition.lanes * 0x40000000;",
+        "team = block * partition.teams",
+        "team = 0x40000000 * partition.teams",
         "signed overflow",
     ),
     "a field that the host leaves out": (
@@ -103,6 +141,27 @@ def test_a_bug_planted_in_a_kernel_is_caught(cupy, monkeypatch, bug):
     )
     with pytest.raises(cupy._Fault, match=message):
         program(backend)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stride", "conflicts"),
+    [("int", 1, 0), ("int", 0, 0), ("int", 2, 1), ("int", 32, 31), ("Quad", 1, 0), ("Quad", 2, 4)],
+)
+def test_bank_conflicts_are_counted(cupy, kind, stride, conflicts):
+    source = f"""
+    struct alignas(16) Quad {{ int at[4]; }};
+    extern "C" __global__ void read(int* x, int stride) {{
+      __shared__ {kind} values[1024];
+      for (int i = threadIdx.x; i < 1024; i += 32) values[i] = reinterpret_cast<{kind}*>(x)[i % 32];
+      __syncthreads();
+      reinterpret_cast<{kind}*>(x)[threadIdx.x] = values[threadIdx.x * stride];
+    }}"""
+    cupy._machine.architectures, cupy._machine.bank_conflicts = (), 0
+    with cupy.cuda.Stream() as stream:
+        arguments = cupy.empty(128, np.int32), np.int32(stride)
+        cupy.RawModule(source).get_function("read")((1,), (32,), arguments)
+        stream.synchronize()
+    assert cupy._machine.bank_conflicts == conflicts
 
 
 FILL = 'extern "C" __global__ void fill(float* x, int value) { x[threadIdx.x] = value; }'
@@ -189,14 +248,14 @@ def test_reading_an_event_too_soon_is_caught(cupy):
 
 
 def test_a_graph_that_outlives_its_memory_is_caught(cupy, monkeypatch):
-    enqueue = backend_module._enqueue
+    enqueue = graphs._enqueue
 
     def enqueue_and_forget(calls):
         enqueue(calls)
         calls.clear()
 
     backend = CudaBackend()
-    monkeypatch.setattr(backend_module, "_enqueue", enqueue_and_forget)
+    monkeypatch.setattr(graphs, "_enqueue", enqueue_and_forget)
     replay = backend.prepare([Map((variable(backend, ones(3)),), (Constant(2.0),))])
     gc.collect()
     with pytest.raises(cupy._Fault, match="freed memory"):
@@ -206,9 +265,9 @@ def test_a_graph_that_outlives_its_memory_is_caught(cupy, monkeypatch):
 @pytest.mark.parametrize("waits", [True, False])
 def test_pinned_memory_that_is_reused_too_soon_spoils_the_copy(cupy, monkeypatch, waits):
     monkeypatch.setattr(uploads, "_CHUNK_BYTES", 512)
-    backend, copy, values = CudaBackend(), uploads._Copy, np.arange(3000, dtype=np.float32)
+    backend, values = CudaBackend(), np.arange(5000, dtype=np.float32)
     if not waits:
-        monkeypatch.setattr(uploads, "_Copy", lambda finished, start: copy(finished, np.inf))
+        monkeypatch.setattr(uploads.Uploader, "_wait_for_room", lambda self: None)
     assert np.array_equal(backend.read(variable(backend, values)), values) == waits
 
 

@@ -110,6 +110,30 @@ def test_uploads_are_ordered_with_kernels_and_leave_the_array_free(gpu):
     assert gpu.read(total).tolist() == [sum(range(50))] * 5
 
 
+def test_small_uploads_travel_together_and_stay_in_order(gpu):
+    counts, halves, total = (variable(gpu, np.zeros(300, kind)) for kind in ("i", "f", "f"))
+    add = gpu.prepare([Map((total,), (total + counts * halves,))])
+    for step in range(20):
+        gpu.write(counts, -1)
+        gpu.write(halves, np.arange(300) / 2)
+        gpu.write(counts, step)
+        add()
+    np.testing.assert_array_equal(gpu.read(total), np.arange(300) / 2 * sum(range(20)))
+
+
+def test_postponed_work_runs_before_whatever_comes_next(gpu):
+    x = variable(gpu, np.ones(3, np.float32))
+    double, add = (gpu.prepare([Map((x,), (value,))]) for value in (x * 2, x + 1))
+    for _ in range(4):
+        gpu.run_with_next(double)
+        add()
+    gpu.run_with_next(double)
+    assert gpu.read(x).tolist() == [62] * 3
+    gpu.run_with_next(double)
+    gpu.write(x, 5)
+    assert gpu.read(x).tolist() == [5] * 3
+
+
 def test_a_large_upload_goes_round_the_ring_in_chunks(monkeypatch):
     monkeypatch.setattr(uploads, "_CHUNK_BYTES", 640)
     gpu, array = cuda_backend(), np.arange(10001, dtype=np.float32)

@@ -8,14 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cupresso.backends.cuda import CudaBackend, check_once
+from cupresso.backends.cuda.codegen import kernel
 from cupresso.backends.cuda.codegen.index_space import divisor
 from cupresso.backends.cuda.codegen.kernel import Kernel
+from cupresso.backends.cuda.kernels import maps, primitives, reductions
 from cupresso.backends.ir.expr import maximum
 from cupresso.backends.ir.geometry import ConvGeometry, Window
-from cupresso.backends.ir.tensor import Tensor, positions
+from cupresso.backends.ir.precision import Precision
+from cupresso.backends.ir.program import Program
+from cupresso.backends.ir.tensor import DType, Tensor, positions
+from cupresso.engine.execution.devices import open_backend, usable_precision
 from cupresso.errors import CupressoError
 
 from support.backends import backend_named
+from support.gpu import cuda_backend, emulated_cupy
 from support.programs import relative_error, run
 
 
@@ -48,10 +55,17 @@ def test_a_divisor_is_exact_up_to_the_largest_index(value):
     [
         ((120, 250), 2, Window((5, 4), (5, 4), (3, 3), (1, 1), (1, 1), (1, 1))),
         ((6, 12), 6, Window((20, 21), (20, 21), (3, 3), (1, 1), (1, 1), (1, 1))),
+        ((8, 8), 8, Window((9, 7), (5, 7), (3, 5), (2, 1), (1, 2), (1, 1))),
         ((5, 7), 1, Window((23, 19), (5, 2), (4, 3), (4, 6), (3, 0), (2, 4))),
         ((5, 7), 1, Window((2, 3), (1, 1), (3, 3), (5, 5), (1, 1), (1, 1))),
     ],
-    ids=["wide groups", "thin groups split", "stride shares a factor with dilation", "long stride"],
+    ids=[
+        "wide groups",
+        "thin groups split",
+        "depthwise in vectors",
+        "stride shares a factor with dilation",
+        "long stride",
+    ],
 )
 def test_convolution_by_each_method(gpu, channels, groups, window):
     (inputs, outputs), geometry = channels, ConvGeometry(window, groups)
@@ -85,9 +99,84 @@ def test_a_map_over_more_axes_than_usual(gpu):
     np.testing.assert_array_equal(result, x.T)
 
 
-def test_scatter_add_of_more_rows_than_a_block_has_threads(gpu):
-    (rows,), index = normal((300, 5)), np.arange(300) // 70
-    assert_conforms(gpu, lambda ops, rows, index: [ops.scatter_add(rows, index, 6)], rows, index)
+@pytest.mark.parametrize(("count", "width"), [(300, 5), (1100, 8)])
+def test_scatter_add_sorts_many_rows_with_frequent_and_invalid_indices(gpu, count, width):
+    (rows,), rng = normal((count, width)), np.random.default_rng(0)
+    index = np.where(rng.random(count) < 0.6, 7, rng.integers(-3, 43, count))
+    assert_conforms(gpu, lambda ops, rows, index: [ops.scatter_add(rows, index, 40)], rows, index)
+
+
+def test_scatter_add_only_clears_the_rows_that_no_index_names(gpu):
+    def blocks(height):
+        ops = Program()
+        ops.scatter_add(Tensor.dense((8192, 512)), Tensor.dense((8192,), DType.INT), height)
+        _, scatter = gpu.lower(ops.operations[0])
+        return [launch.blocks for launch in primitives.launches(scatter)]
+
+    assert blocks(50_000) == blocks(50)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 33, 5), (2, 64, 6, 8), (5, 6, 7, 9)])
+@pytest.mark.parametrize("is_channels_last", [True, False])
+def test_threads_that_take_many_rounds(gpu, monkeypatch, shape, is_channels_last):
+    monkeypatch.setattr(maps, "_WANTED_THREADS", 8)
+    monkeypatch.setattr(reductions, "_WANTED_BLOCKS", 2)
+    monkeypatch.setattr(reductions, "_MIN_ROUNDS_IN_SPLIT", 1)
+    x, y, scale, mask = normal(shape, shape, (1, shape[1], 1, 1), (shape[0], 1, *shape[2:]))
+    if is_channels_last:
+        x, y = (np.moveaxis(np.moveaxis(each, 1, -1).copy(), -1, 1) for each in (x, y))
+
+    def build(ops, x, y, scale, mask):
+        mapped = (
+            x * y,
+            x * scale,
+            x * mask,
+            x * scale * mask + positions(shape),
+            x[:, 1:] * y[:, :-1],
+        )
+        return *mapped, *(ops.sum(each, (0, 2, 3)) for each in (x * y, x * scale, x * mask))
+
+    assert_conforms(gpu, build, x, y, scale, mask)
+
+
+def test_a_loop_whose_rows_are_aligned_only_at_some_steps(gpu):
+    def build(ops, x):
+        with ops.loop(4) as at:
+            ops.assign(at(x[:, :8]), at(x[:, :8]) * 2)
+        return [x]
+
+    assert_conforms(gpu, build, *normal((4, 9)))
+
+
+def test_the_self_check_passes_once_and_is_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
+    check_once(cuda_backend(), backend_named("reference"))
+    check_once(cuda_backend(), None)
+    monkeypatch.setattr(CudaBackend, "versions", (99, 0))
+    with pytest.raises(AttributeError):  # Another driver is checked anew, which needs a CPU.
+        check_once(cuda_backend(), None)
+
+
+@pytest.mark.parametrize(
+    ("precision", "right", "wrong", "culprit"),
+    [
+        ("float32", "{ total += other.total; }", "{ total -= other.total; }", "reduce_axes"),
+        pytest.param(
+            "bf16", "2 * slot + second", "2 * slot + 1 - second", "gemm", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_wrong_kernel_is_an_error_that_names_it(
+    precision, right, wrong, culprit, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
+    read_header = kernel._read_header
+    monkeypatch.setattr(
+        kernel, "_read_header", lambda name: read_header(name).replace(right, wrong)
+    )
+    with emulated_cupy(), pytest.raises(CupressoError, match=f"wrongly: .*kernels? .*{culprit}"):
+        usable_precision(open_backend(0, asked_by="solver_mode"), Precision(precision))
+    assert len([*tmp_path.glob("checked_*")]) == (precision == "bf16")
 
 
 def test_constants_wrap_and_overflow_as_32_bit_numbers(gpu):
@@ -108,7 +197,7 @@ def test_arguments_that_do_not_fit_are_refused():
     with pytest.raises(TypeError, match="for name but got str"):
         Kernel("unused").declare("name", "conv1")
     crowded = Kernel("unused")
-    for number in range(300):
+    for number in range(400):
         crowded.declare(f"operand{number}", Tensor.dense((1,)))
     with pytest.raises(CupressoError, match="4096"):
         crowded.launch(1)

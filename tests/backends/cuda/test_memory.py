@@ -46,7 +46,7 @@ def test_a_workspace_can_grow_to_nearly_all_of_the_card(card):
     for size in (3, 4, 9):
         workspace.reserve(size * MIB)
         weights.append(backend.allocate(2048))
-    assert machine.reserved < 9.1 * MIB
+    assert machine.reserved < 9.2 * MIB
 
 
 def test_the_operands_of_a_trial_go_back_to_the_driver(card, tunes_everything):
@@ -58,7 +58,7 @@ def test_the_operands_of_a_trial_go_back_to_the_driver(card, tunes_everything):
 
 def test_a_trial_that_does_not_fit_is_left_for_another_day(card, tunes_everything, tmp_path):
     product, result = tuned(card[0], rows=11 * 1024)
-    assert result is product
+    assert result.tile == tuning.with_likely_tile(product).tile
     assert not [*tmp_path.glob("tile_*")]
 
 
@@ -66,7 +66,7 @@ def test_kernels_and_graphs_get_the_memory_that_arrays_have_freed(card):
     backend, machine = card
     target = Tensor.dense((3,), persistent=True)
     backend.memory(target.buffer)
-    filler = backend.allocate(machine.capacity - 4096)
+    filler = backend.allocate(machine.free - 4096)
     fill = [Map((target,), (Constant(2.0),))]
     with pytest.raises(CupressoError, match="out of memory: kernels and their graph need more"):
         backend.prepare(fill)

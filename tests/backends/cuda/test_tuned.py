@@ -6,9 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupresso.backends.cuda import CudaBackend, device_properties
-from cupresso.backends.cuda.kernels.gemm import TILES, Gemm, launches
+from cupresso.backends.cuda import CudaBackend
+from cupresso.backends.cuda.kernels import gemm
+from cupresso.backends.cuda.kernels.convolutions import Pack
+from cupresso.backends.cuda.kernels.gemm import Gemm, launches
+from cupresso.backends.cuda.kernels.maps import SummingMap
+from cupresso.backends.cuda.kernels.tiles import Tile
 from cupresso.backends.cuda.runtime import tuning
+from cupresso.backends.ir.expr import tanh
 from cupresso.backends.ir.geometry import ConvGeometry, Window
 from cupresso.backends.ir.program import Program
 from cupresso.backends.ir.tensor import Tensor
@@ -20,9 +25,9 @@ from cupresso.layers.data import device_dataset
 from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
-from support.gpu import ON_REAL_GPU, cuda_backend, emulated_cupy
+from support.gpu import cuda_backend, emulated_cupy
 from support.nets import normal
-from support.programs import relative_error, run, variable
+from support.programs import variable
 from support.training import (
     ROOT,
     assert_identical,
@@ -34,7 +39,6 @@ from support.training import (
     write_noise,
 )
 
-GEOMETRY = ConvGeometry(Window((9, 8), (9, 8), (3, 3), (1, 1), (1, 1), (1, 1)))
 IMAGES = normal(2, 17, 9, 8), normal(35, 17, 3, 3)
 
 
@@ -43,43 +47,7 @@ def gpu():
     return backend_named("cuda")
 
 
-def convolved(gpu, tile, monkeypatch, uses_tf32):
-    monkeypatch.setattr(gpu, "uses_tf32", uses_tf32)
-
-    def lower(op):
-        parts = type(gpu).lower(gpu, op)
-        return [replace(x, tile=tile) if isinstance(x, Gemm) else x for x in parts]
-
-    monkeypatch.setattr(gpu, "lower", lower)
-    return run(gpu, lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *IMAGES)
-
-
-@pytest.mark.parametrize("uses_tf32", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_tile_gives_the_same_bits(gpu, uses_tf32, monkeypatch):
-    first, *others = (convolved(gpu, tile, monkeypatch, uses_tf32) for tile in TILES)
-    assert [each.tobytes() == first.tobytes() for each in others] == [True] * 5
-
-
-def test_tf32_rounds_the_factors_to_ten_bits_and_no_more(gpu, monkeypatch):
-    if ON_REAL_GPU and int(dict(device_properties(gpu.device))["Major revision number"]) < 8:
-        pytest.skip("this card has no TF32")
-
-    def exact(*arrays):
-        return run(
-            backend_named("float64"), lambda ops, x, w: ops.convolve(x, w, GEOMETRY), *arrays
-        )
-
-    def rounded(x):
-        fraction, exponent = np.frexp(x)
-        return np.ldexp(np.trunc(fraction * 2**11 + np.sign(x) / 2), exponent - 11)
-
-    found = convolved(gpu, TILES[0], monkeypatch, uses_tf32=True)
-    # PTX leaves the rounding of a tensor core's sums open, so a card may truncate them.
-    assert relative_error(found, exact(*map(rounded, IMAGES))) < (1e-5 if ON_REAL_GPU else 2e-6)
-    assert 1e-4 < relative_error(found, exact(*IMAGES)) < 1e-3
-
-
-@pytest.mark.parametrize("winner", [1, 4])
+@pytest.mark.parametrize("winner", [Tile(64, 64), Tile(32, 64)])
 def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monkeypatch, tmp_path):
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_MIN_FLOPS", 0)
@@ -88,19 +56,19 @@ def test_the_fastest_tile_by_the_cards_clock_wins_and_is_remembered(winner, monk
 
     def product(rows):
         ops = Program()
-        ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 3)))
+        ops.matmul(Tensor.dense((rows, 5)), Tensor.dense((5, 63)))
         return backend.lower(ops.operations[0])[0]
 
-    fastest = launches(replace(product(9), tile=TILES[winner]))[0].source
+    fastest = launches(replace(product(60), tile=winner))[0].source
     machine.milliseconds = lambda run: 1 if run.source == fastest else 2
-    assert tuning.with_best_tile(product(9), backend).tile == TILES[winner]
+    assert tuning.with_best_tile(product(60), backend).tile == winner
     machine.graph_launches = 0
-    assert tuning.with_best_tile(product(9), backend).tile == TILES[winner]
+    assert tuning.with_best_tile(product(60), backend).tile == winner
     assert machine.graph_launches == 0
 
-    # A product that takes a second runs once, and keeps its tile.
+    # A product that takes a second runs once, and gets the likely tile.
     machine.milliseconds = lambda run: 1000
-    assert tuning.with_best_tile(product(10), backend).tile == TILES[0]
+    assert tuning.with_best_tile(product(61), backend).tile == Tile(32, 32)
     assert machine.graph_launches == 1
 
 
@@ -108,7 +76,7 @@ def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path
     monkeypatch.setenv("CUPRESSO_CACHE_DIR", str(tmp_path))
     for name, value in (("_MIN_FLOPS", 0), ("_LONGEST", np.inf), ("_COPIES", 1), ("_ROUNDS", 1)):
         monkeypatch.setattr(tuning, name, value)
-    monkeypatch.setattr(tuning, "TILES", TILES[:2])
+    monkeypatch.setattr(gemm, "TILES", (Tile(64, 32), Tile(32, 32)))
     gpu, results = backend_named("cuda"), []
     strided = ConvGeometry(Window((9, 8), (5, 4), (3, 3), (2, 2), (1, 1), (1, 1)))
     x, w = (variable(gpu, array) for array in IMAGES)
@@ -126,12 +94,60 @@ def test_really_timing_each_kind_of_product_changes_no_bit(monkeypatch, tmp_path
     assert results[0] == results[1]
 
 
+def merged_and_plain(gpu, build, *arrays):
+    """Return the operations that a tuned plan starts from, after checking that no bit changes."""
+    results = []
+    for tunes in (False, True):
+        ops = Program()
+        kept = [ops.keep(x) for x in build(ops, *(variable(gpu, array) for array in arrays))]
+        plan = Plan(ops, Workspace(gpu), PlanOptions(tunes=tunes))
+        plan.run()
+        results.append([gpu.read(tensor).tobytes() for tensor in kept])
+    assert results[0] == results[1]
+    lowered = [part for op in plan.lowering.fused for part in plan.lowering.parts(op)]
+    return gpu.specialise(lowered, plan.lowering.kept)
+
+
+@pytest.mark.parametrize(("changes", "packs"), [(False, 1), (True, 2)])
+def test_weights_are_packed_once_unless_they_change(gpu, changes, packs):
+    strided = ConvGeometry(Window((9, 8), (5, 4), (3, 3), (2, 2), (1, 1), (1, 1)))
+
+    def build(ops, x, w):
+        y = ops.convolve(x, w, strided)
+        if changes:
+            ops.assign(w, w * 2)
+        return y, ops.deconvolve(y, w, strided)
+
+    assert sum(isinstance(op, Pack) for op in merged_and_plain(gpu, build, *IMAGES)) == packs
+
+
+def test_a_mean_is_the_epilogue_of_its_sum_unless_the_sum_is_needed_too(gpu):
+    def build(ops, x):
+        needed = ops.sum(x * x, 0)
+        return ops.sum(x, 0) * 0.25, needed * 0.5, needed
+
+    kinds = [type(op).__name__ for op in merged_and_plain(gpu, build, normal(600, 64))]
+    assert kinds == ["Reductions", "Map"]
+
+
+@pytest.mark.parametrize("units", [132, 131])
+def test_the_map_of_a_loop_adds_up_the_split_product_before_it(gpu, units):
+    def build(ops, h, w):
+        with ops.loop(3) as at:
+            ops.assign(at(h[1:]), tanh(ops.matmul(at(h[:-1]), w)))
+        return [h]
+
+    (loop,) = merged_and_plain(gpu, build, normal(4, 3, units), normal(units, units) / 9)
+    product, finishing = loop.body
+    assert (product.splits, product.finishes, type(finishing)) == (2, False, SummingMap)
+
+
 def test_horizontal_fusion_and_a_device_dataset_change_no_bit(folder, monkeypatch):
     write_noise("db")
     results = []
     for is_tuned in (True, False):
         if not is_tuned:
-            monkeypatch.setattr(CudaBackend, "tune", lambda self, ops: list(ops))
+            monkeypatch.setattr(CudaBackend, "tune", lambda self, ops, kept: list(ops))
             monkeypatch.setattr(device_dataset, "MAX_BYTES", 0)
         solver = build_solver(small_net(random=True), "cuda", max_iter=8, clip_gradients=1)
         solver.solve()
@@ -174,18 +190,21 @@ def test_a_state_of_resident_data_resumes_on_streamed_data(folder, monkeypatch):
     assert_identical(weights_of(resumed.net), weights_of(whole.net))
 
 
-def test_between_displays_a_step_is_one_graph_with_no_allocation_and_no_wait(folder):
+def test_between_displays_a_step_is_one_upload_and_one_graph_with_no_allocation_and_no_wait(folder):
     write_noise("db")
     Path("net.prototxt").write_text(small_net(random=True))
     with emulated_cupy() as cupy:
         solver = Solver(parse_solver(solver_text(display=1000)), CudaBackend())
-    solver.step()
+    for _ in range(3):  # The graph that also unpacks the upload is made once a step repeats.
+        solver.step()
+    solver.session.backend.synchronize()
     machine = cupy._machine
     machine.graph_launches = machine.kernel_launches = machine.allocations = machine.waits = 0
+    machine.uploads = 0
     for _ in range(55):
         solver.step()
-    counts = machine.graph_launches, machine.kernel_launches, machine.allocations, machine.waits
-    assert counts == (55, 0, 0, 0)
+    assert (machine.graph_launches, machine.uploads) == (55, 55)
+    assert machine.kernel_launches == machine.allocations == machine.waits == 0
 
 
 def test_cifar10_quick_takes_at_most_32_launches(folder, monkeypatch):

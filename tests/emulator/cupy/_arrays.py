@@ -103,6 +103,7 @@ class ndarray:
         """Reads `arr` only when the stream gets there, as a copy from pinned memory does."""
         if type(arr) is not np.ndarray or (arr.dtype, arr.shape) != (self.dtype, self.shape):
             raise Fault("set() needs a NumPy array of the same dtype and shape")
+        machine.uploads += 1
         owner = arr.base.obj if isinstance(arr.base, memoryview) else arr.base
         source, target = arr, self._host
         if hasattr(owner, "_bytes"):  # Queued work does not keep pinned memory out of the pool.

@@ -28,6 +28,7 @@ _CHECKED = [
     "-O1",
     "-fsanitize=thread,bounds-strict,alignment,signed-integer-overflow,integer-divide-by-zero",
     "-fno-sanitize-recover=all",
+    "-fno-tree-sra",  # A vector stays one access, as on a card, for the count of conflicts.
     "--param=tsan-instrument-func-entry-exit=0",
 ]
 _UNCHECKED = ["-O2", "-fpeel-loops"]
@@ -43,7 +44,7 @@ def build_scheduler():
     return _build_with_gcc((_FOLDER / "scheduler.cpp").read_text(), flags, [])
 
 
-def build_kernel(code, name, parameter_types, checked):
+def build_kernel(code, name, parameter_types, checked, capability):
     arguments = ", ".join(
         f"*static_cast<{type_name}*>(arguments[{number}])"
         for number, type_name in enumerate(parameter_types)
@@ -57,6 +58,7 @@ void emulator_entry(void** arguments) {{
 }}
 """
     flags = _KERNEL + (_CHECKED if checked else _UNCHECKED)
+    flags += [f"-D__CUDA_ARCH__={capability[0]}{capability[1]}0"]
     return _build_with_gcc(source, flags, [build_scheduler()])
 
 

@@ -25,9 +25,8 @@ def _milliseconds(run):
 
 
 def _architectures():
-    if os.environ.get("CUPRESSO_TEST_ARCHITECTURES") == "all":
-        return ALL_ARCHITECTURES
-    return ALL_ARCHITECTURES[0], ALL_ARCHITECTURES[-1]
+    chosen = os.environ.get("CUPRESSO_TEST_ARCHITECTURES", "75 120")
+    return ALL_ARCHITECTURES if chosen == "all" else tuple(map(int, chosen.split()))
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Machine:
     devices: int = 2
     opened: set = field(default_factory=set)  # the devices on which this process has a context
     busy: set = field(default_factory=set)  # those that another process holds exclusively
-    capability: tuple = (8, 0)  # the first with TF32, which the emulator has
+    capability: tuple = (8, 0)  # the first with cp.async, TF32 and bf16
     driver_version: int = 13000  # the newest CUDA that it runs
     nvrtc_major: int = 13
     milliseconds: Callable = _milliseconds  # that a launch takes by the clock that events read
@@ -47,8 +46,10 @@ class Machine:
     sources: list = field(default_factory=list)  # of each module that was compiled
     kernel_launches: int = 0  # outside graphs
     graph_launches: int = 0
+    uploads: int = 0
     allocations: int = 0
     waits: int = 0
+    bank_conflicts: int | None = None  # They are counted once a test sets this, if `checked`.
 
     @property
     def free(self):

@@ -18,7 +18,13 @@ from ._machine import (
     need_driver_memory,
 )
 
-_DTYPES = {"float": np.float32, "int": np.int32, "unsigned": np.uint32, "unsigned char": np.uint8}
+_DTYPES = {
+    "float": np.float32,
+    "bfloat16": np.uint16,
+    "int": np.int32,
+    "unsigned": np.uint32,
+    "unsigned char": np.uint8,
+}
 
 
 class _Parameter(NamedTuple):
@@ -48,13 +54,18 @@ class RawModule:
         if machine.nvrtc_major > machine.driver_version // 1000:
             raise RuntimeError("CUDA_ERROR_INVALID_IMAGE: device kernel image is invalid")
         need_driver_memory()
-        pattern = rf'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?{name}\((.*?)\)'
+        pattern = rf'extern "C" __global__ void (?:__launch_bounds__\((\d+).*?\) )?{name}\((.*?)\)'
         bound, declared = re.search(pattern, self._code, re.DOTALL).groups()
         parameters = [_Parameter(*text.strip().rsplit(" ", 1)) for text in declared.split(",")]
+        # The back end chooses these only for cards that have them.
+        is_recent = "bfloat16*" in declared or "TensorSums" in self._code
         for architecture in machine.architectures:
-            _compilers.check_with_nvrtc(self._code, self._options, architecture)
+            if architecture >= 80 or not is_recent:
+                _compilers.check_with_nvrtc(self._code, self._options, architecture)
         types = [parameter.type_name for parameter in parameters]
-        library = _compilers.build_kernel(self._code, name, types, machine.checked)
+        library = _compilers.build_kernel(
+            self._code, name, types, machine.checked, machine.capability
+        )
         machine.sources.append(self._code)
         module = _scheduler.Module(name, self._code, library, machine.checked)
         return RawKernel(module, parameters, int(bound or 1024))

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from ._compilers import build_scheduler
-from ._machine import Fault
+from ._machine import Fault, machine
 
 
 class _Region(ctypes.Structure):
@@ -15,6 +15,7 @@ class _Region(ctypes.Structure):
         ("bytes", ctypes.c_size_t),
         ("writable", ctypes.c_int),
         ("shared", ctypes.c_int),
+        ("cell_bytes", ctypes.c_int),
     )
 
 
@@ -27,6 +28,8 @@ class _Launch(ctypes.Structure):
         ("checked", ctypes.c_int),
         ("blocks", ctypes.c_uint),
         ("threads", ctypes.c_uint),
+        ("counts_conflicts", ctypes.c_int),
+        ("conflicts", ctypes.c_uint64),
     )
 
 
@@ -41,7 +44,7 @@ class Module:
         self.entry = ctypes.cast(library.emulator_entry, ctypes.c_void_p)
         bounds = (ctypes.c_size_t * 2)()
         library.emulator_shared_memory(bounds)
-        self.shared = _Region(bounds[0], bounds[1] - bounds[0], writable=True, shared=True)
+        self.shared = bounds[0], bounds[1] - bounds[0]  # the start, and the bytes
 
 
 class Run:
@@ -67,14 +70,18 @@ class Run:
     def __call__(self):
         message = ctypes.create_string_buffer(256)
         capacity = ctypes.c_size_t(len(message))
+        self._launch.counts_conflicts = machine.bank_conflicts is not None
         _library().emulator_launch(ctypes.byref(self._launch), message, capacity)
+        if machine.bank_conflicts is not None:
+            machine.bank_conflicts += self._launch.conflicts
         if message.value:
             raise Fault(f"{self.name}: {message.value.decode()}")
 
     @cached_property
     def _launch(self):
         addresses = [value.ctypes.data for value in self._values]
-        regions = [self._module.shared, *self._regions()]
+        cell_bytes = 2 if any(array.itemsize == 2 for array, _ in self._arrays) else 4
+        regions = [_Region(*self._module.shared, True, True, cell_bytes), *self._regions()]
         return _Launch(
             self._module.entry,
             (ctypes.c_void_p * len(addresses))(*addresses),
@@ -95,7 +102,7 @@ class Run:
                 last.bytes = max(last.bytes, start + array.nbytes - last.start)
                 last.writable |= writable
             else:
-                regions.append(_Region(start, array.nbytes, writable))
+                regions.append(_Region(start, array.nbytes, writable, False, array.itemsize))
         return regions
 
 

@@ -93,6 +93,10 @@ class Stream:
     def __exit__(self, *_):
         current.streams.pop()
 
+    @property
+    def done(self):
+        return not self._queue
+
     def begin_capture(self):
         if self._captured is not None:
             raise Fault("capture under capture")

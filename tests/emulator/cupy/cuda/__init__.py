@@ -1,6 +1,6 @@
 from .._arrays import MemoryPointer, alloc_pinned_memory
 from .._streams import Device, Event, Graph, Stream, get_elapsed_time
-from . import driver, runtime
+from . import driver, nvrtc, runtime
 
 __all__ = [
     "Device",
@@ -11,5 +11,6 @@ __all__ = [
     "alloc_pinned_memory",
     "driver",
     "get_elapsed_time",
+    "nvrtc",
     "runtime",
 ]

@@ -1,5 +1,6 @@
 """What the emulated devices say about themselves."""
 
+from .._machine import current as _current
 from .._machine import machine as _machine
 
 # Each attribute's code in CUDA, and its value here.
@@ -27,6 +28,10 @@ globals().update({f"cudaDevAttr{name}": code for name, (code, _) in _ATTRIBUTES.
 
 def getDeviceCount():
     return _machine.devices
+
+
+def getDevice():
+    return _current.device
 
 
 def getDeviceProperties(device):
