@@ -84,6 +84,7 @@ def map_cost(piece: Piece, code: MachineCode) -> Cost | None:
             return None
     walk, loop = maps.walk_of(op), code.main_loop.overhead
     each_thread = code.instructions.overhead + (walk.rounds - 1) * loop
+    each_thread -= code.narrow_stores.overhead if walk.is_wide else 0
     return Cost(prod(op.shape), walk.threads.count * each_thread, loop / walk.lanes)
 
 
@@ -147,10 +148,17 @@ def product_figures(
         yield Figure(f"{precision} products whose loop has no cp.async", without, 0)
 
 
+def plan_figures(small: Step, large: Step, lstm: Step) -> Iterator[Figure]:
+    """`small` and `large` are the steps of ResNet-50 at batch sizes 16 and 128."""
+    light = large.bytes_moved(is_light=True) / 1e9
+    yield Figure("GB that ResNet-50's light kernels move at batch 128", light, 55)
+    yield Figure("blocks run in series in ResNet-50 at batch 16", small.serial_blocks, 100)
+    yield Figure("GB of partial sums in ResNet-50 at batch 16", small.partial_bytes / 1e9, 0.4)
+    yield Figure("graph nodes for two LSTM layers of 100 steps", lstm.nodes.total(), 850)
+
+
 def print_kernels(launches: Sequence[Launch], codes: Codes) -> None:
-    print(
-        f"{'Kernel':<26}Arch  Registers  Occupancy  Loop  Instruction mix; loads, in bits"
-    )
+    print(f"{'Kernel':<26}Arch  Registers  Occupancy  Loop  Instruction mix; loads, in bits")
     for launch, architecture in product(launches, ARCHITECTURES):
         code = codes[launch.source, architecture]
         loop, occupancy = code.main_loop, code.occupancy(launch.threads)
@@ -192,16 +200,7 @@ def measure(folder: Path, jobs: int) -> Iterator[Figure]:
     yield Figure("bytes of spills", sum(code.spilled_bytes for code in codes.values()), 0)
     conflicts, variants = bank_conflicts(op for x in steps.values() for op, _ in _products(x))
     yield Figure(f"bank conflicts in {variants} variants of the GEMM", conflicts, 0)
-    yield Figure(
-        "GB that ResNet-50's light kernels move at batch 128", large.bytes_moved(True) / 1e9, 55
-    )
-    yield Figure(
-        "blocks run in series in ResNet-50 at batch 16", plain["resnet50"].serial_blocks, 100
-    )
-    yield Figure(
-        "GB of partial sums in ResNet-50 at batch 16", plain["resnet50"].partial_bytes / 1e9, 0.4
-    )
-    yield Figure("graph nodes for two LSTM layers of 100 steps", plain["lstm"].nodes.total(), 850)
+    yield from plan_figures(plain["resnet50"], large, plain["lstm"])
     microseconds, uploads = host_cost("lenet", folder)
     yield Figure("microseconds of host time for a LeNet step", microseconds, 20)
     yield Figure("uploads for a LeNet step", uploads, 1)

@@ -81,6 +81,15 @@ class MachineCode:
             return products
         return next((x for x in self.loops if x.count_of("LDG", "STG")), Span())
 
+    @cached_property
+    def narrow_stores(self) -> Span:
+        """Return the end of a map, which a thread reaches only in place of its 128-bit stores."""
+        code = self.instructions
+        last = max((n for n, x in enumerate(code) if x.opcode == "STG.E.128"), default=len(code))
+        start = next((n + 1 for n in range(last, len(code)) if code[n].opcode == "EXIT"), len(code))
+        returns = any(x.target is not None and x.target < start for x in code[start:])
+        return Span() if returns else Span(code[start:])
+
     def occupancy(self, threads: int) -> float:
         """Return the share of a multiprocessor's threads that can be resident."""
         by_registers = 65536 // (-(-self.registers // 8) * 8 * threads)

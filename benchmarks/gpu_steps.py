@@ -79,7 +79,7 @@ def solver_of(name: str, folder: Path, batch: int = 0, precision: str = "float32
 def step_of(name: str, folder: Path, batch: int = 0, precision: str = "float32") -> Step:
     solver = solver_of(name, folder, batch, precision)
     solver.trainer.follow_settings()
-    (stage,) = solver.executor.stages(solver.trainer._requests[0])
+    (stage,) = solver.executor.stages(solver.trainer._requests[True][0])
     for source in stage.batch_sources:
         source.load()
     plan = solver.executor.compile(stage).plan

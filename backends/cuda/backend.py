@@ -148,11 +148,12 @@ class CudaBackend(Backend):
             super().write(tensor, values)
             return
         buffer.will_change()
-        array = np.empty(tensor.shape, buffer.memory.dtype)
+        memory = buffer.memory
+        array = np.empty(tensor.shape, memory.dtype)
         array[...] = values
         with self._lock:
-            if not self._queue.hold(buffer.memory, array):
-                self.upload(buffer.memory, array.reshape(-1))
+            if not self._queue.hold(memory, array):
+                self.upload(memory, array.reshape(-1))
 
     def download(self, memory: Any) -> NDArray[Any]:
         with self._current():

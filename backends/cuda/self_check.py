@@ -45,6 +45,7 @@ class _Case(NamedTuple):
     record: Callable[..., Sequence[Expr]]  # takes the program and the inputs
     shapes: Sequence[Shape]
     order: Callable[[int, int], Shape | None] = lambda number, rank: None  # of each input
+    tunes: bool = False  # whether light kernels share launches, as in a training step
 
 
 def check_once(gpu: CudaBackend, cpu: Backend, precision: Precision = Precision.FLOAT32) -> None:
@@ -69,6 +70,7 @@ def _cases() -> Iterator[_Case]:
     yield _Case("a map", lambda ops, x, y: [exp(x * y) + maximum(x, 0)], [(5, 36), (36,)])
     yield _Case("a sum", lambda ops, x: [ops.sum(x, 0), ops.sum(x, 1)], [(600, 64)])
     yield _Case("a maximum", lambda ops, x: [ops.max(x, 1), ops.argmax(x, 1)], [(9, 37)])
+    yield _Case("a softmax", _softmax, [(9, 10)], tunes=True)
     yield _Case("a matmul", lambda ops, a, b: [ops.matmul(a, b)], [(37, 261), (261, 19)])
     yield _convolution("a convolution", 64, 128, ConvGeometry(_HALVING))
     yield _convolution("a depthwise convolution", 8, 8, ConvGeometry(_SAME, groups=8))
@@ -99,6 +101,11 @@ def _convolution(name: str, inputs: int, outputs: int, geometry: ConvGeometry) -
     return _Case(name, record, shapes, lambda n, rank: channels_last(rank) if n < 2 else None)
 
 
+def _softmax(ops: Program, x: Tensor) -> Sequence[Expr]:
+    powers = ops.map(exp(x))
+    return [powers / ops.sum(powers, 1)]
+
+
 def _pool(ops: Program, x: Tensor) -> Sequence[Expr]:
     (largest, indices), mean = ops.max_pool(x, _HALVING), ops.average_pool(x, _HALVING)
     return ops.pool_gradient(mean, _HALVING, indices), ops.pool_gradient(largest, _HALVING, None)
@@ -126,7 +133,7 @@ def _run(
         for number, shape in enumerate(case.shapes)
     ]
     results = [ops.keep(value) for value in case.record(ops, *inputs)]
-    plan = Plan(ops, Workspace(backend), PlanOptions(precision=precision))
+    plan = Plan(ops, Workspace(backend), PlanOptions(tunes=case.tunes, precision=precision))
     plan.segments()
     for _ in range(2):  # The second time, small inputs go the way of a training step's.
         for tensor in inputs:
@@ -148,6 +155,8 @@ def _kernels_behind(result: Tensor, plan: Plan) -> str:
 @cache
 def _source_digest() -> str:
     """Return a digest of the code that makes the kernels."""
-    folders = (files(__package__).joinpath(name) for name in ("codegen", "kernels"))
-    paths = sorted((x for folder in folders for x in folder.iterdir() if x.is_file()), key=str)
+    folders = [files(__package__).joinpath(name) for name in ("codegen", "kernels")]
+    # A frozen program has only the .cuh files.
+    found = (x for folder in folders if folder.is_dir() for x in folder.iterdir() if x.is_file())
+    paths = sorted(found, key=str)
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -253,7 +253,7 @@ class PoolGradient(Fusable):
 
 @dataclass(frozen=True, eq=False)
 class ScatterAdd(Op):
-    """target[r] = the sum, in order of i, of those rows[i] with index[i] == r. All are dense.
+    """target[r] = the sum, in a fixed order, of those rows[i] with index[i] == r. All are dense.
 
     `index` is INT, and an entry that names no row of the target is skipped.
     """

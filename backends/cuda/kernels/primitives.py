@@ -27,6 +27,8 @@ def float32_tensors(op: Op) -> Iterable[Tensor]:
             weights = op.weight_gradient if isinstance(op, ConvolveGradients) else None
             slow = [] if convolutions.takes_bfloat16(op) else op.activations
             return [op.weights, *slow, *([] if weights is None else [weights])]
+        case Matmul(operand_type=DType.REAL):
+            return [op.left, op.right]
         case Map() | Reduce() | Matmul() | Pool() | PoolGradient():
             return []
     return [*op.reads, *op.writes]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.unpack import MAX_PARTS
@@ -68,7 +67,8 @@ class Queue:
             if joined is not None:
                 packed = b"".join(self._arrays.values())  # type: ignore[arg-type]
                 self._memories, self._arrays, self.postponed = {}, {}, []
-                self._uploader.upload(joined.inbox, np.frombuffer(packed, np.uint8))
+                if packed:
+                    self._uploader.upload_bytes(joined.inbox, packed)
                 joined.work.launch(self._stream)
                 return
             if len(work.joined) == _MAX_JOINED:

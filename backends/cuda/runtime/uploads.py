@@ -24,7 +24,9 @@ class Uploader:
 
     def __init__(self, cupy: Any, stream: Any) -> None:
         self._stream, self._size = stream, _CHUNKS * _CHUNK_BYTES
-        self._pinned = cupy.cuda.alloc_pinned_memory(self._size)
+        self._pinned = np.frombuffer(
+            cupy.cuda.alloc_pinned_memory(self._size), np.uint8, self._size
+        )
         self._in_flight: deque[_Copies] = deque()
         self._start = self._end = self._count = 0  # of the copies that have no event yet
 
@@ -40,22 +42,31 @@ class Uploader:
             for first in range(0, array.size, step):
                 self.upload(memory[first : first + step], array[first : first + step])
         elif array.size:
-            start = self._reserve(array.nbytes) % self._size
-            staged = np.frombuffer(self._pinned, array.dtype, array.size, start)
+            staged = self._staging(array.nbytes).view(array.dtype)
             staged[...] = array
-            memory.set(staged, stream=self._stream)
-            self._count += 1
-            if self._count == _COPIES_FOR_EACH_EVENT or self._end - self._start >= _CHUNK_BYTES:
-                self._in_flight.append(_Copies(self._stream.record(), self._start))
-                self._start, self._count = self._end, 0
+            self._send(memory, staged)
 
-    def _reserve(self, size: int) -> int:
+    def upload_bytes(self, memory: Any, content: bytes) -> None:
+        """Enqueue a copy of at most one chunk. This is the short way, for every training step."""
+        staged = self._staging(len(content))
+        staged.data[:] = content
+        self._send(memory, staged)
+
+    def _send(self, memory: Any, staged: NDArray[Any]) -> None:
+        memory.set(staged, stream=self._stream)
+        self._count += 1
+        if self._count == _COPIES_FOR_EACH_EVENT or self._end - self._start >= _CHUNK_BYTES:
+            self._in_flight.append(_Copies(self._stream.record(), self._start))
+            self._start, self._count = self._end, 0
+
+    def _staging(self, size: int) -> NDArray[np.uint8]:
         start = self._end + -self._end % _ALIGNMENT
         if start % self._size + size > self._size:
             start += -start % self._size
         self._end = start + size
         self._wait_for_room()
-        return start
+        start %= self._size
+        return self._pinned[start : start + size]
 
     def _wait_for_room(self) -> None:
         waiting = self._in_flight

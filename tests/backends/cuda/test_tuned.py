@@ -216,6 +216,6 @@ def test_cifar10_quick_takes_at_most_32_launches(folder, monkeypatch):
     text = solver_text(net=str(ROOT / "examples/cifar10/cifar10_quick_train_test.prototxt"))
     solver = Solver(parse_solver(text), cuda_backend())
     solver.trainer.follow_settings()
-    (stage,) = solver.executor.stages(solver.trainer._requests[0])
+    (stage,) = solver.executor.stages(solver.trainer._requests[True][0])
     stage.batch_sources[0].load()
     assert len(solver.executor.compile(stage).plan.ops) <= 32

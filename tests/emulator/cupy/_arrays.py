@@ -104,7 +104,9 @@ class ndarray:
         if type(arr) is not np.ndarray or (arr.dtype, arr.shape) != (self.dtype, self.shape):
             raise Fault("set() needs a NumPy array of the same dtype and shape")
         machine.uploads += 1
-        owner = arr.base.obj if isinstance(arr.base, memoryview) else arr.base
+        owner = arr
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.obj if isinstance(owner, memoryview) else owner.base
         source, target = arr, self._host
         if hasattr(owner, "_bytes"):  # Queued work does not keep pinned memory out of the pool.
             start = arr.ctypes.data - owner._bytes.ctypes.data
