@@ -194,7 +194,8 @@ class Solver:
         spec = self.spec
         mark = self._state.mark() if is_solving else None
         self.window.begin(self.iteration)
-        self.executor.debug_info = spec.debug_info and self._is_due(spec.display)
+        is_displayed = self._is_due(spec.display)
+        self.executor.debug_info = is_displayed and spec.debug_info
         try:
             self.trainer.iterate(self.iteration)
         except CupressoError as error:
@@ -202,13 +203,13 @@ class Solver:
             if mark is None or mark.sums != self.optimiser.sums:
                 raise
             self._end_failed_iteration(error, mark)
-        if self._is_due(spec.display):
+        if is_displayed:
             self._display()
         elif self._is_due(_ERROR_CHECK_INTERVAL) and not (
             spec.display and self.session.backend.has_device_memory
         ):
             self.check()
-        self.optimiser.log_update(self.iteration, self._is_due(spec.display))
+        self.optimiser.log_update(self.iteration, is_displayed)
         self.iteration += 1
         asked = self.process_group.sync_signals(self.requests)
         self._is_stopping = asked.stop

@@ -86,9 +86,8 @@ class Data(ImageStream):
 
     def progress(self) -> pb.SourceProgress:
         progress = super().progress()
-        if self._device_dataset and self._index:  # A run that reads by key may resume from here.
-            with self.blaming_source():
-                (progress.key,) = self._index.keys([progress.records % len(self._index)])
+        if self._device_dataset:  # A run that reads by key may resume from here.
+            progress.key = self._keys[progress.records % len(self._keys)]
         return progress
 
     def close(self) -> None:
@@ -171,6 +170,9 @@ class Data(ImageStream):
                 self.backend, count, self.first_shape, batches()
             )
         if self._device_dataset:
+            assert self._index
+            with self.blaming_source():
+                self._keys = self._index.keys(range(count))
             self.inputs = [Blob((self.batch_size,), dtype=DType.INT), self.transform.origins_blob]
 
     def _index_range(self) -> Index:
