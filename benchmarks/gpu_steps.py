@@ -94,7 +94,7 @@ def step_of(name: str, folder: Path, batch: int = 0, precision: str = "float32")
     return Step(title, pieces, nodes)
 
 
-def host_cost(name: str, folder: Path, steps: int = 1000, rounds: int = 9) -> tuple[float, float]:
+def host_cost(name: str, folder: Path, steps: int = 250, rounds: int = 100) -> tuple[float, float]:
     """Return a step's microseconds on all the host's threads in the best round, and its uploads."""
     solver, laps = solver_of(name, folder), []
     for _ in range(rounds):

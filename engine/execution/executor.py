@@ -162,10 +162,10 @@ class Executor:
         """Return the plan for the present shapes. Its kernels are compiled when it first runs."""
         key: Hashable = stage
         found = [self.blobs[value.name].plain_shape for value in stage.inputs]
-        if stage.batch_sources:
-            batches = [x for source in stage.batch_sources for x in source.input_tensors]
-            key = stage, *[tensor.buffer for tensor in batches]
-            found += [tensor.shape for tensor in batches]
+        for source in stage.batch_sources:
+            for tensor in source.input_tensors:
+                key = key, tensor.buffer
+                found.append(tensor.shape)
         shapes = tuple(found) if shapes is None else shapes
         compiled: Compiled | None = self._plans.get(key, shapes)
         if compiled is None:

@@ -109,22 +109,31 @@ class Schedule:
             done = _ramp(iteration, spec.warmup_iter, self._end("min_lr_iter"))
             left = 1 - done if spec.lr_policy == "linear" else (1 + math.cos(math.pi * done)) / 2
             return spec.min_lr + (spec.base_lr - spec.min_lr) * left
-        return spec.base_lr * float(self._factor(np.float64(iteration)))
+        return spec.base_lr * self._factor(iteration)
 
-    @np.errstate(all="ignore")  # Python's floats would raise where C's give 0 or infinity
-    def _factor(self, iteration: np.float64) -> np.float64:
-        spec, gamma = self._spec, np.float64(self._spec.gamma)
+    def _factor(self, iteration: int) -> float:
+        spec, gamma = self._spec, self._spec.gamma
         match spec.lr_policy:
             case "step" | "multistep":
                 is_inverse = spec.lr_policy == "step" and spec.stepsize < 0
-                return gamma ** (-self.current_step if is_inverse else self.current_step)
+                return _power(gamma, -self.current_step if is_inverse else self.current_step)
             case "exp":
-                return gamma**iteration
+                return _power(gamma, iteration)
             case "inv":
-                return (1 + gamma * iteration) ** -spec.power
-            case "poly":
-                return np.float64(max(1 - iteration / spec.max_iter, 0.0)) ** spec.power
-        return np.float64(1 / (1 + np.exp(-gamma * (iteration - spec.stepsize))))
+                return _power(1 + gamma * iteration, -spec.power)
+        with np.errstate(all="ignore"):  # Python's floats would raise where C's give 0 or infinity
+            if spec.lr_policy == "poly":
+                return _power(max(1 - np.float64(iteration) / spec.max_iter, 0.0), spec.power)
+            return float(1 / (1 + np.exp(-gamma * (iteration - spec.stepsize))))
+
+
+def _power(base: float, exponent: float) -> float:
+    """Return C's pow, which gives infinity or NaN where Python's raises."""
+    try:
+        return math.pow(base, exponent)
+    except (OverflowError, ValueError):
+        with np.errstate(all="ignore"):
+            return float(np.float64(base) ** exponent)
 
 
 def _ramp(iteration: int, start: int, end: int) -> float:

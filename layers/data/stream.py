@@ -3,8 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +20,7 @@ BatchT = TypeVar("BatchT")
 EntryT = TypeVar("EntryT")
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """The batches and records taken so far. For a database, `key` is that of the next record."""
 
     batches: int = 0

@@ -99,8 +99,13 @@ def test_rounding_takes_ties_to_even_and_keeps_infinity_and_nan(name):
 )
 def test_each_method_reads_and_writes_activations_in_bfloat16(name, case):
     """The convolution lies between two that copy, so that all its activations are temporaries."""
-    geometry = CONVOLUTIONS[case][-1]
-    x, w, dy = map(rounded, convolution_arrays(*CONVOLUTIONS[case]))
+    batch, *channels, geometry = CONVOLUTIONS[case]
+    if name == "cuda":  # It stores activations in bfloat16 if the channels come in eights.
+        if channels == [geometry.groups] * 2:
+            channels, geometry = [24, 24], replace(geometry, groups=24)
+        else:
+            channels = [count + -count % (8 * geometry.groups) for count in channels]
+    x, w, dy = map(rounded, convolution_arrays(batch, *channels, geometry))
     x[..., : x.shape[-1] // 2] = 0  # Winograd's checks then compute some outputs directly.
 
     def build(ops, x, w, dy, inputs, outputs):

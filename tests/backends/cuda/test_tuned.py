@@ -26,13 +26,16 @@ from cupresso.protos.prototxt import parse_solver
 
 from support.backends import backend_named
 from support.gpu import cuda_backend, emulated_cupy
-from support.nets import normal
-from support.programs import variable
+from support.nets import layer, normal
+from support.programs import relative_error, variable
 from support.training import (
     ROOT,
+    XAVIER,
     assert_identical,
     build_solver,
     data_layer,
+    dense,
+    loss_layer,
     small_net,
     solver_text,
     weights_of,
@@ -154,6 +157,31 @@ def test_horizontal_fusion_and_a_device_dataset_change_no_bit(folder, monkeypatc
         results.append(weights_of(solver.net))
         assert solver.net.sources[0].inputs[0].shape == ((4,) if is_tuned else (4, 2, 6, 6))
     assert_identical(*results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [4, 16])
+def test_a_step_in_bf16_follows_the_one_in_float32(folder, batch):
+    """It has a first layer, a depthwise one, BatchNorm, a shortcut and fully connected layers."""
+
+    def normalised(top, bottom, settings):
+        settings = f"convolution_param {{ num_output: 16 {settings} {XAVIER} }}"
+        text = layer("Convolution", settings, bottom, top, top)
+        kinds = ("BatchNorm", "Scale", "TanH")
+        return text + "".join(layer(kind, "", top, top, f"{top} {kind}") for kind in kinds)
+
+    write_noise("db")
+    net = data_layer(batch=batch) + normalised("a", "data", "kernel_size: 3 stride: 2")
+    net += normalised("b", "a", "kernel_size: 3 pad: 1 group: 16")
+    net += normalised("c", "b", "kernel_size: 3 pad: 1") + layer("Eltwise", "", "a c", "sum")
+    net += layer("Pooling", "pooling_param { pool: AVE kernel_size: 2 }", "sum", "pool", "pool")
+    net += dense("hidden", "pool", 21) + dense("scores", "hidden") + loss_layer("scores")
+    steps = []
+    for backend, extra in (("reference", ""), ("cuda", "precision: BF16")):
+        (solver := build_solver(net, backend, extra)).step()
+        steps.append(solver.net.backend.read(solver.optimiser.arena.gradients))
+    assert ":bf16" in str(solver.executor.latest[0].plan)
+    assert 1e-4 < relative_error(steps[1], steps[0]) < 3e-2
 
 
 @pytest.mark.parametrize(
