@@ -23,6 +23,8 @@ _SHARED_KIB = {80: 164, 90: 228}  # of a multiprocessor, which has 2,048 threads
 ARCHITECTURES = tuple(_SHARED_KIB)
 # The statements that compute a formula's functions, as opposed to fetching its operands.
 _FORMULA = re.compile(r"const \w+ value\d+ = (?!reader|loaded|gather|position|result)")
+# The compiler may give the loop's own tests a line of the formula, so these never count as its own.
+_BOOKKEEPING = "ISETP.NE"
 
 
 class Instruction(NamedTuple):
@@ -133,7 +135,8 @@ def parse(listing: Iterable[str], source: str) -> Span:
             is_new = True
             if match[1] != "NOP":
                 label = match[2] if match[1].startswith("BRA") else ""
-                found.append((match[1], not formula.isdisjoint(lines), label))
+                is_own = not (formula.isdisjoint(lines) or match[1].startswith(_BOOKKEEPING))
+                found.append((match[1], is_own, label))
     return Span(Instruction(opcode, own, labels.get(label)) for opcode, own, label in found)
 
 

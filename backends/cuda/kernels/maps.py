@@ -69,8 +69,9 @@ def launch(op: Map) -> Launch:
     one_round = [
         *loads,
         *for_each_lane(lanes, statements),
-        *(["if (!walk.is_wide) {", *indented([*apart, "return;"]), "}"] if lanes > 1 else []),
-        *together,
+        "if (walk.is_wide) {",
+        *indented(together),
+        "}",
         "++round;",
     ]
     kernel.write(
@@ -86,6 +87,9 @@ def launch(op: Map) -> Launch:
         "do {",
         *indented(one_round),
         "} while ((cursor += walk.jump) < walk.limit);",
+        "if (!walk.is_wide) {",  # There has been only one round.
+        *indented(apart),
+        "}",
     )
     return kernel.launch_for_each(walk.threads.count)
 

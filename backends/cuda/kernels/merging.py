@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from ...ir.expr import Kind
-from ...ir.formula import gathered, substitute
+from ...ir.formula import gathered, nodes, substitute
 from ...ir.loop import Loop
 from ...ir.ops import Epilogue, Host, Map, Mark, Op
 from ...ir.tensor import Buffer, DType, Tensor
@@ -16,6 +17,9 @@ from .gemm import SPLITS_FOR_EACH_THREAD, Gemm
 from .maps import SummingMap
 from .reductions import Reductions, StagedReduce
 
+_SMALL, _MAX_NODES = 4096, 64  # the elements and the formula of maps that are joined
+_WINDOW = 4  # how many operations back one looks for a partner
+
 
 def merged(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     result = _pack_once(ops)
@@ -24,9 +28,10 @@ def merged(ops: Sequence[Op], kept: Collection[Buffer]) -> list[Op]:
     uses.update(x.rows.buffer for op in result if isinstance(op, Loop) for x in op.slices)
     # These temporaries have one writer and one reader, so nothing else misses them.
     private = {x for x, count in uses.items() if count == 2 and not x.persistent and x not in kept}
+    result = _join_small_maps(_finish_reductions(_inline_maps(result, private), private))
     return [
         replace(op, body=_finish_in_maps(op.body, private)) if isinstance(op, Loop) else op
-        for op in _finish_reductions(_inline_maps(result, private), private)
+        for op in result
     ]
 
 
@@ -115,6 +120,57 @@ def _with_epilogue(part: StagedReduce, op: Map) -> StagedReduce | None:
         return None
     moved = target.view(sums.shape, sums.strides)
     return replace(part, target=moved, epilogue=Epilogue(source, op.values[0]))
+
+
+def _join_small_maps(ops: Sequence[Op]) -> list[Op]:
+    """Compute related small maps in one, as BatchNorm's mean, variance, gain and running sums.
+
+    Their time is all latency, which each would otherwise add to that of the one before.
+    """
+    result = list[Op]()
+    for op in ops:
+        if not (_is_small_map(op) and _join_earlier(result, op)):
+            result.append(op)
+    return result
+
+
+def _join_earlier(ops: list[Op], op: Map) -> bool:
+    """Merge `op` into one of the last small maps, if it can move up to there."""
+    for place in reversed(range(max(len(ops) - _WINDOW, 0), len(ops))):
+        if not _is_small_map(earlier := ops[place]):
+            break
+        if joined := _joined(earlier, op):
+            ops[place] = joined
+            return True
+        if _disturbs(op, earlier) or any(_overlaps(x, earlier.writes) for x in op.reads):
+            break
+    return False
+
+
+def _is_small_map(op: Op) -> TypeGuard[Map]:
+    return type(op) is Map and op.targets[0].size <= _SMALL and not gathered(op.values)
+
+
+def _disturbs(op: Op, earlier: Op) -> bool:
+    return any(_overlaps(x, (*earlier.reads, *earlier.writes)) for x in op.writes)
+
+
+def _joined(first: Map, second: Map) -> Map | None:
+    """Return one map that does both, if they share a tensor and each position stands alone."""
+    known = {
+        target: value
+        for target, value in zip(first.targets, first.values, strict=True)
+        if target.buffer.dtype is DType.REAL and value.shape == target.shape
+    }
+    is_related = any(x in known or x in first.reads for x in second.reads)
+    if first.shape != second.shape or not is_related or _disturbs(second, first):
+        return None
+    if any(_overlaps(x, first.targets) for x in second.reads if x not in known):
+        return None
+    values = *first.values, *substitute(second.values, lambda view: known.get(view, view))
+    return (
+        Map((*first.targets, *second.targets), values) if len(nodes(values)) <= _MAX_NODES else None
+    )
 
 
 def _finish_in_maps(body: Sequence[Op], private: Collection[Buffer]) -> tuple[Op, ...]:

@@ -133,6 +133,16 @@ def test_a_mean_is_the_epilogue_of_its_sum_unless_the_sum_is_needed_too(gpu):
     assert kinds == ["Reductions", "Map"]
 
 
+def test_small_maps_join_where_each_position_stands_alone(gpu):
+    def build(ops, x, state):
+        doubled = ops.map(x * 2)
+        ops.assign(state, state + doubled)
+        return doubled, state * x, doubled[::-1] + x, ops.map(state + 1)
+
+    joined, *others = merged_and_plain(gpu, build, normal(40), normal(40) + 1)
+    assert [len(op.targets) for op in (joined, *others)] == [4, 1]
+
+
 @pytest.mark.parametrize("units", [132, 131])
 def test_the_map_of_a_loop_adds_up_the_split_product_before_it(gpu, units):
     def build(ops, h, w):
