@@ -31,7 +31,7 @@ _CHECKED = [
     "-fno-tree-sra",  # A vector stays one access, as on a card, for the count of conflicts.
     "--param=tsan-instrument-func-entry-exit=0",
 ]
-_UNCHECKED = ["-O2", "-fpeel-loops"]
+_UNCHECKED = ["-O2", "-fpeel-loops", "-Wno-maybe-uninitialized"]
 
 # What CuPy adds to a module's own options.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
