@@ -63,7 +63,7 @@ def log_to_stderr() -> None:
 
 def log_to_folder(folder: str, program: str) -> None:
     """Copy the log to a file named as glog names it, and link `<program>.INFO` to that file."""
-    user = os.environ.get("USER", "invalid-user")
+    user = os.environ.get("USERNAME" if os.name == "nt" else "USER", "invalid-user")
     stamp = time.strftime("%Y%m%d-%H%M%S")
     path = Path(folder, f"{program}.{platform.node()}.{user}.log.INFO.{stamp}.{os.getpid()}")
     try:

@@ -121,13 +121,18 @@ class ListedFiles:
         self._root, self._directory = root, os.getcwd()
         # A file server's clock may be ahead of ours, and a list is usually newer than its images.
         self._opened = max(time.time_ns(), _written_at(list_path))
+        self._future_dates: set[int] = set()
 
     def read(self, name: str) -> bytes:
         root = self._root
         if not os.path.isabs(root + name) and _working_directory() != self._directory:
             root = os.path.join(self._directory, root)
         content = read_listed(root, name)
-        if _written_at(root + name) > self._opened:
+        written = _written_at(root + name)
+        # An archive can date a file in the future. On Windows, no other time shows that.
+        if os.name == "nt" and written > time.time_ns():
+            self._future_dates.add(written)
+        if written > self._opened and written not in self._future_dates:
             raise changed(root + name)
         return content
 

@@ -13,6 +13,7 @@ from cupresso.formats.models.blobs import read_mean
 from cupresso.protos.prototxt import read_net, read_solver
 
 from support.peers import external_data
+from support.platforms import posix_only
 from support.raw_data_sets import write_cifar, write_mnist
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +40,7 @@ def count(database):
     return len(open_database(str(database), None))
 
 
+@posix_only("a shell")
 def test_create_mnist_replaces_databases_only_with_whole_ones(checkout):
     data, example = checkout / "data/mnist", checkout / "examples/mnist"
     write_mnist(data, "t10k", 3)
@@ -55,6 +57,7 @@ def test_create_mnist_replaces_databases_only_with_whole_ones(checkout):
     assert set(example.iterdir()) == before
 
 
+@posix_only("a shell")
 def test_create_cifar10_makes_what_the_net_reads(checkout):
     write_cifar(checkout / "data/cifar10")
     assert run(checkout / "examples/cifar10/create_cifar10.sh").returncode == 0
@@ -63,6 +66,7 @@ def test_create_cifar10_makes_what_the_net_reads(checkout):
     assert read_mean(checkout / net.layer[0].transform_param.mean_file).shape == (3, 32, 32)
 
 
+@posix_only("a shell")
 def test_launchers_and_train_scripts_pass_their_arguments_on(checkout):
     caffe = checkout / ".venv/bin/caffe"
     caffe.parent.mkdir(parents=True)
@@ -80,6 +84,7 @@ def test_launchers_and_train_scripts_pass_their_arguments_on(checkout):
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
+@posix_only("a shell")
 def test_get_scripts_fail_on_a_folder_without_the_data(checkout, tmp_path, name):
     result = run(checkout / f"data/{name}/get_{name}.sh", tmp_path)
     assert result.returncode == 1 and "no good copy" in result.stderr

@@ -8,6 +8,7 @@ import pytest
 
 from support.pages import Reader, blocks_of
 from support.peers import opencv5_folder
+from support.platforms import posix_only
 from support.training import ROOT
 
 
@@ -42,6 +43,7 @@ def test_from_a_recording_to_a_deployed_model(tmp_path):
     assert last_accuracy(follow("sensor.md", tmp_path)) > 0.9
 
 
+@posix_only("bash")
 def test_a_reader_notices_what_a_page_gets_wrong(tmp_path):
     page, reader = tmp_path / "page.md", Reader(tmp_path)
     page.write_text(

@@ -14,20 +14,21 @@ from cupresso.protos.prototxt import read_net, read_solver
 
 from support.backends import backend_named
 from support.nets import build_net
+from support.platforms import posix_only
 from support.real_caffe import Job, run_jobs
 from support.training import ROOT, weights_of, write_noise
 
 EXAMPLES = ROOT / "examples"
 # The demo has tests of its own, and its Maxout layers are unknown to Caffe.
 FILES = sorted(
-    str(path.relative_to(ROOT))
+    path.relative_to(ROOT).as_posix()
     for name in ("cifar10", "mnist")
     for path in (EXAMPLES / name).glob("*.prototxt")
     if not path.name.startswith("demo_")
 )
 SOLVERS = [path for path in FILES if "solver" in path]
 DEPLOYED = [path for path in FILES if 'type: "Input"' in (ROOT / path).read_text()]
-SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in EXAMPLES.glob("*/train_*.sh"))
+SCRIPTS = sorted(path.relative_to(ROOT).as_posix() for path in EXAMPLES.glob("*/train_*.sh"))
 SCRIPTS.remove("examples/mnist/train_maxout.sh")  # which has tests of its own
 
 
@@ -84,6 +85,7 @@ def test_a_test_sees_the_whole_test_set_once(path):
 
 
 @pytest.mark.parametrize("path", SCRIPTS)
+@posix_only("a shell")
 def test_each_stage_of_a_script_resumes_what_the_last_one_saved(path, folder):
     """A stand-in for tools/train prints its arguments."""
     for name, text in ((path, (ROOT / path).read_text()), ("tools/train", '#!/bin/sh\necho "$@"')):

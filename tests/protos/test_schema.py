@@ -9,6 +9,7 @@ from cupresso.protos import caffe_pb2 as pb
 from cupresso.protos import generate
 
 from support.peers import external_data, run_real_pycaffe
+from support.platforms import posix_only
 
 Field = descriptor_pb2.FieldDescriptorProto
 OURS = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
@@ -33,6 +34,7 @@ def rows(schema):
             yield name, value.name, value.number, "enum value", "", "", ""
 
 
+@posix_only("`make proto`")
 def test_generated_modules_are_current(tmp_path):
     generate.generate(tmp_path)
     committed = Path(generate.__file__).parent.glob("*_pb2.py*")

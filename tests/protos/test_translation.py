@@ -67,7 +67,9 @@ def test_a_solver_that_reads_one_net_twice_warns_once(tmp_path, capsys):
         + input_layers({"x": (1,)})
         + layer("ReLU", "forward_math: FLOAT cudnn_math_override: 0")
     )
-    solver.write_text(f'net: "{net}" base_lr: 1 lr_policy: "fixed" test_iter: 1 test_interval: 1')
+    solver.write_text(
+        f'net: "{net.as_posix()}" base_lr: 1 lr_policy: "fixed" test_iter: 1 test_interval: 1'
+    )
     assert run_main(main, "train", "--cpu", "--solver", solver) == 0
     assert capsys.readouterr().err.count("ignoring") == 1
 

@@ -11,6 +11,7 @@ import caffe
 from cupresso.backends.backend import Backend
 
 from support.nets import assert_close, input_layers, layer, normal, run_layers
+from support.platforms import posix_only
 from support.scripts import CONVNET, python_layer
 from support.training import dense
 
@@ -233,6 +234,7 @@ def test_nets_work_from_two_threads(make_net):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@posix_only("fork")
 def test_a_net_works_in_a_forked_child(make_net):
     net, x = make_net(CONVNET), normal(64, 3, 30, 30)
     net.blobs["data"].reshape(*x.shape)

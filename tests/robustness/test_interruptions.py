@@ -3,7 +3,6 @@
 import errno
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
@@ -130,6 +129,8 @@ def test_a_disk_that_fills_up_loses_no_earlier_snapshot(kind, flushes, monkeypat
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["BINARYPROTO", "HDF5"])
 def test_a_write_that_the_system_cuts_short_is_one_message(kind):
+    import resource  # which Windows lacks
+
     Path("net.prototxt").write_text(WIDE)
     assert train(max_iter=3, snapshot_format=kind, base_lr=1e-4) == 0
     Path("solver.prototxt").write_text(solver_text(snapshot_format=kind, base_lr=1e-4))

@@ -17,6 +17,7 @@ from cupresso.backends.backend import Backend
 
 from support import guards
 from support.mutants import KINDS, try_mutant
+from support.platforms import posix_only
 from support.training import ROOT
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("ignore")]
@@ -31,6 +32,7 @@ def too_slow(*_):
 
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+@posix_only("a timer signal")
 def test_a_mutant_runs_or_is_refused(kind, count, monkeypatch, request):
     # A large net may rightly take long. On a small machine it is refused instead.
     monkeypatch.setattr(Backend, "capacity", property(lambda _: 20e6))

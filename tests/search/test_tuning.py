@@ -11,6 +11,7 @@ from cupresso.search import tuning
 from cupresso.search.candidate.training import Training
 from cupresso.search.tuner import annealing, ensemble, finals, neighbours, trials
 
+from support.platforms import posix_only
 from support.series import NAMES, TINY, shorten_tuning, waves
 
 X, Y = waves()
@@ -75,6 +76,7 @@ def work(barrier):
     search.tune(X, Y, **QUICK | {"trials": 4, "ensemble": 0, "storage": "study.log"})
 
 
+@posix_only("fork")
 def test_two_processes_share_a_study():
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(2)

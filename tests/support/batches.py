@@ -3,8 +3,11 @@
 import multiprocessing
 
 import numpy as np
+import pytest
 
 from cupresso.engine.execution.executor import Executor
+
+from support.platforms import IS_WINDOWS
 
 
 def batches(net, count):
@@ -22,6 +25,8 @@ def take(net, count):
 
 
 def take_in_child(net, count):
+    if IS_WINDOWS:
+        pytest.skip("needs fork, which Windows lacks")
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe()
     child = context.Process(target=lambda: sender.send(take(net, count)), daemon=True)

@@ -7,7 +7,7 @@ over that edge kills the process.
 import ctypes
 import mmap
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,15 +16,21 @@ from cupresso.backends.cpu.runtime import linking, thread_pool
 from cupresso.backends.plan import Plan
 
 _PAGE = mmap.PAGESIZE
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+@cache
+def _mprotect():
+    """Load it at first use, so that Windows can still import this module."""
+    function = ctypes.CDLL(None).mprotect
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 def guarded(size, side):
     inside = -(-size // _PAGE) * _PAGE
     block = np.frombuffer(mmap.mmap(-1, inside + 2 * _PAGE, mmap.MAP_PRIVATE), np.uint8)
     for start in (0, _PAGE + inside):
-        assert _protect(block.ctypes.data + start, _PAGE, 0) == 0
+        assert _mprotect()(block.ctypes.data + start, _PAGE, 0) == 0
     start = _PAGE + (inside - size) * (side == "end")
     return block[start : start + size]
 

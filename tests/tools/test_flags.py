@@ -12,6 +12,7 @@ from cupresso.tools.entry import run_tool
 from cupresso.tools.flags import flag, parse_flags
 
 from support.commands import run_main
+from support.platforms import IS_WINDOWS
 
 logger = logging.getLogger("cupresso.test")
 
@@ -102,7 +103,9 @@ def test_minloglevel_hides_all_but_errors(capsys, monkeypatch, variable, argumen
 
 def test_log_dir_gets_a_copy_of_the_log(capsys, tmp_path):
     run(talk, f"-log_dir={tmp_path}")
-    assert (tmp_path / "tool.INFO").read_text() == capsys.readouterr().err != ""
+    (file,) = tmp_path.glob("tool.*.log.INFO.*")
+    assert file.read_text() == capsys.readouterr().err != ""
+    assert IS_WINDOWS or (tmp_path / "tool.INFO").samefile(file)
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,9 @@ def _train(flags: CaffeFlags, process_group: ProcessGroup) -> Solver:
     if is_named and flags.weights:
         raise CupressoError("Give --snapshot to resume or --weights to fine-tune, not both.")
     effects = {signal.SIGINT: _effect(flags, "sigint_effect"), signal.SIGTERM: Effect.STOP}
+    on_hangup = _effect(flags, "sighup_effect")
     if hasattr(signal, "SIGHUP"):
-        effects[signal.SIGHUP] = _effect(flags, "sighup_effect")
+        effects[signal.SIGHUP] = on_hangup
     source = read_solver(path)
     spec = source.message
     flags.apply_state(spec.train_state)

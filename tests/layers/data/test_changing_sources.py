@@ -21,6 +21,7 @@ from cupresso.tools import compute_image_mean
 from support.batches import take
 from support.commands import run_main
 from support.nets import build_net, layer
+from support.platforms import posix_only
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -76,7 +77,15 @@ def test_a_net_keeps_to_its_files_when_the_working_directory_moves(kind):
     assert pixels(net) == [1]
 
 
-@pytest.mark.parametrize("kind", ["LevelDB", "HDF5", "images", "windows"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("LevelDB", marks=posix_only("removal of open files")),
+        "HDF5",
+        "images",
+        "windows",
+    ],
+)
 def test_files_that_are_rewritten_after_the_build_are_reported(kind):
     write_sources(1)
     net = build_net(NETS[kind])

@@ -108,10 +108,8 @@ def test_a_bad_record_on_either_rank_leaves_a_snapshot_that_resumes_exactly(reco
     assert_identical(weights_in("run_iter_6.caffemodel"), unbroken)
 
 
-@pytest.mark.parametrize(
-    ("number", "is_failure"), [(signal.SIGKILL, True), (signal.SIGTERM, False)]
-)
-def test_a_signal_to_rank_1_ends_the_job_and_the_last_snapshot_is_whole(number, is_failure):
+@pytest.mark.parametrize(("name", "is_failure"), [("SIGKILL", True), ("SIGTERM", False)])
+def test_a_signal_to_rank_1_ends_the_job_and_the_last_snapshot_is_whole(name, is_failure):
     write_noise("db")
     Path("net.prototxt").write_text(small_net())
     Path("solver.prototxt").write_text(solver_text(max_iter=10**7, snapshot=20, base_lr=1e-4))
@@ -119,7 +117,7 @@ def test_a_signal_to_rank_1_ends_the_job_and_the_last_snapshot_is_whole(number, 
     with subprocess.Popen([*TWO[:-3], *noting, *TRAIN], stderr=subprocess.PIPE, text=True) as job:
         try:
             assert any("run_iter_60.solverstate" in line for line in job.stderr)
-            os.kill(int(Path("pid1").read_text()), number)
+            os.kill(int(Path("pid1").read_text()), getattr(signal, name))
             start = time.monotonic()
             job.communicate(timeout=30)
         finally:

@@ -12,6 +12,7 @@ from cupresso.protos.prototxt import read_solver
 from cupresso.tools.caffe import main
 
 from support.commands import run_main
+from support.platforms import posix_only
 from support.series import NAMES, shorten_tuning, ts_text, waves
 
 X, Y = waves()
@@ -41,7 +42,7 @@ def test_search_then_predict(caffe):
     assert (status, out) == (0, "1-NN accuracy = 1.0000\ntest accuracy = 1.0000\n")
     assert len(err.splitlines()) < 10
     assert len(json.loads(Path("a/b/results.json").read_text())) == 2
-    assert "test accuracy = 1.0000" in Path("a/b/report.html").read_text()
+    assert "test accuracy = 1.0000" in Path("a/b/report.html").read_text("utf-8")
     assert caffe("predict", "--model=a/b", "test.npz")[1].split() == NAMES[Y_TEST].tolist()
     first = json.loads(caffe("predict", "--model=a/b", "--json", "test.npz")[1].splitlines()[0])
     assert first["label"] == max(first["probabilities"], key=first["probabilities"].get) == "slow"
@@ -169,6 +170,7 @@ def test_a_model_moves_with_its_data_and_only_its_own_search_replaces_it(caffe):
     assert (contents("moved"), contents("model")) == before
 
 
+@posix_only("symbolic links for every user")
 def test_a_study_needs_no_symbolic_link_and_outlives_one_that_a_kill_has_left(caffe, monkeypatch):
     Path("out").mkdir()
     Path("out/study.log.lock").symlink_to("out/study.log")
