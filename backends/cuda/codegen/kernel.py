@@ -26,7 +26,7 @@ THREADS = 256
 # Kernels index with 32 bits. The margin is for the threads of a last block that have no element.
 _MAX_ELEMENTS = 2**31 - 2**20
 MAX_PARAMETER_BYTES = 4096
-_LARGE = ("gemm", "fused_group")
+_PRONE_TO_SPILL = ("gemm", "fused_group", "convolve_depthwise")
 ELEMENT_TYPES = {
     DType.REAL: "float",
     DType.BFLOAT16: "bfloat16",
@@ -109,7 +109,7 @@ class Launch(Op):
     @cached_property
     def source(self) -> str:
         # Told of no number of blocks, the compiler may spill a few registers to fit one more.
-        bounds = f"{self.threads}, 1" if self.name in _LARGE else self.threads
+        bounds = f"{self.threads}, 1" if self.name in _PRONE_TO_SPILL else self.threads
         lines = [
             # Joined here because CuPy's cache would not notice a change in an included file.
             *map(_read_header, self.headers),
