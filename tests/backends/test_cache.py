@@ -9,7 +9,7 @@ import pytest
 
 from cupresso.backends import cache
 
-from support.platforms import posix_only
+from support.platforms import IS_WINDOWS, posix_only
 
 
 @pytest.fixture(autouse=True)
@@ -52,4 +52,6 @@ def test_processes_that_share_it_see_whole_entries():
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         writes = [pool.submit(cache.write_entry, "a", content) for content in contents * 3]
         while not writes[-1].done():
-            assert cache.read_entry("a") in contents
+            # Windows cannot open a file while it is being replaced, which counts as a miss.
+            entry = cache.read_entry("a")
+            assert entry in contents or (IS_WINDOWS and entry is None)
