@@ -23,6 +23,7 @@ _KERNEL = [
     "-Werror=narrowing",
     "-Werror=return-type",
     "-Werror=uninitialized",
+    "-Wno-maybe-uninitialized",  # g++ cannot see that a Reader loads either first or in each round.
 ]
 _CHECKED = [
     "-O1",
@@ -31,7 +32,7 @@ _CHECKED = [
     "-fno-tree-sra",  # A vector stays one access, as on a card, for the count of conflicts.
     "--param=tsan-instrument-func-entry-exit=0",
 ]
-_UNCHECKED = ["-O2", "-fpeel-loops", "-Wno-maybe-uninitialized"]
+_UNCHECKED = ["-O2", "-fpeel-loops"]
 
 # What CuPy adds to a module's own options.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
