@@ -52,7 +52,7 @@ def test_a_convolution_and_its_gradients_sum_in_float32(name, case):
 
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-@pytest.mark.parametrize("sizes", [(50, 17, 3), (64, 401, 35), (201, 32, 300), (1030, 19, 1)])
+@pytest.mark.parametrize("sizes", [(50, 17, 3), (64, 401, 35), (301, 32, 300), (1030, 19, 1)])
 def test_a_matmul_rounds_its_operands_to_the_nearest(name, orders, sizes):
     rng = np.random.default_rng(0)
     a = rng.standard_normal(sizes[:2]).astype(np.float32, order=orders[0])

@@ -25,11 +25,14 @@ _WORTH_ROUNDING = 48
 
 
 def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
-    is_tall = op.left.shape[0] >= _TALL
-    repays_packing = op.is_repeated or is_tall
+    (rows, depth), columns = op.left.shape, op.right.shape[1]
+    # Either a transposed right side is packed, or the left side and the result are transposed.
+    is_transposed = op.right.strides[1] != 1 and rows >= _TALL // 4
+    is_smaller = is_transposed and depth * columns <= rows * (depth + columns)
+    repays_packing = op.is_repeated or rows >= _TALL or is_smaller
     if repays_packing and op.left.strides[1] == 1:
         return lower_rows(op, machine)
-    dtype = op.operand_type if op.left.shape[0] >= _WORTH_ROUNDING else DType.REAL
+    dtype = op.operand_type if rows >= _WORTH_ROUNDING else DType.REAL
     if op.right.strides[1] == 1:
         (a, b), launches = _operands(op.left, op.right, dtype)
         operands, switch = (op.target, a, b, op.epilogue, machine), dict[str, Argument]()
@@ -40,7 +43,6 @@ def lower_matmul(op: Matmul, machine: Machine) -> list[Launch]:
     # InnerProduct's weights are transposed, so they cannot be loaded as vectors. The activations
     # are far smaller, so transpose those and compute the transposed result. Their padding is never
     # read.
-    (rows, depth), columns = op.left.shape, op.right.shape[1]
     padded = round_up(rows, machine.lanes)
     left, result = Tensor.dense((depth, padded), dtype), Tensor.dense((columns, padded))
     (a, b), converting = _operands(op.right.transpose(), left, dtype)
@@ -78,6 +80,8 @@ def _gemm(
         packed = "ab" if _packs_in_pairs(a) else "b"
     elif b.size > _CACHED and column.extent >= _WIDE and step.extent >= _DEEP:
         packed = "ab" if a.strides[0] == 1 else "b"
+    elif a.size > _CACHED and a.strides[0] == 1 and column.extent >= _WIDE // 2:
+        packed = "ab"  # Each step of depth would otherwise read another page of A.
     if packed:
         height, width, words = packed_blocks(row.extent, column.extent, machine)
         depth = even_block(step.extent, words * per_word(dtype), per_word(dtype))

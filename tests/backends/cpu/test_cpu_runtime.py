@@ -266,3 +266,10 @@ def test_skipping_the_zeros_of_a_product_changes_no_bit(name, is_turned, monkeyp
     monkeypatch.setattr(sparse_kernel, "try_sparse", without_product)
     assert not np.array_equal(product(sparse), expected[0])
     np.testing.assert_array_equal(product(mixed), expected[1])
+
+
+def test_a_matmul_that_packs_a_large_transposed_left_side_gives_the_product():
+    rng = np.random.default_rng(0)
+    left, right = rng.standard_normal((301, 2003), "f").T, rng.standard_normal((301, 70), "f")
+    product = run(CpuBackend(), lambda ops, a, b: ops.matmul(a, b), left, right)
+    np.testing.assert_allclose(product, left.astype(float) @ right, atol=1e-3)
