@@ -36,6 +36,8 @@ _FILLERS = {
     "positive_unitball": "Uniform, then scaled so that each slice along axis 0 sums to 1.",
     "xavier": "Uniform within ±sqrt(3 / n).",
     "msra": "Normal, with a standard deviation of sqrt(2 / n).",
+    "dirac": "Filter i copies input channel i, and any further filters are as for xavier.",
+    "whitening": "Filters that [whiten](training.md#whitening) a convolution's input.",
     "orthogonal": "A random matrix of shape[0] rows, whose rows or else columns are orthonormal.",
     "bilinear": "Square kernels with which a Deconvolution interpolates bilinearly.",
 }

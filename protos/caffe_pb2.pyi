@@ -479,6 +479,8 @@ class SolverParameter(_message.Message):
     WATCH_FIELD_NUMBER: _builtins.int
     PATHS_FROM_FILE_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    MUON_MOMENTUM_FIELD_NUMBER: _builtins.int
+    MUON_STEPS_FIELD_NUMBER: _builtins.int
     EVAL_TYPE_FIELD_NUMBER: _builtins.int
     AP_VERSION_FIELD_NUMBER: _builtins.int
     SHOW_PER_CLASS_RESULT_FIELD_NUMBER: _builtins.int
@@ -529,6 +531,9 @@ class SolverParameter(_message.Message):
     """Whether net starts from this folder."""
     precision: Global___SolverParameter.ComputePrecision.ValueType
     """See docs/precision.md."""
+    muon_momentum: _builtins.float
+    muon_steps: _builtins.int
+    """Newton-Schulz iterations in each update."""
     eval_type: _builtins.str
     """Or "detection"."""
     ap_version: _builtins.str
@@ -608,13 +613,15 @@ class SolverParameter(_message.Message):
         watch: Global___WatchParameter | None = ...,
         paths_from_file: _builtins.bool | None = ...,
         precision: Global___SolverParameter.ComputePrecision.ValueType | None = ...,
+        muon_momentum: _builtins.float | None = ...,
+        muon_steps: _builtins.int | None = ...,
         eval_type: _builtins.str | None = ...,
         ap_version: _builtins.str | None = ...,
         show_per_class_result: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "muon_momentum", b"muon_momentum", "muon_steps", b"muon_steps", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "decoupled_weight_decay", b"decoupled_weight_decay", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "final_momentum", b"final_momentum", "final_momentum_iter", b"final_momentum_iter", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "min_lr", b"min_lr", "min_lr_iter", b"min_lr_iter", "momentum", b"momentum", "momentum2", b"momentum2", "muon_momentum", b"muon_momentum", "muon_steps", b"muon_steps", "net", b"net", "net_param", b"net_param", "paths_from_file", b"paths_from_file", "power", b"power", "precision", b"precision", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "warmup_iter", b"warmup_iter", "watch", b"watch", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -776,12 +783,15 @@ class ParamSpec(_message.Message):
     LR_MULT_FIELD_NUMBER: _builtins.int
     DECAY_MULT_FIELD_NUMBER: _builtins.int
     MAX_NORM_FIELD_NUMBER: _builtins.int
+    MUON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     share_mode: Global___ParamSpec.DimCheckMode.ValueType
     lr_mult: _builtins.float
     decay_mult: _builtins.float
     max_norm: _builtins.float
     """A limit on the L2 norm of each output's incoming weights; 0 for none."""
+    muon: _builtins.bool
+    """Whether it takes Muon's update."""
     def __init__(
         self,
         *,
@@ -790,10 +800,11 @@ class ParamSpec(_message.Message):
         lr_mult: _builtins.float | None = ...,
         decay_mult: _builtins.float | None = ...,
         max_norm: _builtins.float | None = ...,
+        muon: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "muon", b"muon", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "max_norm", b"max_norm", "muon", b"muon", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1426,6 +1437,7 @@ class LossParameter(_message.Message):
     NORMALIZE_FIELD_NUMBER: _builtins.int
     PRE_FIXED_NORMALIZER_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHT_FIELD_NUMBER: _builtins.int
+    LABEL_SMOOTHING_FIELD_NUMBER: _builtins.int
     WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
@@ -1433,6 +1445,8 @@ class LossParameter(_message.Message):
     normalize: _builtins.bool
     pre_fixed_normalizer: _builtins.float
     """The divisor for PRE_FIXED."""
+    label_smoothing: _builtins.float
+    """For SoftmaxWithLoss."""
     weight_by_label_freqs: _builtins.bool
     """Turns class_weighting on."""
     @_builtins.property
@@ -1451,12 +1465,13 @@ class LossParameter(_message.Message):
         normalize: _builtins.bool | None = ...,
         pre_fixed_normalizer: _builtins.float | None = ...,
         class_weight: _abc.Iterable[_builtins.float] | None = ...,
+        label_smoothing: _builtins.float | None = ...,
         weight_by_label_freqs: _builtins.bool | None = ...,
         class_weighting: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "label_smoothing", b"label_smoothing", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "class_weighting", b"class_weighting", "ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weight", b"class_weight", "class_weighting", b"class_weighting", "ignore_label", b"ignore_label", "label_smoothing", b"label_smoothing", "normalization", b"normalization", "normalize", b"normalize", "pre_fixed_normalizer", b"pre_fixed_normalizer", "weight_by_label_freqs", b"weight_by_label_freqs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,7 +18,7 @@ Map = tuple[int | None, Any, Any]
 PASS_THROUGH_LAYERS = [
     *("AbsVal", "BatchNorm", "Bias", "BNLL", "Clip", "Dropout", "Eltwise", "ELU", "Exp", "Log"),
     *("LRN", "Mask", "Maxout", "MVN", "Power", "PReLU", "ReLU", "Scale", "Sigmoid", "Split"),
-    *("Swish", "TanH", "Threshold"),
+    *("GELU", "Swish", "TanH", "Threshold"),
 ]
 
 _IDENTITY: Map = (None, 1, 0)

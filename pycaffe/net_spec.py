@@ -306,6 +306,7 @@ class Layers:
     Filter: LayerType
     Flatten: LayerType
     Flip: LayerType
+    GELU: LayerType
     HDF5Data: LayerType
     HDF5Output: LayerType
     HingeLoss: LayerType

@@ -15,21 +15,22 @@ from .streamed_blob import StreamedBlob
 log = get_logger(__name__)
 
 
-def load_weights(nets: Sequence[Net], paths: str) -> None:
+def load_weights(nets: Sequence[Net], paths: str) -> set[Blob]:
     """Load the comma-separated `paths`, as given on the command line or in a solver."""
     names = [path.strip() for path in paths.split(",")]
     if not all(names):
         raise CupressoError(f'The list of weights "{paths}" has an empty name. Check its commas.')
-    load_weight_files(nets, names)
+    return load_weight_files(nets, names)
 
 
-def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> None:
-    """Load the files in order. Later files win, and each must match some layer."""
+def load_weight_files(nets: Sequence[Net], paths: Sequence[str]) -> set[Blob]:
+    """Load the files in order, and return the loaded blobs. Each file must match some layer."""
     loaded: set[Blob] = set()
     for path in paths:
         loaded |= copy_layers(nets, read_weights(path, mapped=True), path)
     if untouched := layers_without_weights(nets[0], loaded):
         log.warning("No weights were given for these layers: %s", ", ".join(untouched))
+    return loaded
 
 
 def copy_layers(nets: Sequence[Net], stored: Sequence[StoredLayer], path: str) -> set[Blob]:

@@ -23,22 +23,25 @@ class Arena:
     def __init__(self, backend: Backend, parameters: Sequence[Blob], histories: int) -> None:
         self._parameters = parameters
         self._shapes = [blob.shape for blob in parameters]
-        counts = np.array([-(-blob.size // _ROW) for blob in parameters], int)
+        self._counts = counts = np.array([-(-blob.size // _ROW) for blob in parameters], int)
         self._starts = ((np.cumsum(counts) - counts) * _ROW).tolist()
         rows = int(counts.sum())
         self.weights, self.gradients, *self.history = (
             Tensor.dense((rows, _ROW), persistent=True) for _ in range(2 + histories)
         )
-        self.lr_mult, self.decay_mult = (Tensor.dense((rows, 1), persistent=True) for _ in range(2))
-        backend.write(self.lr_mult, np.repeat([b.lr_mult for b in parameters], counts)[:, None])
-        backend.write(
-            self.decay_mult, np.repeat([b.decay_mult for b in parameters], counts)[:, None]
-        )
+        self.lr_mult = self.per_row(backend, [blob.lr_mult for blob in parameters])
+        self.decay_mult = self.per_row(backend, [blob.decay_mult for blob in parameters])
         views = zip(parameters, self.parts(self.weights), self.parts(self.gradients), strict=True)
         for blob, data, diff in views:
             if blob.is_filled:
                 backend.write(data, backend.read(blob.data))
             blob.move(data, diff)
+
+    def per_row(self, backend: Backend, values: Sequence[float]) -> Tensor:
+        """Return a column that holds each parameter's value in all of its rows."""
+        column = Tensor.dense((self.weights.shape[0], 1), persistent=True)
+        backend.write(column, np.repeat(values, self._counts)[:, None])
+        return column
 
     def parts(self, whole: Tensor) -> list[Tensor]:
         """Return each parameter's view of one of the arrays."""

@@ -17,13 +17,21 @@ from ..net.net import Net
 from .arena import Arena
 from .divergence import GradientGuard
 from .max_norm import NormLimits
+from .muon import Muon
 from .schedules import Schedule
 from .update_rules import SETTINGS, rule_class
 
 log = get_logger(__name__)
 
 
-_settings = attrgetter("weight_decay", "decoupled_weight_decay", "clip_gradients", *SETTINGS)
+_settings = attrgetter(
+    "weight_decay",
+    "decoupled_weight_decay",
+    "clip_gradients",
+    "muon_momentum",
+    "muon_steps",
+    *SETTINGS,
+)
 
 
 class _Controls(NamedTuple):
@@ -56,6 +64,7 @@ class Optimiser:
         self.rate = 0.0
         self.sums = 0  # the number of all-reduces so far
         self._limits = NormLimits(net)
+        self._muon = Muon(self._spec, net, self.arena)
         self._guard = GradientGuard(net, self.arena)
         # One tensor, since each write is a transfer to the GPU.
         self._scheduled = Tensor.dense((4,), persistent=True)
@@ -140,9 +149,10 @@ class Optimiser:
             gradient = gradient + decay
         # A constant keeps Caffe's bits: 1 + momentum, say, is then rounded only once.
         momentum = controls.momentum if self.schedule.ramps_momentum else spec.momentum
-        step, history = self.rule.step(
+        usual = self.rule.step(
             gradient, arena.history, controls.corrected_rate * arena.lr_mult, momentum
         )
+        step, history = self._muon.override(ops, gradient, controls.rate * arena.lr_mult, usual)
         if spec.weight_decay and spec.decoupled_weight_decay:
             step = step + controls.rate * arena.lr_mult * decay
 

@@ -12,9 +12,10 @@ from ...protos.prototxt import Parsed
 log = logging.getLogger(__name__)
 
 _MINIMUMS = {
-    **dict.fromkeys(("iter_size", "average_loss"), 1),
+    **dict.fromkeys(("iter_size", "average_loss", "muon_steps"), 1),
     **dict.fromkeys(("min_lr", "min_lr_iter", "warmup_iter", "final_momentum_iter"), 0),
 }
+_MAX_MUON_STEPS = 50
 _CHOICES = {"eval_type": ("classification", "detection"), "ap_version": AP_VERSIONS}
 
 
@@ -34,6 +35,12 @@ def check_settings(source: Parsed[pb.SolverParameter]) -> None:
                 f"{source.place.child(name)}: {name} is {value}, but must be finite."
             )
     spec = source.message
+    if not 0 <= spec.muon_momentum < 1:
+        message = f"muon_momentum is {spec.muon_momentum:g}, but must be at least 0 and below 1."
+        raise CupressoError(f"{source.place.child('muon_momentum')}: {message}")
+    if spec.muon_steps > _MAX_MUON_STEPS:
+        message = f"muon_steps is {spec.muon_steps}, but must be at most {_MAX_MUON_STEPS}."
+        raise CupressoError(f"{source.place.child('muon_steps')}: {message}")
     # As in Caffe, a negative count runs nothing, and a negative interval acts as a positive one.
     for name, value in (("max_iter", 0), ("display", -spec.display), ("snapshot", -spec.snapshot)):
         if getattr(spec, name) < 0:

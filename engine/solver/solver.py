@@ -30,6 +30,7 @@ from .settings import check_settings
 from .snapshots import Snapshot, SnapshotWriter
 from .state import Mark, SolverState
 from .trainer import Trainer
+from .whitening import whiten
 
 log = get_logger(__name__)
 
@@ -83,7 +84,8 @@ class Solver:
             net.fill()
         if paths := ",".join(spec.weights):
             log.info("Finetuning from %s", paths)
-            load_weights(self._nets, paths)
+        loaded = load_weights(self._nets, paths) if paths else set()
+        whiten(self.net, loaded, lambda: build_train_net(source, Session(backend, seed)))
         process_group.connect(backend)
         if process_group.size > 1:
             for blob in self.net.host_parameters:  # A Python layer may have drawn its own.

@@ -16,7 +16,7 @@ def _activation(g: Graph, ctx: LayerContext) -> str:
     return g.add(ctx.spec.type, ctx.x, **ctx.layer.arguments)
 
 
-@converts("Gelu")
+@converts("Gelu", "GELU")
 def _gelu(g: Graph, ctx: LayerContext) -> str:
     return g.add("Mul", ctx.x, g.affine(g.add("Erf", g.affine(ctx.x, sqrt(0.5), 0)), 0.5, 0.5))
 

@@ -46,6 +46,10 @@ class Filler:
             return f"the filler's std is {spec.std:g}, but must be positive."
         if spec.type == "bilinear" and (len(shape) != 4 or shape[2] != shape[3]):
             return f"the bilinear filler needs square 2-D kernels, not a blob of shape {shape}."
+        if spec.type in ("dirac", "whitening") and len(shape) < 2:
+            return f"the {spec.type} filler needs a matrix or filters, not a blob of shape {shape}."
+        if spec.type == "whitening" and shape[0] > (most := 2 * prod(shape[1:])):
+            return f"the whitening filler gives at most {most} outputs here, not {shape[0]}."
         return None
 
     def ignored(self) -> list[str]:
@@ -106,6 +110,13 @@ def _orthogonal(spec: pb.FillerParameter, shape: Shape, generator: Generator) ->
     return np.reshape(q if rows >= columns else q.T, shape)
 
 
+def _dirac(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
+    values, copied = _xavier(spec, shape, generator), np.arange(min(shape[:2]))
+    values[copied] = 0
+    values[copied, copied, *(np.full_like(copied, side // 2) for side in shape[2:])] = 1
+    return values
+
+
 def _bilinear(spec: pb.FillerParameter, shape: Shape, generator: Generator) -> Array:
     side = shape[3]
     ramp = 1 - np.abs(np.arange(side) - (side - 1) / 2) / ceil(side / 2)
@@ -126,5 +137,7 @@ KINDS = {
     "xavier": _Kind(_xavier, ("variance_norm",)),
     "msra": _Kind(_msra, ("variance_norm", "alpha")),
     "orthogonal": _Kind(_orthogonal),
+    "dirac": _Kind(_dirac),
+    "whitening": _Kind(_orthogonal),  # until a solver computes it from its data
     "bilinear": _Kind(_bilinear),
 }

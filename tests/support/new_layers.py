@@ -11,6 +11,7 @@ X = {"x": normal(2, 4, 7, 6)}
 
 NEW_LAYER_CASES = [
     Case("Clip", "clip_param { min: -0.5 max: 1 }", X),
+    Case("GELU", "", X),
     Case("Maxout", "", X),
     Case("Swish", "swish_param { beta: 2 }", X),
 ]

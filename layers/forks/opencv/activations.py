@@ -13,6 +13,7 @@ from ....backends.ir import expr
 from ....backends.ir.expr import Expr, exp, maximum, minimum, sign, tanh, where
 from ....backends.ir.program import Program
 from ....backends.ir.tensor import Tensor
+from ...activation.gelu import erf, gelu
 from ...activation.sigmoid import softplus
 from .settings import OpenCVLayer
 
@@ -29,23 +30,14 @@ def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
     return maximum(minimum(x * alpha + beta, 1), 0)
 
 
-def _erf(x: Expr) -> Expr:
-    """Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7."""
-    t = 1 / (1 + abs(x) * 0.3275911)
-    series = t * 1.061405429
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = (series + coefficient) * t
-    return sign(x) * (1 - series * exp(-x * x))
-
-
 def _approximate_gelu(x: Expr) -> Expr:
     return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * sqrt(2 / pi)))
 
 
 FORMULAS = {
     "Celu": Formula(lambda x, alpha: where(x > 0, x, (exp(x / alpha) - 1) * alpha), {"alpha": 1.0}),
-    "Erf": Formula(_erf),
-    "Gelu": Formula(lambda x: x * 0.5 * (1 + _erf(x / sqrt(2)))),
+    "Erf": Formula(erf),
+    "Gelu": Formula(gelu),
     "GeluApproximation": Formula(_approximate_gelu),
     "HardSigmoid": Formula(_hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "HardSwish": Formula(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),

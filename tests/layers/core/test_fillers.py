@@ -100,3 +100,13 @@ def test_the_orthogonal_filler_has_all_singular_values_at_one_and_favours_no_sig
     draws = np.array([filler.values(shape, generator).reshape(shape[0], -1) for _ in range(200)])
     np.testing.assert_allclose(np.linalg.svd(draws, compute_uv=False), 1, atol=1e-6)
     assert np.abs(draws.mean(0)).max() < 0.12
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 3, 3), (2, 4, 5), (4, 4)])
+def test_the_dirac_filler_copies_each_channel_and_draws_the_other_filters(shape):
+    values = Filler(pb.FillerParameter(type="dirac")).values(shape, Generator(0))
+    count, taps = min(shape[:2]), values[0, 0].size
+    expected = np.zeros((count, shape[1], taps))
+    expected[:, :, taps // 2] = np.eye(count, shape[1])
+    np.testing.assert_array_equal(values[:count].reshape(expected.shape), expected)
+    assert values[count:].all()
