@@ -1,6 +1,7 @@
 """A net as a PyTorch module of PyTorch's own layers, with the same first weights."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -17,7 +18,7 @@ from cupresso.protos import caffe_pb2 as pb
 
 
 class Model:
-    """The net from its Data layer's tops to its loss. A Scale is merged into its BatchNorm.
+    """The net from its Data layer's tops to its loss. A Scale or Bias joins its BatchNorm.
 
     `module` has straight-line code of its own, as a hand-written one would. A loop over the layers
     would make `torch.compile` give up on all nets once it has met an LSTM in one.
@@ -31,6 +32,8 @@ class Model:
         for node in net.nodes[1:]:
             name, step = f"layer{node.number}", _step(node, device, layout, tunes)
             parts[name] = step if isinstance(step, nn.Module) else _Function(step)
+            if node.layer.spec.type == "Bias" and not isinstance(step, _Bias):
+                _fix_gain(parts[f"layer{node.bottoms[0].writer}"])
             result = graph.call_module(name, tuple(values[bottom] for bottom in node.bottoms))
             for n, top in enumerate(node.tops):
                 values[top] = graph.call_function(getitem, (result, n)) if node.tops[1:] else result
@@ -50,7 +53,14 @@ class Model:
                 values = np.concatenate([np.split(values, 4)[n] for n in (0, 1, 3, 2)])
             parameter.data.copy_(torch.from_numpy(values).reshape(parameter.shape))
             blob.data.buffer.memory = None
-            self.learned[blob] = parameter
+            self.learned[blob] = parameter.requires_grad_(bool(blob.lr_mult))
+
+
+def _fix_gain(norm: nn.Module) -> None:
+    """Leave a BatchNorm its learned bias, but make its gain a constant."""
+    gain = norm.get_parameter("weight").detach()
+    del norm.weight
+    norm.register_buffer("weight", gain)
 
 
 class _Function(nn.Module):
@@ -98,6 +108,8 @@ def _step(node: Node, device: str, layout: torch.memory_format, tunes: bool) -> 
     shape = node.bottoms[0].shape if node.bottoms else ()
 
     rank = len(shape) - 2
+    is_max = spec.pooling_param.pool == pb.PoolingParameter.MAX
+    rounds_up = spec.pooling_param.round_mode == pb.PoolingParameter.CEIL
 
     def example() -> torch.Tensor:
         return _laid_out(torch.randn(shape, device=device), layout)
@@ -115,14 +127,17 @@ def _step(node: Node, device: str, layout: torch.memory_format, tunes: bool) -> 
             dilation = per_axis(layer, block, "dilation", rank, 1)
             others = {"dilation": dilation, "groups": param.group, "bias": param.bias_term}
             return kind(shape[1], param.num_output, *_window(node, block), **others)
-        case "Pooling" if spec.pooling_param.pool == pb.PoolingParameter.MAX:
-            return of_rank("MaxPool")(*_window(node, "pooling_param"), ceil_mode=True)
         case "Pooling" if spec.pooling_param.global_pooling:
-            return of_rank("AdaptiveAvgPool")(1)
+            return of_rank("MaxPool")(shape[2:]) if is_max else of_rank("AdaptiveAvgPool")(1)
+        case "Pooling" if is_max:
+            return of_rank("MaxPool")(*_window(node, "pooling_param"), ceil_mode=rounds_up)
         case "Pooling":
-            return of_rank("AvgPool")(*_window(node, "pooling_param"), ceil_mode=True)
+            return of_rank("AvgPool")(*_window(node, "pooling_param"), ceil_mode=rounds_up)
         case "InnerProduct":
-            return nn.Sequential(nn.Flatten(), nn.Linear(*layer.blobs[0].shape[::-1]))
+            outputs, inputs = layer.blobs[0].shape
+            return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs, len(layer.blobs) > 1))
+        case "GELU":
+            return nn.GELU()
         case "ReLU":
             return nn.ReLU(inplace=True)
         case "Dropout":
@@ -130,6 +145,8 @@ def _step(node: Node, device: str, layout: torch.memory_format, tunes: bool) -> 
         case "BatchNorm":
             return of_rank("BatchNorm")(shape[1], spec.batch_norm_param.eps)
         case "Scale" if spec.scale_param.bias_term:
+            return lambda x: x
+        case "Bias" if layer.blobs[0].shape == shape[1:2]:
             return lambda x: x
         case "Bias" if layer.blobs[0].shape == shape[1:]:
             return _Bias(shape[1:])
@@ -148,7 +165,9 @@ def _step(node: Node, device: str, layout: torch.memory_format, tunes: bool) -> 
         case "Embed" if not spec.embed_param.bias_term:
             return _Embed(*layer.blobs[0].shape)
         case "SoftmaxWithLoss":
-            return lambda scores, labels: nn.functional.cross_entropy(scores, labels.long())
+            smoothing = spec.loss_param.label_smoothing
+            loss = partial(nn.functional.cross_entropy, label_smoothing=smoothing)
+            return lambda scores, labels: loss(scores, labels.long())
         case "Split":
             count = len(node.tops)
             return lambda x: [x] * count

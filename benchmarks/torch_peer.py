@@ -86,7 +86,8 @@ class TorchTrainer:
         return loss.detach()
 
     def momenta(self) -> list[torch.Tensor]:
-        return [self._optimiser.state[x]["momentum_buffer"] for x in self.model.parameters()]
+        learned = (x for x in self.model.parameters() if x.requires_grad)
+        return [self._optimiser.state[x]["momentum_buffer"] for x in learned]
 
     def _read_data(self, spec: pb.LayerParameter, device: str) -> None:
         images, labels = _read_records(spec.data_param, self._format)

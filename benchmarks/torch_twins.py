@@ -193,6 +193,18 @@ def mobilenet() -> Layers:
     return [*layers, *_pooled_classifier(1024, 1000)]
 
 
+def cifar10_fast() -> Layers:
+    layers: Layers = [nn.Conv2d(3, 24, 2), nn.GELU()]
+    layers[0].weight.requires_grad_(False)
+    for inputs, outputs in ((24, 64), (64, 256), (256, 256)):
+        first, second = _normalised(inputs, outputs, 3), _normalised(outputs, outputs, 3)
+        for norm in (first[1], second[1]):  # These learn a bias, but no gain.
+            del norm.weight
+            norm.register_buffer("weight", torch.ones(outputs))
+        layers += [first[0], nn.MaxPool2d(2), first[1], nn.GELU(), *second, nn.GELU()]
+    return [*layers, nn.MaxPool2d(3), nn.Flatten(), nn.Linear(256, 10, bias=False)]
+
+
 def lstm() -> Layers:
     rows_as_steps = Function(lambda x: x[:, 0].transpose(0, 1).contiguous())
     last_output = Function(lambda result: result[0][-1])

@@ -47,6 +47,9 @@ RECIPES = {
     "cifar10_full": Recipe(
         "cifar10_full", "examples/cifar10/cifar10_full_solver.prototxt", (3, 32, 32), 50_000, 15
     ),
+    "cifar10_fast": Recipe(
+        "cifar10_fast", "examples/cifar10/cifar10_fast_solver.prototxt", (3, 32, 32), 50_000, 1
+    ),
     "resnet20": Recipe("ResNet-20", classic_nets.resnet20, (3, 32, 32), 50_000, 3, batch=128),
     "vgg16": Recipe("VGG-16", classic_nets.vgg16, (3, 224, 224), 128, 1, batch=8),
     "alexnet": Recipe("AlexNet", classic_nets.alexnet, (3, 227, 227), 128, 1, batch=32),
@@ -96,7 +99,7 @@ def _solver_of(recipe: Recipe) -> pb.SolverParameter:
         solver = read_solver(ROOT / recipe.solver).message
         solver.net_param.CopyFrom(read_net(ROOT / solver.net).message)
         solver.ClearField("net")
-        return solver
+        return _with_plain_sgd(solver) if solver.HasField("muon_steps") else solver
     source = f"train_{'x'.join(map(str, recipe.image))}_lmdb"
     data = partial(layers.Data, source=source, batch_size=recipe.batch)
     if recipe.words:
@@ -105,6 +108,18 @@ def _solver_of(recipe: Recipe) -> pb.SolverParameter:
         images, labels = data(transform_param={"scale": 1 / 256, "mean_value": 128}, ntop=2)
         scores = recipe.solver(images)
     return solver_for(to_proto(layers.SoftmaxWithLoss(scores, labels)))
+
+
+def _with_plain_sgd(solver: pb.SolverParameter) -> pb.SolverParameter:
+    """Keep the net, but leave out what the PyTorch peer lacks: Muon, whitening and augmentation."""
+    for layer in solver.net_param.layer:
+        for field in ("mirror", "pad", "crop_size") if layer.type == "Data" else ():
+            layer.transform_param.ClearField(field)  # type: ignore[arg-type]
+        for param in layer.param:
+            param.muon = False
+        if layer.convolution_param.weight_filler.type == "whitening":
+            layer.convolution_param.weight_filler.type = "orthogonal"
+    return solver_for(solver.net_param)
 
 
 def solver_for(net: pb.NetParameter) -> pb.SolverParameter:

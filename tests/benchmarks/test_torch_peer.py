@@ -37,7 +37,7 @@ def test_every_way_to_write_maxout_takes_adjacent_channels(module, torch, shape,
 # The side of the images of the nets that are too large to train at theirs in a test.
 SMALLER = {"vgg16": 32, "alexnet": 67, "googlenet": 64, "mobilenet": 64, "resnet50": 64}
 NETS = ["lenet", "cifar10_quick", "paper_mlp", "paper_conv", "cifar10_full", "resnet20", "lstm"]
-NETS += SMALLER
+NETS += ["cifar10_fast", *SMALLER]
 
 
 def test_every_published_net_is_checked(module):
