@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ...backends.ir.expr import Expr, Operand, Shape, maximum, where
+from ...backends.ir.expr import Expr, Operand, Shape, is_finite, maximum, where
 from ...backends.ir.geometry import divide_up
 from ...backends.ir.program import Program
 from ...backends.ir.tensor import Tensor
@@ -52,7 +52,8 @@ class MaskedAxes:
         origin = MaskedAxes.of(ops, sample.shape, self.axes).mean(ops, sample)
         distance = x - origin
         shift, square = self.mean(ops, distance), self.mean(ops, distance * distance)
-        return ops.map(origin + shift), ops.map(maximum(square - shift * shift, 0))
+        variance = where(is_finite(square), maximum(square - shift * shift, 0), square)
+        return ops.map(origin + shift), ops.map(variance)
 
     def standardised_gradient(self, ops: Program, y: Expr, dy: Tensor) -> Expr:
         """Return the gradient of x times the deviation, where y = (x - mean) / deviation."""

@@ -19,17 +19,18 @@ from support.real_caffe import Job, run_jobs
 from support.training import ROOT, weights_of, write_noise
 
 EXAMPLES = ROOT / "examples"
-# The demo has tests of its own, and its Maxout layers are unknown to Caffe.
+# The demo and cifar10_fast have tests of their own, and some of their layers are unknown to Caffe.
 FILES = sorted(
     path.relative_to(ROOT).as_posix()
     for name in ("cifar10", "mnist")
     for path in (EXAMPLES / name).glob("*.prototxt")
-    if not path.name.startswith("demo_")
+    if not path.name.startswith(("demo_", "cifar10_fast"))
 )
 SOLVERS = [path for path in FILES if "solver" in path]
 DEPLOYED = [path for path in FILES if 'type: "Input"' in (ROOT / path).read_text()]
 SCRIPTS = sorted(path.relative_to(ROOT).as_posix() for path in EXAMPLES.glob("*/train_*.sh"))
-SCRIPTS.remove("examples/mnist/train_maxout.sh")  # which has tests of its own
+SCRIPTS.remove("examples/mnist/train_maxout.sh")  # These two have tests of their own.
+SCRIPTS.remove("examples/cifar10/train_fast.sh")
 
 
 @pytest.fixture(scope="module")
