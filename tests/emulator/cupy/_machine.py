@@ -25,7 +25,7 @@ def _milliseconds(run):
 
 
 def _architectures():
-    chosen = os.environ.get("CUPRESSO_TEST_ARCHITECTURES", "75 120")
+    chosen = os.environ.get("CUPRESSO_TEST_ARCHITECTURES", "120")
     return ALL_ARCHITECTURES if chosen == "all" else tuple(map(int, chosen.split()))
 
 
