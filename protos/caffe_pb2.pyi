@@ -374,12 +374,12 @@ class SolverParameter(_message.Message):
 
     class _ComputePrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SolverParameter._ComputePrecision.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        FLOAT32: SolverParameter._ComputePrecision.ValueType  # 0
-        BF16: SolverParameter._ComputePrecision.ValueType  # 1
+        FLOAT32: SolverParameter._ComputePrecision.ValueType  # 10000
+        BF16: SolverParameter._ComputePrecision.ValueType  # 10001
 
     class ComputePrecision(_ComputePrecision, metaclass=_ComputePrecisionEnumTypeWrapper): ...
-    FLOAT32: SolverParameter.ComputePrecision.ValueType  # 0
-    BF16: SolverParameter.ComputePrecision.ValueType  # 1
+    FLOAT32: SolverParameter.ComputePrecision.ValueType  # 10000
+    BF16: SolverParameter.ComputePrecision.ValueType  # 10001
 
     class _SnapshotFormat:
         ValueType = _typing.NewType("ValueType", _builtins.int)
