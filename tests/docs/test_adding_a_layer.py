@@ -39,6 +39,7 @@ def test_following_the_page_passes_the_checks(tmp_path):
     flags = f"-v -k 'UnitLength or not test_a_layer_converts' {' '.join(files)}"
     made = [".venv/installed", ".venv/installed-test", ".venv/installed-dev", "all"]
     make = ["make", *(f"--assume-old={x}" for x in made), "WORKERS=0", f"PYTEST_FLAGS={flags}"]
+    make.append("MARKERS=quick")  # The make that runs this test exports other markers.
 
     reader = Reader(root, PYTHONPATH=str(tmp_path), MAKEFLAGS="")
     for block in blocks_of(PAGE):
