@@ -145,8 +145,12 @@ def bf16_tables(rows: Rows) -> list[str]:
                 "`torch.compile`'s": compiled_cell(row, _BF16),
                 "Speed ratio": speed_ratio(row, precision=_BF16),
                 "To our float32": times["cupresso"] / times["cupresso" + _BF16],
-                "Gradient's error": f"{row['errors']['cupresso']:.1%}",
-                "PyTorch's error": f"{row['errors']['pytorch']:.1%}",
+                "Gradient's error": _percent(row["errors"]["cupresso"]),
+                "PyTorch's error": _percent(row["errors"]["pytorch"]),
             }
         )
     return [ratio_table(lines)] if lines else []
+
+
+def _percent(error: float) -> str:
+    return f"{error:.1%}" if error <= 1 else "over 100%"

@@ -116,7 +116,7 @@ def _with_plain_sgd(solver: pb.SolverParameter) -> pb.SolverParameter:
         for field in ("mirror", "pad", "crop_size") if layer.type == "Data" else ():
             layer.transform_param.ClearField(field)  # type: ignore[arg-type]
         for param in layer.param:
-            param.muon = False
+            param.muon, param.lr_mult = False, float(param.lr_mult > 0)
         if layer.convolution_param.weight_filler.type == "whitening":
             layer.convolution_param.weight_filler.type = "orthogonal"
     return solver_for(solver.net_param)
