@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import h5py
 
 _EXPECTED = "an HDF5 file"
+_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Table:
 
     def read(self, runs: Sequence[range]) -> list[NDArray[Any]]:
         """Return the rows in `runs` from each dataset, in the file's own data type."""
+        # A script may open or close the file during a read. The next read compares the checksum.
+        for _ in range(1 if self._checksum is None else _ATTEMPTS):
+            arrays = self._read_once(runs)
+            if stamp_of(self._location) == self._stamp:
+                return arrays
+        raise self._changed()
+
+    def _read_once(self, runs: Sequence[range]) -> list[NDArray[Any]]:
         if not os.path.exists(self._location):
             raise unreadable(self._location, FileNotFoundError())
         try:
@@ -62,12 +71,11 @@ class Table:
                 self._flush(file)
                 if (stamp := stamp_of(self._location)) != self._stamp and self._is_as_it_was(file):
                     self._stamp = stamp
-                arrays = [_read_runs(self.path, file[name], runs) for name in self._names]
-        except CupressoError:
-            self._refuse_changes()
+                return [_read_runs(self.path, file[name], runs) for name in self._names]
+        except CupressoError as error:
+            if stamp_of(self._location) != self._stamp:
+                raise self._changed() from error
             raise
-        self._refuse_changes()
-        return arrays
 
     def _flush(self, file: h5py.File) -> None:
         """Flush this process's pending writes, so that they show in the file's stamp."""
@@ -75,10 +83,9 @@ class Table:
             for name in self._names:
                 file[name].flush()
 
-    def _refuse_changes(self) -> None:
-        if stamp_of(self._location) != self._stamp:
-            is_sure = self._checksum is not None
-            raise changed(self.path if is_sure else f"{self.path} was opened for writing, or")
+    def _changed(self) -> CupressoError:
+        is_sure = self._checksum is not None
+        return changed(self.path if is_sure else f"{self.path} was opened for writing, or")
 
     def _is_as_it_was(self, file: h5py.File) -> bool:
         return (

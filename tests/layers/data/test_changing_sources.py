@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import h5py
@@ -15,6 +16,7 @@ from cupresso.formats.databases.database import LEVELDB, LMDB, write_database
 from cupresso.formats.databases.datum import encode_datum
 from cupresso.formats.datasets.hdf5_rows import Table
 from cupresso.formats.images import encode_image
+from cupresso.formats.models import hdf5
 from cupresso.layers.data import hdf5_data
 from cupresso.tools import compute_image_mean
 
@@ -138,6 +140,27 @@ def test_a_write_that_the_script_has_not_flushed_is_reported(monkeypatch, checks
         data[1, 0, 0, 0] = 2
         with pytest.raises(CupressoError, match=f"b.h5 .*{CHANGED}"):
             pixels(net)
+
+
+@pytest.mark.parametrize("label", [1, 2])
+def test_a_script_that_closes_an_hdf5_file_just_after_a_read_is_judged_by_the_content(
+    monkeypatch, label
+):
+    write_sources(1)
+    table, reading, labels = Table("a.h5", ["label"], 1 << 20), hdf5.reading, [label]
+
+    @contextmanager
+    def reading_then_writing(*arguments, **options):
+        with reading(*arguments, **options) as file:
+            yield file
+        if labels:
+            let_the_file_clock_tick()
+            with h5py.File("a.h5", "r+") as file:
+                file["label"][0] = labels.pop()
+
+    monkeypatch.setattr(hdf5, "reading", reading_then_writing)
+    with nullcontext() if label == 1 else pytest.raises(CupressoError, match=CHANGED):
+        assert table.read([range(2)])[0].tolist() == [1, 1]
 
 
 def test_a_script_may_open_an_hdf5_file_while_a_thread_reads_it():
