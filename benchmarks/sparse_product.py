@@ -1,4 +1,4 @@
-"""What the sparse GEMM gains in a training step of the Maxout MLP."""
+"""What the kernels that skip zeros gain in a training step of the Maxout nets."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,9 @@ from results import Row, Rows, figure, table
 from trainers import cupresso_step
 from workloads import RECIPES, kind_of_data, prepare, without_tests
 
-from cupresso.backends.cpu.kernels import sparse_matmul
+from cupresso.backends.cpu.kernels import conv_sparse, sparse_matmul
 
-CASES = ["paper_mlp"]
+CASES = ["paper_mlp", "paper_conv"]
 
 
 def measure(case: str, driver: Driver) -> Row:
@@ -25,8 +25,11 @@ def measure(case: str, driver: Driver) -> Row:
 
 
 def dense_step(solver: str) -> Callable[[], Any]:
-    """Return a training step whose plan was made without the sparse GEMM."""
-    with mock.patch.object(sparse_matmul, "try_sparse", return_value=([], {})):
+    """Return a training step whose plan was made with the dense kernels alone."""
+    with (
+        mock.patch.object(sparse_matmul, "try_sparse", return_value=([], {})),
+        mock.patch.object(conv_sparse, "is_applicable", return_value=False),
+    ):
         step = cupresso_step(solver)
         step()
     return step
@@ -38,4 +41,4 @@ def tables(rows: Rows) -> str:
         with_it, without = row["milliseconds"]["sparse"], row["milliseconds"]["dense"]
         ratio = f"**{without / with_it:.2f}**"
         lines.append([RECIPES[case].title, row["data"], figure(with_it), figure(without), ratio])
-    return table(["Net", "Data", "ms a step", "Without the sparse product", "Speed ratio"], lines)
+    return table(["Net", "Data", "ms a step", "With dense kernels alone", "Speed ratio"], lines)

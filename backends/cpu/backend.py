@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..backend import Backend, Binding
 from ..ir import ops
 from ..ir.tensor import DType, Tensor
-from .kernels import conv_depthwise, conv_direct
+from .kernels import conv_depthwise, conv_direct, conv_sparse
 from .kernels.maps import lower_map
 from .kernels.matmul import lower_matmul
 from .kernels.pooling import lower_pooling
@@ -63,6 +63,8 @@ class CpuBackend(Backend):
                     # Only the forward kernels keep each value inside its own windows.
                     convolution, flipping = winograd.as_convolution(op)
                     return [*flipping, *self.lower(convolution)]
+                if conv_sparse.is_applicable(op, _dense_speed(op, method)):
+                    method = conv_sparse
                 return list(method.lower_gradients(op, self.machine))
             case ops.Pool() | ops.PoolGradient():
                 return [lower_pooling(op, self.machine)]
@@ -104,3 +106,10 @@ class CpuBackend(Backend):
             return conv_direct
         is_wide = winograd_stages.is_applicable(batch, op.weights, op.geometry, self.machine)
         return winograd_stages if is_wide else winograd
+
+
+def _dense_speed(op: ops.Product, method: ModuleType) -> float:
+    """Return roughly how many times as fast as a float32 GEMM a method of convolution is."""
+    if method in (winograd, winograd_stages):
+        return 3
+    return 2 if op.operand_type is DType.BFLOAT16 else 1

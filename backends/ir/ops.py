@@ -204,7 +204,8 @@ class ConvolveGradients(Product):
     """The gradients of the input (`target`) and of the weights; either may be unwanted.
 
     They are one operation because Winograd's algorithm transforms `dy` once for both. `x` is given
-    if and only if `weight_gradient` is.
+    if and only if `weight_gradient` is. At most the fraction `density` of `dy` is expected to be
+    nonzero, which may choose the kernel but not the result.
     """
 
     target: Tensor | None = field(metadata=WRITTEN)
@@ -213,6 +214,7 @@ class ConvolveGradients(Product):
     weights: Tensor
     dy: Tensor
     geometry: ConvGeometry
+    density: float = field(default=1.0, kw_only=True)
 
     @property
     def activations(self) -> list[Tensor]:

@@ -6,6 +6,7 @@ inherited through `map` and `reduce`, and row-major elsewhere, with copies inser
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from .loop import Loop, LoopSlice
 from .ops import Pooling, Reduction
 from .printing import format_ops
 from .sizes import SizeTrace
+from .sparsity import Densities
 from .tensor import POSITIONS, Buffer, DType, Tensor, channels_last, dense_strides
 
 Axes = int | Sequence[int] | None
@@ -34,6 +36,7 @@ class Program:
         self.kept: set[Buffer] = set()
         self.observed: set[Buffer] = set()
         self.sizes = sizes  # the trace of its symbolic sizes, if it has any
+        self.densities = Densities()
 
     def __str__(self) -> str:
         return format_ops(self.operations)
@@ -108,7 +111,8 @@ class Program:
         elsewhere = [tensor for tensor in tensors(values) if tensor not in targets]
         if any(tensor.buffer in written for tensor in elsewhere + gathered(values)):
             values = tuple(self.copy(value, _inherited_order(value)) for value in values)
-        self._record(ops.Map(targets, values))
+        self._record(op := ops.Map(targets, values))
+        self.densities.follow(op)
 
     def like(self, value: Expr, model: Tensor) -> Tensor:
         """Copy `value` into the layout of `model`, as for a gradient that inherits none."""
@@ -159,10 +163,34 @@ class Program:
     def deconvolve(self, y: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
         """Apply the transpose of `convolve`, from the shape of its output to that of its input."""
         _expect_shape(y, (y.shape[0], weights.shape[0], *geometry.window.output))
+        if geometry.groups == 1 and (spanned := geometry.window.spanned_axes):
+            return self._deconvolve_as_channels(y, weights, geometry, spanned)
         x = _activation((y.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
-        inputs = self.dense(weights), self.channels_last(y)
-        self._record(ops.ConvolveGradients(x, None, None, *inputs, geometry))
+        inputs = self.dense(weights), (y := self.channels_last(y))
+        density = self.densities[y]
+        self._record(ops.ConvolveGradients(x, None, None, *inputs, geometry, density=density))
         return x
+
+    def _deconvolve_as_channels(
+        self, y: Expr, weights: Tensor, geometry: ConvGeometry, spanned: Sequence[int]
+    ) -> Tensor:
+        """Make channels of the taps on the `spanned` axes, since each meets only one pixel."""
+        window = geometry.window
+        others = [axis for axis in range(window.rank) if axis not in spanned]
+        order = (0, 1, *(2 + axis for axis in (*spanned, *others)))
+        sizes, kernel = (
+            tuple(1 if axis in spanned else size for axis, size in enumerate(shape))
+            for shape in (window.input, window.kernel)
+        )
+        channels = weights.shape[1] * prod(window.kernel[axis] for axis in spanned)
+        x = self.deconvolve(
+            y,
+            self.reshape(weights.transpose(*order), (weights.shape[0], channels, *kernel)),
+            replace(geometry, window=replace(window, input=sizes, kernel=kernel)),
+        )
+        shape = (y.shape[0], weights.shape[1], *window.input)
+        x = self.reshape(x, [shape[axis] for axis in order])
+        return self.channels_last(x.transpose(*map(order.index, range(x.rank))))
 
     def convolve_gradients(
         self, x: Expr, weights: Tensor, dy: Expr, geometry: ConvGeometry
@@ -171,8 +199,10 @@ class Program:
         _expect_shape(x, (dy.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
         _expect_shape(dy, (x.shape[0], weights.shape[0], *geometry.window.output))
         dx, dw = _activation(x.shape), Tensor.dense(weights.shape)
-        inputs = self.channels_last(x), self.dense(weights), self.channels_last(dy)
-        self._record(ops.ConvolveGradients(dx, dw, *inputs, geometry))
+        inputs = self.channels_last(x), self.dense(weights), (dy := self.channels_last(dy))
+        self._record(ops.ConvolveGradients(dx, dw, *inputs, geometry, density=self.densities[dy]))
+        if geometry.groups == 1 and geometry.window.spanned_axes:
+            return self.deconvolve(dy, weights, geometry), dw
         return dx, dw
 
     def max_pool(self, x: Expr, window: Window) -> tuple[Tensor, Tensor]:
@@ -193,12 +223,13 @@ class Program:
         """Return the gradient of `max_pool`, or of `average_pool` if `argmax_indices` is None."""
         _expect_shape(dy, (*dy.shape[:2], *window.output))
         dx = _activation((*dy.shape[:2], *window.input))
-        method = Pooling.AVERAGE
+        dy, method = self.channels_last(dy), Pooling.AVERAGE
         if argmax_indices is not None:
             _expect_shape(argmax_indices, dy.shape)
             method = Pooling.MAX
             argmax_indices = self.dense(argmax_indices, channels_last(argmax_indices.rank))
-        self._record(ops.PoolGradient(dx, method, self.channels_last(dy), argmax_indices, window))
+            self.densities.spread(dy, dx)
+        self._record(ops.PoolGradient(dx, method, dy, argmax_indices, window))
         return dx
 
     def scatter_add(self, rows: Expr, index: Expr, count: int) -> Tensor:

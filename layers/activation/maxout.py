@@ -52,6 +52,7 @@ class Maxout(Layer):
         else:
             shares = [where(equal(argmax_indices, number), dy, 0) for number in range(shape[2])]
             ops.assign_all([(dx[:, :, number], share) for number, share in enumerate(shares)])
+        ops.densities.spread(dy, dx)
         return [ops.reshape(dx, x.shape)]
 
     def _split(self, ops: Program, x: Tensor) -> Tensor:

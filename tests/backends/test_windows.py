@@ -12,7 +12,6 @@ from support.backends import backend_named
 from support.convolutions import (
     CONVOLUTIONS,
     convolution_arrays,
-    random_convolution,
     random_window,
     window,
 )
@@ -36,9 +35,18 @@ def inputs_of(window, output):
             yield tap, tuple(place)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_reference_convolves_by_the_definition_and_its_gradients_are_adjoint(seed):
-    *sizes, geometry = random_convolution(seed)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"random {seed}" for seed in range(10)),
+        "7x7 with one output",
+        "as wide as the input",
+        "as tall as the input",
+        "3-D, over two whole axes",
+    ],
+)
+def test_the_reference_convolves_by_the_definition_and_its_gradients_are_adjoint(name):
+    *sizes, geometry = CONVOLUTIONS[name]
     x, w, dy = (array.astype(float) for array in convolution_arrays(*sizes, geometry))
     expected = np.zeros(dy.shape)
     groups = np.kron(np.eye(geometry.groups), np.ones((len(w) // geometry.groups, w.shape[1])))

@@ -42,6 +42,9 @@ CONVOLUTIONS = {
     "8x8 in parts": (7, 17, 16, ConvGeometry(window((10, 10), 8, pad=3))),
     "11x11 in nine parts": (2, 8, 8, ConvGeometry(window((25, 14), 11, pad=(0, 8)))),
     "7x7 with one output": (2, 8, 8, ConvGeometry(window((7, 7), 7))),
+    "as wide as the input": (3, 1, 20, ConvGeometry(window((9, 30), (4, 30)))),
+    "as tall as the input": (2, 3, 5, ConvGeometry(window((6, 11), (6, 3), 2, (0, 1)))),
+    "3-D, over two whole axes": (2, 2, 3, ConvGeometry(window((3, 7, 4), (3, 2, 4)))),
     "dilated": (2, 16, 17, ConvGeometry(window((15, 16), 3, pad=2, dilation=2))),
     "dilated unevenly, grouped": (
         1,

@@ -89,6 +89,9 @@ class Int(Value):
     def __ge__(self, other: Index) -> Bit:
         return self._compare("sge", other)
 
+    def binary(self, instruction: str, other: Index) -> Int:
+        return self.like(f"{instruction} {self.typed}, {other}")
+
     def equals(self, other: Index) -> Bit:
         return self._compare("eq", other)
 
@@ -181,6 +184,11 @@ class Vector(Value):
         name = f"@llvm.vector.reduce.and.v{self.lanes}i1"
         self.code.module.declare(f"i1 {name}({self.type})")
         return Bit(self.code, self.code.assign(f"call i1 {name}({self.typed})"))
+
+    def as_bits(self) -> Int:
+        """Return a vector of i1 as an integer, whose lowest bit is lane 0."""
+        bits = self.code.assign(f"bitcast {self.typed} to i{self.lanes}")
+        return Int(self.code, self.code.assign(f"zext i{self.lanes} {bits} to i64"))
 
     def lane(self, lane: int) -> str:
         return self.code.assign(f"extractelement {self.typed}, i64 {lane}")
@@ -331,8 +339,8 @@ class Function:
         with self.at_entry():
             return Pointer(self, self.assign(f"alloca {element}, i32 {count}, align 64"), element)
 
-    def intrinsic(self, name: str, first: V, *others: V) -> V:
-        arguments = (first, *others)
+    def intrinsic(self, name: str, first: V, *others: Value) -> V:
+        arguments: tuple[Value, ...] = (first, *others)
         self.module.declare(f"{first.type} @llvm.{name}({', '.join(a.type for a in arguments)})")
         return first.like(
             f"call {first.type} @llvm.{name}({', '.join(a.typed for a in arguments)})"
@@ -372,6 +380,16 @@ class Function:
         self.emit(f"br label %{label}\n{label}:")
         yield again
         self.emit(f"br {again.value.typed}, label %{label}, label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def set_bits(self, word: Int) -> Iterator[Int]:
+        """Loop over the numbers of the bits of `word` that are set, from the lowest."""
+        rest = Variable(word)
+        with self.when(~word.equals(0)), self.repeat() as again:
+            bits = rest.value
+            yield self.intrinsic("cttz.i64", bits, Bit(self, "true"))
+            rest.value = bits.binary("and", bits.binary("sub", 1))
+            again.value = ~rest.value.equals(0)
 
     @contextmanager
     def when(self, condition: Bit) -> Iterator[None]:

@@ -62,6 +62,12 @@ class SparseKernel(Kernel):
                     )
 
 
+def poison_of(x: Tensor) -> tuple[Tensor, list[Launch]]:
+    """Return a number that is zero if all of `x` is finite and NaN if not, and its launches."""
+    poison = Tensor.dense((1,) * x.rank)
+    return poison, lower_reduce(Reduce(poison, Reduction.SUM, x * 0.0, tuple(range(x.rank))))
+
+
 def try_sparse(
     c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue | None, machine: Machine
 ) -> tuple[list[Launch], dict[str, Argument]]:
@@ -69,7 +75,7 @@ def try_sparse(
     (rows, depth), columns = a.shape, b.shape[1]
     if columns < _VECTORS * machine.lanes or b.size > _MAX_CACHED or rows * b.size < _MIN_WORK:
         return [], {}
-    nonzeros, poison = Tensor.dense((1, 1)), Tensor.dense((1, 1))
+    nonzeros, (poison, checking) = Tensor.dense((1, 1)), poison_of(b)
     switch: dict[str, Argument] = {"nonzeros": nonzeros, "poison": poison}
     switch["few"] = a.size * _MAX_DENSITY
     epilogue_spec, epilogue_arguments = lower_epilogue(epilogue)
@@ -77,9 +83,7 @@ def try_sparse(
     arguments |= {"rows": rows, "depth": depth, "columns": columns, "c_row": c.strides[0]}
     arguments |= {"a_row": a.strides[0], "a_step": a.strides[1], "b_step": b.strides[0]}
     counting = lower_reduce(Reduce(nonzeros, Reduction.SUM, to_real(~equal(a, 0)), (0, 1)))
-    # This sum is zero if all of b is finite, and NaN if not.
-    counting += lower_reduce(Reduce(poison, Reduction.SUM, b * 0.0, (0, 1)))
     launch = Launch(
         SparseKernel(epilogue_spec), arguments, divide_up(rows, _ROWS), ["c"], 3 * depth
     )
-    return [*counting, launch], switch
+    return [*counting, *checking, launch], switch
