@@ -52,9 +52,12 @@ class Lowering:
         self.fused = join_sums(ops) if backend.joins_sums else ops
         self.persistent = list({x: None for op in ops for x in op.buffers if x.persistent})
         self.constants: frozenset[Buffer] | None = None
+        self._unchanging: set[Buffer] = set()  # the constants, and what follows from them alone
         if options.constants is not None:
             written = {tensor.buffer for op in ops for tensor in op.writes}
             self.constants = frozenset(options.constants) - written
+            groups, _ = hoist(self.fused, self.kept, self.constants)
+            self._unchanging.update(self.constants, *(group.results for group in groups))
         self._tunes = options.tunes
         self._schedules: dict[tuple[Op, ...], tuple[list[ConstantGroup], Schedule]] = {}
         self._variants: dict[Op, list[tuple[Guards, Sequence[Op]]]] = {}
@@ -91,10 +94,10 @@ class Lowering:
     def _lowered(self, op: Op) -> Sequence[Op]:
         if isinstance(op, Loop):
             return self._lowered_loop(op)
-        if (isinstance(op, Matmul) and op.right.buffer in (self.constants or ())) or (
-            isinstance(op, Convolve) and self.constants
-        ):
-            op = replace(op, is_repeated=True)
+        if isinstance(op, Matmul | Convolve):
+            weights = op.right if isinstance(op, Matmul) else op.weights
+            if weights.buffer in self._unchanging:
+                op = replace(op, is_repeated=True)
         return self.backend.lower(op)
 
     def _lowered_loop(self, loop: Loop) -> list[Op]:
