@@ -58,14 +58,7 @@ class CpuBackend(Backend):
             case ops.Convolve():
                 return list(self._method(op, op.x.shape[0]).lower_convolve(op, self.machine))
             case ops.ConvolveGradients():
-                method = self._method(op, op.dy.shape[0])
-                if op.geometry.is_deconvolution and method in (winograd, winograd_stages):
-                    # Only the forward kernels keep each value inside its own windows.
-                    convolution, flipping = winograd.as_convolution(op)
-                    return [*flipping, *self.lower(convolution)]
-                if conv_sparse.is_applicable(op, _dense_speed(op, method)):
-                    method = conv_sparse
-                return list(method.lower_gradients(op, self.machine))
+                return self._lower_gradients(op)
             case ops.Pool() | ops.PoolGradient():
                 return [lower_pooling(op, self.machine)]
             case ops.ScatterAdd():
@@ -95,6 +88,25 @@ class CpuBackend(Backend):
         address, count = jobs.table.ctypes.data, len(jobs.table)
         return lambda: pool.run_alone(address, count, jobs.scratch)
 
+    def _lower_gradients(self, op: ops.ConvolveGradients) -> list[ops.Op]:
+        method, machine = self._method(op, op.dy.shape[0]), self.machine
+        is_winograd = method in (winograd, winograd_stages)
+        if op.geometry.is_deconvolution and is_winograd:
+            # Only the forward kernels keep each value inside its own windows.
+            convolution, flipping = winograd.as_convolution(op)
+            return [*flipping, *self.lower(convolution)]
+        speed = 3 if is_winograd else 2 if op.operand_type is DType.BFLOAT16 else 1
+        if conv_sparse.is_applicable(op, speed):
+            return [*conv_sparse.lower_gradients(op, machine)]
+        # The sparse kernel's vectors run along a filter, so they are full however few there are.
+        is_narrow = op.weights.shape[0] <= conv_direct.FEW_OUTPUTS
+        if is_narrow and conv_sparse.is_applicable(op, 2 / machine.lanes):
+            return [
+                *conv_sparse.lower_gradients(replace(op, target=None, epilogue=None), machine),
+                *method.lower_gradients(replace(op, x=None, weight_gradient=None), machine),
+            ]
+        return list(method.lower_gradients(op, machine))
+
     def _method(self, op: ops.Convolve | ops.ConvolveGradients, batch: int) -> ModuleType:
         if conv_depthwise.is_applicable(op.weights, op.geometry, self.machine):
             return conv_depthwise
@@ -106,10 +118,3 @@ class CpuBackend(Backend):
             return conv_direct
         is_wide = winograd_stages.is_applicable(batch, op.weights, op.geometry, self.machine)
         return winograd_stages if is_wide else winograd
-
-
-def _dense_speed(op: ops.Product, method: ModuleType) -> float:
-    """Return roughly how many times as fast as a float32 GEMM a method of convolution is."""
-    if method in (winograd, winograd_stages):
-        return 3
-    return 2 if op.operand_type is DType.BFLOAT16 else 1

@@ -37,17 +37,6 @@ class Window:
             for a in range(self.rank)
         )
 
-    @property
-    def spanned_axes(self) -> list[int]:
-        """Return the axes on which a single window of several taps covers exactly the input."""
-        return [
-            axis
-            for axis, taps in enumerate(self.kernel)
-            if taps > 1
-            and (self.pad[axis], self.dilation[axis]) == (0, 1)
-            and (self.input[axis], self.output[axis]) == (taps, 1)
-        ]
-
     def divisors(self, axis: int) -> list[int]:
         """Return, for each output on `axis`, that axis's factor of an average's divisor."""
         starts = (o * self.stride[axis] - self.pad[axis] for o in range(self.output[axis]))

@@ -6,18 +6,18 @@ inherited through `map` and `reduce`, and row-major elsewhere, with copies inser
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
 
 from . import ops
-from .expr import Constant, Expr, Kind, Operand, Shape, as_expr, to_int, to_real
+from .expr import Constant, Expr, Kind, Operand, Shape, as_expr, to_int, to_real, zeros
 from .formula import gathered, tensors
 from .geometry import ConvGeometry, Window
 from .loop import Loop, LoopSlice
 from .ops import Pooling, Reduction
+from .padding import TapsAsChannels, without_unused_taps
 from .printing import format_ops
 from .sizes import SizeTrace
 from .sparsity import Densities
@@ -156,6 +156,8 @@ class Program:
     def convolve(self, x: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
         window = geometry.window
         _expect_shape(x, (x.shape[0], weights.shape[1] * geometry.groups, *window.input))
+        if smaller := without_unused_taps(geometry):
+            geometry, weights = smaller[0], weights[smaller[1]]
         y = _activation((x.shape[0], weights.shape[0], *window.output))
         self._record(ops.Convolve(y, self.channels_last(x), self.dense(weights), geometry))
         return y
@@ -163,34 +165,19 @@ class Program:
     def deconvolve(self, y: Expr, weights: Tensor, geometry: ConvGeometry) -> Tensor:
         """Apply the transpose of `convolve`, from the shape of its output to that of its input."""
         _expect_shape(y, (y.shape[0], weights.shape[0], *geometry.window.output))
-        if geometry.groups == 1 and (spanned := geometry.window.spanned_axes):
-            return self._deconvolve_as_channels(y, weights, geometry, spanned)
-        x = _activation((y.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
-        inputs = self.dense(weights), (y := self.channels_last(y))
+        shape = (y.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input)
+        if smaller := without_unused_taps(geometry):
+            geometry, weights = smaller[0], weights[smaller[1]]
+        if folded := TapsAsChannels.of(geometry):
+            filters = (weights.shape[0], shape[1] * folded.taps, *folded.geometry.window.kernel)
+            weights = self.reshape(weights.transpose(*folded.order), filters)
+            x = self.deconvolve(y, weights, folded.geometry)
+            x = self.reshape(x, [shape[axis] for axis in folded.order])
+            return self.channels_last(x.transpose(*map(folded.order.index, range(x.rank))))
+        x, inputs = _activation(shape), (self.dense(weights), y := self.channels_last(y))
         density = self.densities[y]
         self._record(ops.ConvolveGradients(x, None, None, *inputs, geometry, density=density))
         return x
-
-    def _deconvolve_as_channels(
-        self, y: Expr, weights: Tensor, geometry: ConvGeometry, spanned: Sequence[int]
-    ) -> Tensor:
-        """Make channels of the taps on the `spanned` axes, since each meets only one pixel."""
-        window = geometry.window
-        others = [axis for axis in range(window.rank) if axis not in spanned]
-        order = (0, 1, *(2 + axis for axis in (*spanned, *others)))
-        sizes, kernel = (
-            tuple(1 if axis in spanned else size for axis, size in enumerate(shape))
-            for shape in (window.input, window.kernel)
-        )
-        channels = weights.shape[1] * prod(window.kernel[axis] for axis in spanned)
-        x = self.deconvolve(
-            y,
-            self.reshape(weights.transpose(*order), (weights.shape[0], channels, *kernel)),
-            replace(geometry, window=replace(window, input=sizes, kernel=kernel)),
-        )
-        shape = (y.shape[0], weights.shape[1], *window.input)
-        x = self.reshape(x, [shape[axis] for axis in order])
-        return self.channels_last(x.transpose(*map(order.index, range(x.rank))))
 
     def convolve_gradients(
         self, x: Expr, weights: Tensor, dy: Expr, geometry: ConvGeometry
@@ -198,11 +185,17 @@ class Program:
         """Return the gradients of `x` and of `weights`."""
         _expect_shape(x, (dy.shape[0], weights.shape[1] * geometry.groups, *geometry.window.input))
         _expect_shape(dy, (x.shape[0], weights.shape[0], *geometry.window.output))
+        if smaller := without_unused_taps(geometry):
+            geometry, used = smaller
+            dx, part = self.convolve_gradients(x, weights[used], dy, geometry)
+            dw = self.copy(zeros(weights.shape))
+            self.assign(dw[used], part)
+            return dx, dw
         dx, dw = _activation(x.shape), Tensor.dense(weights.shape)
         inputs = self.channels_last(x), self.dense(weights), (dy := self.channels_last(dy))
         self._record(ops.ConvolveGradients(dx, dw, *inputs, geometry, density=self.densities[dy]))
-        if geometry.groups == 1 and geometry.window.spanned_axes:
-            return self.deconvolve(dy, weights, geometry), dw
+        if TapsAsChannels.of(geometry):
+            dx = self.deconvolve(dy, weights, geometry)
         return dx, dw
 
     def max_pool(self, x: Expr, window: Window) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,8 @@ def inputs_of(window, output):
     [
         *(f"random {seed}" for seed in range(10)),
         "7x7 with one output",
+        "3x3 on one pixel",
+        "dilated past the input",
         "as wide as the input",
         "as tall as the input",
         "3-D, over two whole axes",
@@ -83,6 +85,9 @@ def test_convolution_and_both_gradients(backend, name):
         "8x8 in parts",
         "1x1 strided",
         "depthwise",
+        "1x1 to three outputs",
+        "three inputs, strided",
+        "dilated past the input",
         "random 3",
     ],
 )

@@ -180,6 +180,13 @@ class Vector(Value):
         name = self.code.assign(f"shufflevector {sources}, {mask}")
         return Vector(self.code, name, self.element, len(lanes))
 
+    def sum(self) -> Vector:
+        """Return the sum of the lanes, added as a tree, in a vector of one lane."""
+        vector = self
+        while half := vector.lanes // 2:
+            vector = vector.pick(range(half)) + vector.pick(range(half, 2 * half))
+        return vector
+
     def all(self) -> Bit:
         name = f"@llvm.vector.reduce.and.v{self.lanes}i1"
         self.code.module.declare(f"i1 {name}({self.type})")

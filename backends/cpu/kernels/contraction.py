@@ -30,7 +30,8 @@ from ..codegen.llvm_ir import Function, Index, Int, Pointer, Value
 from ..codegen.loop_nest import Axis, LoopNest, iterate_nest
 from ..machine import Machine
 from .epilogues import EpilogueSpec, lower_epilogue
-from .gemm import PREFETCH_WORDS, Gemm, GemmCall, panel_vectors
+from .gemm import MAX_ROWS, PREFETCH_WORDS, Gemm, GemmCall, panel_vectors
+from .gemv import Gemv
 from .packing import packed, packed_in_pairs
 from .sparse_matmul import is_sparse
 
@@ -161,9 +162,10 @@ class Contraction:
     rows_follow: bool = False  # whether each unit's rows follow those of the one before, in memory
     deepens: bool = False  # whether the next unit takes the next steps of depth, as in packing
     streams_b: bool = False  # the same, but only for B
+    is_gemv: bool = False  # whether a unit has one column, and operands that `Gemv` takes
 
     def launch(self, machine: Machine) -> Launch:
-        lanes = machine.lanes_for(self.columns.count)
+        lanes = 1 if self.is_gemv else machine.lanes_for(self.columns.count)
         is_bfloat16 = self.operand_type is DType.BFLOAT16
         pairs = prod(axis.extent for axis in self.pairs)
         loops = [(axis.extent, axis["a"], axis["b"]) for axis in self.pairs]
@@ -186,7 +188,7 @@ class Contraction:
             "b": self.b,
             "c": self.c,
             **self._prefetching(machine),
-            "gemm": Gemm(lanes, is_bfloat16),
+            "gemm": Gemv(is_bfloat16) if self.is_gemv else Gemm(lanes, is_bfloat16),
             "first_pixel": self.first_pixel,
             "copies": len(self.packed),
             "pairs": pairs,
@@ -214,6 +216,7 @@ class Contraction:
         deeper = len(self.packed) or (2 if is_far and self.deepens else int(self.streams_b))
         onwards = 1 + len(twins) if is_far and self.rows_follow else 0
         tile = _TILE_VECTORS * machine.lanes * machine.registers // 16
+        tile = smaller(tile, MAX_ROWS * self.columns.block)
         tiles = self.rows.block * self.columns.block / tile
         floats = tile * self.row["a"] / self.columns.block / prod(x.extent for x in self.serial)
         return {

@@ -27,6 +27,8 @@ _CACHED = 1 << 16
 _CLOSE = 1 << 12
 _ROW_BLOCK, _DEEP = 96, 256
 _WORTH_PACKING = 64
+# So few outputs leave a GEMM's vectors nearly empty. A GEMV needs a run of so many inputs instead.
+FEW_OUTPUTS, _WORTH_GEMV = 3, 32
 _WORTH_SHARING = 1 << 17
 # The fewest sums for each pixel of a weight gradient that repay pairing the pixels for bfloat16.
 _WORTH_PAIRING = 400
@@ -161,6 +163,10 @@ def _correlate(
     if y.size * depth > _WORTH_SHARING:
         block = smaller(block, column_block(outputs, y.size // (_ROW_BLOCK * TASKS), machine))
     width = smaller(block, panel_width(outputs, machine)) if depth > _DEEP else block
+    run = patches.filter_axes("b", 1)[-1]
+    is_gemv = outputs <= FEW_OUTPUTS and run["a"] == 1 and run.extent >= _WORTH_GEMV
+    if is_gemv:
+        block, width = outputs, 1
     packed, packing = in_panels(weights, width, dtype)
     *pixels, row = patches.pixel_axes("c", y)
     *taps, step = patches.filter_axes("b", width)
@@ -191,6 +197,7 @@ def _correlate(
         operand_type=dtype,
         epilogue=epilogue,
         first_pixel=first_pixel,
+        is_gemv=is_gemv,
     )
     return [*packing, contraction.launch(machine)]
 

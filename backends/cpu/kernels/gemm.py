@@ -17,7 +17,7 @@ from ..codegen.llvm_ir import BFLOAT16, Function, Index, Int, Pointer, Variable,
 from ..machine import Machine
 
 # More rows would run out of address registers.
-_MAX_ROWS = 8
+MAX_ROWS = 8
 _LINE = 64  # bytes
 PREFETCH_WORDS = 5
 
@@ -46,8 +46,8 @@ class GemmCall:
 
     def call(self, gemm: Pointer) -> None:
         code = gemm.code
-        block = code.stack("i64", len(_NAMES) + 2)
-        no_offsets = block + len(_NAMES)
+        block = code.stack("i64", len(ARGUMENT_NAMES) + 2)
+        no_offsets = block + len(ARGUMENT_NAMES)
         no_offsets[0] = no_offsets[1] = 0
         for slot, entry in enumerate(fields(self)):
             value = getattr(self, entry.name)
@@ -57,7 +57,7 @@ class GemmCall:
 
 # The tiles read their position from the same argument block, after the caller's arguments.
 _POSITION = ("row", "column", "last_vector")
-_NAMES = (*(entry.name for entry in fields(GemmCall)), *_POSITION)
+ARGUMENT_NAMES = (*(entry.name for entry in fields(GemmCall)), *_POSITION)
 
 
 def panel_vectors(machine: Machine) -> int:
@@ -70,7 +70,7 @@ class Gemm(Kernel):
     is_bfloat16: bool = False
 
     def emit(self, code: Function, arguments: Arguments, machine: Machine) -> None:
-        arguments = Arguments(code, _NAMES)
+        arguments = Arguments(code, ARGUMENT_NAMES)
         widest, columns = panel_vectors(machine), arguments["columns"]
         column = Variable(code.integer(0))
         with code.repeat() as again:
@@ -79,8 +79,8 @@ class Gemm(Kernel):
             left = (columns - column.value + (self.lanes - 1)) // self.lanes
             vectors = (left > widest).select((left // 2).at_most(widest), left)
             end = (column.value + vectors * self.lanes).at_most(columns)
-            code.block[_NAMES.index("column")] = column.value
-            code.block[_NAMES.index("last_vector")] = end - self.lanes - column.value
+            code.block[ARGUMENT_NAMES.index("column")] = column.value
+            code.block[ARGUMENT_NAMES.index("last_vector")] = end - self.lanes - column.value
             for width in range(1, widest + 1):
                 with code.when(vectors.equals(width)):
                     self._panel(code, arguments["rows"], width, machine)
@@ -89,7 +89,7 @@ class Gemm(Kernel):
 
     def _panel(self, code: Function, rows: Int, vectors: int, machine: Machine) -> None:
         spare = 1 if machine.is_x86 else 4
-        tallest = min(_MAX_ROWS, (machine.registers - vectors - spare) // vectors)
+        tallest = min(MAX_ROWS, (machine.registers - vectors - spare) // vectors)
         tiles = {height: self._tile(code, height, vectors) for height in range(1, tallest + 1)}
         row = Variable(code.integer(0))
         with code.repeat() as again:
@@ -98,7 +98,7 @@ class Gemm(Kernel):
             height = (left > tallest).select((left // 2).at_most(tallest), left)
             count = ((left - tallest) // tallest).at_least(1)
             count = (left > 2 * tallest).select(count, code.integer(1))
-            code.block[_NAMES.index("row")] = row.value
+            code.block[ARGUMENT_NAMES.index("row")] = row.value
             for size, tile in tiles.items():
                 with code.when(height.equals(size)):
                     code.call(tile, code.block, count, code.scratch)
@@ -120,7 +120,7 @@ class Gemm(Kernel):
     def _tile(self, caller: Function, height: int, vectors: int) -> Function:
         """Return a function that computes `task` register tiles, one below the other."""
         code = caller.module.add_function()
-        args = Arguments(code, _NAMES)
+        args = Arguments(code, ARGUMENT_NAMES)
         element, per_word = (BFLOAT16, 2) if self.is_bfloat16 else ("float", 1)
         add_product = dot_add if self.is_bfloat16 else Vector.multiply_add
         starts: list[Index] = [vector * self.lanes for vector in range(vectors - 1)]

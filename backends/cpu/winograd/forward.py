@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import inf, sqrt
-from operator import add
 
 import numpy as np
 
@@ -154,7 +153,7 @@ class OutputTile:
         middle = [self._nearest(i, j) for i in (side - 2, side - 1) for j in (side - 2, side - 1)]
         energies = [Variable(code.constant(0, self._x_lanes)) for _ in middle]
         self._add_squares(energies, middle)
-        in_doubt = _falls_short(reduce(_smaller, [_lane_sum(x.value) for x in energies]), least)
+        in_doubt = _falls_short(reduce(_smaller, [x.value.sum() for x in energies]), least)
         with (
             code.when(in_doubt | (args["has_empty_windows"] > 0)),
             code.loop(*self._target.columns) as column,
@@ -172,7 +171,7 @@ class OutputTile:
             with code.loop(0, cuts * part + (self._side - 1)) as row:
                 start = self._row_start(row)
                 self._add_squares(energies, [start + column for column in columns])
-        return _lane_sum(reduce(add, [energy.value for energy in energies]))
+        return reduce(Vector.__add__, [energy.value for energy in energies]).sum()
 
     def _window_energy(self, row: Int, column: Int) -> Vector:
         code, window = self._code, self._args["window"]
@@ -183,7 +182,7 @@ class OutputTile:
             code.when(self._is_inside(i, j)),
         ):
             self._add_squares([energy], [self._nearest(i, j)])
-        return _lane_sum(energy.value)
+        return energy.value.sum()
 
     def _add_squares(self, totals: Sequence[Variable[Vector]], pixels: Sequence[Pointer]) -> None:
         with channel_vectors(self._x.channels, self._x_lanes) as channel:
@@ -287,12 +286,6 @@ class OutputTile:
     def _column_offset(self, column: Index) -> Int:
         tile = self._source
         return (tile.left + column).at_most(tile.width - 1).at_least(0) * self._x.pixel
-
-
-def _lane_sum(vector: Vector) -> Vector:
-    while half := vector.lanes // 2:
-        vector = vector.pick(range(half)) + vector.pick(range(half, 2 * half))
-    return vector
 
 
 def _smaller(first: Vector, second: Vector) -> Vector:

@@ -37,16 +37,13 @@ def is_applicable(batch: int, weights: Tensor, geometry: ConvGeometry, machine: 
         batch * problem.image_tiles,
         problem.points * problem.depth * problem.outputs,
     )
+    # A kernel that stands for an InnerProduct leaves its tiles nearly empty.
+    products = problem.image_tiles * problem.points * problem.cuts**2
+    direct = prod(window.output) * side**2
     # Small weights use Winograd at any input size, so that a new size needs no other kernel.
     if side in (3, 5):
-        return 2 * tiles >= GROUP or transformed <= _CACHED
-    # A large kernel often stands for an InnerProduct, and then leaves its tiles nearly empty.
-    products = problem.image_tiles * problem.points * problem.cuts**2
-    return (
-        2 * products <= prod(window.output) * side**2
-        and tiles >= GROUP
-        and transformed <= _MAX_TRANSFORMED
-    )
+        return transformed <= _CACHED or (2 * tiles >= GROUP and products <= direct)
+    return 2 * products <= direct and tiles >= GROUP and transformed <= _MAX_TRANSFORMED
 
 
 def beats_bfloat16(batch: int, weights: Tensor, geometry: ConvGeometry, machine: Machine) -> bool:
