@@ -14,6 +14,7 @@ from cupresso.errors import CupressoError
 
 from support.backends import pretend_bfloat16
 from support.nets import build_net, input_layers, layer, normal
+from support.programs import relative_error
 from support.random_nets.comparison import prototxt
 from support.random_nets.generator import random_net
 
@@ -39,6 +40,15 @@ IMAGES = (
     + layer("Pooling", "pooling_param { pool: AVE global_pooling: true }", "y", "mean", "mean")
     + layer("Reduction", "loss_weight: 1 reduction_param { operation: SUMSQ }", "mean", "loss")
 )
+# Its kernels depend on the size: taps miss the image, a window spans it, a gradient becomes sparse.
+SMALL_IMAGES = (
+    convolution("x", "a", "num_output: 32 kernel_size: 3 pad: 6 dilation: 6")
+    + convolution("a", "b", "num_output: 2 kernel_size: 3 pad: 1")
+    + convolution("a", "c", "num_output: 6 kernel_size: 4")
+    + layer("Pooling", "pooling_param { pool: MAX global_pooling: true }", "c", "d", "pool")
+    + layer("Reduction", "loss_weight: 1 reduction_param { operation: SUMSQ }", "b", "e", "e")
+    + layer("Reduction", "loss_weight: 1 reduction_param { operation: SUMSQ }", "d", "f", "f")
+)
 SEQUENCES = layer(
     "LSTM",
     'recurrent_param { num_output: 5 weight_filler { type: "xavier" } }',
@@ -49,8 +59,8 @@ SEQUENCES = layer(
 
 
 class Runner:
-    def __init__(self, text, phase, is_training, precision=Precision.FLOAT32):
-        self.net = build_net(text, "cpu", phase)
+    def __init__(self, text, phase, is_training, precision=Precision.FLOAT32, backend="cpu"):
+        self.net = build_net(text, backend, phase)
         self.net.context.session.precision = precision
         self.net.fill()
         self.executor = executor = Executor(self.net)
@@ -94,6 +104,14 @@ def test_new_image_sizes_bind_an_old_plan_and_change_no_bit(
     actual = [bound.results(arrays) for arrays in inputs]
     assert recordings.call_count <= 3
     np.testing.assert_equal(actual, [unbound(fresh, arrays) for arrays in inputs])
+
+
+def test_sizes_that_take_other_kernels_give_the_results_of_the_reference():
+    text = input_layers({"x": (2, 3, 9, 9)}) + SMALL_IMAGES
+    bound, exact = Runner(text, "TRAIN", True), Runner(text, "TRAIN", True, backend="float64")
+    for size in [(9, 9), (14, 11), (5, 12), (4, 4), (6, 5), (13, 4), (7, 8), (30, 25), (5, 6)]:
+        arrays = [normal(2, 3, *size)]
+        assert max(map(relative_error, bound.results(arrays), unbound(exact, arrays))) < 2e-5
 
 
 def test_new_lengths_and_streams_bind_an_old_plan_and_change_no_bit(recordings):
