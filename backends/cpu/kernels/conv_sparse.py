@@ -38,7 +38,7 @@ def is_applicable(op: ConvolveGradients, dense_speed: float) -> bool:
     window, products = op.geometry.window, prod(op.weights.shape[1:])
     is_plain = op.geometry.groups == 1 and window.rank <= 2 and set(window.dilation) == {1}
     cost = op.density * (products * _TERM_COST + _LIST_COST) + _TEST_COST
-    return is_plain and cost < products / dense_speed
+    return is_plain and not op.geometry.direct and cost < products / dense_speed
 
 
 def lower_gradients(op: ConvolveGradients, machine: Machine) -> list[Launch]:
