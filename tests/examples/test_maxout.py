@@ -68,6 +68,16 @@ def test_the_papers_schedule_reaches_the_rate_and_momentum_of_its_second_stage()
     assert found == pytest.approx((0.0615083, 0.694377), rel=1e-3)
 
 
+def test_the_short_mlp_schedule_continues_where_its_first_stage_ends():
+    first, second = (
+        read_solver(MNIST / f"paper_mlp_short_solver{end}.prototxt") for end in ("", "_continue")
+    )
+    before, after, end = Schedule(first), Schedule(second), first.message.max_iter
+    found = after.rate(0), after.momentum(0)
+    assert found == pytest.approx((before.rate(end), before.momentum(end)), rel=1e-3)
+    assert after.rate(second.message.max_iter) == 0
+
+
 def train_maxout(*arguments):
     environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     command = ["examples/mnist/train_maxout.sh", *arguments]
@@ -121,6 +131,23 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(checkout):
     assert re.search(r"Resuming from .*_iter_40\.solverstate", resumed.stderr)
     assert final.read_bytes() == expected
     assert "Starting Optimization" not in train_maxout("paper_mlp", "train", "--resume").stderr
+
+
+@pytest.mark.slow
+def test_each_variant_of_the_ablation_trains_differently_and_needs_no_test_digit(checkout):
+    path = checkout / "examples/mnist/maxout/paper_mlp_solver.prototxt"
+    text = path.read_text().replace("test_interval: 500", "test_interval: 30")
+    path.write_text(text.replace("final_momentum_iter: 125000", "final_momentum_iter: 150"))
+    spec = importlib.util.spec_from_file_location("ablate_mlp", path.with_name("ablate_mlp.py"))
+    spec.loader.exec_module(ablation := importlib.util.module_from_spec(spec))
+    weights = set()
+    for variant in ablation.VARIANTS:
+        errors = ablation.train(solver := ablation.make_solver(variant, 1), variant, 20)
+        assert (len(errors), solver.iter) == (4 + 1, (20 + 2) * 30)
+        assert max(errors) < 30
+        assert solver.momentum == pytest.approx(0.7)
+        weights.add(solver.net.params["scores"][0].data.tobytes())
+    assert len(weights) == 3
 
 
 def test_whitening_follows_the_formula_and_is_fitted_on_the_training_set(folder, monkeypatch):
