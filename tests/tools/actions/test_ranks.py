@@ -48,14 +48,16 @@ def train(*flags, command=TWO, environment=None, code=0):
 
 
 def test_two_ranks_match_one_process_at_twice_the_batch():
-    """For ten steps. Sooner or later a last bit tips a maximum, and then they drift apart."""
+    """The net is smooth, since rounding, which differs between processors, could tip a maximum."""
     comparisons.write_lenet()
     net = Path("examples/mnist/lenet_train_test.prototxt").read_text()
+    net = net.replace("pool: MAX", "pool: AVE").replace('"ReLU"', '"TanH"')
     settings = {"base_lr": 0.01, "max_iter": 10, "clip_gradients": 1, "display": 10}
     Path("solver.prototxt").write_text(solver_text(test_iter=1, test_interval=10, **settings))
     Path("net.prototxt").write_text(net.replace("batch_size: 64", "batch_size: 32"))
     log, together = train(), weights_in("run_iter_10.caffemodel")
     assert log.count("Iteration 10, Testing net") == log.count("Snapshotting solver state") == 1
+    assert "Gradient clipping" in log
     Path("net.prototxt").write_text(net)
     assert run_main(main, *TRAIN[1:]) == 0
     assert_close(together, weights_in("run_iter_10.caffemodel"), 1e-5)
