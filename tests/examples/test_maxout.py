@@ -133,21 +133,49 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(checkout):
     assert "Starting Optimization" not in train_maxout("paper_mlp", "train", "--resume").stderr
 
 
+@pytest.fixture
+def ablation(checkout):
+    path = checkout / "examples/mnist/maxout/ablate.py"
+    spec = importlib.util.spec_from_file_location("ablate", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 @pytest.mark.slow
-def test_each_variant_of_the_ablation_trains_differently_and_needs_no_test_digit(checkout):
+def test_each_variant_of_the_ablation_trains_differently_and_needs_no_test_digit(
+    checkout, ablation
+):
     path = checkout / "examples/mnist/maxout/paper_mlp_solver.prototxt"
     text = path.read_text().replace("test_interval: 500", "test_interval: 30")
     path.write_text(text.replace("final_momentum_iter: 125000", "final_momentum_iter: 150"))
-    spec = importlib.util.spec_from_file_location("ablate_mlp", path.with_name("ablate_mlp.py"))
-    spec.loader.exec_module(ablation := importlib.util.module_from_spec(spec))
     weights = set()
-    for variant in ablation.VARIANTS:
-        errors = ablation.train(solver := ablation.make_solver(variant, 1), variant, 20)
+    for variant in ablation.variants_of("paper_mlp"):
+        solver = ablation.make_solver("paper_mlp", variant, 1)
+        errors = ablation.train(solver, variant, 20)
         assert (len(errors), solver.iter) == (4 + 1, (20 + 2) * 30)
         assert max(errors) < 30
         assert solver.momentum == pytest.approx(0.7)
         weights.add(solver.net.params["scores"][0].data.tobytes())
     assert len(weights) == 3
+
+
+def test_the_ablation_ties_each_bias_of_the_convnet_and_changes_no_first_weight(ablation):
+    untied, tied = (
+        ablation.make_solver("paper_conv", variant, 1).net.params
+        for variant in ("recipe", "tied_biases")
+    )
+    for number, side in ((1, 21), (2, 9), (3, 6)):
+        assert untied[f"bias{number}"][0].data.shape == (96, side, side)
+        assert tied[f"bias{number}"][0].data.shape == (96,)
+    for name in ("conv1", "conv2", "conv3", "scores"):
+        np.testing.assert_array_equal(tied[name][0].data, untied[name][0].data)
+
+
+def test_the_ablation_refuses_a_variant_that_the_net_lacks(ablation, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["ablate.py", "paper_mlp", "--variants", "tied_biases"])
+    with pytest.raises(SystemExit):
+        ablation.main()
+    assert 'paper_mlp has no variant "tied_biases"' in capsys.readouterr().err
 
 
 def test_whitening_follows_the_formula_and_is_fitted_on_the_training_set(folder, monkeypatch):

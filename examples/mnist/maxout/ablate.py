@@ -1,4 +1,4 @@
-"""Measures how details of paper_mlp's recipe move its error on the validation digits.
+"""Measures how details of the paper's recipes move the error on the validation digits.
 
 Each variant trains on the first 50,000 training digits and is scored on the other 10,000, after
 each of its last epochs. It then trains for a tenth as long again while the learning rate falls to
@@ -16,18 +16,28 @@ import caffe
 from caffe.proto.caffe_pb2 import NetParameter, SolverParameter
 
 HERE = Path(__file__).resolve().parent
+DEFAULT_EPOCHS = {"paper_mlp": 150, "paper_conv": 50}
 VARIANTS = {
-    "recipe": "paper_mlp as it is",
+    "recipe": "the recipe as it is",
     "momentum_steps": "the momentum rises once an epoch, as in the authors' code",
     "scaled_input": "the input's dropout scales up the pixels that it keeps, as Caffe's does",
+    "tied_biases": "paper_conv has one bias for each channel, and not one for each position too",
 }
 
 
-def make_solver(variant: str, seed: int) -> caffe.Solver:
-    spec = text_format.Parse((HERE / "paper_mlp_solver.prototxt").read_text(), SolverParameter())
+def variants_of(recipe: str) -> list[str]:
+    return [name for name in VARIANTS if name != "tied_biases" or recipe == "paper_conv"]
+
+
+def make_solver(recipe: str, variant: str, seed: int) -> caffe.Solver:
+    spec = text_format.Parse((HERE / f"{recipe}_solver.prototxt").read_text(), SolverParameter())
     text_format.Parse(Path(spec.net).read_text(), net := NetParameter())
     if variant == "scaled_input":
         net.layer.remove(next(layer for layer in net.layer if layer.name == "unscale"))
+    if variant == "tied_biases":
+        for layer in net.layer:
+            if layer.type == "Bias":
+                layer.bias_param.num_axes = 1
     for field in ("net", "display", "watch"):
         spec.ClearField(field)
     spec.net_param.CopyFrom(net)
@@ -61,8 +71,8 @@ def train(solver: caffe.Solver, variant: str, epochs: int) -> list[float]:
     return [*errors, validation_error(solver)]
 
 
-def run(variant: str, seed: int, epochs: int) -> None:
-    *errors, last = train(make_solver(variant, seed), variant, epochs)
+def run(recipe: str, variant: str, seed: int, epochs: int) -> None:
+    *errors, last = train(make_solver(recipe, variant, seed), variant, epochs)
     print(
         f"{variant}, seed {seed}: the last {len(errors)} epochs have a mean error of "
         f"{np.mean(errors):.2f}%, a standard deviation of {np.std(errors):.2f} and a lowest error "
@@ -76,15 +86,22 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     meanings = "\n".join(f"{name}: {meaning}" for name, meaning in VARIANTS.items())
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help=meanings)
+    defaults = " and ".join(f"{count} for {name}" for name, count in DEFAULT_EPOCHS.items())
+    parser.add_argument("recipe", choices=DEFAULT_EPOCHS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, help=meanings)
     parser.add_argument("--seed", type=int, default=1, help="1 by default")
-    parser.add_argument("--epochs", type=int, default=150, help="150 by default, and at least 10")
+    parser.add_argument("--epochs", type=int, help=f"at least 10; by default {defaults}")
     arguments = parser.parse_args()
-    if arguments.epochs < 10:
+    recipe = arguments.recipe
+    epochs = DEFAULT_EPOCHS[recipe] if arguments.epochs is None else arguments.epochs
+    if epochs < 10:
         parser.error("--epochs must be at least 10.")
+    variants = arguments.variants or variants_of(recipe)
+    if unfit := [name for name in variants if name not in variants_of(recipe)]:
+        parser.error(f'{recipe} has no variant "{unfit[0]}". Use {", ".join(variants_of(recipe))}.')
     caffe.init_log(1)
-    for variant in arguments.variants:
-        run(variant, arguments.seed, arguments.epochs)
+    for variant in variants:
+        run(recipe, variant, arguments.seed, epochs)
 
 
 if __name__ == "__main__":
