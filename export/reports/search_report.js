@@ -67,6 +67,7 @@ function load({ results, headlines = [], notes = [], confusion = null }) {
   fillSelect("metric", metrics.map((name) => [name, name]));
   fillSelect("model", [["", "all"], ...models.map((m) => [m.number, `${m.number}: ${m.family}`])]);
   fillSelect("parameter", [["", "any"], ...parameters.map((name) => [name, name])]);
+  byId("rates-section").hidden = !parameters.includes("learning_rate");
   drawConfusion(confusion);
   clearFilters();
 }
@@ -143,7 +144,7 @@ function draw() {
   for (const id of ["low", "high"]) byId(id).disabled = byId("parameter").value === "";
   drawCurves("validation", chosen, `val_${metric}`);
   drawCurves("training", chosen, metric);
-  drawRates(chosen, `val_${metric}`);
+  if (!byId("rates-section").hidden) drawRates(chosen, `val_${metric}`);
   drawTable(chosen, metric);
 }
 

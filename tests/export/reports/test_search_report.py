@@ -197,3 +197,22 @@ def test_no_column_is_cut_off_at_1280_pixels(page):
     page.show([wide | {"metrics": curves, "status": "complete", "cv_score": 0.0001234}])
     (table,), (body,) = page.boxes("table"), page.boxes("body")
     assert table["right"] <= body["right"] <= 1280
+
+
+def test_the_chart_of_rates_is_shown_only_for_candidates_that_have_a_learning_rate(page):
+    ridge = {**result("Rocket", 0.01, [0.9]), "learning_rate": None}
+    page.show([ridge])
+    assert not page.all("#rates")[0].is_displayed()
+    page.pick("results.json", json.dumps([ridge, *RESULTS[:2]]), "#count", "3 of 3")
+    assert page.all("#rates")[0].is_displayed()
+    assert len(page.all("#rates .point")) == 2
+
+
+def test_a_number_in_a_crowded_table_stays_on_one_line(page):
+    scores = {"score": 8.169e-9, "cv_score": 2.723e-9}
+    page.show([result("CNN", 1.234e-8, [0.9], filters=[128] * 60, **scores)])
+    count_lines = """const range = document.createRange();
+        range.selectNodeContents(arguments[0]);
+        return range.getClientRects().length"""
+    cells = [cell for cell in page.all("#rows td") if "e-" in cell.text]
+    assert [page.browser.execute_script(count_lines, cell) for cell in cells] == [1] * 4
