@@ -1,9 +1,9 @@
 """The maxout nets against the paper's and the replication's figures, and their scripts."""
 
-import importlib.util
 import logging
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -135,10 +135,7 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(checkout):
 
 @pytest.fixture
 def ablation(checkout):
-    path = checkout / "examples/mnist/maxout/ablate.py"
-    spec = importlib.util.spec_from_file_location("ablate", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    return runpy.run_path(str(checkout / "examples/mnist/maxout/ablate.py"))
 
 
 @pytest.mark.slow
@@ -149,9 +146,9 @@ def test_each_variant_of_the_ablation_trains_differently_and_needs_no_test_digit
     text = path.read_text().replace("test_interval: 500", "test_interval: 30")
     path.write_text(text.replace("final_momentum_iter: 125000", "final_momentum_iter: 150"))
     weights = set()
-    for variant in ablation.variants_of("paper_mlp"):
-        solver = ablation.make_solver("paper_mlp", variant, 1)
-        errors = ablation.train(solver, variant, 20)
+    for variant in ablation["variants_of"]("paper_mlp"):
+        solver = ablation["make_solver"]("paper_mlp", variant, 1)
+        errors = ablation["train"](solver, variant, 20)
         assert (len(errors), solver.iter) == (4 + 1, (20 + 2) * 30)
         assert max(errors) < 30
         assert solver.momentum == pytest.approx(0.7)
@@ -161,7 +158,7 @@ def test_each_variant_of_the_ablation_trains_differently_and_needs_no_test_digit
 
 def test_the_ablation_ties_each_bias_of_the_convnet_and_changes_no_first_weight(ablation):
     untied, tied = (
-        ablation.make_solver("paper_conv", variant, 1).net.params
+        ablation["make_solver"]("paper_conv", variant, 1).net.params
         for variant in ("recipe", "tied_biases")
     )
     for number, side in ((1, 21), (2, 9), (3, 6)):
@@ -174,7 +171,7 @@ def test_the_ablation_ties_each_bias_of_the_convnet_and_changes_no_first_weight(
 def test_the_ablation_refuses_a_variant_that_the_net_lacks(ablation, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["ablate.py", "paper_mlp", "--variants", "tied_biases"])
     with pytest.raises(SystemExit):
-        ablation.main()
+        ablation["main"]()
     assert 'paper_mlp has no variant "tied_biases"' in capsys.readouterr().err
 
 
@@ -183,11 +180,10 @@ def test_whitening_follows_the_formula_and_is_fitted_on_the_training_set(folder,
         write_noise(f"cifar10_{part}_lmdb", n, (3, 2, 2))[0]
         for part, n in (("train", 90), ("test", 7))
     ]
-    spec = importlib.util.spec_from_file_location("whiten", CIFAR / "whiten.py")
-    spec.loader.exec_module(whiten := importlib.util.module_from_spec(spec))
+    whiten = runpy.run_path(str(CIFAR / "whiten.py"))["main"]
     monkeypatch.setattr(sys, "argv", ["whiten.py", "."])
     for _ in range(2):  # It replaces what it has written.
-        whiten.main()
+        whiten()
     train, test = (x.reshape(-1, 12) - x.mean((1, 2, 3))[:, None] for x in raw)
     train, test = (55 * x / np.linalg.norm(x, axis=1)[:, None] for x in (train, test))
     _, values, axes = np.linalg.svd((train - train.mean(0)) / np.sqrt(90))
